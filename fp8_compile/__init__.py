@@ -1,0 +1,48 @@
+"""Train and run an unmodified PyTorch model in FP8: `torch.compile(model, backend="fp8")`."""
+
+from torch import nn
+
+from fp8_compile.config import Config
+from fp8_compile.diagnostics.report import GemmRecord, Report
+from fp8_compile.errors import Fp8Error, Fp8Warning
+from fp8_compile.numerics.recipes import Cast, Delayed, Gemm, Recipe
+from fp8_compile.offline.explain import Explanation, explain
+from fp8_compile.runtime import names as _names
+from fp8_compile.runtime import session as _session
+from fp8_compile.runtime.state import load_state_dict, state_dict
+
+__version__ = "0.1.0"
+__all__ = [
+    "Cast",
+    "Config",
+    "Delayed",
+    "Explanation",
+    "Fp8Error",
+    "Fp8Warning",
+    "Gemm",
+    "GemmRecord",
+    "Recipe",
+    "Report",
+    "explain",
+    "load_state_dict",
+    "register",
+    "report",
+    "reset",
+    "state_dict",
+]
+
+
+def report() -> Report:
+    """What became of each GEMM that has run under the fp8 backend since the last `reset()`."""
+    return _session.current.ledger.report()
+
+
+def reset() -> None:
+    """Clear the report and its measurements. Compiled code and scaling state stay."""
+    _session.current.clear()
+
+
+def register(model: nn.Module) -> None:
+    """Give the layers of a model that is compiled block by block their full paths."""
+    _names.add_root(_names.require_module(model, "register"))
+    _session.current.epoch += 1

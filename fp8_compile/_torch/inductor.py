@@ -1,0 +1,118 @@
+"""Running Inductor with our passes in it."""
+
+import contextlib
+import functools
+import sys
+import typing
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch._functorch.config
+from torch import fx
+from torch._inductor import config, list_mode_options
+from torch._inductor.custom_graph_pass import CustomGraphPass
+
+aten = torch.ops.aten
+GraphPass = Callable[[fx.Graph], None]
+
+
+def modes() -> dict[str, dict[str, Any]]:
+    return list_mode_options()
+
+
+@functools.cache
+def setting_types() -> dict[str, type]:
+    """Inductor's options, each with the class of its values, or `object` if that is no class."""
+    types = {name: config.get_type(name) for name in config.get_config_copy()}  # type: ignore[attr-defined]
+    return {
+        name: kind if isinstance(kind, type) and kind is not Any and not typing.get_origin(kind)
+        else object
+        for name, kind in types.items()
+    }  # fmt: skip
+
+
+def cache_directory() -> Path:
+    from torch._inductor.runtime.runtime_utils import cache_dir
+
+    return Path(cache_dir())
+
+
+def without_autograd_cache() -> contextlib.AbstractContextManager[None]:
+    return torch._functorch.config.patch(  # type: ignore[attr-defined, no-any-return]
+        enable_autograd_cache=False, enable_remote_autograd_cache=False
+    )
+
+
+def reset_cuda_graphs() -> None:
+    if trees := sys.modules.get("torch._inductor.cudagraph_trees"):
+        trees.reset_cudagraph_trees()
+
+
+class _Chained(CustomGraphPass):
+    """The user's own passes for a hook, then ours."""
+
+    def __init__(self, theirs: Any, ours: GraphPass, key: str | None) -> None:
+        listed = theirs if isinstance(theirs, list | tuple) else [theirs]
+        self.theirs = [each for each in listed if each is not None]
+        self.ours, self.key = ours, key
+
+    def __call__(self, graph: fx.Graph) -> None:
+        for run in (*self.theirs, self.ours):
+            run(graph)
+
+    def uuid(self) -> Any:
+        keys = (self.key, *(getattr(each, "uuid", lambda: None)() for each in self.theirs))
+        return None if any(key is None for key in keys) else keys
+
+
+def _matrix_vector(matrix: torch.Tensor, vector: torch.Tensor) -> torch.Tensor:
+    return (matrix @ vector[:, None])[:, 0]
+
+
+def _decompositions() -> dict[Any, Callable[..., Any]]:
+    """Inductor's table, but for the entries that turn small GEMMs into sums before we see them."""
+    from torch._inductor.decomposition import select_decomp_table
+
+    gemms = (aten.mm, aten.addmm, aten.bmm)
+    table = select_decomp_table()
+    kept = {op: fn for op, fn in table.items() if getattr(op, "overloadpacket", op) not in gemms}
+    return kept | {aten.mv.default: _matrix_vector}
+
+
+def compile_graph(
+    module: fx.GraphModule,
+    inputs: Sequence[Any],
+    settings: dict[str, Any],
+    joint_pass: GraphPass,
+    partitioned_pass: GraphPass,
+    cache_key: str | None,
+    inner_compile: Callable[..., Any] | None,
+) -> Callable[..., Any]:
+    """Compile `module`, consuming it. A `cache_key` of None keeps it out of Inductor's caches."""
+    from torch._inductor.compile_fx import compile_fx, compile_fx_inner
+
+    patches = dict(settings)
+    hooks = {"joint_custom_pre_pass": joint_pass, "post_grad_custom_pre_pass": partitioned_pass}
+    for hook, ours in hooks.items():
+        patches[hook] = _Chained(settings.get(hook, getattr(config, hook)), ours, cache_key)
+    compiled: Any = compile_fx(
+        module,
+        inputs,
+        inner_compile=inner_compile or compile_fx_inner,
+        config_patches=patches,
+        decompositions=_decompositions(),
+    )
+    return compiled  # type: ignore[no-any-return]
+
+
+def compile_unconverted(
+    module: fx.GraphModule,
+    inputs: Sequence[Any],
+    settings: dict[str, Any],
+    inner_compile: Callable[..., Any],
+) -> Any:
+    from torch._inductor.compile_fx import compile_fx
+
+    return compile_fx(module, inputs, inner_compile=inner_compile, config_patches=settings)

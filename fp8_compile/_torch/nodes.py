@@ -1,0 +1,131 @@
+"""Reading and making the nodes of AOTAutograd's graphs."""
+
+import contextlib
+import re
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+from torch._dispatch.python import enable_python_dispatcher
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.utils import _pytree
+from torch.utils.checkpoint import CheckpointPolicy
+
+known = statically_known_true
+tree_leaves = _pytree.tree_leaves
+tree_map = _pytree.tree_map
+
+_INHERITED = (
+    "partitioner_tag", "recompute", "ac_graph_id", "seq_nr",
+    "stack_trace", "nn_module_stack", "custom",
+)  # fmt: skip
+
+
+def value(node: Any) -> Any:
+    """The fake tensor that a node stands for; anything else as it is."""
+    return node.meta.get("val") if isinstance(node, fx.Node) else node
+
+
+def inherit(node: fx.Node, source: fx.Node) -> None:
+    node.meta.update({key: source.meta[key] for key in _INHERITED if key in source.meta})
+
+
+@contextlib.contextmanager
+def faking(example: Any) -> Iterator[None]:
+    with example.fake_mode, enable_python_dispatcher():
+        yield
+
+
+def trace(function: Callable[..., Any], tensors: Sequence[torch.Tensor]) -> fx.Graph:
+    """The ATen graph of `function`, in the operators that Inductor lowers."""
+    from torch._inductor.decomposition import select_decomp_table
+
+    with faking(tensors[0]):
+        # Fresh tensors, because the tracer would merge a tensor that is passed twice.
+        distinct = [tensor.detach() for tensor in tensors]
+        graph: fx.Graph = make_fx(function, select_decomp_table())(*distinct).graph
+    graph.eliminate_dead_code()
+    return graph
+
+
+def input_index(placeholder: fx.Node) -> int | None:
+    """Which input of Dynamo's graph a placeholder comes from. None for a gradient."""
+    description = placeholder.meta.get("desc")
+    while hasattr(description, "base"):  # a field of a tensor subclass, such as DTensor
+        description = description.base  # type: ignore[union-attr]
+    return getattr(description, "idx", None)
+
+
+def is_outermost(graph: fx.Graph) -> bool:
+    """False for the body of a torch.cond or the like, which joint passes also visit."""
+    return all("desc" in node.meta for node in graph.find_nodes(op="placeholder"))
+
+
+def is_backward(node: fx.Node) -> bool:
+    return node.meta.get("partitioner_tag") in ("is_backward", "must_be_in_backward")
+
+
+def autograd_node(node: fx.Node) -> int | None:
+    """A number that an operator shares with the operators of its backward formula."""
+    return node.meta.get("seq_nr")
+
+
+def pin(node: fx.Node, *, backward: bool) -> None:
+    node.meta["partitioner_tag"] = "must_be_in_backward" if backward else "must_be_in_forward"
+    node.meta.pop("recompute", None)
+
+
+def is_checkpointed(node: fx.Node) -> bool:
+    return "ac_graph_id" in node.meta and "recompute" in node.meta
+
+
+def is_recomputed(node: fx.Node) -> bool:
+    policies = (CheckpointPolicy.MUST_RECOMPUTE, CheckpointPolicy.PREFER_RECOMPUTE)
+    return node.meta.get("recompute") in policies
+
+
+def recompute(node: fx.Node) -> None:
+    node.meta["recompute"] = CheckpointPolicy.PREFER_RECOMPUTE
+
+
+def save(node: fx.Node) -> None:
+    node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+
+
+def module_path(source: str) -> str:
+    """Dynamo's "L['self']._modules['mlp'].layers[0]" as "mlp.layers.0"."""
+    source = re.sub(r"^.*?[LG]\['\w+'\]|slice\(.*?\)", "", source)
+    parts = re.findall(r"[\w-]+", source)
+    return ".".join(p for p in parts if p not in ("_modules", "_parameters", "_buffers"))
+
+
+def calling_module(node: fx.Node) -> str:
+    """The path of the innermost module that was running, relative to the traced frame."""
+    stack = node.meta.get("nn_module_stack")
+    return module_path(next(reversed(stack.values()))[0]) if stack else ""
+
+
+def source_function(node: fx.Node) -> str:
+    """The name of the torch function that the user's code called."""
+    stack = node.meta.get("source_fn_stack")
+    return getattr(stack[-1][1], "__name__", "") if stack else ""
+
+
+def size_hint(size: int | torch.SymInt) -> int:
+    """The size at compile time, without a guard on it; 0 if it depends on data."""
+    return size if isinstance(size, int) else int(size.node.hint or 0)
+
+
+def sort_topologically(graph: fx.Graph) -> None:
+    from torch._inductor.pattern_matcher import stable_topological_sort
+
+    stable_topological_sort(graph)
+
+
+def user_line(node: fx.Node) -> str:
+    """The innermost line of the user's code that a node came from."""
+    frames = re.findall(r'File "(.*)", line (\d+)', node.meta.get("stack_trace") or "")
+    outside = [frame for frame in frames if not frame[0].startswith(torch.__path__[0])]
+    return ":".join((outside or frames or [("an unknown line",)])[-1])

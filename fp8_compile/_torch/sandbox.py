@@ -1,0 +1,98 @@
+"""Compiling and calling a model without allocating it, and without leaving a trace."""
+
+import contextlib
+import copy
+import types
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from typing import Any
+from unittest import mock
+
+import torch
+import torch._functorch.config
+from torch import nn
+from torch._dynamo import convert_frame, pgo
+from torch._dynamo import config as dynamo_config
+from torch._dynamo.eval_frame import _debug_get_cache_entry_list, reset_code
+from torch._dynamo.utils import counters
+from torch._inductor import config as inductor_config
+from torch._subclasses import fake_tensor
+from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._pytree import tree_leaves
+
+real_tensors = _disable_current_modes
+NEEDS_REAL_VALUES = (
+    fake_tensor.DataDependentOutputException,
+    fake_tensor.DynamicOutputShapeException,
+)
+
+
+def without_storage(*objects: Any) -> tuple[fake_tensor.FakeTensorMode, tuple[Any, ...]]:
+    """Deep copies in which every tensor is a fake one on the CPU, and the mode to use them in."""
+    mode = fake_tensor.FakeTensorMode(allow_non_fake_inputs=True)
+    copies: dict[int, Any] = {}
+    for leaf in tree_leaves(objects):
+        held = [vars(each) for each in leaf.modules()] if isinstance(leaf, nn.Module) else leaf
+        for tensor in tree_leaves(held):
+            if isinstance(tensor, torch.Tensor) and id(tensor) not in copies:
+                with mode:
+                    fake = torch.empty_strided(
+                        tensor.shape, tensor.stride(), dtype=tensor.dtype, device="cpu"
+                    )
+                    wrap = nn.Parameter if isinstance(tensor, nn.Parameter) else torch.Tensor.requires_grad_
+                    copies[id(tensor)] = wrap(fake, tensor.requires_grad)
+    return mode, copy.deepcopy(objects, copies)
+
+
+def _call(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    return self(*args, **kwargs)
+
+
+@contextlib.contextmanager
+def isolated(model: nn.Module, backend: Callable[..., Any]) -> Iterator[Callable[..., Any]]:
+    """Yields the model compiled with `backend`, which is given each backward graph at once."""
+    touched: dict[types.CodeType, int] = {}
+    compile_frame = convert_frame._compile
+
+    def watched(code: types.CodeType, *args: Any, **kwargs: Any) -> Any:
+        touched.setdefault(code, len(_debug_get_cache_entry_list(code)))
+        return compile_frame(code, *args, **kwargs)
+
+    # A code object of its own keeps this out of the user's compile cache and recompile limit.
+    call = types.MethodType(types.FunctionType(_call.__code__.replace(), globals()), model)
+    counted = copy.deepcopy(counters)
+    with (
+        mock.patch.object(convert_frame, "_compile", watched),
+        # The sizes seen here must not make the user's next compile dynamic.
+        mock.patch.object(pgo, "_CODE_STATE", defaultdict(pgo.CodeState)),
+        dynamo_config.patch(recompile_limit=256, suppress_errors=False, automatic_dynamic_local_pgo=False),
+        inductor_config.patch(fx_graph_cache=False),
+        torch._functorch.config.patch(  # type: ignore[attr-defined]
+            enable_autograd_cache=False, force_non_lazy_backward_lowering=True
+        ),
+        torch.random.fork_rng(devices=[]),
+    ):
+        try:
+            yield torch.compile(call, backend=backend, dynamic=False)
+        finally:
+            for code, entries in touched.items():
+                if not entries:
+                    reset_code(code)
+            counters.clear()
+            counters.update(counted)
+
+
+def storage_of(tensor: torch.Tensor) -> tuple[int, int]:
+    """The identity and the size in bytes of a tensor's memory."""
+    storage = tensor.untyped_storage()
+    return storage._cdata, int(storage.nbytes())
+
+
+def boxed(function: Callable[[list[Any]], Any]) -> Callable[[list[Any]], Any]:
+    """Marks a function as taking one list of arguments, as Inductor's output does."""
+
+    def call(arguments: list[Any]) -> Any:
+        return function(arguments)
+
+    call._boxed_call = True  # type: ignore[attr-defined]
+    return call

@@ -1,0 +1,157 @@
+"""The options of the fp8 backend."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from fp8_compile._torch import inductor
+from fp8_compile.errors import ConfigError, nearest, require_choice, require_flag
+from fp8_compile.numerics.formats import FLAVORS
+from fp8_compile.numerics.recipes import Recipe, as_recipe, recipe_to_data
+
+JSON_VERSION = 1
+
+
+@dataclass(frozen=True, init=False)
+class Config:
+    """Every option of `torch.compile(model, backend="fp8", options=...)`, validated.
+
+    A Config unpacks like a dict, so `options=dict(config)` compiles with it.
+    """
+
+    recipe: Recipe
+    layer_recipes: tuple[tuple[str, Recipe], ...]
+    flavor: str
+    emulate: bool | None
+    skip: tuple[str, ...]
+    only: tuple[str, ...]
+    convert_head: bool
+    debug_sqnr: bool | int
+
+    def __init__(
+        self,
+        *,
+        recipe: Recipe | str = "tensorwise",
+        layer_recipes: Mapping[str, Recipe | str] | Sequence[tuple[str, Recipe | str]] = (),
+        flavor: str = "ocp",
+        emulate: bool | None = None,
+        skip: str | Sequence[str] = (),
+        only: str | Sequence[str] = (),
+        convert_head: bool = False,
+        debug_sqnr: bool | int = False,
+        **unknown: object,
+    ) -> None:
+        for name in unknown:
+            require_choice("option", name, self.keys())
+        require_choice("flavor", flavor, FLAVORS)
+        if emulate is not None:
+            require_flag("emulate, if set,", emulate)
+        require_flag("convert_head", convert_head)
+        if not isinstance(debug_sqnr, int) or debug_sqnr < 0:
+            raise ConfigError(
+                f"debug_sqnr must be False, True or a number of steps, not {debug_sqnr!r}."
+            )
+        self.__dict__.update(
+            recipe=as_recipe(recipe),
+            layer_recipes=_layer_recipes(layer_recipes),
+            flavor=flavor,
+            emulate=emulate,
+            skip=_patterns("skip", skip),
+            only=_patterns("only", only),
+            convert_head=convert_head,
+            debug_sqnr=debug_sqnr,
+        )
+
+    @classmethod
+    def keys(cls) -> list[str]:
+        return [field.name for field in dataclasses.fields(cls)]
+
+    def __getitem__(self, name: str) -> Any:
+        return self.__dict__[name]
+
+    def to_json(self) -> str:
+        data = {"version": JSON_VERSION} | dict(self)
+        data["recipe"] = recipe_to_data(self.recipe)
+        data["layer_recipes"] = [[path, recipe_to_data(r)] for path, r in self.layer_recipes]
+        return json.dumps(data, indent=2)
+
+    @classmethod
+    def from_json(cls, text: str | bytes) -> Config:
+        try:
+            text = text.removeprefix("\ufeff") if isinstance(text, str) else text
+            data = json.loads(text, object_pairs_hook=_without_repeats)
+        except (json.JSONDecodeError, UnicodeDecodeError, TypeError) as error:
+            raise ConfigError(
+                f"This is not a JSON config: {error}. Pass the text that Config.to_json() gives."
+            ) from error
+        version = data.pop("version", None) if isinstance(data, dict) else None
+        if type(version) is not int or version < 1:
+            raise ConfigError(f'A config must be a JSON object with "version": {JSON_VERSION}.')
+        if version > JSON_VERSION:
+            raise ConfigError(
+                f"This config has format version {version}, and this release reads up to "
+                f"{JSON_VERSION}. Upgrade fp8_compile."
+            )
+        return cls(**data)
+
+
+def parse_options(
+    options: Mapping[str, Any] | Config | None, mode: str | None = None
+) -> tuple[Config, dict[str, Any]]:
+    """Split what torch.compile was given into our Config and Inductor's settings."""
+    if options is not None and not isinstance(options, Mapping | Config):
+        raise ConfigError(f"options must be a dict such as {{'recipe': 'rowwise'}}: {options!r}.")
+    given = {str(key).replace("-", "_"): value for key, value in dict(options or {}).items()}
+    mode = given.pop("mode", mode) or "default"
+    require_choice("mode", mode, inductor.modes())
+    ours = {name: given.pop(name) for name in Config.keys() if name in given}
+    theirs = inductor.setting_types()
+    for name, value in given.items():
+        if name not in theirs:
+            own = [*Config.keys(), "mode"]
+            guess = nearest(name, own, cutoff=0.7) or nearest(name, [*own, *theirs])
+            raise ConfigError(
+                f"Unknown option {name!r}." + (f" Did you mean {guess!r}?" if guess else "")
+                + f" The options are {', '.join(own)}, and Inductor's own."
+            )  # fmt: skip
+        if not isinstance(value, theirs[name]):
+            expected = theirs[name].__name__
+            raise ConfigError(f"Inductor's option {name!r} must be a {expected}, not {value!r}.")
+    return Config(**ours), inductor.modes()[mode] | given
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    keys = [key for key, _ in pairs]
+    for key in keys:
+        if keys.count(key) > 1:
+            raise ConfigError(f"The config sets {key!r} twice. Keep one.")
+    return dict(pairs)
+
+
+def _patterns(option: str, value: object) -> tuple[str, ...]:
+    if isinstance(value, set | frozenset):
+        value = sorted(value, key=str)
+    patterns = [value] if isinstance(value, str) else () if value is None else value
+    if not isinstance(patterns, list | tuple) or not all(isinstance(p, str) for p in patterns):
+        raise ConfigError(
+            f"{option} must be glob patterns on module paths, such as ['layers.0.*'], "
+            f"not {value!r}."
+        )
+    return tuple(patterns)
+
+
+def _layer_recipes(value: object) -> tuple[tuple[str, Recipe], ...]:
+    pairs = list(value.items()) if isinstance(value, Mapping) else value
+    if not isinstance(pairs, list | tuple) or not all(
+        isinstance(pair, list | tuple) and len(pair) == 2 and isinstance(pair[0], str)
+        for pair in pairs
+    ):
+        raise ConfigError(
+            "layer_recipes must map glob patterns to recipes, such as "
+            f"{{'*.down_proj': 'rowwise'}}, not {value!r}."
+        )
+    return tuple((pattern, as_recipe(recipe)) for pattern, recipe in pairs)

@@ -1,0 +1,48 @@
+"""What we raise and warn."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class Fp8Error(Exception):
+    """Base of every error that fp8_compile raises."""
+
+
+class ConfigError(Fp8Error, ValueError):
+    """An option or recipe is invalid, or does not fit this machine."""
+
+
+class StateError(Fp8Error, ValueError):
+    """Stored scaling state does not fit the model."""
+
+
+class GraphError(Fp8Error):
+    """A rewritten graph breaks a rule of its target."""
+
+
+class Fp8Warning(UserWarning):
+    """Category of every warning that fp8_compile issues."""
+
+
+def nearest(name: object, valid: Iterable[str], cutoff: float = 0.5) -> str | None:
+    matches = difflib.get_close_matches(str(name).lower(), list(valid), n=1, cutoff=cutoff)
+    return matches[0] if matches else None
+
+
+def require_choice(what: str, value: object, valid: Iterable[str]) -> None:
+    choices = list(valid)
+    if value in choices:
+        return
+    guess = nearest(value, choices)
+    hint = f" Did you mean {guess!r}?" if guess else ""
+    raise ConfigError(f"Unknown {what} {value!r}.{hint} Valid values: {', '.join(choices)}.")
+
+
+def require_flag(what: str, value: object) -> None:
+    if not isinstance(value, bool):
+        raise ConfigError(f"{what} must be True or False, not {value!r}.")
+
+
+def require_int(what: str, value: object, low: int, high: int) -> None:
+    if isinstance(value, bool) or not isinstance(value, int) or not low <= value <= high:
+        raise ConfigError(f"{what} must be an integer from {low} to {high}, not {value!r}.")

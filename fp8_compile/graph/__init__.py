@@ -1,0 +1,1 @@
+"""What the passes work with: our operators, the plan, match records and a node builder."""

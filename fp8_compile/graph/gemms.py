@@ -1,0 +1,65 @@
+"""The ATen operators that multiply matrices, and those that only rearrange values."""
+
+from typing import Any
+
+import torch
+from torch import fx
+
+from fp8_compile._torch.nodes import value
+
+aten, prims = torch.ops.aten, torch.ops.prims
+
+PLAIN = (aten.mm, aten.bmm)
+WITH_ADDEND = (aten.addmm, aten.baddbmm)
+WITHOUT_FP8_FORM = (aten.addbmm, aten._grouped_mm, aten._int_mm)
+
+# These keep the elements in row-major order.
+RESHAPES = (
+    aten.view, aten._unsafe_view, aten.reshape, aten.squeeze, aten.unsqueeze,
+    aten.alias, aten.detach, aten.clone,
+)  # fmt: skip
+CONVERT = prims.convert_element_type
+
+
+def family(node: fx.Node) -> Any:
+    """The operator of a node, whatever its overload."""
+    if node.target is aten.view.dtype:  # reinterprets bits, unlike every other view
+        return node.target
+    return getattr(node.target, "overloadpacket", node.target)
+
+
+def is_gemm(node: fx.Node) -> bool:
+    return family(node) in (*PLAIN, *WITH_ADDEND, *WITHOUT_FP8_FORM)
+
+
+def factors(gemm: fx.Node) -> tuple[fx.Node, fx.Node]:
+    first = 1 if family(gemm) in (*WITH_ADDEND, aten.addbmm) else 0
+    return argument(gemm, first), argument(gemm, first + 1)
+
+
+def shape(gemm: fx.Node) -> tuple[int | str, ...]:
+    """Rows, contraction and columns, with the name of each symbolic size."""
+    left, right = map(value, factors(gemm))
+    sizes = map(str, (*left.shape[-2:], right.shape[-1]))
+    return tuple(int(size) if size.isdigit() else size for size in sizes)
+
+
+def argument(node: fx.Node, position: int = 0) -> fx.Node:
+    result = node.args[position]
+    assert isinstance(result, fx.Node)
+    return result
+
+
+def strip_transposes(node: fx.Node) -> tuple[fx.Node, bool]:
+    """What `node` is made from by swapping its last two dimensions, and whether it is swapped."""
+    transposed = False
+    while family(node) in (aten.permute, aten.alias, aten.detach):
+        if family(node) is aten.permute:
+            dims: Any = node.args[1]
+            order = [dim % len(dims) for dim in dims]
+            if order in ([1, 0], [0, 2, 1]):
+                transposed = not transposed
+            elif order != sorted(order):
+                break
+        node = argument(node)
+    return node, transposed

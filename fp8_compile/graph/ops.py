@@ -1,0 +1,205 @@
+"""The `fp8` operators. Each runs its plain-torch reference unless it is lowered to a kernel."""
+
+from collections.abc import Callable
+from typing import Any
+from weakref import WeakValueDictionary
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fp8_compile.numerics import history, reference
+from fp8_compile.numerics.accuracy import Measurement, measure
+from fp8_compile.numerics.formats import FORMATS
+from fp8_compile.numerics.layouts import Layout, parse_layouts, round_up
+from fp8_compile.numerics.recipes import Delayed
+
+_library = torch.library.Library("fp8", "DEF")
+
+# The plain-torch body of each operator, which `lower` inlines where Inductor can do the work.
+BODIES: dict[Any, Callable[..., Any]] = {}
+
+
+def _operator(schema: str, fake: Callable[..., Any] | None = None, tags: Any = ()) -> Any:
+    def define(body: Callable[..., Any]) -> Any:
+        name = body.__name__
+        _library.define(name + schema, tags=tags)
+        _library.impl(name, body, "CompositeExplicitAutograd")
+        torch.library.register_fake(f"fp8::{name}", fake or body, lib=_library)
+        op = getattr(torch.ops.fp8, name).default
+        BODIES[op] = body
+        return op
+
+    return define
+
+
+def _amax_like(x: Tensor, dim: int | None) -> Tensor:
+    return x.new_empty([] if dim is None else [x.shape[1 - dim]], dtype=torch.float32)
+
+
+def _first_like(first: Tensor, *rest: Any) -> Tensor:
+    return torch.empty_like(first)
+
+
+@_operator("(Tensor x, int? dim) -> Tensor", _amax_like)
+def amax(x: Tensor, dim: int | None) -> Tensor:
+    return reference.amax(x, dim)
+
+
+@_operator("(Tensor amax, str format, str rounding, int margin) -> Tensor", _first_like)
+def scale(amax: Tensor, format: str, rounding: str, margin: int) -> Tensor:
+    return reference.scale(amax, FORMATS[format], rounding, margin)
+
+
+def _descale_like(scale: Tensor, amax: Tensor, multiple: int) -> Tensor:
+    return scale.new_empty([round_up(scale.shape[0], multiple), 1] if scale.dim() else [])
+
+
+@_operator("(Tensor scale, Tensor amax, int multiple) -> Tensor", _descale_like)
+def descale(scale: Tensor, amax: Tensor, multiple: int) -> Tensor:
+    """One number, or a column padded to a `multiple` of rows."""
+    inverse = reference.descale(scale, amax)
+    if not inverse.dim():
+        return inverse
+    rows = inverse.shape[0]
+    return F.pad(inverse, (0, round_up(rows, multiple) - rows), value=1.0)[:, None]
+
+
+def _cast_like(x: Tensor, scales: list[Tensor], layouts: str, with_amax: bool) -> list[Tensor]:
+    results = []
+    for layout in parse_layouts(layouts):
+        rows, columns = layout.shape(*x.shape)
+        results.append(x.new_empty_strided((rows, columns), (columns, 1), dtype=layout.format.dtype))
+        if layout.has_block_scales:
+            geometry = layout.scale_geometry(rows, columns)
+            results.append(x.new_empty_strided(*geometry, dtype=layout.descale_dtype))
+    return [*results, _amax_like(x, None)] if with_amax else results
+
+
+@_operator("(Tensor x, Tensor[] scales, str layouts, bool with_amax) -> Tensor[]", _cast_like)
+def cast(x: Tensor, scales: list[Tensor], layouts: str, with_amax: bool) -> list[Tensor]:
+    """For each layout its FP8 data, then its descales if it has blocks; last, the amax of `x`.
+
+    `scales` has an entry for each layout that has no blocks.
+    """
+    results, given = [], iter(scales)
+    for layout in parse_layouts(layouts):
+        if layout.has_block_scales:
+            data, *descales = reference.cast_blocks(x, layout)
+        else:
+            data, descales = reference.cast(x, next(given), layout), []
+        results += [stored(data).view(layout.format.dtype), *descales]
+    return [*results, reference.amax(x, None)] if with_amax else results
+
+
+@_operator("(Tensor x) -> Tensor", _first_like)
+def stored(x: Tensor) -> Tensor:
+    """`x`, which Inductor must write to memory rather than recompute in each kernel that reads it."""
+    return x.clone()
+
+
+def _product_like(a: Tensor, b: Tensor, *rest: Any) -> Tensor:
+    rows, columns, out_dtype = a.shape[0], b.shape[0], rest[4]
+    return a.new_empty_strided((rows, columns), (columns, 1), dtype=out_dtype)
+
+
+@_operator(
+    "(Tensor a, Tensor b, Tensor a_descales, Tensor b_descales, str layouts, Tensor? bias,"
+    " ScalarType out_dtype, bool fast_accum, str kernel) -> Tensor",
+    _product_like,
+)
+def scaled_mm(
+    a: Tensor,
+    b: Tensor,
+    a_descales: Tensor,
+    b_descales: Tensor,
+    layouts: str,
+    bias: Tensor | None,
+    out_dtype: torch.dtype,
+    fast_accum: bool,
+    kernel: str,
+) -> Tensor:
+    """`a @ b.T + bias`."""
+    a_layout, b_layout = parse_layouts(layouts)
+    return reference.scaled_mm(a, b, a_descales, b_descales, a_layout, b_layout, bias, out_dtype)
+
+
+@_operator(
+    "(Tensor data, Tensor descales, str layout) -> Tensor",
+    lambda data, *rest: torch.empty_like(data, dtype=torch.float32),
+)
+def dequantize(data: Tensor, descales: Tensor, layout: str) -> Tensor:
+    return reference.dequantize(data, descales, Layout.parse(layout))
+
+
+@_operator("(Tensor history, Tensor pending, Tensor new_step) -> (Tensor, Tensor)")
+def advance(past: Tensor, pending: Tensor, new_step: Tensor) -> tuple[Tensor, Tensor]:
+    return history.advance(past, pending, new_step)
+
+
+@_operator("(Tensor history, int length, str algorithm) -> Tensor")
+def past_amaxes(past: Tensor, length: int, algorithm: str) -> Tensor:
+    return history.past_amaxes(past, Delayed(length, algorithm=algorithm))
+
+
+@_operator("(Tensor x, Tensor past) -> Tensor", lambda x, past: _amax_like(x, None))
+def delayed_amax(x: Tensor, past: Tensor) -> Tensor:
+    """`past`, or the amax of `x` if there is no history yet."""
+    return torch.where(past > 0, past, reference.amax(x, None))
+
+
+@_operator("(Tensor pending, Tensor[] amaxes, int[] rows) -> Tensor", _first_like)
+def record(pending: Tensor, amaxes: list[Tensor], rows: list[int]) -> Tensor:
+    slots = torch.arange(pending.shape[0], device=pending.device)
+    for observed, row in zip(amaxes, rows, strict=True):
+        pending = history.record(pending, torch.where(slots == row, observed, 0.0))
+    return pending
+
+
+class Listener:
+    """Receives the measurements of the calls that carry one of its tickets."""
+
+    def __init__(self, receive: Callable[[int, Measurement], None]) -> None:
+        self.receive = receive
+        _listeners[id(self)] = self
+
+    def ticket(self, *, forward: bool, backward: bool) -> Tensor:
+        return torch.tensor([id(self), forward, backward], device="cpu")
+
+
+_listeners: WeakValueDictionary[int, Listener] = WeakValueDictionary()
+_ON_HOST = (torch.Tag.cudagraph_unsafe,)
+
+
+@_operator("(Tensor x, Tensor ticket) -> Tensor", _first_like, _ON_HOST)
+def keep_for_probe(x: Tensor, ticket: Tensor) -> Tensor:
+    """A copy of `x` for a probe in the backward pass; left unwritten if that will not measure."""
+    return x.clone() if ticket[2] else torch.empty_like(x)
+
+
+@_operator(
+    "(Tensor ticket, int index, bool backward, Tensor result, Tensor? bias, Tensor[] operands,"
+    " int[] transposed, Tensor[] quantized, str[] layouts) -> Tensor",
+    _first_like,
+    _ON_HOST,
+)
+def probe(
+    ticket: Tensor,
+    index: int,
+    backward: bool,
+    result: Tensor,
+    bias: Tensor | None,
+    operands: list[Tensor],
+    transposed: list[int],
+    quantized: list[Tensor],
+    layouts: list[str],
+) -> Tensor:
+    """Measure GEMM number `index` if the ticket asks for it. Hands the ticket on."""
+    identity, *wanted = ticket.tolist()
+    listener = _listeners.get(identity)
+    if listener and wanted[backward]:
+        exact = [x.t() if flip else x for x, flip in zip(operands, transposed, strict=True)]
+        parts = iter(quantized)
+        cast = [(next(parts), next(parts), Layout.parse(t)) if t else None for t in layouts]
+        listener.receive(index, measure(result, bias, exact, cast))
+    return ticket.clone()

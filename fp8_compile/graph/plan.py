@@ -1,0 +1,54 @@
+"""Everything that the passes are told. Its text is part of the compile cache's key."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from fp8_compile.numerics.recipes import Recipe
+from fp8_compile.targets import Target
+
+HEAD = "vocabulary head; set convert_head=True to convert it"
+ROUTER = "expert router; set convert_head=True to convert it"
+EMPTY = "an operand has no elements"
+
+
+@dataclass(frozen=True)
+class Choice:
+    """What the options say about a weight under one of its names."""
+
+    recipe: Recipe
+    reason: str | None = None  # why it stays in high precision
+    module: str = ""  # the last part of its module's path, if the weight has several names
+    vocabulary: int | None = None  # the model's vocabulary size, if this might be its head
+
+
+def choose(choices: Sequence[Choice], caller: str) -> int:
+    """Which name of a tied weight a GEMM uses, given the module that runs it."""
+    module = caller.rpartition(".")[2]
+    return next((i for i, choice in enumerate(choices) if choice.module == module), 0)
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Integers are positions among the inputs of Dynamo's graph."""
+
+    target: Target
+    flavor: str
+    convert_head: bool
+    debug_sqnr: bool
+    input_count: int
+    weights: tuple[tuple[int, tuple[Choice, ...]], ...]
+    constants: tuple[int, ...]  # module state other than weights
+
+    @property
+    def delayed_weights(self) -> list[int]:
+        return [
+            index
+            for index, choices in self.weights
+            if any(choice.recipe.delayed and not choice.reason for choice in choices)
+        ]
+
+    @property
+    def added_inputs(self) -> list[str]:
+        """The inputs that we append to the graph's own, in order."""
+        names = [f"{part}_{i}" for i in self.delayed_weights for part in ("history", "pending")]
+        return names + ["new_step"] * bool(names) + ["ticket"] * self.debug_sqnr

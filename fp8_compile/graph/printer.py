@@ -1,0 +1,104 @@
+"""The GEMMs of a graph and all that we inserted for them, as text.
+
+Other operators are left out, because how torch decomposes them changes from version to version.
+A value that they compute is named after the first GEMM that takes it, as in `mlp.up.input`.
+"""
+
+import operator
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import fx
+
+from fp8_compile._torch.nodes import value
+from fp8_compile.graph import gemms, ops
+from fp8_compile.graph.matches import Match, match_of, matches
+
+_DTYPES = {"float8_": "", "bfloat": "bf", "float": "f", "uint": "u", "int": "i"}
+_STATE = (gemms.aten.select.int, gemms.aten.maximum.default)
+
+
+def format_graph(graph: fx.Graph, layer_name: Callable[[Match], str]) -> str:
+    printer = _Printer()
+    for node, match in sorted(matches(graph), key=lambda pair: pair[1].index):
+        printer.gemm(node, match, layer_name(match) or "model")
+    return "\n".join(printer.lines)
+
+
+def _type(tensor: Any) -> str:
+    if isinstance(tensor, list | tuple):
+        return ", ".join(map(_type, tensor))
+    return f"{_dtype(tensor.dtype)}[{', '.join(map(str, tensor.shape))}]"
+
+
+def _dtype(dtype: torch.dtype) -> str:
+    name = str(dtype).removeprefix("torch.")
+    long = next((prefix for prefix in _DTYPES if name.startswith(prefix)), "")
+    return name.replace(long, _DTYPES[long]) if long else name
+
+
+def _is_inserted(node: fx.Node) -> bool:
+    if node.target is operator.getitem or node.target in _STATE:
+        return _is_inserted(gemms.argument(node))
+    return node.target in ops.BODIES and node.target is not ops.scaled_mm
+
+
+class _Printer:
+    def __init__(self) -> None:
+        self.lines: list[str] = []
+        self.names: dict[fx.Node, str] = {}
+        self.counts: Counter[str] = Counter()
+        self.layer = ""
+
+    def gemm(self, node: fx.Node, match: Match, layer: str) -> None:
+        self.layer = layer
+        heading = f"# {layer} {match.gemm}"
+        self.lines.append(f"{heading}: not converted ({match.reason})" if match.reason else heading)
+        for operand in match.operands:
+            self._outside(operand.source, operand.role)
+        if match.bias:
+            self._outside(match.bias, "bias")
+        if node.target is ops.scaled_mm:
+            *operands, _, bias, _, fast_accum, kernel = node.args
+            arguments = [self._text(each) for each in (*operands, *([bias] if bias else []))]
+            arguments += [f"{kernel=}", *["fast_accum=True"] * bool(fast_accum)]
+            self._define(node, "scaled_mm", arguments)
+        else:
+            self._define(node, "mm", [self._factor(each) for each in gemms.factors(node)])
+
+    def _factor(self, factor: fx.Node) -> str:
+        node = factor
+        while node.all_input_nodes and not gemms.is_gemm(node) and node.target not in ops.BODIES:
+            node = node.all_input_nodes[0]
+        return self._text(node) if node.target is ops.dequantize else _type(value(factor))
+
+    def _fresh(self, stem: str) -> str:
+        self.counts[stem] += 1
+        return f"{stem}_{self.counts[stem] - 1}"
+
+    def _outside(self, node: fx.Node, role: str) -> None:
+        if node not in self.names:
+            stem = f"{self.layer}.{role}"
+            self.names[node] = self._fresh(stem).removesuffix("_0")
+            self.lines.append(f"{self.names[node]}: {_type(value(node))}")
+
+    def _define(self, node: fx.Node, op: str, arguments: list[str]) -> None:
+        self.names[node] = self._fresh(op)
+        self.lines.append(f"{self.names[node]}: {_type(value(node))} = {op}({', '.join(arguments)})")
+
+    def _text(self, argument: Any) -> str:
+        if isinstance(argument, list | tuple):
+            return f"[{', '.join(map(self._text, argument))}]"
+        if not isinstance(argument, fx.Node):
+            return repr(argument)
+        if argument.target in (operator.getitem, gemms.aten.select.int) and _is_inserted(argument):
+            return f"{self._text(argument.args[0])}[{argument.args[-1]}]"
+        if argument not in self.names:
+            if not _is_inserted(argument) or match_of(argument):
+                self._outside(argument, "state")
+            else:
+                arguments = [self._text(each) for each in argument.args]
+                self._define(argument, gemms.family(argument).__name__, arguments)
+        return self.names[argument]

@@ -1,0 +1,1 @@
+"""Formats, recipes, and a plain-torch reference of every FP8 operation."""

@@ -1,0 +1,112 @@
+"""The four FP8 formats, and conversions written as arithmetic that a CPU can vectorise."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+FLAVORS = ("ocp", "fnuz")
+
+_FLOAT32_BIAS = 127
+_FLOAT32_MANTISSA_BITS = 23
+_MAGNITUDE_MASK = 0x7FFFFFFF
+
+
+@dataclass(frozen=True)
+class Format:
+    name: str
+    dtype: torch.dtype
+    mantissa_bits: int
+    bias: int
+    max: float
+    flavor: str
+
+    @property
+    def max_exponent(self) -> int:
+        return math.floor(math.log2(self.max))
+
+    @property
+    def max_mantissa(self) -> int:
+        """The mantissa field of `max` as a float32."""
+        return int((self.max / 2**self.max_exponent - 1) * 2**_FLOAT32_MANTISSA_BITS)
+
+    @property
+    def is_wide(self) -> bool:
+        return self.mantissa_bits == 2
+
+
+FORMATS = {
+    format.name: format
+    for format in (
+        Format("e4m3fn", torch.float8_e4m3fn, 3, 7, 448.0, "ocp"),
+        Format("e5m2", torch.float8_e5m2, 2, 15, 57344.0, "ocp"),
+        Format("e4m3fnuz", torch.float8_e4m3fnuz, 3, 8, 240.0, "fnuz"),
+        Format("e5m2fnuz", torch.float8_e5m2fnuz, 2, 16, 57344.0, "fnuz"),
+    )
+}
+
+
+def format_for(family: str, flavor: str) -> Format:
+    """The format that a recipe's "e4m3" or "e5m2" stands for in this flavour."""
+    return next(f for f in FORMATS.values() if f.name.startswith(family) and f.flavor == flavor)
+
+
+def _round_off_low_bits(bits: Tensor, count: int) -> Tensor:
+    """`bits >> count`, rounded to nearest with ties to even."""
+    return (bits + ((bits >> count) & 1) + ((1 << (count - 1)) - 1)) >> count
+
+
+def widen(x: Tensor) -> Tensor:
+    """`x` as float32, holding only values of its own dtype.
+
+    Inductor skips the rounding to 16 bits inside a fused kernel, so it is spelled out.
+    """
+    wide = x.float()
+    if x.dtype == torch.float32:
+        return wide
+    dropped = 16 if x.dtype == torch.bfloat16 else 13
+    rounded = (_round_off_low_bits(wide.view(torch.int32), dropped) << dropped).view(torch.float32)
+    if x.dtype == torch.float16:
+        limits = torch.finfo(torch.float16)
+        subnormal = torch.round(wide * 2.0**24) * 2.0**-24
+        rounded = torch.where(wide.abs() < limits.tiny, subnormal, rounded)
+        rounded = torch.where(rounded.abs() > limits.max, wide * math.inf, rounded)
+    return torch.where(wide.isnan(), wide, rounded)
+
+
+def encode(values: Tensor, format: Format) -> Tensor:
+    """The FP8 bytes, as uint8, of float32 `values`: saturated, rounded to nearest even."""
+    magnitude = values.abs()
+    magnitude = torch.where(magnitude > format.max, format.max, magnitude)
+    dropped = _FLOAT32_MANTISSA_BITS - format.mantissa_bits
+    rebias = (_FLOAT32_BIAS - format.bias) << format.mantissa_bits
+    normal = _round_off_low_bits(magnitude.view(torch.int32), dropped) - rebias
+    steps_per_unit = 2.0 ** (format.bias - 1 + format.mantissa_bits)
+    subnormal = torch.round(magnitude * steps_per_unit).to(torch.int32)
+    code = torch.where(magnitude < 2.0 ** (1 - format.bias), subnormal, normal)
+    signed = code | ((values.view(torch.int32) >> 24) & 0x80)
+    if format.flavor == "fnuz":  # no negative zero: its byte is the NaN
+        signed = torch.where(code == 0, code, signed)
+    nan = 0x80 if format.flavor == "fnuz" else 0x7F
+    return torch.where(values.isnan(), nan, signed).to(torch.uint8)
+
+
+def decode(data: Tensor, format: Format) -> tuple[Tensor, float]:
+    """Finite FP8 `data` as float32 `values` and a `factor`, with data = values * factor.
+
+    The bits are moved into a float16, whose conversion is vectorised, and the factor corrects the
+    exponent bias. A NaN may come out finite: its scale is NaN, which carries it.
+    """
+    bits = data.view(torch.int8).to(torch.int16)
+    bits.bitwise_left_shift_(10 - format.mantissa_bits)
+    if not format.is_wide:
+        bits.bitwise_and_(~0x4000)  # the sign was extended into the top exponent bit
+    elif format.flavor == "fnuz":  # its top exponent is finite, unlike float16's
+        return data.float(), 1.0
+    return bits.view(torch.float16).float(), 2.0 ** (15 - format.bias)
+
+
+def magnitude_bits(x: Tensor) -> Tensor:
+    """The bits of float32 `|x|`. They order like the values, with NaN above infinity."""
+    return x.view(torch.int32) & _MAGNITUDE_MASK

@@ -1,0 +1,95 @@
+"""What one cast produces: an FP8 matrix whose rows run along the contraction, and its scales."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from fp8_compile.numerics.formats import FORMATS, Format
+from fp8_compile.numerics.recipes import SCALE_BLOCKS
+
+Size = Any  # an int, a torch.SymInt or a sympy expression
+
+
+def round_up(size: Size, multiple: int) -> Size:
+    return size if multiple == 1 else (size + multiple - 1) // multiple * multiple
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Travels in graphs as text, such as "e4m3fn tensor exact T 1x16"."""
+
+    format: Format
+    granularity: str
+    rounding: str  # of the scale: "exact", "pow2", or for MX "ceil" or "floor"
+    transposed: bool = False
+    multiples: tuple[int, int] = (1, 1)  # the result is padded with zeros to these
+    swizzled: bool = False  # MX scales in cuBLAS's 128x4 tiles
+
+    def __str__(self) -> str:
+        rows, columns = self.multiples
+        orientation = "T" if self.transposed else "N"
+        text = f"{self.format.name} {self.granularity} {self.rounding} {orientation}"
+        return f"{text} {rows}x{columns}" + (" swizzled" if self.swizzled else "")
+
+    @staticmethod
+    def parse(text: str) -> Layout:
+        format, granularity, rounding, orientation, multiples, *swizzled = text.split()
+        rows, columns = map(int, multiples.split("x"))
+        transposed = orientation == "T"
+        return Layout(
+            FORMATS[format], granularity, rounding, transposed, (rows, columns), bool(swizzled)
+        )
+
+    @property
+    def has_block_scales(self) -> bool:
+        """Block scales are found by the cast itself. Wider ones need an amax pass first."""
+        return SCALE_BLOCKS[self.granularity][1] is not None
+
+    @property
+    def block(self) -> tuple[int, int]:
+        rows, columns = SCALE_BLOCKS[self.granularity]
+        assert rows and columns
+        return rows, columns
+
+    @property
+    def descale_dtype(self) -> torch.dtype:
+        # E8M0 is held as uint8, which every version of Inductor and Triton can store.
+        return torch.uint8 if self.granularity == "mx" else torch.float32
+
+    def shape(self, rows: Size, columns: Size) -> tuple[Size, Size]:
+        """The padded shape of the result, for a source of `rows` by `columns`."""
+        if self.transposed:
+            rows, columns = columns, rows
+        return round_up(rows, self.multiples[0]), round_up(columns, self.multiples[1])
+
+    def padded_to_blocks(self) -> Layout:
+        return replace(self, multiples=(1, self.block[1] if self.has_block_scales else 1))
+
+    def without_idle_padding(
+        self, source_shape: Sequence[Size], divides: Callable[[Size, int], bool]
+    ) -> Layout:
+        """The same layout, spelled alike for all the GEMMs whose needs the source already meets."""
+        sizes = source_shape[::-1] if self.transposed else source_shape
+        rows, columns = (
+            1 if divides(size, multiple) else multiple
+            for size, multiple in zip(sizes, self.multiples, strict=True)
+        )
+        return replace(self, multiples=(rows, columns))
+
+    def scale_geometry(self, rows: Size, columns: Size) -> tuple[list[Size], list[Size]]:
+        """Shape and strides of the block scales of a result of `rows` by `columns`."""
+        across, along = round_up(rows, self.block[0]) // self.block[0], columns // self.block[1]
+        # cuBLAS wants 1x128 scales with the rows adjacent.
+        return [across, along], [1, across] if self.granularity == "1x128" else [along, 1]
+
+
+def parse_layouts(text: str) -> list[Layout]:
+    return [Layout.parse(part) for part in text.split(",")]
+
+
+def join_layouts(layouts: list[Layout]) -> str:
+    return ", ".join(map(str, layouts))

@@ -1,0 +1,175 @@
+"""Recipes as data: how each operand of each of a linear's three GEMMs is cast."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from fp8_compile.errors import ConfigError, require_choice, require_flag, require_int
+
+GEMMS = ("output", "grad_input", "grad_weight")
+ROLES = ("input", "weight", "grad_output")
+OPERANDS = {
+    "output": ("input", "weight"),
+    "grad_input": ("grad_output", "weight"),
+    "grad_weight": ("grad_output", "input"),
+}
+# Elements that share a scale, as (across, along) the contraction. None is the whole extent.
+SCALE_BLOCKS: dict[str, tuple[int | None, int | None]] = {
+    "tensor": (None, None),
+    "row": (1, None),
+    "1x128": (1, 128),
+    "128x128": (128, 128),
+    "mx": (1, 32),
+}
+MAX_HISTORY = 1024
+
+
+@dataclass(frozen=True)
+class Cast:
+    """How one operand of one GEMM becomes FP8."""
+
+    format: str = "e4m3"
+    granularity: str = "tensor"
+    power_of_two: bool = False
+
+    def __post_init__(self) -> None:
+        require_choice("format", self.format, ("e4m3", "e5m2"))
+        require_choice("granularity", self.granularity, SCALE_BLOCKS)
+        require_flag("power_of_two", self.power_of_two)
+
+
+@dataclass(frozen=True)
+class Gemm:
+    """The casts of one GEMM's two operands. None keeps that operand in high precision."""
+
+    first: Cast | None
+    second: Cast | None
+    fast_accum: bool = False
+
+    def __post_init__(self) -> None:
+        for operand in ("first", "second"):
+            _require_optional(f"Gemm.{operand}", getattr(self, operand), Cast)
+        require_flag("fast_accum", self.fast_accum)
+
+
+@dataclass(frozen=True)
+class Delayed:
+    """Take per-tensor scales from the amaxes of earlier steps."""
+
+    history: int = MAX_HISTORY
+    margin: int = 0
+    algorithm: str = "max"
+
+    def __post_init__(self) -> None:
+        require_int("Delayed.history", self.history, 1, MAX_HISTORY)
+        require_int("Delayed.margin", self.margin, 0, 16)
+        require_choice("delayed-scaling algorithm", self.algorithm, ("max", "most_recent"))
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """The three GEMMs of a linear. None keeps that GEMM in high precision.
+
+    Their operands are, in order: input and weight; grad_output and weight; grad_output and input.
+    """
+
+    output: Gemm | None
+    grad_input: Gemm | None
+    grad_weight: Gemm | None
+    delayed: Delayed | None = None
+    mx_rounding: str = "ceil"
+    name: str = field(init=False, compare=False, default="custom")
+
+    def __post_init__(self) -> None:
+        for gemm in GEMMS:
+            _require_optional(f"Recipe.{gemm}", getattr(self, gemm), Gemm)
+        _require_optional("Recipe.delayed", self.delayed, Delayed)
+        require_choice("mx_rounding", self.mx_rounding, ("ceil", "floor"))
+        casts = [cast for gemm in GEMMS for cast in self.casts(gemm).values() if cast]
+        if self.delayed and any(cast.granularity != "tensor" for cast in casts):
+            raise ConfigError(
+                "Delayed scaling keeps one amax per tensor. "
+                "Give every Cast granularity='tensor', or set delayed=None."
+            )
+        gemms = (self.output, self.grad_input, self.grad_weight)
+        name = next((name for name, named in _NAMED.items() if named == gemms), "custom")
+        object.__setattr__(self, "name", "delayed" if self.delayed and name != "custom" else name)
+
+    @staticmethod
+    def named(name: str, **changes: Any) -> Recipe:
+        """A named recipe, with any of its fields replaced."""
+        require_choice("recipe", name, [*_NAMED, "current", "delayed"])
+        fields: dict[str, Any] = dict(
+            zip(GEMMS, _NAMED.get(name, _NAMED["tensorwise"]), strict=True)
+        )
+        if name == "delayed":
+            fields["delayed"] = Delayed()
+        return _build(Recipe, fields | changes)
+
+    def casts(self, gemm: str) -> dict[str, Cast | None]:
+        """The cast of each operand of `gemm`, by role."""
+        described = getattr(self, gemm) or Gemm(None, None)
+        return dict(zip(OPERANDS[gemm], (described.first, described.second), strict=True))
+
+
+def as_recipe(value: object) -> Recipe:
+    """A Recipe from itself, its name, or the plain data that `recipe_to_data` gives."""
+    if isinstance(value, Recipe):
+        return value
+    if isinstance(value, str):
+        return Recipe.named(value)
+    if isinstance(value, Mapping):
+        return _build(Recipe, value)
+    raise ConfigError(f"A recipe must be a name such as 'rowwise' or a Recipe, not {value!r}.")
+
+
+def recipe_to_data(recipe: Recipe) -> str | dict[str, Any]:
+    if recipe.name != "custom" and recipe == Recipe.named(recipe.name):
+        return recipe.name
+    return {key: value for key, value in dataclasses.asdict(recipe).items() if key != "name"}
+
+
+def _require_optional(what: str, value: object, kind: type) -> None:
+    if value is not None and not isinstance(value, kind):
+        raise ConfigError(f"{what} must be a {kind.__name__} or None, not {value!r}.")
+
+
+_PARTS = dict.fromkeys(GEMMS, Gemm) | {"first": Cast, "second": Cast, "delayed": Delayed}
+
+
+def _build(kind: Any, data: Mapping[str, Any]) -> Any:
+    fields = [field for field in dataclasses.fields(kind) if field.init]
+    for key in data:
+        require_choice(f"{kind.__name__} field", key, [field.name for field in fields])
+    missing = [f.name for f in fields if f.default is dataclasses.MISSING and f.name not in data]
+    if missing:
+        raise ConfigError(
+            f"{kind.__name__} needs {', '.join(missing)}. Use None for high precision."
+        )
+    return kind(
+        **{
+            key: _build(_PARTS[key], value) if key in _PARTS and isinstance(value, dict) else value
+            for key, value in data.items()
+        }
+    )
+
+
+_NARROW = Cast("e4m3")
+# One scale for a whole gradient needs the range of e5m2; finer scales do not.
+_WIDE = Cast("e5m2")
+# Powers of two make row and column copies of a value round alike.
+_ROW = Cast("e4m3", "row", power_of_two=True)
+_LINE = Cast("e4m3", "1x128", power_of_two=True)
+_TILE = Cast("e4m3", "128x128", power_of_two=True)
+_MX = Cast("e4m3", "mx", power_of_two=True)
+
+_NAMED: dict[str, tuple[Gemm | None, ...]] = {
+    "tensorwise": (Gemm(_NARROW, _NARROW, True), Gemm(_WIDE, _NARROW), Gemm(_WIDE, _NARROW)),
+    "rowwise": (Gemm(_ROW, _ROW, True), Gemm(_ROW, _ROW), Gemm(_ROW, _ROW)),
+    "rowwise_with_gw_hp": (Gemm(_ROW, _ROW, True), Gemm(_ROW, Cast(power_of_two=True)), None),
+    "blockwise": (Gemm(_LINE, _TILE), Gemm(_LINE, _TILE), Gemm(_LINE, _LINE)),
+    "mxfp8": (Gemm(_MX, _MX), Gemm(_MX, _MX), Gemm(_MX, _MX)),
+}

@@ -1,0 +1,140 @@
+"""The definition of every scaling operation, in plain torch.
+
+These are the twins of the Triton kernels, and Inductor compiles them where FP8 is emulated.
+A `scale` multiplies a value before rounding; a `descale` is what the GEMM multiplies by afterwards.
+"""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fp8_compile.numerics.formats import Format, decode, encode, magnitude_bits, widen
+from fp8_compile.numerics.layouts import Layout
+
+MIN_AMAX = 1e-12
+E8M0_NAN = 255
+_INFINITY_BITS = 0x7F800000
+
+
+def amax(x: Tensor, dim: int | None) -> Tensor:
+    """The largest magnitude as float32: of all of `x`, or along `dim`."""
+    largest = x.abs().amax(dim=(0, 1) if dim is None else dim)
+    # Rounding is monotonic, so rounding the maximum is as good as rounding every element.
+    return widen(largest)
+
+
+def scale(amax: Tensor, format: Format, rounding: str, margin: int = 0) -> Tensor:
+    largest = torch.full_like(amax, format.max, dtype=torch.float64)
+    exact = (largest / amax.double().clamp(min=MIN_AMAX)).float()
+    if rounding == "pow2":
+        exact = (exact.view(torch.int32) & _INFINITY_BITS).view(torch.float32)
+    return exact * 2.0**-margin if margin else exact
+
+
+def descale(scale: Tensor, amax: Tensor) -> Tensor:
+    # Through float64 because a GPU's float32 division is approximate.
+    inverse = scale.double().reciprocal().float()
+    # Saturation would hide an infinity from loss scaling.
+    return torch.where(amax < math.inf, inverse, math.nan)
+
+
+def mx_exponent(amax: Tensor, format: Format, rounding: str) -> Tensor:
+    """The biased E8M0 exponent, as int32, of blocks with this `amax`."""
+    bits = magnitude_bits(amax)
+    exponent = (bits >> 23) - format.max_exponent
+    if rounding == "ceil":
+        exponent = exponent + ((bits & 0x7FFFFF) > format.max_mantissa).int()
+    return torch.where(bits >= _INFINITY_BITS, E8M0_NAN, exponent.clamp(min=0))
+
+
+def swizzle(scales: Tensor) -> Tensor:
+    """Reorder MX scales into 128x4 tiles, each holding rows r, r+32, r+64 and r+96 together."""
+    tiles = scales.unflatten(1, (-1, 4)).unflatten(0, (-1, 4, 32))
+    return tiles.permute(0, 3, 2, 1, 4).reshape(scales.shape)
+
+
+def unswizzle(scales: Tensor) -> Tensor:
+    rows, columns = scales.shape
+    tiles = scales.reshape(rows // 128, columns // 4, 32, 4, 4)
+    return tiles.permute(0, 3, 2, 1, 4).reshape(rows, columns)
+
+
+def orient(x: Tensor, layout: Layout) -> Tensor:
+    """`x` transposed and padded with zeros as `layout` says."""
+    rows, columns = layout.shape(*x.shape)
+    x = x.t() if layout.transposed else x
+    if layout.multiples == (1, 1):
+        return x
+    return F.pad(x, (0, columns - x.shape[1], 0, rows - x.shape[0]))
+
+
+def cast(x: Tensor, scale: Tensor, layout: Layout) -> Tensor:
+    """The FP8 bytes of `x` under one scale, or one for each row of the result."""
+    if scale.dim():
+        scale = scale[None, :] if layout.transposed else scale[:, None]
+    return orient(encode(widen(x) * scale, layout.format), layout).contiguous()
+
+
+def cast_blocks(x: Tensor, layout: Layout) -> tuple[Tensor, Tensor]:
+    """The FP8 bytes of `x` and each block's descale: float32, or for MX the E8M0 byte."""
+    values = orient(widen(x), layout)
+    rows, columns = values.shape
+    (across, along), _ = layout.scale_geometry(rows, columns)
+    height, width = layout.block
+    if height > 1:
+        values = F.pad(values, (0, 0, 0, across * height - rows))
+    blocks = values.reshape(across, height, along, width)
+    largest = blocks.abs().amax(dim=(1, 3))
+    if layout.granularity == "mx":
+        exponent = mx_exponent(largest, layout.format, layout.rounding)
+        factor = ((254 - exponent).clamp(min=0) << 23).view(torch.float32)
+        descales = exponent.to(torch.uint8).contiguous()
+        descales = swizzle(descales) if layout.swizzled else descales
+    else:
+        factor = scale(largest, layout.format, layout.rounding)
+        descales = descale(factor, largest).contiguous()
+        descales = descales.t().contiguous().t() if layout.granularity == "1x128" else descales
+    data = encode(blocks * factor[:, None, :, None], layout.format)
+    return data.reshape(values.shape)[:rows].contiguous(), descales
+
+
+def element_descales(descales: Tensor, layout: Layout, shape: torch.Size) -> Tensor:
+    """Float32 descales that broadcast against FP8 data of `shape`."""
+    if not layout.has_block_scales:
+        return descales
+    if layout.granularity == "mx":
+        exponent = unswizzle(descales) if layout.swizzled else descales
+        descales = torch.where(exponent == E8M0_NAN, math.nan, torch.exp2(exponent.double() - 127))
+    height, width = layout.block
+    spread = descales.float().repeat_interleave(height, 0).repeat_interleave(width, 1)
+    return spread[: shape[0]]
+
+
+def dequantize(data: Tensor, descales: Tensor, layout: Layout) -> Tensor:
+    values, factor = decode(data, layout.format)
+    return values.mul_(factor).mul_(element_descales(descales, layout, data.shape))
+
+
+def scaled_mm(
+    a: Tensor,
+    b: Tensor,
+    a_descales: Tensor,
+    b_descales: Tensor,
+    a_layout: Layout,
+    b_layout: Layout,
+    bias: Tensor | None,
+    out_dtype: torch.dtype,
+) -> Tensor:
+    """`a @ b.T` on the FP8 values, accumulated in float32."""
+    with torch.autocast(a.device.type, enabled=False):
+        if a_layout.has_block_scales or b_layout.has_block_scales:
+            out = dequantize(a, a_descales, a_layout) @ dequantize(b, b_descales, b_layout).t()
+        else:
+            a_values, a_factor = decode(a, a_layout.format)
+            b_values, b_factor = decode(b, b_layout.format)
+            out = a_values @ b_values.t()
+            left, right = a_descales * a_factor, b_descales.t() * b_factor
+            out = out.mul_(left).mul_(right) if left.dim() else out.mul_(left * right)
+    return (out if bias is None else out.add_(bias)).to(out_dtype)

@@ -1,0 +1,1 @@
+"""Generating and counting the code for a GPU on a machine that has none."""

@@ -1,0 +1,188 @@
+"""`explain`: the code that a GPU would run for a model, and what it moves."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+from torch import fx, nn
+
+from fp8_compile._torch import absent_gpu, dynamo, inductor, nodes, sandbox
+from fp8_compile.config import Config, parse_options
+from fp8_compile.diagnostics.report import Report
+from fp8_compile.errors import Fp8Error, require_choice
+from fp8_compile.graph.printer import format_graph
+from fp8_compile.offline.attention import gpu_attention
+from fp8_compile.offline.chips import CHIPS, MIB
+from fp8_compile.offline.launches import Launch, replay
+from fp8_compile.pipeline import Compiler
+from fp8_compile.runtime.compiled import CompiledGraph
+from fp8_compile.runtime.names import require_module
+from fp8_compile.runtime.planning import Layers
+from fp8_compile.runtime.session import Session
+from fp8_compile.targets import TARGETS
+
+# These work by timing candidates on the device.
+_UNTIMED = {"shape_padding": False, "benchmark_fusion": False, "triton.cudagraphs": False}
+
+
+@dataclass(frozen=True)
+class Explanation:
+    """One call of a model, forward and backward. Figures are counted from the code, not timed."""
+
+    target: str
+    graph: str = field(repr=False)
+    forward_code: str = field(repr=False)
+    backward_code: str = field(repr=False)
+    launches: int  # of kernels other than GEMM, attention and convolution
+    traffic_bytes: int  # read and written by those kernels
+    saved_bytes: int  # kept for the backward pass, parameters excluded
+    report: Report = field(repr=False)
+
+    def __str__(self) -> str:
+        figures = (
+            f"On {self.target}, counted from generated code: {self.launches} launches moving "
+            f"{self.traffic_bytes / MIB:.0f} MiB besides GEMMs and attention; "
+            f"{self.saved_bytes / MIB:.0f} MiB saved for backward."
+        )
+        return f"{self.report}\n\n{figures}" if self.report.gemms else figures
+
+
+def explain(
+    model: nn.Module,
+    *inputs: Any,
+    target: str = "h100",
+    options: Mapping[str, Any] | Config | None = None,
+    backend: str = "fp8",
+    kwargs: Mapping[str, Any] | None = None,
+) -> Explanation:
+    """Generate and count the code of `model(*inputs, **kwargs)` for `target`. Needs no GPU.
+
+    Only shapes and dtypes are read, so the model and its inputs may be on the meta device.
+    `backend="inductor"` gives the same for the model unconverted.
+    """
+    model = require_module(model, "explain")
+    require_choice("target", target, TARGETS)
+    require_choice("backend", backend, ("fp8", "inductor"))
+    config, settings = parse_options(options)
+    if backend == "fp8":
+        TARGETS[target].configured(config.flavor, config.emulate)
+    if find_spec("triton") is None:
+        raise Fp8Error("explain() generates Triton code, and so needs it: pip install triton")
+
+    mode, (model, inputs, kwargs) = sandbox.without_storage(model, inputs, dict(kwargs or {}))
+    recorder = _Recorder(target, config if backend == "fp8" else None, settings | _UNTIMED)
+    device = "cuda" if torch.is_autocast_enabled("cuda") else "cpu"
+    autocast = torch.autocast(
+        "cpu", torch.get_autocast_dtype(device), enabled=torch.is_autocast_enabled(device)
+    )
+    try:
+        with sandbox.isolated(model, recorder.backend) as call, mode, autocast:
+            call(*inputs, **kwargs)
+    except sandbox.NEEDS_REAL_VALUES as error:
+        raise Fp8Error(
+            f"explain() runs the model without data, and it needs the result of {error.func}. "
+            "Explain the submodules on either side of that call."
+        ) from error
+    return recorder.explanation()
+
+
+@dataclass
+class _Code:
+    text: str
+    is_backward: bool
+
+
+class _Recorder:
+    """A backend that generates each graph's code, and notes every call in place of running it."""
+
+    def __init__(
+        self, target: str, config: Config | None, settings: dict[str, Any]
+    ) -> None:
+        self.target, self.config, self.settings = target, config, settings
+        self.session = Session()
+        self.graphs: list[str] = []
+        self.codes: list[_Code] = []
+        self.launches: list[Launch] = []
+        self.saved_bytes = 0
+
+    def backend(self, module: fx.GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
+        inputs = dynamo.describe_inputs(module)
+        generator = _Generator(self, {i for i, each in enumerate(inputs) if each.is_parameter})
+
+        def compiler(layers: Layers) -> Compiler:
+            def observe(graph: fx.Graph) -> None:
+                self.graphs.append(
+                    format_graph(graph, lambda m: layers.fqn(next(iter(m.weights), None), m.caller))
+                )
+
+            return Compiler(self.settings, generator, observe)
+
+        with gpu_attention(module):
+            if self.config is None:
+                return inductor.compile_unconverted(module, examples, self.settings, generator)
+            target = TARGETS[self.target]
+            return CompiledGraph(module, examples, self.config, compiler, self.session, target)
+
+    def explanation(self) -> Explanation:
+        counted = [launch for launch in self.launches if not launch.is_compute]
+        return Explanation(
+            self.target,
+            graph="\n\n".join(filter(None, self.graphs)),
+            forward_code="\n\n".join(code.text for code in self.codes if not code.is_backward),
+            backward_code="\n\n".join(code.text for code in self.codes if code.is_backward),
+            launches=len(counted),
+            traffic_bytes=sum(launch.read_bytes + launch.written_bytes for launch in counted),
+            saved_bytes=self.saved_bytes,
+            report=self.session.ledger.report(),
+        )
+
+
+class _Generator:
+    """Stands in for Inductor's `compile_fx_inner`, for a forward graph and then its backward."""
+
+    def __init__(self, recorder: _Recorder, parameters: set[int]) -> None:
+        self.recorder, self.parameters = recorder, parameters
+        self.parameter_memory: set[tuple[int, int]] = set()
+        self.step = _Step()
+
+    def __call__(self, module: fx.GraphModule, examples: list[Any], **options: Any) -> Any:
+        placeholders = module.graph.find_nodes(op="placeholder")
+        tensors = [node for node in placeholders if isinstance(nodes.value(node), torch.Tensor)]
+        memory = {node: sandbox.storage_of(nodes.value(node)) for node in tensors}
+        is_backward = options.get("is_backward", False)
+        if is_backward:
+            saved = {memory[node] for node in tensors if not node.name.startswith("tangents")}
+            self.step.saved_bytes = sum(size for _, size in saved - self.parameter_memory)
+        else:
+            self.step = _Step()
+            self.parameter_memory = {
+                memory[node] for node in tensors if nodes.input_index(node) in self.parameters
+            }
+        step, results = self.step, fx.node.map_arg(module.graph.output_node().args[0], nodes.value)
+
+        code, constants = absent_gpu.generate(module, examples, CHIPS[self.recorder.target], **options)
+        with sandbox.real_tensors():
+            inputs = [_empty_like(x, "meta") for x in (*map(nodes.value, placeholders), *constants)]
+            step.launches += replay(code, inputs) if code else []
+        self.recorder.codes.append(_Code(code, is_backward))
+
+        def run(arguments: list[Any]) -> Any:
+            self.recorder.launches += step.launches
+            self.recorder.saved_bytes += step.saved_bytes
+            return [_empty_like(result, "cpu") for result in results]
+
+        return sandbox.boxed(run)
+
+
+@dataclass
+class _Step:
+    launches: list[Launch] = field(default_factory=list)
+    saved_bytes: int = 0
+
+
+def _empty_like(x: Any, device: str) -> Any:
+    if not isinstance(x, torch.Tensor):
+        return x
+    return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=device)

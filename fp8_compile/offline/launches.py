@@ -1,0 +1,79 @@
+"""Counting launches and bytes, by replaying output code on tensors that have no data.
+
+Each tensor that a kernel takes counts once if read and once if written: perfect reuse inside a
+kernel, and none between kernels.
+"""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from fp8_compile._torch import output_code
+from fp8_compile._torch.nodes import tree_leaves
+
+_NOT_KERNELS = ("empty", "_reinterpret_tensor", "_alloc_from_pool", "set_", "resize_storage_bytes_")
+_COMPUTE = re.compile(r"mm(_v2)?$|attention|convolution")
+
+
+@dataclass(frozen=True)
+class Launch:
+    name: str
+    is_compute: bool  # a GEMM, attention or convolution, whose time is not set by its bytes
+    read_bytes: int
+    written_bytes: int
+
+
+def _bytes(tensors: Any) -> int:
+    return sum(_span(x) for x in tree_leaves(tensors) if isinstance(x, torch.Tensor))
+
+
+def _span(tensor: torch.Tensor) -> int:
+    """A broadcast dimension takes no memory."""
+    elements = 1
+    for size, stride in zip(tensor.shape, tensor.stride(), strict=True):
+        elements *= size if stride else min(size, 1)
+    return elements * tensor.element_size()
+
+
+def replay(code: str, inputs: list[Any]) -> list[Launch]:
+    launches: list[Launch] = []
+
+    def triton_kernel(name: str, source: str) -> Callable[..., None]:
+        signature = re.search(r"@triton\.jit\s+def \w+\((.*?)\):", source, re.DOTALL)
+        assert signature
+        parameters = [parameter.split(":")[0].strip() for parameter in signature[1].split(",")]
+
+        def accesses(verbs: str, parameter: str) -> bool:
+            # Inductor's templates rename each `arg_X` to `X`.
+            return bool(re.search(rf"tl\.({verbs})\({parameter.removeprefix('arg_')}\b", source))
+
+        written = {p for p in parameters if accesses(r"store|atomic_\w+", p)}
+        read = {p for p in parameters if accesses("load", p) or p not in written}
+        if name.startswith("fp8_first_amax"):  # once there is a history it reads no matrix
+            read.remove("X")
+
+        def launch(*arguments: Any, **options: Any) -> None:
+            given = dict(zip(parameters, arguments, strict=False))
+            moved = [_bytes([given.get(p) for p in group]) for group in (read, written)]
+            launches.append(Launch(name, "tl.dot(" in source, *moved))
+
+        return launch
+
+    class LibraryCalls(output_code.TorchDispatchMode):
+        def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            kwargs = dict(kwargs or {})
+            # Not every out= form has a meta kernel.
+            result = kwargs.pop("out") if "out" in kwargs else op(*args, **kwargs)
+            name = op.overloadpacket.__name__
+            if not op.is_view and not name.startswith(_NOT_KERNELS):
+                is_compute = bool(_COMPUTE.search(name))
+                launches.append(Launch(name, is_compute, _bytes([args, kwargs]), _bytes(result)))
+            return result
+
+    call = output_code.load(code, "meta", triton_kernel)
+    with LibraryCalls():
+        call(list(inputs))
+    return launches

@@ -1,0 +1,81 @@
+"""Merge all that reads one matrix into one cast, and so into one kernel.
+
+    a = cast(x, [s], "N");  b = cast(x, [s], "T")   ->   a, b = cast(x, [s, s], "N, T")
+
+Under delayed scaling no cast waits for the amax of its matrix, so that joins the kernel too.
+
+This runs on the joint graph, where it makes the forward pass write the transposed copy that the
+backward pass needs. It runs again after partitioning, for the casts that checkpointing
+recomputes: merged earlier, those would write a transposed copy in the forward pass for nothing.
+"""
+
+from collections import defaultdict
+from typing import Any
+
+from torch import fx
+
+from fp8_compile._torch import nodes
+from fp8_compile.graph import ops
+from fp8_compile.graph.builder import Builder, replace
+from fp8_compile.graph.gemms import argument
+from fp8_compile.graph.plan import Plan
+
+# More copies than this in one kernel would spill registers.
+_MOST_LAYOUTS = 2
+
+
+def run(graph: fx.Graph, plan: Plan) -> None:
+    _merge_casts(graph, [cast for cast in _casts(graph) if not nodes.is_recomputed(cast)])
+
+
+def run_partitioned(graph: fx.Graph, plan: Plan) -> None:
+    _merge_casts(graph, _casts(graph))
+    if plan.target.native:
+        for cast in _casts(graph):
+            _absorb_amax(cast)
+        nodes.sort_topologically(graph)
+
+
+def _casts(graph: fx.Graph) -> list[fx.Node]:
+    return [node for node in graph.nodes if node.target is ops.cast]
+
+
+def _merge_casts(graph: fx.Graph, casts: list[fx.Node]) -> None:
+    position = {node: index for index, node in enumerate(graph.nodes)}
+    groups = defaultdict(list)
+    for cast in casts:
+        if "," not in str(cast.args[2]):
+            groups[argument(cast)].append(cast)
+    for source, siblings in groups.items():
+        for start in range(0, len(siblings) - 1, _MOST_LAYOUTS):
+            group: list[Any] = siblings[start : start + _MOST_LAYOUTS]
+            scales = [scale for cast in group for scale in cast.args[1]]
+            for scale in scales:
+                _hoist(scale, group[0], position)
+            builder = Builder(group[0])
+            layouts = ", ".join(cast.args[2] for cast in group)
+            results = builder.unpack(builder.call(ops.cast, source, scales, layouts, False))
+            for cast in group:
+                count = len(nodes.value(cast))
+                replace(cast, results[:count])
+                del results[:count]
+
+
+def _hoist(node: fx.Node, before: fx.Node, position: dict[fx.Node, int]) -> None:
+    if position.get(node, -1) > position[before]:
+        for dependency in node.all_input_nodes:
+            _hoist(dependency, before, position)
+        before.prepend(node)
+        position[node] = position[before] - 1
+
+
+def _absorb_amax(cast: fx.Node) -> None:
+    source = argument(cast)
+    for amax in list(source.users):
+        is_tensor_amax = amax.target is ops.amax and amax.args[1] is None
+        if is_tensor_amax and not any(user.target is ops.scale for user in amax.users):
+            builder = Builder(cast)
+            *results, largest = builder.unpack(builder.call(ops.cast, *cast.args[:3], True))
+            replace(cast, results)
+            replace(amax, largest)
+            return

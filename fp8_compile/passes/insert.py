@@ -1,0 +1,171 @@
+"""Replace each selected GEMM with casts and a scaled_mm.
+
+    y = mm(x, w.T)   ->   amax_x = amax(x);  scale_x = scale(amax_x);  x8 = cast(x, scale_x)
+                          ... the same for w ...
+                          y = scaled_mm(x8, w8, descale(scale_x), descale(scale_w))
+
+Every GEMM gets casts of its own here; `simplify` and `fuse` merge them.
+"""
+
+from collections import defaultdict
+
+import torch
+from torch import Tensor, fx
+
+from fp8_compile._torch import nodes
+from fp8_compile._torch.nodes import known, value
+from fp8_compile.graph import gemms, ops
+from fp8_compile.graph.builder import Builder, Traces, replace
+from fp8_compile.graph.gemms import argument, aten, family
+from fp8_compile.graph.history import Histories
+from fp8_compile.graph.matches import Match, Operand, attach, conversions
+from fp8_compile.graph.plan import Plan
+from fp8_compile.graph.values import Values
+from fp8_compile.numerics.formats import format_for
+from fp8_compile.numerics.layouts import Layout, join_layouts
+from fp8_compile.numerics.recipes import Cast, Recipe
+from fp8_compile.targets import EMULATED, route
+
+
+def run(graph: fx.Graph, plan: Plan) -> None:
+    selected = conversions(graph)
+    values = Values()
+    users: dict[fx.Node, list[tuple[fx.Node, Match, Operand]]] = defaultdict(list)
+    for node, match in selected:
+        match.operands = _operands(node, match, values)
+        _choose_layouts(node, match, plan)
+        for operand in match.operands:
+            users[operand.source].append((node, match, operand))
+
+    histories = Histories(graph, plan)
+    for uses in users.values():
+        # All casts of a value go before its first GEMM, so that one read can serve them.
+        builder = Builder(uses[0][0])
+        sharing = [(match, operand.role) for _, match, operand in uses if operand.layout]
+        for _, match, operand in uses:
+            if operand.layout:
+                _cast(builder, match, operand, histories, sharing)
+    histories.write_back()
+
+    traces: Traces = {}
+    for node, match in selected:
+        replace(node, _multiply(Builder(node, traces), match))
+
+
+def _operands(node: fx.Node, match: Match, values: Values) -> list[Operand]:
+    assert match.roles
+    operands = []
+    for side, factor in enumerate(gemms.factors(node)):
+        source, transposed = gemms.strip_transposes(factor)
+        is_right = side == 1  # `mm` takes its right operand with the contraction first
+        operands.append(Operand(match.roles[side], values.canonical(source), transposed != is_right))
+    return operands
+
+
+def _layout(cast: Cast, recipe: Recipe, operand: Operand, flavor: str) -> Layout:
+    rounding = "pow2" if cast.power_of_two else "exact"
+    if cast.granularity == "mx":
+        rounding = recipe.mx_rounding
+    format = format_for(cast.format, flavor)
+    return Layout(format, cast.granularity, rounding, operand.transposed)
+
+
+def _choose_layouts(node: fx.Node, match: Match, plan: Plan) -> None:
+    assert match.recipe
+    casts = match.recipe.casts(match.gemm)
+    wanted = [
+        _layout(cast, match.recipe, operand, plan.flavor) if (cast := casts[operand.role]) else None
+        for operand in match.operands
+    ]
+    a, b = wanted
+    layouts: list[Layout | None]
+    if a and b:
+        chosen = route(plan.target, a, b, value(node).dtype)
+        match.kernel, layouts = chosen.kernel, [chosen.a, chosen.b]
+        unpadded = known(value(node).shape[1] % chosen.b.multiples[0] == 0)
+        if chosen.fuses_bias and unpadded and family(node) is aten.addmm:
+            match.bias = argument(node)
+    else:  # no chip multiplies FP8 by 16 bits, so the FP8 operand is widened again
+        match.kernel = EMULATED
+        layouts = [layout and layout.padded_to_blocks() for layout in wanted]
+    for operand, layout in zip(match.operands, layouts, strict=True):
+        if layout:
+            operand.layout = layout.without_idle_padding(
+                value(operand.source).shape, lambda size, multiple: known(size % multiple == 0)
+            )
+
+
+def _cast(
+    builder: Builder,
+    match: Match,
+    operand: Operand,
+    histories: Histories,
+    sharing: list[tuple[Match, str]],
+) -> None:
+    x, layout = operand.source, operand.layout
+    assert layout and match.recipe
+    first_new = builder.anchor.prev
+    scales, kept = [], []
+    if not layout.has_block_scales:
+        along = None if layout.granularity == "tensor" else int(not layout.transposed)
+        used = current = builder.call(ops.amax, x, along)
+        if delayed := match.recipe.delayed:
+            used = builder.call(ops.delayed_amax, x, histories.past(builder, sharing))
+            histories.observe(match, operand.role, current)
+        margin = delayed.margin if delayed else 0
+        scales = [builder.call(ops.scale, used, layout.format.name, layout.rounding, margin)]
+        if along is None:
+            kept = [current, used, *scales]
+    cast = builder.call(ops.cast, x, scales, str(layout), False)
+    operand.data, *descales = builder.unpack(cast)
+    if scales:
+        multiple = 1 if along is None else layout.multiples[0]
+        descales = [builder.call(ops.descale, *scales, current, multiple)]
+    [operand.descales] = descales
+    if nodes.is_checkpointed(builder.anchor):
+        # Even where the policy saves the GEMM: it did not ask to save FP8 copies as well.
+        while (first_new := first_new.next) is not builder.anchor:
+            nodes.recompute(first_new)
+        for scalar in kept:  # four bytes each, against reading the tensor again
+            nodes.save(scalar)
+
+
+def _multiply(builder: Builder, match: Match) -> fx.Node:
+    node, (a, b) = builder.anchor, match.operands
+    assert match.recipe
+    dtype = value(node).dtype
+    if a.layout and b.layout:
+        product = builder.call(
+            ops.scaled_mm, a.data, b.data, a.descales, b.descales,
+            join_layouts([a.layout, b.layout]), match.bias, dtype,
+            getattr(match.recipe, match.gemm).fast_accum, match.kernel,
+        )  # fmt: skip
+    else:
+        left, right = (_widened(builder, operand, dtype) for operand in (a, b))
+        product = builder.call(aten.mm.default, left, builder.call(aten.permute.default, right, [1, 0]))
+    attach(product, match)
+    result = product
+    if not all(known(x == y) for x, y in zip(value(product).shape, value(node).shape, strict=True)):
+        result = builder.inline(_unpad, product, *gemms.factors(node))
+    if family(node) is aten.addmm and not match.bias:
+        result = builder.call(aten.add.Tensor, result, argument(node))
+    return result
+
+
+def _widened(builder: Builder, operand: Operand, dtype: torch.dtype) -> fx.Node:
+    exact = operand.source
+    if operand.transposed:
+        exact = builder.call(aten.permute.default, exact, [1, 0])
+    if not operand.layout:
+        return builder.call(gemms.CONVERT.default, exact, dtype)
+    values = builder.call(ops.dequantize, operand.data, operand.descales, str(operand.layout))
+    return builder.call(gemms.CONVERT.default, builder.inline(_unpad, values, exact, exact), dtype)
+
+
+def _unpad(padded: Tensor, rows_of: Tensor, columns_of: Tensor) -> Tensor:
+    shape = rows_of.shape[0], columns_of.shape[1]
+    if known(shape[1] == padded.shape[1]):
+        return padded.narrow(0, 0, shape[0])
+    # Not `contiguous`, which would specialise on whether a symbolic size needed padding.
+    unpadded = padded.narrow(0, 0, shape[0]).narrow(1, 0, shape[1])
+    return unpadded.clone(memory_format=torch.contiguous_format)

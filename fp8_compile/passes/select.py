@@ -1,0 +1,141 @@
+"""Give each matched GEMM its recipe, or the reason why it stays in high precision."""
+
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import fx
+
+from fp8_compile._torch import nodes
+from fp8_compile._torch.nodes import known, value
+from fp8_compile.graph import gemms
+from fp8_compile.graph.gemms import argument, aten, family
+from fp8_compile.graph.matches import Match, matches
+from fp8_compile.graph.plan import EMPTY, HEAD, ROUTER, Choice, Plan, choose
+
+_CONVERTIBLE = (torch.float32, torch.bfloat16, torch.float16)
+_REARRANGING = (*gemms.RESHAPES, gemms.CONVERT, aten.permute, aten.slice, aten.select, aten.expand)
+_ARITHMETIC = (aten.add, aten.sub, aten.mul, aten.div, aten.tanh)
+_ON_LOGITS = (*_ARITHMETIC, aten.amax, aten.exp, aten.sum, aten.log, aten.sigmoid)
+_MOST_EXPERTS = 1024
+# A softmax over this many classes is a vocabulary even if its embedding is in another graph.
+_SURELY_A_VOCABULARY = 4096
+
+
+def run(graph: fx.Graph, plan: Plan) -> None:
+    choices = dict(plan.weights)
+    tables = _embedding_tables(graph)
+    for node, match in matches(graph):
+        if match.reason:
+            continue
+        if match.forward:
+            match.recipe, match.reason = match.forward.recipe, match.forward.layer_reason
+        else:
+            chosen = [choices[i][choose(choices[i], match.caller)] for i in match.weights]
+            match.recipe = chosen[0].recipe
+            match.reason = match.layer_reason = (
+                _why_not_possible(node, match)
+                or next((choice.reason for choice in chosen if choice.reason), None)
+                or (None if plan.convert_head else _why_sensitive(node, match, chosen[0], tables))
+            )
+        if match.recipe and not match.reason and not any(match.recipe.casts(match.gemm).values()):
+            match.reason = f"the recipe keeps {match.gemm} in high precision"
+
+
+def _why_not_possible(node: fx.Node, match: Match) -> str | None:
+    assert match.roles
+    weight = gemms.factors(node)[match.roles.index("weight")]
+    dtype = value(weight).dtype
+    if dtype not in _CONVERTIBLE:
+        name = str(dtype).removeprefix("torch.")
+        return f"{name} operands; only float32, bfloat16 and float16 are converted"
+    if family(node) in gemms.WITHOUT_FP8_FORM:
+        return f"{family(node).__name__} is not converted"
+    if any(known(value(factor).numel() == 0) for factor in gemms.factors(node)):
+        return EMPTY
+    if value(weight).dim() == 3 and not _is_one_matrix(weight):
+        return "a batch of different weight matrices"
+    return None
+
+
+def _is_one_matrix(weight: fx.Node) -> bool:
+    if known(value(weight).shape[0] == 1):
+        return True
+    if not known(value(weight).stride(0) == 0):
+        return False
+    # Only if the graph itself broadcasts it is its gradient a sum over the batch.
+    while family(weight) in _REARRANGING and family(weight) is not aten.expand:
+        weight = argument(weight)
+    return family(weight) is aten.expand
+
+
+def _embedding_tables(graph: fx.Graph) -> dict[fx.Node, int]:
+    """The tables that are looked up by the model's inputs, and their sizes. Positions are not."""
+    return {
+        _base(argument(node)): nodes.size_hint(value(argument(node)).shape[0])
+        for node in graph.find_nodes(op="call_function", target=aten.embedding.default)
+        if family(_base(argument(node, 1), also=_ARITHMETIC)) is not gemms.prims.iota
+    }
+
+
+def _base(node: fx.Node, also: tuple[object, ...] = ()) -> fx.Node:
+    while family(node) in (*_REARRANGING, *also) and isinstance(node.args[0], fx.Node):
+        node = argument(node)
+    return node
+
+
+def _why_sensitive(
+    node: fx.Node, match: Match, choice: Choice, tables: dict[fx.Node, int]
+) -> str | None:
+    assert match.roles
+    side = match.roles.index("weight")
+    if _base(gemms.factors(node)[side]) in tables:
+        return HEAD
+    features = nodes.size_hint(value(node).shape[side - 2])
+    consumers = _consumers(node)
+    if aten.topk in consumers and features <= _MOST_EXPERTS:
+        return ROUTER
+    is_vocabulary = features in (choice.vocabulary, *tables.values()) or (
+        features >= _SURELY_A_VOCABULARY and aten.gather in consumers
+    )
+    joins_residual = aten.add in consumers
+    return HEAD if is_vocabulary and not joins_residual and not _feeds_a_gemm(node) else None
+
+
+def _forward_users(node: fx.Node) -> list[fx.Node]:
+    return [user for user in node.users if not nodes.is_backward(user)]
+
+
+def _consumers(gemm: fx.Node) -> set[object]:
+    """The operators that take the result, seen through bias, scaling, capping and softmax."""
+    derived, consumers = {gemm}, set()
+    for node in _descendants(gemm, lambda node: node in derived):
+        others = [each for each in node.all_input_nodes if each not in derived]
+        # Mixing with another activation, as a residual connection does, ends the logits.
+        mixes = any(_is_activation_sized(each) for each in others)
+        if family(node) in _REARRANGING or (family(node) in _ON_LOGITS and not mixes):
+            derived.add(node)
+        else:
+            consumers.add(family(node))
+    return consumers
+
+
+def _is_activation_sized(node: fx.Node) -> bool:
+    tensor = value(node)
+    return isinstance(tensor, torch.Tensor) and tensor.dim() > 1 and _base(node).op != "placeholder"
+
+
+def _feeds_a_gemm(gemm: fx.Node) -> bool:
+    return any(gemms.is_gemm(node) for node in _descendants(gemm, lambda node: True))
+
+
+def _descendants(start: fx.Node, follow: Callable[[fx.Node], bool]) -> Iterator[fx.Node]:
+    """Forward nodes after `start` in the graph's order, going on from those that `follow` accepts."""
+    waiting = set(_forward_users(start))
+    node = start
+    while waiting:
+        node = node.next
+        if node in waiting:
+            waiting.remove(node)
+            yield node
+            if follow(node):
+                waiting.update(_forward_users(node))

@@ -1,0 +1,31 @@
+"""Do each amax, scale and cast once: q, k and v share the cast of their input."""
+
+import operator
+from collections.abc import Hashable
+
+from torch import fx
+
+from fp8_compile.graph import ops
+from fp8_compile.graph.builder import replace
+from fp8_compile.graph.gemms import argument, aten
+from fp8_compile.graph.plan import Plan
+
+_SHARED = (ops.amax, ops.delayed_amax, ops.scale, ops.descale, ops.cast)
+
+
+def run(graph: fx.Graph, plan: Plan) -> None:
+    first: dict[Hashable, fx.Node] = {}
+    for node in list(graph.nodes):
+        if _is_ours(node):
+            original = first.setdefault((node.target, str(node.args)), node)
+            if original is not node:
+                replace(node, original)
+    graph.eliminate_dead_code()
+
+
+def _is_ours(node: fx.Node) -> bool:
+    if node.target is operator.getitem:
+        return argument(node).target is ops.cast
+    if node.target is aten.maximum.default:  # joins the histories of layers that share a value
+        return all(user.target is ops.delayed_amax or _is_ours(user) for user in node.users)
+    return node.target in _SHARED

@@ -1,0 +1,127 @@
+"""The passes in their order, and Inductor around them."""
+
+import dataclasses
+import functools
+import hashlib
+import json
+import logging
+import os
+import tempfile
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from torch import fx
+
+from fp8_compile._torch import dynamo, inductor, nodes
+from fp8_compile.graph import lowerings, matches  # noqa: F401 - importing registers the lowerings
+from fp8_compile.graph.matches import Finding
+from fp8_compile.graph.plan import Plan
+from fp8_compile.passes import flatten, fuse, insert, lower, match, probe, select, simplify, verify
+
+log = logging.getLogger("fp8_compile")
+Pass = Callable[[fx.Graph, Plan], None]
+
+# On the joint graph every spelling of a linear has become a GEMM and autocast has become casts.
+# The partitioner runs afterwards, so what it saves for the backward pass is FP8.
+JOINT_PASSES: dict[str, Pass] = {
+    "match": match.run,
+    "select": select.run,
+    "flatten": flatten.run,
+    "insert": insert.run,
+    "probe": probe.run,  # before simplify, which replaces the nodes that matches point to
+    "simplify": simplify.run,
+    "fuse": fuse.run,
+    "verify": verify.run,
+}
+# Lowering waits until after partitioning, or the partitioner would recompute pieces of casts.
+PARTITIONED_PASSES: dict[str, Pass] = {"fuse again": fuse.run_partitioned, "lower": lower.run}
+
+
+@dataclass(frozen=True)
+class Compiler:
+    """How to run Inductor."""
+
+    settings: dict[str, Any]
+    inner_compile: Callable[..., Any] | None = None  # stands in for its code generation
+    observe: Callable[[fx.Graph], None] | None = None  # is shown each rewritten joint graph
+
+
+def compile_graph(
+    module: fx.GraphModule, inputs: Sequence[Any], plan: Plan, compiler: Compiler
+) -> tuple[Callable[..., Any], list[Finding]]:
+    """Compile a copy of Dynamo's graph that also takes `plan.added_inputs`."""
+    key = _digest(_source_digest(), repr(plan))
+    findings_file = inductor.cache_directory() / "fp8_compile" / _digest(key, dynamo.signature(module))
+    # A cached graph passes through no pass, and so could not be logged.
+    is_cached = not (compiler.inner_compile or log.isEnabledFor(logging.DEBUG))
+    found: list[list[Finding]] = []
+
+    def rewrite(graph: fx.Graph) -> None:
+        is_outermost = nodes.is_outermost(graph)
+        _run(JOINT_PASSES if is_outermost else {"match": match.run}, plan, graph)
+        ordered = sorted((m for _, m in matches.matches(graph)), key=lambda m: m.index)
+        # The outermost graph's come first, because probes refer to them by position.
+        found.insert(0 if is_outermost else len(found), [matches.finding(m) for m in ordered])
+        if compiler.observe:
+            compiler.observe(graph)
+        matches.detach_all(graph)
+
+    def run_inductor() -> Callable[..., Any]:
+        added = [(f"fp8_{name}", name[-1].isdigit()) for name in plan.added_inputs]
+        return inductor.compile_graph(
+            dynamo.copy_with_inputs(module, added),
+            inputs,
+            compiler.settings,
+            joint_pass=rewrite,
+            partitioned_pass=functools.partial(_run, PARTITIONED_PASSES, plan),
+            cache_key=key if is_cached else None,
+            inner_compile=compiler.inner_compile,
+        )
+
+    compiled = run_inductor()
+    if not found:  # AOTAutograd's cache had the graph
+        if (findings := _load(findings_file)) is not None:
+            return compiled, findings
+        with inductor.without_autograd_cache():
+            compiled = run_inductor()
+    findings = [finding for group in found for finding in group]
+    if is_cached:
+        _store(findings_file, findings)
+    return compiled, findings
+
+
+def _run(passes: dict[str, Pass], plan: Plan, graph: fx.Graph) -> None:
+    for name, run in passes.items():
+        run(graph, plan)
+        if log.isEnabledFor(logging.DEBUG):
+            log.debug("Graph after %s:\n%s", name, graph.python_code("self", verbose=True).src)
+    graph.lint()
+
+
+def _digest(*parts: str) -> str:
+    return hashlib.sha256("\0".join(parts).encode()).hexdigest()
+
+
+@functools.cache
+def _source_digest() -> str:
+    package = Path(__file__).parent
+    sources = sorted([*package.rglob("*.py"), *package.rglob("*.jinja")])
+    return _digest(*(path.read_text(encoding="utf-8") for path in sources))
+
+
+def _load(path: Path) -> list[Finding] | None:
+    try:
+        rows = json.loads(path.read_text(encoding="utf-8"))
+        return [Finding(*(tuple(x) if isinstance(x, list) else x for x in row)) for row in rows]
+    except (OSError, ValueError, TypeError):
+        return None
+
+
+def _store(path: Path, findings: list[Finding]) -> None:
+    """Ranks share the cache, so the file appears whole or not at all."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.NamedTemporaryFile("w", dir=path.parent, delete=False) as file:
+        json.dump([dataclasses.astuple(finding) for finding in findings], file)
+    os.replace(file.name, path)

@@ -1,0 +1,103 @@
+"""Applying the options to the weights of one call."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
+from typing import Any
+
+from fp8_compile._torch.dynamo import Input
+from fp8_compile.config import Config
+from fp8_compile.graph.plan import HEAD, Choice, Plan, choose
+from fp8_compile.runtime.names import Directory, Name, directories, without_wrappers
+from fp8_compile.targets import Target, detect
+
+# Only names that no ordinary last layer has: "head" and "output" are left to the graph.
+_HEAD_NAMES = (
+    ".lm_head", ".lm_head.decoder", ".predictions.decoder",
+    ".embed_out", ".unembed", ".vocab_projector",
+)  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Layers:
+    """The plan for one set of weights, and what they are called."""
+
+    plan: Plan
+    names: dict[int, list[Name]]
+    prefix: str  # the path of the traced frame's module
+    directories: list[Directory]
+
+    def name(self, weight: int, caller: str) -> Name:
+        return self.names[weight][choose(dict(self.plan.weights)[weight], caller)]
+
+    def fqn(self, weight: int | None, caller: str) -> str:
+        if weight is not None:
+            return self.name(weight, caller).module
+        return without_wrappers(self.prefix + caller).strip(".")
+
+
+def first_match(patterns: Iterable[str], names: Sequence[Name]) -> str | None:
+    """A pattern may name a parameter, its module, or any module above that."""
+    paths = [
+        ".".join(parts[:length])
+        for parts in (name.parameter.split(".") for name in names)
+        for length in range(1, len(parts) + 1)
+    ]
+    return next((p for p in patterns if any(fnmatchcase(path, p) for path in paths)), None)
+
+
+def plan_layers(
+    inputs: Sequence[Input], arguments: Sequence[Any], config: Config, target: Target | None
+) -> Layers:
+    """`target` stands in for the device that the weights are on."""
+    weights = {i: arguments[i] for i, described in enumerate(inputs) if described.is_weight}
+    known = directories(list(weights.values()))
+    devices = [weight.device for weight in weights.values()]
+    device = max(devices, key=lambda each: each.type != "cpu", default=None)
+    names, choices, prefix = {}, [], None
+    for index, weight in weights.items():
+        relative = Name(without_wrappers(inputs[index].path))
+        spellings = [directory[weight] for directory in known if weight in directory]
+        names[index], *others = spellings or [[relative]]
+        if prefix is None and names[index][0].parameter.endswith(relative.parameter):
+            prefix = names[index][0].parameter.removesuffix(relative.parameter)
+        vocabulary = next((d.vocabulary_of(weight) for d in known if weight in d), None)
+        options = []
+        for name in names[index]:
+            same = [n for group in others for n in group if name.parameter.endswith(n.parameter)]
+            choice = _choice([name, *same], config, inputs[index].is_parameter)
+            if weight.device.type != device.type:  # type: ignore[union-attr]
+                choice = replace(choice, reason=f"on {weight.device}, in a graph for {device}")
+            module = name.module.rpartition(".")[2] if len(names[index]) > 1 else ""
+            options.append(replace(choice, module=module, vocabulary=vocabulary))
+        choices.append((index, tuple(options)))
+    if device is None:  # nothing can be converted, so no option can fail to fit
+        target = Target("cpu", "cpu")
+    else:
+        target = (target or detect(device)).configured(config.flavor, config.emulate)
+    plan = Plan(
+        target,
+        config.flavor,
+        config.convert_head,
+        bool(config.debug_sqnr),
+        input_count=len(inputs),
+        weights=tuple(choices),
+        constants=tuple(i for i, described in enumerate(inputs) if described.is_constant),
+    )
+    return Layers(plan, names, prefix or "", known)
+
+
+def _choice(names: list[Name], config: Config, is_parameter: bool) -> Choice:
+    """`names` are one name of a weight, from the registered model and from the compiled one."""
+    recipes = dict(reversed(config.layer_recipes))
+    pattern = first_match((pattern for pattern, _ in config.layer_recipes), names)
+    recipe = config.recipe if pattern is None else recipes[pattern]
+    if skipped := first_match(config.skip, names):
+        return Choice(recipe, f"matches the skip pattern {skipped!r}")
+    if config.only and first_match(config.only, names) is None:
+        return Choice(recipe, "matches no pattern in only")
+    if not config.convert_head and f".{names[0].module}".endswith(_HEAD_NAMES):
+        return Choice(recipe, HEAD)
+    if recipe.delayed and not is_parameter:
+        return Choice(recipe, "delayed scaling keeps its state with an nn.Parameter; this is none")
+    return Choice(recipe)

@@ -1,0 +1,101 @@
+"""Saving and loading delayed scaling's state."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fp8_compile.errors import StateError
+from fp8_compile.numerics.history import advance
+from fp8_compile.numerics.recipes import MAX_HISTORY, ROLES
+from fp8_compile.runtime import session
+from fp8_compile.runtime.layers import Layer, layer_of
+from fp8_compile.runtime.names import require_module, slots
+
+FORMAT_VERSION = 1
+_VERSION, _SHAPES = "__version__", "__shapes__"
+_HISTORY_SHAPE = (len(ROLES), MAX_HISTORY)
+
+
+def state_dict(model: nn.Module) -> dict[str, Tensor]:
+    """A copy of the amax history of every weight, by parameter name.
+
+    Keys and shapes depend on the model alone, not on the options or on how long it has run.
+    """
+    weights = _weights(require_module(model, "state_dict"))
+    state = {_VERSION: torch.tensor(FORMAT_VERSION, device="cpu"), _SHAPES: _shapes(weights)}
+    for name, (_, layer) in weights.items():
+        if layer.history is None or layer.pending is None:
+            state[name] = torch.zeros(_HISTORY_SHAPE, dtype=torch.float32, device="cpu")
+        else:
+            new_step = torch.tensor(True, device=layer.history.device)
+            state[name] = advance(layer.history, layer.pending, new_step)[0].cpu()
+    return state
+
+
+def load_state_dict(model: nn.Module, state: Mapping[str, Any]) -> None:
+    """Restore what `state_dict` gave. If it does not fit the model, nothing is changed."""
+    weights = _weights(require_module(model, "load_state_dict"))
+    _check(state, weights)
+    for name, (weight, layer) in weights.items():
+        if layer.history is not None or state[name].any():
+            device = torch.device("cpu") if weight.is_meta else weight.device
+            history, pending = layer.state(device)
+            # Through `data`, as a graph that awaits its backward pass has saved these tensors.
+            history.data.copy_(state[name])
+            pending.data.zero_()
+    session.current.epoch += 1
+
+
+def _weights(model: nn.Module) -> dict[str, tuple[Tensor, Layer]]:
+    return {
+        path: (weight, layer_of(weight, (module, attribute)))
+        for path, module, attribute, weight in slots(model)
+    }
+
+
+def _shapes(weights: Mapping[str, tuple[Tensor, Layer]]) -> Tensor:
+    sizes = [[weights[name][0].shape[0], weights[name][0].numel()] for name in sorted(weights)]
+    return torch.tensor(sizes, dtype=torch.int64, device="cpu").reshape(len(sizes), 2)
+
+
+def _check(state: object, weights: Mapping[str, tuple[Tensor, Layer]]) -> None:
+    remedy = "Pass all of what fp8_compile.state_dict() returned for this model."
+    version = state.get(_VERSION) if isinstance(state, Mapping) else None
+    if not isinstance(state, Mapping) or not isinstance(version, Tensor | int):
+        raise StateError(f"This is not FP8 scaling state: it has no {_VERSION!r}. {remedy}")
+    if torch.as_tensor(version).tolist() != FORMAT_VERSION:
+        raise StateError(
+            f"This scaling state has format version {torch.as_tensor(version).tolist()}, and this "
+            f"release reads version {FORMAT_VERSION}. Upgrade fp8_compile."
+        )
+    expected = [_VERSION, _SHAPES, *weights]
+    missing = [name for name in expected if name not in state]
+    unexpected = [name for name in state if name not in weights and name not in expected[:2]]
+    if missing or unexpected:
+        cause = "is from another model" if unexpected else "is truncated, or from a smaller model"
+        raise StateError(
+            f"This scaling state {cause}: missing {_few(missing)}, unexpected {_few(unexpected)}. "
+            + remedy
+        )
+    for name in weights:
+        history = state[name]
+        if not isinstance(history, Tensor) or tuple(history.shape) != _HISTORY_SHAPE:
+            found = tuple(history.shape) if isinstance(history, Tensor) else type(history).__name__
+            raise StateError(
+                f"The history of {name!r} is truncated or damaged: it should have shape "
+                f"{_HISTORY_SHAPE}, and is {found}. {remedy}"
+            )
+        if history.is_meta or not (history.isfinite() & (history >= 0)).all():
+            raise StateError(f"The history of {name!r} holds values that are no amax. {remedy}")
+    shapes = state[_SHAPES]
+    if not isinstance(shapes, Tensor) or shapes.tolist() != _shapes(weights).tolist():
+        raise StateError(
+            f"This scaling state is from another model: its weights had other shapes. {remedy}"
+        )
+
+
+def _few(names: list[str]) -> str:
+    more = f" and {len(names) - 3} more" if len(names) > 3 else ""
+    return ", ".join(map(repr, names[:3])) + more if names else "nothing"

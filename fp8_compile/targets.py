@@ -1,0 +1,143 @@
+"""The chips we generate code for, and which GEMM each runs for a given pair of operands."""
+
+from __future__ import annotations
+
+import dataclasses
+import re
+from dataclasses import dataclass
+
+import torch
+
+from fp8_compile.errors import ConfigError
+from fp8_compile.numerics.layouts import Layout
+
+VENDOR, TRITON, EMULATED = "vendor", "triton", "emulated"
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    arch: str  # "sm90", "gfx942", or a device type such as "cpu"
+    flavor: str | None = None  # of its FP8 units; None emulates
+    vendor_blockwise: bool = False
+    vendor_mx: bool = False
+
+    @property
+    def native(self) -> bool:
+        return self.flavor is not None
+
+    @property
+    def is_amd(self) -> bool:
+        return self.arch.startswith("gfx")
+
+    def configured(self, flavor: str, emulate: bool | None) -> Target:
+        """This target as the `flavor` and `emulate` options want it used."""
+        if emulate:
+            return Target(self.name, self.arch)
+        if not self.native and emulate is False:
+            raise ConfigError(
+                f"emulate=False needs FP8 hardware, and {self.name} has none. Use an NVIDIA GPU "
+                "from sm89 or an AMD MI300 or later, or leave emulate unset to emulate FP8."
+            )
+        if self.native and self.flavor != flavor:
+            raise ConfigError(
+                f"{self.name} computes in {self.flavor} FP8, but flavor is {flavor!r}. Set "
+                f"flavor={self.flavor!r} to run natively, or emulate=True to keep {flavor}."
+            )
+        return self
+
+
+TARGETS = {
+    target.name: target
+    for target in (
+        Target("l40s", "sm89", "ocp"),
+        Target("h100", "sm90", "ocp", vendor_blockwise=True),
+        Target("h200", "sm90", "ocp", vendor_blockwise=True),
+        Target("b200", "sm100", "ocp", vendor_mx=True),
+        Target("mi300x", "gfx942", "fnuz"),
+        Target("mi350x", "gfx950", "ocp", vendor_mx=True),
+    )
+}
+
+
+def detect(device: torch.device) -> Target:
+    if device.type != "cuda":
+        return Target(device.type, device.type)
+    chip = torch.cuda.get_device_properties(device)
+    if torch.version.hip:
+        arch = chip.gcnArchName.split(":")[0]
+        flavor = {"gfx942": "fnuz", "gfx950": "ocp"}.get(arch)
+        # From ROCm 7.14 the vendor GEMM reads MX scales in a swizzle of its own.
+        plain_mx_scales = (7, 0) <= _release(torch.version.hip) < (7, 14)
+        return Target(chip.name, arch, flavor, vendor_mx=arch == "gfx950" and plain_mx_scales)
+    capability = chip.major * 10 + chip.minor
+    return Target(
+        chip.name,
+        f"sm{capability}",
+        "ocp" if capability >= 89 else None,
+        vendor_blockwise=capability == 90 and _release(torch.version.cuda) >= (12, 9),
+        vendor_mx=capability >= 100,
+    )
+
+
+def _release(version: object) -> tuple[int, ...]:
+    return tuple(int(part) for part in re.findall(r"\d+", str(version))[:2])
+
+
+@dataclass(frozen=True)
+class Route:
+    """How `a @ b.T` runs: the kernel, and the operands as that kernel wants them."""
+
+    kernel: str
+    a: Layout
+    b: Layout
+    fuses_bias: bool
+
+
+def vendor_objection(target: Target, a: Layout, b: Layout, out_dtype: torch.dtype) -> str | None:
+    """Why `torch._scaled_mm` cannot multiply these operands on `target`, if it cannot."""
+    pair = {a.granularity, b.granularity}
+    if a.format.is_wide and b.format.is_wide and not target.is_amd:
+        return "cuBLAS has no e5m2 x e5m2 GEMM"
+    if pair == {"tensor"}:
+        return None
+    if pair <= {"tensor", "row"}:
+        if b.format.is_wide:
+            return "row scales need e4m3 on the right"
+        if target.is_amd and out_dtype != torch.bfloat16:
+            return "row scales give only bfloat16 on ROCm"
+        if out_dtype == torch.float32 and _release(torch.__version__) < (2, 14):
+            return "row scales give no float32 in this torch"
+        return None
+    if pair == {"mx"} and target.vendor_mx:
+        only_16_bits = target.is_amd and out_dtype == torch.float32
+        return "MX scales give no float32 on ROCm" if only_16_bits else None
+    if pair in ({"1x128"}, {"1x128", "128x128"}) and target.vendor_blockwise:
+        return None
+    return f"{target.name} has no vendor GEMM for {a.granularity} by {b.granularity} scales"
+
+
+def alignments(kernel: str, a: Layout, b: Layout) -> tuple[int, int, int]:
+    """What the rows of `a`, the rows of `b` and the contraction must be multiples of."""
+    pair = {a.granularity, b.granularity}
+    if kernel == VENDOR and "mx" in pair:
+        return 128, 128, 128  # scales come in tiles of 128 rows by 4 blocks
+    if kernel == VENDOR and "1x128" in pair:
+        # cuBLAS reads float32 scales 16 bytes at a time, and torch allows no gaps between them.
+        return 4, 16, 512 if "128x128" in pair else 128
+    return 1, 16, max([16, *(side.block[1] for side in (a, b) if side.has_block_scales)])
+
+
+def route(target: Target, a: Layout, b: Layout, out_dtype: torch.dtype) -> Route:
+    kernel = EMULATED
+    if target.native:
+        kernel = TRITON if vendor_objection(target, a, b, out_dtype) else VENDOR
+    a_rows, b_rows, contraction = alignments(kernel, a, b)
+    swizzled = kernel == VENDOR and a.granularity == "mx" and not target.is_amd
+    has_blocks = a.has_block_scales or b.has_block_scales
+    return Route(
+        kernel,
+        dataclasses.replace(a, multiples=(a_rows, contraction), swizzled=swizzled),
+        dataclasses.replace(b, multiples=(b_rows, contraction), swizzled=swizzled),
+        fuses_bias=kernel != TRITON and not has_blocks and out_dtype != torch.float32,
+    )
