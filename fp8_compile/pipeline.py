@@ -53,7 +53,9 @@ def compile_graph(
 ) -> tuple[Callable[..., Any], list[Finding]]:
     """Compile a copy of Dynamo's graph that also takes `plan.added_inputs`."""
     key = _digest(_source_digest(), repr(plan))
-    findings_file = inductor.cache_directory() / "fp8_compile" / _digest(key, dynamo.signature(module))
+    findings_file = (
+        inductor.cache_directory() / "fp8_compile" / _digest(key, dynamo.signature(module))
+    )
     # A cached graph passes through no pass, and so could not be logged.
     is_cached = not (compiler.inner_compile or log.isEnabledFor(logging.DEBUG))
     found: list[list[Finding]] = []
@@ -114,8 +116,10 @@ def _source_digest() -> str:
 def _load(path: Path) -> list[Finding] | None:
     try:
         rows = json.loads(path.read_text(encoding="utf-8"))
-        return [Finding(*(tuple(x) if isinstance(x, list) else x for x in row)) for row in rows]
-    except (OSError, ValueError, TypeError):
+        return [
+            Finding(**row | {key: tuple(row[key]) for key in ("shape", "roles")}) for row in rows
+        ]
+    except (OSError, ValueError, TypeError, KeyError):
         return None
 
 
@@ -123,5 +127,5 @@ def _store(path: Path, findings: list[Finding]) -> None:
     """Ranks share the cache, so the file appears whole or not at all."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.NamedTemporaryFile("w", dir=path.parent, delete=False) as file:
-        json.dump([dataclasses.astuple(finding) for finding in findings], file)
+        json.dump([dataclasses.asdict(finding) for finding in findings], file)
     os.replace(file.name, path)

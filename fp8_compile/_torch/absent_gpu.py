@@ -104,12 +104,14 @@ def _on_gpu(module: fx.GraphModule, inputs: list[Any]) -> tuple[fx.GraphModule, 
             source = x.untyped_storage()
             if source._cdata not in storages:
                 size = [source.nbytes()]
-                storages[source._cdata] = torch.empty(size, dtype=torch.uint8, device="meta").untyped_storage()
+                storages[source._cdata] = torch.empty(
+                    size, dtype=torch.uint8, device="meta"
+                ).untyped_storage()
             meta = torch.empty(0, dtype=x.dtype, device="meta")
             meta.set_(storages[source._cdata], x.storage_offset(), x.shape, x.stride())
         return FakeTensor(mode, meta, GPU)
 
-    constants = []
+    constants: list[torch.Tensor] = []
     for node in module.graph.find_nodes(op="get_attr"):
         if isinstance(constant := getattr(module, node.target), torch.Tensor):
             first = next(each for each in module.graph.nodes if each.op != "placeholder")

@@ -40,7 +40,7 @@ def cache_directory() -> Path:
 
 
 def without_autograd_cache() -> contextlib.AbstractContextManager[None]:
-    return torch._functorch.config.patch(  # type: ignore[attr-defined, no-any-return]
+    return torch._functorch.config.patch(
         enable_autograd_cache=False, enable_remote_autograd_cache=False
     )
 
@@ -93,6 +93,10 @@ def compile_graph(
     """Compile `module`, consuming it. A `cache_key` of None keeps it out of Inductor's caches."""
     from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 
+    def generate_code(*args: Any, get_decomp_fn: Any = None, **kwargs: Any) -> Any:
+        # Our table has done its work by now, and as an argument it would defeat the cache.
+        return (inner_compile or compile_fx_inner)(*args, **kwargs)
+
     patches = dict(settings)
     hooks = {"joint_custom_pre_pass": joint_pass, "post_grad_custom_pre_pass": partitioned_pass}
     for hook, ours in hooks.items():
@@ -100,11 +104,11 @@ def compile_graph(
     compiled: Any = compile_fx(
         module,
         inputs,
-        inner_compile=inner_compile or compile_fx_inner,
+        inner_compile=generate_code,
         config_patches=patches,
         decompositions=_decompositions(),
     )
-    return compiled  # type: ignore[no-any-return]
+    return compiled
 
 
 def compile_unconverted(

@@ -6,9 +6,13 @@ from typing import Any
 
 import sympy
 import torch
-from torch._higher_order_ops.triton_kernel_wrap import kernel_side_table, triton_kernel_wrapper_mutation
+from torch._higher_order_ops.triton_kernel_wrap import (
+    kernel_side_table,
+    triton_kernel_wrapper_mutation,
+)
 from torch._inductor import ir, lowering
 from torch._inductor.codecache import PyCodeCache
+from torch._inductor.runtime.hints import DeviceProperties
 from torch._inductor.virtualized import V
 from torch.utils._sympy.functions import FloorDiv
 
@@ -48,16 +52,29 @@ def stored(x: Buffer) -> Buffer:
 
 
 def with_strides(x: Buffer, strides: Sequence[Any]) -> Buffer:
-    return stored(ir.ExternKernel.require_exact_strides(stored(x), list(map(simplify, strides))))
+    return stored(ir.ExternKernel.require_exact_strides(x, _expressions(strides)))
+
+
+def _expressions(sizes: Sequence[Any]) -> list[sympy.Expr]:
+    return [sympy.sympify(simplify(size)) for size in sizes]
+
+
+def reinterpret(flat: Buffer, shape: Sequence[Any], strides: Sequence[Any]) -> Buffer:
+    storage, old = ir.as_storage_and_layout(with_strides(flat, [1]))
+    sizes = _expressions(shape), _expressions(strides)
+    layout = ir.FixedLayout(old.device, old.dtype, *sizes, old.offset)
+    return ir.TensorBox(ir.ReinterpretView(data=storage, layout=layout))
 
 
 def empty(like: Buffer, dtype: torch.dtype, shape: Sequence[Any], strides: Sequence[Any]) -> Buffer:
     return lowering.empty_strided(
-        [sympy.sympify(simplify(size)) for size in shape],
-        [sympy.sympify(simplify(stride)) for stride in strides],
-        dtype=dtype,
-        device=like.get_device(),
+        _expressions(shape), _expressions(strides), dtype=dtype, device=like.get_device()
     )
+
+
+def architecture(x: Buffer) -> int | str:
+    """Such as 89 or "gfx942"."""
+    return DeviceProperties.create(x.get_device()).cc
 
 
 def zero_bits(like: Buffer) -> Buffer:

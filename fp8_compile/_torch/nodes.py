@@ -67,6 +67,13 @@ def is_backward(node: fx.Node) -> bool:
     return node.meta.get("partitioner_tag") in ("is_backward", "must_be_in_backward")
 
 
+def tag_backward(graph: fx.Graph) -> None:
+    """torch leaves the direction off the nodes of an autograd.Function's backward."""
+    for node in graph.nodes:
+        if node.op == "call_function" and any(map(is_backward, node.all_input_nodes)):
+            node.meta.setdefault("partitioner_tag", "is_backward")
+
+
 def autograd_node(node: fx.Node) -> int | None:
     """A number that an operator shares with the operators of its backward formula."""
     return node.meta.get("seq_nr")
@@ -129,3 +136,7 @@ def user_line(node: fx.Node) -> str:
     frames = re.findall(r'File "(.*)", line (\d+)', node.meta.get("stack_trace") or "")
     outside = [frame for frame in frames if not frame[0].startswith(torch.__path__[0])]
     return ":".join((outside or frames or [("an unknown line",)])[-1])
+
+
+def parameter_names(node: Any) -> list[str]:
+    return [parameter.name for parameter in node.target._schema.arguments]

@@ -11,8 +11,8 @@ from unittest import mock
 import torch
 import torch._functorch.config
 from torch import nn
-from torch._dynamo import convert_frame, pgo
 from torch._dynamo import config as dynamo_config
+from torch._dynamo import convert_frame, pgo
 from torch._dynamo.eval_frame import _debug_get_cache_entry_list, reset_code
 from torch._dynamo.utils import counters
 from torch._inductor import config as inductor_config
@@ -39,7 +39,11 @@ def without_storage(*objects: Any) -> tuple[fake_tensor.FakeTensorMode, tuple[An
                     fake = torch.empty_strided(
                         tensor.shape, tensor.stride(), dtype=tensor.dtype, device="cpu"
                     )
-                    wrap = nn.Parameter if isinstance(tensor, nn.Parameter) else torch.Tensor.requires_grad_
+                    wrap = (
+                        nn.Parameter
+                        if isinstance(tensor, nn.Parameter)
+                        else torch.Tensor.requires_grad_
+                    )
                     copies[id(tensor)] = wrap(fake, tensor.requires_grad)
     return mode, copy.deepcopy(objects, copies)
 
@@ -65,9 +69,11 @@ def isolated(model: nn.Module, backend: Callable[..., Any]) -> Iterator[Callable
         mock.patch.object(convert_frame, "_compile", watched),
         # The sizes seen here must not make the user's next compile dynamic.
         mock.patch.object(pgo, "_CODE_STATE", defaultdict(pgo.CodeState)),
-        dynamo_config.patch(recompile_limit=256, suppress_errors=False, automatic_dynamic_local_pgo=False),
+        dynamo_config.patch(
+            recompile_limit=256, suppress_errors=False, automatic_dynamic_local_pgo=False
+        ),
         inductor_config.patch(fx_graph_cache=False),
-        torch._functorch.config.patch(  # type: ignore[attr-defined]
+        torch._functorch.config.patch(
             enable_autograd_cache=False, force_non_lazy_backward_lowering=True
         ),
         torch.random.fork_rng(devices=[]),

@@ -8,14 +8,12 @@ import json
 import math
 from collections.abc import Hashable
 from dataclasses import dataclass, field
-from typing import Any
-
-from rich import box
-from rich.console import Console
-from rich.table import Table
-from rich.text import Text
+from typing import TYPE_CHECKING, Any
 
 from fp8_compile.numerics.recipes import GEMMS
+
+if TYPE_CHECKING:
+    from rich.table import Table
 
 JSON_VERSION = 1
 
@@ -67,6 +65,11 @@ class Report:
         return scalars
 
     def __rich__(self) -> Table:
+        # Imported here, because training that prints no report has no use for rich.
+        from rich import box
+        from rich.table import Table
+        from rich.text import Text
+
         converted = sum(record.converted for record in self.gemms)
         title = f"{converted} of {len(self.gemms)} GEMMs in FP8"
         table = Table(title=title, title_justify="left", box=box.SIMPLE_HEAD, pad_edge=False)
@@ -85,6 +88,8 @@ class Report:
         return table
 
     def __str__(self) -> str:
+        from rich.console import Console
+
         text = io.StringIO()
         Console(file=text, width=400, color_system=None, force_jupyter=False).print(self)
         return "\n".join(line.rstrip() for line in text.getvalue().splitlines()).strip()

@@ -17,7 +17,9 @@ from fp8_compile.targets import EMULATED, TRITON
 
 def _launch(kernel: Kernel, buffers: Mapping[str, Buffer]) -> None:
     programs = [kernel.programs(config) for config in kernel.configs]
-    lowering.launch(kernel.name, kernel.source, kernel.configs, programs, {**buffers, **kernel.sizes})
+    lowering.launch(
+        kernel.name, kernel.source, kernel.configs, programs, {**buffers, **kernel.sizes}
+    )
 
 
 def _sizes(x: Buffer) -> list[Any]:
@@ -41,24 +43,52 @@ def _stored(x: Buffer) -> Buffer:
 def _cast(x: Buffer, scales: Sequence[Buffer], layouts: str, with_amax: bool) -> list[Buffer]:
     x, parsed, given = lowering.stored(x), parse_layouts(layouts), iter(scales)
     buffers, results = {"X": x}, []
+    # A scale is made for one format, so sharing it means sharing the bytes.
+    is_one_scale = len(scales) == 2 and scales[0] is scales[1] and not scales[0].get_size()
+    mirrored = is_one_scale and parsed[0].transposed != parsed[1].transposed
     for index, layout in enumerate(parsed):
         rows, columns = map(simplify, layout.shape(*_sizes(x)))
         data = lowering.empty(x, layout.format.dtype, [rows, columns], [columns, 1])
         buffers[f"data_{index}"] = data
         results.append(data)
         if layout.has_block_scales:
-            descales = lowering.empty(x, layout.descale_dtype, *layout.scale_geometry(rows, columns))
+            descales = lowering.empty(
+                x, layout.descale_dtype, [layout.scale_count(rows, columns)], [1]
+            )
             buffers[f"descale_{index}"] = descales
             results.append(descales)
-        else:
+        elif not (mirrored and index):
             scale = next(given)
             buffers[f"scale_{index}"] = lowering.with_strides(scale, [1] * len(scale.get_size()))
     if with_amax:
         buffers["amax"] = lowering.zero_bits(x)
-    _launch(cast_kernel(_sizes(x), _strides(x), parsed, with_amax, simplify), buffers)
+    kernel = cast_kernel(
+        _sizes(x), _strides(x), parsed, simplify,
+        with_amax=with_amax, mirrored=mirrored, truncates_to_float16=lowering.architecture(x) == 89,
+    )  # fmt: skip
+    _launch(kernel, buffers)
     if with_amax:
         results.append(lowering.call(aten.view.dtype, buffers["amax"], torch.float32))
     return results
+
+
+@lowering.register(ops.as_float8)
+def _as_float8(data: Buffer, dtype: torch.dtype) -> Buffer:
+    if data.get_device().type == "cpu":
+        copy = lowering.call(aten.clone.default, lowering.call(aten.view.dtype, data, dtype))
+        return _row_major(copy)
+    # Triton has no FP8 types for the GPUs that emulate, so kernels may only write the bytes.
+    return lowering.call(aten.view.dtype, _row_major(data), dtype)
+
+
+@lowering.register(ops.eager_cast)
+def _eager_cast(*arguments: Any) -> Any:
+    return lowering.call_eagerly(ops.eager_cast, *arguments)
+
+
+@lowering.register(ops.dequantize)
+def _dequantize(*arguments: Any) -> Any:
+    return lowering.call_eagerly(ops.dequantize, *arguments)
 
 
 @lowering.register(ops.delayed_amax)
@@ -98,4 +128,4 @@ def _scaled_mm(*arguments: Any) -> Buffer:
 def _descales(data: Buffer, descales: Buffer, layout: Layout) -> Buffer:
     if not layout.has_block_scales:
         return lowering.stored(descales)
-    return lowering.with_strides(descales, layout.scale_geometry(*_sizes(data))[1])
+    return lowering.reinterpret(descales, *layout.scale_geometry(*_sizes(data)))

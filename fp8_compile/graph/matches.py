@@ -73,10 +73,6 @@ def attach(node: fx.Node, match: Match) -> None:
     node.meta[_KEY] = match
 
 
-def match_of(node: fx.Node) -> Match | None:
-    return node.meta.get(_KEY)
-
-
 def matches(graph: fx.Graph) -> list[tuple[fx.Node, Match]]:
     """Every GEMM, in the graph's order."""
     return [(node, node.meta[_KEY]) for node in graph.nodes if _KEY in node.meta]

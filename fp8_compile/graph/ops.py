@@ -20,7 +20,9 @@ _library = torch.library.Library("fp8", "DEF")
 BODIES: dict[Any, Callable[..., Any]] = {}
 
 
-def _operator(schema: str, fake: Callable[..., Any] | None = None, tags: Any = ()) -> Any:
+def _operator(
+    schema: str, fake: Callable[..., Any] | None = None, tags: Any = ()
+) -> Callable[[Any], Any]:
     def define(body: Callable[..., Any]) -> Any:
         name = body.__name__
         _library.define(name + schema, tags=tags)
@@ -69,10 +71,12 @@ def _cast_like(x: Tensor, scales: list[Tensor], layouts: str, with_amax: bool) -
     results = []
     for layout in parse_layouts(layouts):
         rows, columns = layout.shape(*x.shape)
-        results.append(x.new_empty_strided((rows, columns), (columns, 1), dtype=layout.format.dtype))
+        results.append(
+            x.new_empty_strided((rows, columns), (columns, 1), dtype=layout.format.dtype)
+        )
         if layout.has_block_scales:
-            geometry = layout.scale_geometry(rows, columns)
-            results.append(x.new_empty_strided(*geometry, dtype=layout.descale_dtype))
+            count = layout.scale_count(rows, columns)
+            results.append(x.new_empty([count], dtype=layout.descale_dtype))
     return [*results, _amax_like(x, None)] if with_amax else results
 
 
@@ -82,20 +86,35 @@ def cast(x: Tensor, scales: list[Tensor], layouts: str, with_amax: bool) -> list
 
     `scales` has an entry for each layout that has no blocks.
     """
-    results, given = [], iter(scales)
+    results: list[Tensor] = []
+    given = iter(scales)
     for layout in parse_layouts(layouts):
         if layout.has_block_scales:
-            data, *descales = reference.cast_blocks(x, layout)
+            results += reference.cast_blocks(x, layout)
         else:
-            data, descales = reference.cast(x, next(given), layout), []
-        results += [stored(data).view(layout.format.dtype), *descales]
+            results.append(as_float8(reference.cast(x, next(given), layout), layout.format.dtype))
     return [*results, reference.amax(x, None)] if with_amax else results
+
+
+@_operator("(Tensor x, Tensor[] scales, str layouts, bool with_amax) -> Tensor[]", _cast_like)
+def eager_cast(x: Tensor, scales: list[Tensor], layouts: str, with_amax: bool) -> list[Tensor]:
+    """`cast`, called rather than compiled."""
+    return list(BODIES[cast](x, scales, layouts, with_amax))
 
 
 @_operator("(Tensor x) -> Tensor", _first_like)
 def stored(x: Tensor) -> Tensor:
     """`x`, which Inductor must write to memory rather than recompute in each kernel that reads it."""
     return x.clone()
+
+
+@_operator(
+    "(Tensor data, ScalarType dtype) -> Tensor",
+    lambda data, dtype: data.new_empty(data.shape, dtype=dtype),
+)
+def as_float8(data: Tensor, dtype: torch.dtype) -> Tensor:
+    """Bytes as a row-major FP8 matrix."""
+    return data.clone(memory_format=torch.contiguous_format).view(dtype)
 
 
 def _product_like(a: Tensor, b: Tensor, *rest: Any) -> Tensor:
@@ -171,10 +190,14 @@ _listeners: WeakValueDictionary[int, Listener] = WeakValueDictionary()
 _ON_HOST = (torch.Tag.cudagraph_unsafe,)
 
 
-@_operator("(Tensor x, Tensor ticket) -> Tensor", _first_like, _ON_HOST)
-def keep_for_probe(x: Tensor, ticket: Tensor) -> Tensor:
+@_operator(
+    "(Tensor ticket, Tensor x) -> (Tensor, Tensor)",
+    lambda ticket, x: (torch.empty_like(ticket), torch.empty_like(x)),
+    _ON_HOST,
+)
+def keep_for_probe(ticket: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
     """A copy of `x` for a probe in the backward pass; left unwritten if that will not measure."""
-    return x.clone() if ticket[2] else torch.empty_like(x)
+    return ticket.clone(), x.clone() if ticket[2] else torch.empty_like(x)
 
 
 @_operator(

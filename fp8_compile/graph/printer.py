@@ -12,11 +12,13 @@ from typing import Any
 import torch
 from torch import fx
 
+from fp8_compile._torch import nodes
 from fp8_compile._torch.nodes import value
 from fp8_compile.graph import gemms, ops
-from fp8_compile.graph.matches import Match, match_of, matches
+from fp8_compile.graph.matches import Match, matches
 
 _DTYPES = {"float8_": "", "bfloat": "bf", "float": "f", "uint": "u", "int": "i"}
+_IMPLIED = {("dim", None), ("margin", 0), ("multiple", 1), ("with_amax", False)}
 _STATE = (gemms.aten.select.int, gemms.aten.maximum.default)
 
 
@@ -86,7 +88,9 @@ class _Printer:
 
     def _define(self, node: fx.Node, op: str, arguments: list[str]) -> None:
         self.names[node] = self._fresh(op)
-        self.lines.append(f"{self.names[node]}: {_type(value(node))} = {op}({', '.join(arguments)})")
+        self.lines.append(
+            f"{self.names[node]}: {_type(value(node))} = {op}({', '.join(arguments)})"
+        )
 
     def _text(self, argument: Any) -> str:
         if isinstance(argument, list | tuple):
@@ -96,9 +100,17 @@ class _Printer:
         if argument.target in (operator.getitem, gemms.aten.select.int) and _is_inserted(argument):
             return f"{self._text(argument.args[0])}[{argument.args[-1]}]"
         if argument not in self.names:
-            if not _is_inserted(argument) or match_of(argument):
-                self._outside(argument, "state")
+            if not _is_inserted(argument):  # delayed scaling's inputs
+                self._outside(argument, ("new_step", "pending", "history")[value(argument).dim()])
             else:
-                arguments = [self._text(each) for each in argument.args]
-                self._define(argument, gemms.family(argument).__name__, arguments)
+                self._define(argument, gemms.family(argument).__name__, self._arguments(argument))
         return self.names[argument]
+
+    def _arguments(self, node: fx.Node) -> list[str]:
+        arguments = []
+        for name, argument in zip(nodes.parameter_names(node), node.args, strict=True):
+            if argument is not None and not isinstance(argument, int):
+                arguments += [self._text(argument)] if argument != [] else []
+            elif (name, argument) not in _IMPLIED:
+                arguments.append(f"{name}={argument}")
+        return arguments

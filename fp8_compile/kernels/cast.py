@@ -4,7 +4,6 @@ import math
 import struct
 from collections.abc import Callable, Sequence
 
-
 from fp8_compile.kernels.template import Kernel, LaunchConfig, ceil_div, needs_64_bits, render
 from fp8_compile.numerics.layouts import Layout, Size
 from fp8_compile.numerics.reference import MIN_AMAX
@@ -40,10 +39,16 @@ def cast_kernel(
     shape: Sequence[Size],
     strides: Sequence[Size],
     layouts: Sequence[Layout],
-    with_amax: bool,
     simplify: Callable[[Size], Size],
+    *,
+    with_amax: bool,
+    mirrored: bool,
+    truncates_to_float16: bool,
 ) -> Kernel:
-    """Takes X, then for layout i `scale_i` (read) or `descale_i` (written), and `data_i`."""
+    """Takes X, then for layout i `scale_i` (read) or `descale_i` (written), and `data_i`.
+
+    If `mirrored`, the second layout is the first transposed, and has no scale of its own.
+    """
     sizes = _source_sizes(shape, strides)
     extents = [_source_extent(shape, strides)]
     covered = [1, 1]  # the multiples that the tiles must reach, to write the padding too
@@ -65,6 +70,8 @@ def cast_kernel(
         lambda tile: ceil_div(rows, tile["TILE_ROWS"]) * ceil_div(columns, tile["TILE_COLUMNS"]),
         layouts=layouts,
         with_amax=with_amax,
+        mirrored=mirrored,
+        truncates_to_float16=truncates_to_float16,
         wide=needs_64_bits(*map(simplify, extents)),
         min_amax=MIN_AMAX,
         float32=lambda number: struct.unpack("f", struct.pack("f", number))[0],

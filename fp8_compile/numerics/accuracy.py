@@ -6,8 +6,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from fp8_compile._torch import blas
 from fp8_compile.numerics.layouts import Layout
-from fp8_compile.numerics.reference import element_descales
+from fp8_compile.numerics.reference import apply_descales
 
 Quantized = tuple[Tensor, Tensor, Layout]  # data, descales and their layout
 # The amax itself can land an ulp or two above the limit, having been scaled and descaled.
@@ -34,8 +35,8 @@ def _lost_shares(exact: Tensor, quantized: Quantized) -> tuple[float, float]:
     rows, columns = exact.shape
     sign = 0x80 if layout.format.flavor == "ocp" else 0  # in fnuz that byte is NaN
     is_zero = (data.view(torch.uint8)[:rows, :columns] | sign) == sign
-    limit = element_descales(descales, layout, data.shape) * layout.format.max * _ROUNDING_SLACK
-    saturated = exact.float().abs() > limit.expand(data.shape)[:rows, :columns]
+    largest = torch.full_like(data, layout.format.max * _ROUNDING_SLACK, dtype=torch.float32)
+    saturated = exact.float().abs() > apply_descales(largest, descales, layout)[:rows, :columns]
     return int((is_zero & (exact != 0)).sum()) / exact.numel(), int(saturated.sum()) / exact.numel()
 
 
@@ -47,8 +48,7 @@ def measure(
 ) -> Measurement:
     """Compare `result`, which may be padded and include `bias`, with `a @ b.T` in float32."""
     a, b = operands
-    with torch.autocast(a.device.type, enabled=False):
-        reference = a.float() @ b.float().t()
+    reference = blas.linear(a.float().contiguous(), b.float().contiguous())
     product = result.float() if bias is None else result.float() - bias
     shares = [
         _lost_shares(exact, cast) if cast else (None, None)

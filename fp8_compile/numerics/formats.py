@@ -57,6 +57,10 @@ def _round_off_low_bits(bits: Tensor, count: int) -> Tensor:
     return (bits + ((bits >> count) & 1) + ((1 << (count - 1)) - 1)) >> count
 
 
+def _is_nan(x: Tensor) -> Tensor:
+    return x != x  # Inductor's `isnan` is scalar
+
+
 def widen(x: Tensor) -> Tensor:
     """`x` as float32, holding only values of its own dtype.
 
@@ -72,7 +76,7 @@ def widen(x: Tensor) -> Tensor:
         subnormal = torch.round(wide * 2.0**24) * 2.0**-24
         rounded = torch.where(wide.abs() < limits.tiny, subnormal, rounded)
         rounded = torch.where(rounded.abs() > limits.max, wide * math.inf, rounded)
-    return torch.where(wide.isnan(), wide, rounded)
+    return torch.where(_is_nan(wide), wide, rounded)
 
 
 def encode(values: Tensor, format: Format) -> Tensor:
@@ -89,7 +93,7 @@ def encode(values: Tensor, format: Format) -> Tensor:
     if format.flavor == "fnuz":  # no negative zero: its byte is the NaN
         signed = torch.where(code == 0, code, signed)
     nan = 0x80 if format.flavor == "fnuz" else 0x7F
-    return torch.where(values.isnan(), nan, signed).to(torch.uint8)
+    return torch.where(_is_nan(values), nan, signed).to(torch.uint8)
 
 
 def decode(data: Tensor, format: Format) -> tuple[Tensor, float]:

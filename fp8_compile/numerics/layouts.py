@@ -81,10 +81,17 @@ class Layout:
         return replace(self, multiples=(rows, columns))
 
     def scale_geometry(self, rows: Size, columns: Size) -> tuple[list[Size], list[Size]]:
-        """Shape and strides of the block scales of a result of `rows` by `columns`."""
+        """Shape and strides of the block scales of a result of `rows` by `columns`.
+
+        Graphs hold them flat: a symbolic dimension that could be 1 would cost a recompile.
+        """
         across, along = round_up(rows, self.block[0]) // self.block[0], columns // self.block[1]
         # cuBLAS wants 1x128 scales with the rows adjacent.
         return [across, along], [1, across] if self.granularity == "1x128" else [along, 1]
+
+    def scale_count(self, rows: Size, columns: Size) -> Size:
+        (across, along), _ = self.scale_geometry(rows, columns)
+        return across * along
 
 
 def parse_layouts(text: str) -> list[Layout]:

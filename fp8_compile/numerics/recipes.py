@@ -101,7 +101,7 @@ class Recipe:
     @staticmethod
     def named(name: str, **changes: Any) -> Recipe:
         """A named recipe, with any of its fields replaced."""
-        require_choice("recipe", name, [*_NAMED, "current", "delayed"])
+        require_choice("recipe", name, [*RECIPE_NAMES, "current"])
         fields: dict[str, Any] = dict(
             zip(GEMMS, _NAMED.get(name, _NAMED["tensorwise"]), strict=True)
         )
@@ -173,3 +173,4 @@ _NAMED: dict[str, tuple[Gemm | None, ...]] = {
     "blockwise": (Gemm(_LINE, _TILE), Gemm(_LINE, _TILE), Gemm(_LINE, _LINE)),
     "mxfp8": (Gemm(_MX, _MX), Gemm(_MX, _MX), Gemm(_MX, _MX)),
 }
+RECIPE_NAMES = (*_NAMED, "delayed")

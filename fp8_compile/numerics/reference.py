@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fp8_compile._torch import blas
 from fp8_compile.numerics.formats import Format, decode, encode, magnitude_bits, widen
 from fp8_compile.numerics.layouts import Layout
 
@@ -52,7 +53,7 @@ def mx_exponent(amax: Tensor, format: Format, rounding: str) -> Tensor:
 def swizzle(scales: Tensor) -> Tensor:
     """Reorder MX scales into 128x4 tiles, each holding rows r, r+32, r+64 and r+96 together."""
     tiles = scales.unflatten(1, (-1, 4)).unflatten(0, (-1, 4, 32))
-    return tiles.permute(0, 3, 2, 1, 4).reshape(scales.shape)
+    return tiles.permute(0, 3, 2, 1, 4).flatten()
 
 
 def unswizzle(scales: Tensor) -> Tensor:
@@ -74,12 +75,12 @@ def cast(x: Tensor, scale: Tensor, layout: Layout) -> Tensor:
     """The FP8 bytes of `x` under one scale, or one for each row of the result."""
     if scale.dim():
         scale = scale[None, :] if layout.transposed else scale[:, None]
-    return orient(encode(widen(x) * scale, layout.format), layout).contiguous()
+    return orient(encode(widen(x) * scale, layout.format), layout)
 
 
 def cast_blocks(x: Tensor, layout: Layout) -> tuple[Tensor, Tensor]:
-    """The FP8 bytes of `x` and each block's descale: float32, or for MX the E8M0 byte."""
-    values = orient(widen(x), layout)
+    """`x` in FP8 and each block's descale: float32, or for MX the E8M0 byte. Never compiled."""
+    values = orient(x.float(), layout).contiguous()
     rows, columns = values.shape
     (across, along), _ = layout.scale_geometry(rows, columns)
     height, width = layout.block
@@ -90,31 +91,34 @@ def cast_blocks(x: Tensor, layout: Layout) -> tuple[Tensor, Tensor]:
     if layout.granularity == "mx":
         exponent = mx_exponent(largest, layout.format, layout.rounding)
         factor = ((254 - exponent).clamp(min=0) << 23).view(torch.float32)
-        descales = exponent.to(torch.uint8).contiguous()
+        descales = exponent.to(torch.uint8)
         descales = swizzle(descales) if layout.swizzled else descales
     else:
         factor = scale(largest, layout.format, layout.rounding)
-        descales = descale(factor, largest).contiguous()
-        descales = descales.t().contiguous().t() if layout.granularity == "1x128" else descales
-    data = encode(blocks * factor[:, None, :, None], layout.format)
-    return data.reshape(values.shape)[:rows].contiguous(), descales
+        descales = descale(factor, largest)
+        descales = descales.t() if layout.granularity == "1x128" else descales
+    limit = layout.format.max
+    data = (blocks * factor[:, None, :, None]).clamp_(-limit, limit).to(layout.format.dtype)
+    return data.reshape(values.shape)[:rows], descales.flatten()
 
 
-def element_descales(descales: Tensor, layout: Layout, shape: torch.Size) -> Tensor:
-    """Float32 descales that broadcast against FP8 data of `shape`."""
+def apply_descales(values: Tensor, descales: Tensor, layout: Layout) -> Tensor:
+    """Multiply dense float32 `values`, in place, by the descale of each."""
     if not layout.has_block_scales:
-        return descales
+        return values.mul_(descales)
+    descales = descales.as_strided(*layout.scale_geometry(*values.shape))
     if layout.granularity == "mx":
         exponent = unswizzle(descales) if layout.swizzled else descales
         descales = torch.where(exponent == E8M0_NAN, math.nan, torch.exp2(exponent.double() - 127))
     height, width = layout.block
-    spread = descales.float().repeat_interleave(height, 0).repeat_interleave(width, 1)
-    return spread[: shape[0]]
+    by_row = descales.float().repeat_interleave(height, 0)[: len(values)]
+    values.unflatten(1, (-1, width)).mul_(by_row[:, :, None])
+    return values
 
 
 def dequantize(data: Tensor, descales: Tensor, layout: Layout) -> Tensor:
     values, factor = decode(data, layout.format)
-    return values.mul_(factor).mul_(element_descales(descales, layout, data.shape))
+    return apply_descales(values.mul_(factor), descales, layout)
 
 
 def scaled_mm(
@@ -128,13 +132,12 @@ def scaled_mm(
     out_dtype: torch.dtype,
 ) -> Tensor:
     """`a @ b.T` on the FP8 values, accumulated in float32."""
-    with torch.autocast(a.device.type, enabled=False):
-        if a_layout.has_block_scales or b_layout.has_block_scales:
-            out = dequantize(a, a_descales, a_layout) @ dequantize(b, b_descales, b_layout).t()
-        else:
-            a_values, a_factor = decode(a, a_layout.format)
-            b_values, b_factor = decode(b, b_layout.format)
-            out = a_values @ b_values.t()
-            left, right = a_descales * a_factor, b_descales.t() * b_factor
-            out = out.mul_(left).mul_(right) if left.dim() else out.mul_(left * right)
+    if a_layout.has_block_scales or b_layout.has_block_scales:
+        out = blas.linear(dequantize(a, a_descales, a_layout), dequantize(b, b_descales, b_layout))
+    else:
+        a_values, a_factor = decode(a, a_layout.format)
+        b_values, b_factor = decode(b, b_layout.format)
+        out = blas.linear(a_values, b_values)
+        left, right = a_descales * a_factor, b_descales.t() * b_factor
+        out = out.mul_(left).mul_(right) if left.dim() else out.mul_(left * right)
     return (out if bias is None else out.add_(bias)).to(out_dtype)

@@ -34,7 +34,9 @@ def _on_gpu(
             bias = None if attn_mask is None else _as_bias(attn_mask, query, key)
             needs_gradient = any(x.requires_grad for x in (query, key, value))
             efficient = aten._scaled_dot_product_efficient_attention
-            return efficient(query, key, value, bias, needs_gradient, dropout_p, is_causal, scale=scale)[0]
+            return efficient(
+                query, key, value, bias, needs_gradient, dropout_p, is_causal, scale=scale
+            )[0]
     if attn_mask is not None:
         attn_mask = _as_bias(attn_mask, query, key)
     return aten._scaled_dot_product_attention_math(

@@ -97,9 +97,7 @@ class _Code:
 class _Recorder:
     """A backend that generates each graph's code, and notes every call in place of running it."""
 
-    def __init__(
-        self, target: str, config: Config | None, settings: dict[str, Any]
-    ) -> None:
+    def __init__(self, target: str, config: Config | None, settings: dict[str, Any]) -> None:
         self.target, self.config, self.settings = target, config, settings
         self.session = Session()
         self.graphs: list[str] = []
@@ -160,9 +158,12 @@ class _Generator:
             self.parameter_memory = {
                 memory[node] for node in tensors if nodes.input_index(node) in self.parameters
             }
-        step, results = self.step, fx.node.map_arg(module.graph.output_node().args[0], nodes.value)
+        step = self.step
+        results = [nodes.value(node) for node in nodes.tree_leaves(module.graph.output_node().args)]
 
-        code, constants = absent_gpu.generate(module, examples, CHIPS[self.recorder.target], **options)
+        code, constants = absent_gpu.generate(
+            module, examples, CHIPS[self.recorder.target], **options
+        )
         with sandbox.real_tensors():
             inputs = [_empty_like(x, "meta") for x in (*map(nodes.value, placeholders), *constants)]
             step.launches += replay(code, inputs) if code else []

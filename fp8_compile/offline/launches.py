@@ -63,7 +63,9 @@ def replay(code: str, inputs: list[Any]) -> list[Launch]:
         return launch
 
     class LibraryCalls(output_code.TorchDispatchMode):
-        def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        def __torch_dispatch__(
+            self, op: Any, types: Any, args: Any = (), kwargs: Any = None
+        ) -> Any:
             kwargs = dict(kwargs or {})
             # Not every out= form has a meta kernel.
             result = kwargs.pop("out") if "out" in kwargs else op(*args, **kwargs)

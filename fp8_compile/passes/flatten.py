@@ -1,8 +1,8 @@
 """Rewrite each GEMM that is to be converted as `mm`, or as `addmm` with a plain bias.
 
-    bmm(x[1, M, K], w[1, K, N])             ->  mm(x[0], w[0])[None]
-    bmm(x[B, M, K], w[K, N].expand(B, ..))  ->  mm(x.flatten(0, 1), w).unflatten(0, (B, M))
-    addmm(c[M, N], x, w, alpha=a)           ->  c + a * mm(x, w)
+bmm(x[1, M, K], w[1, K, N])             ->  mm(x[0], w[0])[None]
+bmm(x[B, M, K], w[K, N].expand(B, ..))  ->  mm(x.flatten(0, 1), w).unflatten(0, (B, M))
+addmm(c[M, N], x, w, alpha=a)           ->  c + a * mm(x, w)
 """
 
 import torch
@@ -78,7 +78,7 @@ def _fold_batch(builder: Builder, match: Match, left: fx.Node, right: fx.Node) -
     if match.gemm == "grad_weight":
         columns = _transpose(builder, _tokens(builder, left, transposed=True))
         total = _mm(builder, match, columns, _tokens(builder, right, transposed=False))
-        return builder.inline(_as_first_of_batch, total, left)  # type: ignore[no-any-return]
+        return builder.inline(_as_first_of_batch, total, left)
     weight_is_left = match.roles[0] == "weight"
     if weight_is_left:
         match.roles = match.roles[::-1]
@@ -86,7 +86,7 @@ def _fold_batch(builder: Builder, match: Match, left: fx.Node, right: fx.Node) -
     else:
         batch, weight = left, _first(builder, right)
     product = _mm(builder, match, _tokens(builder, batch, transposed=weight_is_left), weight)
-    return builder.inline(_unstack_rows, product, batch, weight_is_left)  # type: ignore[no-any-return]
+    return builder.inline(_unstack_rows, product, batch, weight_is_left)
 
 
 def _stack_rows(batch: Tensor, transpose: bool) -> Tensor:

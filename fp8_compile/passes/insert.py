@@ -58,7 +58,9 @@ def _operands(node: fx.Node, match: Match, values: Values) -> list[Operand]:
     for side, factor in enumerate(gemms.factors(node)):
         source, transposed = gemms.strip_transposes(factor)
         is_right = side == 1  # `mm` takes its right operand with the contraction first
-        operands.append(Operand(match.roles[side], values.canonical(source), transposed != is_right))
+        operands.append(
+            Operand(match.roles[side], values.canonical(source), transposed != is_right)
+        )
     return operands
 
 
@@ -142,7 +144,9 @@ def _multiply(builder: Builder, match: Match) -> fx.Node:
         )  # fmt: skip
     else:
         left, right = (_widened(builder, operand, dtype) for operand in (a, b))
-        product = builder.call(aten.mm.default, left, builder.call(aten.permute.default, right, [1, 0]))
+        product = builder.call(
+            aten.mm.default, left, builder.call(aten.permute.default, right, [1, 0])
+        )
     attach(product, match)
     result = product
     if not all(known(x == y) for x, y in zip(value(product).shape, value(node).shape, strict=True)):

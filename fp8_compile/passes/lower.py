@@ -24,7 +24,11 @@ def run(graph: fx.Graph, plan: Plan) -> None:
     _store_operands(graph)
     traces: Traces = {}
     for node in list(graph.nodes):
-        if body := _body(node, plan):
+        if node.target is ops.cast and not plan.target.native and _has_blocks(node.args[2]):
+            # Traced, it would specialise on the number of blocks, and Inductor's CPU loop
+            # splitting fails on blocks that run both ways.
+            node.target = ops.eager_cast
+        elif body := _body(node, plan):
             replace(node, Builder(node, traces).inline(body, *node.args))
     graph.eliminate_dead_code()
 
@@ -40,14 +44,17 @@ def _store_operands(graph: fx.Graph) -> None:
             node.update_arg(0, stored[source])
 
 
+def _has_blocks(layouts: object) -> bool:
+    return any(layout.has_block_scales for layout in parse_layouts(str(layouts)))
+
+
 def _body(node: fx.Node, plan: Plan) -> Any:
     if node.target in _ARITHMETIC:
         return ops.BODIES[node.target]
     if node.target in (ops.cast, ops.delayed_amax) and not plan.target.native:
         return ops.BODIES[node.target]
     if node.target is ops.scaled_mm and node.args[-1] == VENDOR:
-        has_blocks = any(layout.has_block_scales for layout in parse_layouts(str(node.args[4])))
-        return None if has_blocks else _vendor_gemm
+        return None if _has_blocks(node.args[4]) else _vendor_gemm
     return None
 
 

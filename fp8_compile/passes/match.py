@@ -40,32 +40,26 @@ def run(graph: fx.Graph, plan: Plan) -> None:
             gemm = "grad_input" if nodes.is_backward(node) else "output"
             attach(node, _unmatched(node, gemm, "inside a control-flow operator or nested region"))
         return
+    nodes.tag_backward(graph)
     finder = _Finder(graph, plan)
-    linears: dict[fx.Node, Match] = {}
-    by_autograd_node = defaultdict(list)
-    ordered = []
-    for position, node in enumerate(found):
-        if nodes.is_backward(node):
-            siblings = by_autograd_node[nodes.autograd_node(node)]
-            match = finder.backward(node, {sibling: linears[sibling] for sibling in siblings})
-        else:
-            match = linears[node] = finder.forward(node)
-            by_autograd_node[nodes.autograd_node(node)].append(node)
-        match.index = position
-        attach(node, match)
-        ordered.append(match)
-    ordered.sort(key=lambda match: ((match.forward or match).index, GEMMS.index(match.gemm)))
+    matched = {node: finder.forward(node) for node in found if not nodes.is_backward(node)}
+    # grad_input goes first: its weight names the layer, and then its gradient does too.
+    for node in sorted(filter(nodes.is_backward, found), key=lambda n: not finder.takes_weight(n)):
+        matched[node] = finder.backward(node)
+    position = {match: index for index, match in enumerate(matched.values())}
+    ordered = sorted(position, key=lambda m: (position[m.forward or m], GEMMS.index(m.gemm)))
     for index, match in enumerate(ordered):
         match.index = index
+    for node, match in matched.items():
+        attach(node, match)
 
 
 def _unmatched(node: fx.Node, gemm: str, reason: str | None) -> Match:
     return Match(0, gemm, nodes.calling_module(node), gemms.shape(node), reason=reason)
 
 
-def _with_roles(match: Match, side: int, role: str, other_role: str) -> Match:
+def _set_roles(match: Match, side: int, role: str, other_role: str) -> None:
     match.roles = (role, other_role) if side == 0 else (other_role, role)
-    return match
 
 
 class _Finder:
@@ -73,6 +67,11 @@ class _Finder:
         self.origins: dict[fx.Node, Origin] = {}
         self.sizes: dict[int, int] = {}
         self.values = Values()
+        # Ways from a backward GEMM to its forward one.
+        self.by_autograd_node: dict[int | None, list[Match]] = defaultdict(list)
+        self.by_weights: dict[frozenset[int], list[Match]] = defaultdict(list)
+        self.by_input: dict[fx.Node, list[Match]] = defaultdict(list)
+        self.by_gradient: dict[fx.Node, Match] = {}
         weights, constants = dict(plan.weights), set(plan.constants)
         for node in graph.nodes:
             self.origins[node] = self._origin(node, weights.keys(), constants)
@@ -91,56 +90,59 @@ class _Finder:
             return Origin(activations=True, gradients=any(origin.gradients for origin in inputs))
         return Origin(frozenset().union(*(origin.weights for origin in inputs)))
 
+    def takes_weight(self, node: fx.Node) -> bool:
+        return any(self.origins[factor].is_weight for factor in gemms.factors(node))
+
     def forward(self, node: fx.Node) -> Match:
-        factors = gemms.factors(node)
+        match, factors = _unmatched(node, "output", None), gemms.factors(node)
+        self.by_autograd_node[nodes.autograd_node(node)].append(match)
         sides = [side for side in (0, 1) if self.origins[factors[side]].is_weight]
-        if not sides:
-            return _unmatched(node, "output", "neither operand is a weight matrix")
         # Of two weights, one may be learned queries that are passed through a layer.
-        is_layer = nodes.source_function(node) == "linear"
-        reason = None if len(sides) == 1 or is_layer else "a product of two weights"
-        match = _with_roles(_unmatched(node, "output", reason), sides[-1], "weight", "input")
-        weights = self.origins[factors[sides[-1]]].weights
-        match.weights = tuple(sorted(weights, key=lambda index: (-self.sizes[index], index)))
+        if len(sides) == 2 and nodes.source_function(node) != "linear":
+            match.reason = "a product of two weights"
+        elif not sides:
+            match.reason = "neither operand is a weight matrix"
+        if sides:
+            weight, x = factors[sides[-1]], factors[1 - sides[-1]]
+            weights = self.origins[weight].weights
+            match.weights = tuple(sorted(weights, key=lambda index: (-self.sizes[index], index)))
+            _set_roles(match, sides[-1], "weight", "input")
+            self.by_weights[weights].append(match)
+            self.by_input[self._matrix(x)].append(match)
+        match.layer_reason = match.reason
         return match
 
-    def backward(self, node: fx.Node, siblings: dict[fx.Node, Match]) -> Match:
-        """`siblings` are the forward GEMMs that it may belong to: several in an autograd.Function."""
-        factors = gemms.factors(node)
-        saved = [side for side in (0, 1) if not self.origins[factors[side]].gradients]
-        found = self._owner(factors[saved[0]], siblings) if len(saved) == 1 else None
-        if found is None:
-            match = _unmatched(node, "grad_input", "not the gradient of a linear in this graph")
-            weightless = [each for each in siblings.values() if not each.weights]
-            if weightless:
-                match.reason, match.forward = weightless[0].reason, weightless[0]
-                match.caller = weightless[0].caller
+    def backward(self, node: fx.Node) -> Match:
+        match, factors = _unmatched(node, "grad_input", None), gemms.factors(node)
+        siblings = self.by_autograd_node[nodes.autograd_node(node)]
+        sides = [side for side in (0, 1) if not self.origins[factors[side]].gradients]
+        linear, role = siblings[0] if len(siblings) == 1 else None, "input"
+        if len(sides) == 1:
+            saved, gradient = factors[sides[0]], self._matrix(factors[1 - sides[0]])
+            origin = self.origins[saved]
+            with_weight = self.by_weights[origin.weights] if origin.is_weight else []
+            # An autograd.Function's backward has no link to its forward but the values it uses.
+            linear = linear or self._by_values(with_weight, self._matrix(saved), gradient)
+            if linear in with_weight:
+                role, self.by_gradient[gradient] = "weight", linear
+        if linear is None or len(sides) != 1:
+            match.reason = "not the gradient of a linear in this graph"
             return match
-        linear, role = found
-        gemm = "grad_input" if role == "weight" else "grad_weight"
-        match = _with_roles(_unmatched(node, gemm, None), saved[0], role, "grad_output")
         match.forward, match.caller, match.weights = linear, linear.caller, linear.weights
+        if linear.roles:
+            match.gemm = "grad_input" if role == "weight" else "grad_weight"
+            _set_roles(match, sides[0], role, "grad_output")
+        else:
+            match.reason = linear.reason
         return match
 
-    def _owner(self, saved: fx.Node, siblings: dict[fx.Node, Match]) -> tuple[Match, str] | None:
-        """The linear that saved this operand for its backward pass, and the role it had there."""
-        linears = {node: match for node, match in siblings.items() if match.roles}
-        same = [
-            (linear, role)
-            for node, linear in linears.items()
-            for factor, role in zip(gemms.factors(node), linear.roles or (), strict=True)
-            if self._matrix(factor) is self._matrix(saved)
-        ]
-        if same:
-            return same[0]
-        # A hand-written backward, or one that gathers its operand again.
-        origin = self.origins[saved]
-        for linear in linears.values():
-            if origin.is_weight and origin.weights == set(linear.weights):
-                return linear, "weight"
-        if len(siblings) == len(linears) == 1 and not origin.is_weight:
-            return next(iter(linears.values())), "input"
-        return None
+    def _by_values(
+        self, with_weight: list[Match], saved: fx.Node, gradient: fx.Node
+    ) -> Match | None:
+        if with_weight:
+            return with_weight[-1]
+        with_input = self.by_input[saved]
+        return self.by_gradient.get(gradient) or (with_input[0] if len(with_input) == 1 else None)
 
     def _matrix(self, node: fx.Node) -> fx.Node:
         return self.values.canonical(gemms.strip_transposes(node)[0])

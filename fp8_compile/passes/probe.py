@@ -18,32 +18,41 @@ def run(graph: fx.Graph, plan: Plan) -> None:
         return
     ticket = added_inputs(graph, plan)["ticket"]
     last = {False: ticket, True: ticket}
+    selected = dict(conversions(graph))
+    to_keep = {
+        operand.source
+        for node, match in selected.items()
+        for operand in match.operands
+        if nodes.is_backward(node) and _needs_a_copy(operand)
+    }
     kept: dict[fx.Node, fx.Node] = {}
-    for node, match in conversions(graph):
+    for node in list(graph.nodes):
         backward = nodes.is_backward(node)
-        builder = Builder(node.next, like=node)
-        exact = [operand.source for operand in match.operands]
-        if backward:
-            exact = [_for_backward(operand, ticket, kept) for operand in match.operands]
-        last[backward] = _probe(builder, node, match, last[backward], exact)
-        nodes.pin(last[backward], backward=backward)
+        if node in to_keep:
+            builder = Builder(node.next, like=node)
+            keep = builder.call(ops.keep_for_probe, last[False], node)
+            last[False], kept[node] = builder.unpack(keep)
+            for each in (keep, last[False], kept[node]):
+                nodes.save(each)
+        if match := selected.get(node):
+            sources = [operand.source for operand in match.operands]
+            exact = [kept.get(source, source) for source in sources] if backward else sources
+            last[backward] = _probe(
+                Builder(node.next, like=node), node, match, last[backward], exact
+            )
+            nodes.pin(last[backward], backward=backward)
     for backward, final in last.items():
         if final is not ticket:
             write_input(graph, ticket, final, backward=backward)
 
 
-def _for_backward(operand: Operand, ticket: fx.Node, kept: dict[fx.Node, fx.Node]) -> fx.Node:
-    """Saving the input itself would change what else is saved or recomputed, and so the rounding."""
+def _needs_a_copy(operand: Operand) -> bool:
+    """Saving an input itself would change what else is saved or recomputed, and so the rounding."""
     source = operand.source
-    if operand.role != "input" or nodes.is_backward(source) or nodes.is_recomputed(source):
-        return source
-    if source.op == "placeholder":
-        return source
-    if source not in kept:
-        kept[source] = Builder(source.next, like=source).call(ops.keep_for_probe, source, ticket)
-        nodes.pin(kept[source], backward=False)
-        nodes.save(kept[source])
-    return kept[source]
+    is_at_hand = (
+        source.op == "placeholder" or nodes.is_backward(source) or nodes.is_recomputed(source)
+    )
+    return operand.role == "input" and not is_at_hand
 
 
 def _probe(

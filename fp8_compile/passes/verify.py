@@ -67,14 +67,13 @@ def _operand_problems(
 
 def _descales_fit(data: torch.Tensor, descales: torch.Tensor, layout: Layout) -> bool:
     shape: list[Any] = [] if layout.granularity == "tensor" else [data.shape[0], 1]
-    strides = [1] * len(shape)
     if layout.has_block_scales:
-        shape, strides = layout.scale_geometry(*data.shape)
+        shape = [layout.scale_count(*data.shape)]
     return (
         descales.dtype == layout.descale_dtype
         and descales.dim() == len(shape)
         and all(known(x == y) for x, y in zip(descales.shape, shape, strict=True))
-        and _has_strides(descales, strides)
+        and _has_strides(descales, [1] * len(shape))
     )
 
 

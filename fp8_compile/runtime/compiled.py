@@ -85,7 +85,9 @@ class CompiledGraph:
     def _bind(self, key: tuple[int, ...], arguments: Sequence[Any]) -> Binding:
         layers, instance = self._identify(arguments)
         variants = self.variants.setdefault(layers.plan, [])
-        instance.publish(layers, (variants[0] if variants else self._add_variant(arguments)).findings)
+        instance.publish(
+            layers, (variants[0] if variants else self._add_variant(arguments)).findings
+        )
         bindings = self.bindings
         weights = [
             weakref.ref(arguments[index], lambda _: bindings.pop(key, None))

@@ -39,7 +39,9 @@ class Instance:
     ) -> None:
         self.plan, self.config, self.session = layers.plan, config, session
         self.layers = {
-            index: layer_of(weight, next((d.slots[id(weight)] for d in layers.directories if weight in d), None))
+            index: layer_of(
+                weight, next((d.slots[id(weight)] for d in layers.directories if weight in d), None)
+            )
             for index, weight in parameters.items()
         }
         self.first = next(iter(self.layers.values()), None) or Layer()

@@ -25,13 +25,15 @@ class Layer:
         """Delayed scaling's history and pending amaxes, which graphs update in place."""
         with torch.inference_mode(False):  # or a later training step could not save them
             if self.history is None or self.pending is None:
-                self.history = torch.zeros(len(ROLES), MAX_HISTORY, dtype=torch.float32, device=device)
+                self.history = torch.zeros(
+                    len(ROLES), MAX_HISTORY, dtype=torch.float32, device=device
+                )
                 self.pending = torch.zeros(len(ROLES), dtype=torch.float32, device=device)
             self.history, self.pending = self.history.to(device), self.pending.to(device)
         return self.history, self.pending
 
 
-_by_weight = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+_by_weight = WeakIdKeyDictionary()
 _by_slot: weakref.WeakKeyDictionary[nn.Module, dict[str, Layer]] = weakref.WeakKeyDictionary()
 
 

@@ -30,7 +30,9 @@ class Name:
 
 def require_module(model: object, function: str) -> nn.Module:
     if not isinstance(model, nn.Module):
-        raise ConfigError(f"{function}() takes the model, an nn.Module, not {type(model).__name__}.")
+        raise ConfigError(
+            f"{function}() takes the model, an nn.Module, not {type(model).__name__}."
+        )
     return dynamo.unwrap_compiled(model)
 
 

@@ -65,7 +65,7 @@ def _check(state: object, weights: Mapping[str, tuple[Tensor, Layer]]) -> None:
     version = state.get(_VERSION) if isinstance(state, Mapping) else None
     if not isinstance(state, Mapping) or not isinstance(version, Tensor | int):
         raise StateError(f"This is not FP8 scaling state: it has no {_VERSION!r}. {remedy}")
-    if torch.as_tensor(version).tolist() != FORMAT_VERSION:
+    if torch.as_tensor(version).flatten().tolist() != [FORMAT_VERSION]:
         raise StateError(
             f"This scaling state has format version {torch.as_tensor(version).tolist()}, and this "
             f"release reads version {FORMAT_VERSION}. Upgrade fp8_compile."

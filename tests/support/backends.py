@@ -1,0 +1,97 @@
+"""The fp8 backend with stand-ins for Inductor's last stage. All our passes run as in production."""
+
+import functools
+
+import torch
+
+from fp8_compile import Delayed, Recipe
+from fp8_compile._torch import absent_gpu, output_code
+from fp8_compile._torch.sandbox import boxed
+from fp8_compile.config import parse_options
+from fp8_compile.offline.chips import CHIPS
+from fp8_compile.pipeline import Compiler
+from fp8_compile.runtime import session
+from fp8_compile.runtime.compiled import CompiledGraph
+from fp8_compile.targets import TARGETS
+from tests.support.vendor import Vendor
+
+
+def recipe(name):
+    """The option for one of the oracle's recipe names."""
+    return Recipe.named("mxfp8", mx_rounding="floor") if name == "mxfp8_floor" else name
+
+
+def delayed(**settings):
+    return Recipe.named("delayed", delayed=Delayed(**settings))
+
+
+def backend_for(inner_compile, options, target=None):
+    config, settings = parse_options(options)
+    # The patterns are Inductor's own, and loading them takes seconds.
+    settings = {"pattern_matcher": False, "shape_padding": False} | settings
+    compiler = Compiler(settings, inner_compile)
+    return lambda module, examples: CompiledGraph(
+        module, examples, config, lambda _: compiler, session.current, target
+    )
+
+
+def run_eagerly(module, examples, **_):
+    # Through `data`: a kernel's write to an input does not count as a new version of it.
+    return boxed(lambda args: module(*(x.data if torch.is_tensor(x) else x for x in args)))
+
+
+def quick_backend(graphs=None, **options):
+    """Runs the partitioned graphs operator by operator, and appends them to `graphs`."""
+
+    def collect(module, examples, static_input_idxs, **_):
+        module.static_inputs = static_input_idxs
+        if graphs is not None:
+            graphs.append(module)
+        return run_eagerly(module, examples)
+
+    return backend_for(collect, {"emulate": True} | options)
+
+
+def quick(model, dynamic=None, **options):
+    return torch.compile(model, backend=quick_backend(**options), dynamic=dynamic)
+
+
+def real(model, dynamic=None, **options):
+    return torch.compile(model, backend="fp8", options={"emulate": True} | options, dynamic=dynamic)
+
+
+class Interpreted:
+    """A model whose GPU output code runs on the CPU, with Triton kernels in the interpreter."""
+
+    def __init__(self, model, target="h100", dynamic=None, config_index=0, **options):
+        from tests.support import interpreter
+
+        self.target, self.chip = TARGETS[target], CHIPS[target]
+        self.kernel = functools.partial(
+            interpreter.launcher, chip=self.chip, config_index=config_index
+        )
+        self.codes, self.gemms = [], []
+        options = {"flavor": self.target.flavor} | options
+        backend = backend_for(self._generate, options, self.target)
+        self.compiled = torch.compile(model, backend=backend, dynamic=dynamic)
+
+    def __call__(self, *args):
+        return self.compiled(*args)
+
+    def _generate(self, module, examples, **options):
+        code, constants = absent_gpu.generate(module, examples, self.chip, **options)
+        self.codes.append(code)
+        call = output_code.load(code, "cpu", self.kernel)
+
+        def run(args):
+            with Vendor(self.target, self.gemms):
+                return call([*args, *constants])
+
+        return boxed(run)
+
+
+def step(model, compiled, x, grad):
+    """The output, then the gradients of the input and of each parameter."""
+    x = x.detach().requires_grad_()
+    output = compiled(x)
+    return [output.detach(), *torch.autograd.grad(output, [x, *model.parameters()], grad)]

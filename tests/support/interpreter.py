@@ -1,0 +1,153 @@
+"""Triton's interpreter, able to run Inductor's kernels and to round as a GPU does.
+
+As shipped it rounds FP8 and bfloat16 wrongly and computes on bfloat16 as if on integers.
+"""
+
+import contextlib
+from unittest import mock
+
+import numpy as np
+import torch
+import triton.language as tl
+from torch._inductor.codecache import PyCodeCache
+from torch._inductor.runtime import triton_helpers
+from torch._inductor.runtime.triton_heuristics import GridExpr
+from triton.language.extra import libdevice
+from triton.runtime import JITFunction, interpreter
+
+from fp8_compile._torch.absent_gpu import pretend
+
+DTYPES = {
+    "fp8e4nv": torch.float8_e4m3fn,
+    "fp8e5": torch.float8_e5m2,
+    "fp8e4b8": torch.float8_e4m3fnuz,
+    "fp8e5b16": torch.float8_e5m2fnuz,
+    "bf16": torch.bfloat16,
+    "fp16": torch.float16,
+    "fp32": torch.float32,
+    "fp64": torch.float64,
+}
+MATH = {
+    "exp": np.exp,
+    "log": np.log,
+    "sqrt": np.sqrt,
+    "tanh": np.tanh,
+    "isnan": np.isnan,
+    "nearbyint": np.rint,
+    "rsqrt": lambda x: 1 / np.sqrt(x),
+    "erf": lambda x: torch.erf(torch.from_numpy(x)).numpy(),
+}
+
+
+def load_kernel(name, source, chip):
+    """Inductor's autotuner for one generated kernel, with nothing compiled yet."""
+    with pretend(chip), mock.patch.object(triton_helpers, "set_driver_to_gpu", lambda: None):
+        return getattr(PyCodeCache.load(source), name)
+
+
+def launcher(name, source, chip, config_index):
+    kernel = load_kernel(name, source, chip)
+    config = kernel.configs[config_index % len(kernel.configs)]
+    names = [each for each in kernel.fn.arg_names if each not in config.kwargs]
+    names += kernel.inductor_meta.get("extra_launcher_args", [])
+    grid = GridExpr.from_meta(kernel.inductor_meta, config)
+
+    def launch(*arguments, stream=None):
+        scope = dict(zip(names, arguments, strict=True)) | config.kwargs
+        exec("\n".join(grid.prefix), scope)
+        programs = tuple(eval(str(n), scope) for n in (grid.x_grid, grid.y_grid, grid.z_grid))
+        with repaired(truncates=(chip.major, chip.minor) == (8, 9)), np.errstate(all="ignore"):
+            function = interpreter.InterpretedFunction(kernel.fn.fn)
+            function[programs](**{each: scope[each] for each in kernel.fn.arg_names})
+
+    return launch
+
+
+def _convert_float(data, source, target, rounding_mode=None):
+    source, target = DTYPES[source.name], DTYPES[target.name]
+    raw = np.ascontiguousarray(data).reshape(-1).view(np.uint8).copy()
+    values = torch.from_numpy(raw).view(source).float()
+    # No saturation here, so that a kernel that relied on it would fail.
+    result = values.to(target).view(torch.uint8).numpy()
+    return result.view(f"uint{8 * target.itemsize}").reshape(np.shape(data))
+
+
+def _truncate_to_float16(values):
+    nearest = values.astype(np.float16)
+    overshot = np.abs(nearest.astype(np.float32)) > np.abs(values)
+    return np.where(overshot, np.nextafter(nearest, np.float16(0)), nearest).astype(np.float32)
+
+
+def _math(function):
+    def apply(x):
+        data = function(x.handle.data)
+        dtype = tl.int1 if data.dtype == bool else x.dtype
+        kind = tl.block_type(dtype, list(data.shape)) if x.type.is_block() else dtype
+        return tl.tensor(interpreter.TensorHandle(data, dtype), kind)
+
+    return apply
+
+
+def _max_keeping_nan(x, dim):
+    """Inductor's own runs element by element here."""
+    data = np.atleast_1d(x.handle.data.max(axis=dim))
+    handle = interpreter.TensorHandle(data, x.handle.dtype)
+    return tl.tensor(handle, tl.block_type(x.dtype, list(data.shape)))
+
+
+@contextlib.contextmanager
+def repaired(truncates):
+    """On sm89 Triton `truncates` float32 to float16 on the way to FP8; its PTX shows it."""
+    builder = interpreter.InterpreterBuilder
+    cast, binary_op, dot = builder.cast_impl, builder.binary_op, builder.create_dot
+    patch_tensor, patch_language = interpreter._patch_lang_tensor, interpreter._patch_lang
+
+    def is_narrow(dtype):
+        return dtype.scalar.is_bf16() or dtype.scalar.is_fp8()
+
+    def convert(self, handle, target):
+        if not (is_narrow(handle.dtype) or is_narrow(target)):
+            return cast(self, handle, target)
+        if not handle.dtype.scalar.is_floating():
+            handle = cast(self, handle, tl.float32)
+        if truncates and target.scalar.is_fp8():
+            handle = interpreter.TensorHandle(_truncate_to_float16(handle.data), tl.float32)
+        via = target.scalar if target.scalar.is_floating() else tl.float32
+        data = _convert_float(handle.data, handle.dtype.scalar, via)
+        result = interpreter.TensorHandle(data.view(interpreter._get_np_dtype(via)), via)
+        return result if via == target.scalar else cast(self, result, target)
+
+    def widen(self, handle):
+        return convert(self, handle, tl.float32) if is_narrow(handle.dtype) else handle
+
+    def binary(self, left, right, op):
+        result = binary_op(self, widen(self, left), widen(self, right), op)
+        narrows = is_narrow(left.dtype) and result.data.dtype != bool
+        return convert(self, result, left.dtype) if narrows else result
+
+    def with_scalar_indices(tensor, scope):
+        patch_tensor(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+    def call_device_function(self, *args, **kwargs):
+        return interpreter.InterpretedFunction(self.fn).rewrite()(*args, **kwargs)
+
+    def whole_language(function):
+        return patch_language(mock.Mock(__globals__={"tl": tl, "core": tl.core}))
+
+    patches = [
+        (interpreter, "_convert_float", _convert_float),
+        (interpreter, "_patch_lang_tensor", with_scalar_indices),
+        (interpreter, "_patch_lang", whole_language),
+        (builder, "cast_impl", convert),
+        (builder, "binary_op", binary),
+        (builder, "create_dot", lambda s, a, b, *rest: dot(s, widen(s, a), widen(s, b), *rest)),
+        (builder, "get_bf16", lambda s, number: convert(s, s.get_fp32(number), tl.bfloat16)),
+        (JITFunction, "__call__", call_device_function),
+        (triton_helpers, "max2", _max_keeping_nan),
+        *((libdevice, name, _math(function)) for name, function in MATH.items()),
+    ]
+    with contextlib.ExitStack() as stack:
+        for owner, name, replacement in patches:
+            stack.enter_context(mock.patch.object(owner, name, replacement, create=True))
+        yield

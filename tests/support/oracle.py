@@ -1,0 +1,97 @@
+"""The numerics contract, written out apart from the package: numpy, ml_dtypes and float64."""
+
+import ml_dtypes
+import numpy as np
+import torch
+
+# (input, weight, grad_output) formats, elements per scale across and along the contraction, and
+# whether scales are powers of two.
+RECIPES = {
+    "tensorwise": (("e4m3", "e4m3", "e5m2"), (None, None), False),
+    "delayed": (("e4m3", "e4m3", "e5m2"), (None, None), False),
+    "rowwise": (("e4m3",) * 3, (1, None), True),
+    "rowwise_with_gw_hp": (("e4m3",) * 3, (1, None), True),
+    "blockwise": (("e4m3",) * 3, (1, 128), True),
+    "mxfp8": (("e4m3",) * 3, (1, 32), "ceil"),
+    "mxfp8_floor": (("e4m3",) * 3, (1, 32), "floor"),
+}
+DTYPES = {
+    ("e4m3", "ocp"): ml_dtypes.float8_e4m3fn,
+    ("e5m2", "ocp"): ml_dtypes.float8_e5m2,
+    ("e4m3", "fnuz"): ml_dtypes.float8_e4m3fnuz,
+    ("e5m2", "fnuz"): ml_dtypes.float8_e5m2fnuz,
+}
+
+
+def scale_of(amax, dtype, rounding, margin=0):
+    largest = float(ml_dtypes.finfo(dtype).max)
+    amax = np.asarray(amax, np.float64)
+    with np.errstate(all="ignore"):
+        if rounding == "ceil":
+            return np.float32(2.0 ** -np.clip(np.ceil(np.log2(amax / largest)), -127, 127))
+        if rounding == "floor":
+            exponent = np.floor(np.log2(amax)) - np.floor(np.log2(largest))
+            return np.float32(2.0 ** -np.clip(exponent, -127, 127))
+        scale = np.float32(largest / np.maximum(amax, 1e-12))
+        if rounding:
+            scale = np.float32(2.0 ** np.floor(np.log2(np.float64(scale))))
+    return scale / np.float32(2**margin)
+
+
+def round_to(values, dtype):
+    largest = float(ml_dtypes.finfo(dtype).max)
+    return np.clip(values, -largest, largest).astype(dtype)
+
+
+def quantize(x, dtype, block, rounding, amax=None, margin=0):
+    """FP8 values of a matrix whose rows run along the contraction, and each element's scale."""
+    x = x.detach().float().cpu().numpy()
+    height, width = (size or extent for size, extent in zip(block, x.shape, strict=True))
+    padded = np.pad(np.abs(x), [(0, -x.shape[0] % height), (0, -x.shape[1] % width)])
+    amaxes = padded.reshape(-1, height, padded.shape[1] // width, width).max(axis=(1, 3))
+    if amax is not None:
+        amaxes[:] = amax
+    scales = scale_of(amaxes, dtype, rounding, margin).repeat(height, 0).repeat(width, 1)
+    scales = scales[: x.shape[0], : x.shape[1]]
+    with np.errstate(all="ignore"):
+        return round_to(x * scales, dtype), scales
+
+
+def rounded(x, *args, **kwargs):
+    values, scales = quantize(x, *args, **kwargs)
+    return torch.from_numpy(values.astype(np.float64) / scales)
+
+
+def linear(x, weight, grad, recipe="tensorwise", flavor="ocp", amaxes=(None,) * 3, margin=0):
+    """Output (without bias), grad_input and grad_weight of `x @ weight.T`, in float64."""
+    formats, block, rounding = RECIPES[recipe]
+    x2, grad2 = x.reshape(-1, x.shape[-1]), grad.reshape(-1, grad.shape[-1])
+
+    def cast(matrix, role, block=block):
+        return rounded(matrix, DTYPES[formats[role], flavor], block, rounding, amaxes[role], margin)
+
+    forward = backward = (128, 128) if recipe == "blockwise" else block
+    if recipe == "rowwise_with_gw_hp":
+        backward = (None, None)
+        grad_weight = (grad2.double().T @ x2.double()).detach().cpu()
+    else:
+        grad_weight = cast(grad2.T, 2) @ cast(x2.T, 0).T
+    output = cast(x2, 0) @ cast(weight, 1, forward).T
+    grad_input = cast(grad2, 2) @ cast(weight.T, 1, backward).T
+    return output.reshape(grad.shape), grad_input.reshape(x.shape), grad_weight
+
+
+def sqnr(reference, result):
+    reference, result = reference.detach().double().cpu(), result.detach().double().cpu()
+    return float(20 * torch.log10(reference.norm() / (reference - result).norm()))
+
+
+def assert_matches(result, expected):
+    """Equal but for float32 accumulation and the result's own rounding.
+
+    FP8 itself costs about 3e-2, so a wrong format, scale or block would not pass.
+    """
+    assert result.shape == expected.shape
+    tolerance = {torch.float32: 2e-6, torch.float16: 1e-3, torch.bfloat16: 8e-3}[result.dtype]
+    error = (result.detach().double().cpu() - expected.detach().double()).norm()
+    assert error <= tolerance * expected.detach().double().norm(), f"{sqnr(expected, result)} dB"

@@ -1,0 +1,194 @@
+"""Each Triton template on its own: every launch config, interpreted and compiled for every chip."""
+
+import dataclasses
+import re
+
+import pytest
+import torch
+from torch import nn
+
+import fp8_compile
+from fp8_compile._torch import absent_gpu, inductor, output_code
+from fp8_compile.graph import ops
+from fp8_compile.numerics.formats import FORMATS
+from fp8_compile.numerics.layouts import Layout, join_layouts
+from fp8_compile.offline.chips import CHIPS
+from fp8_compile.targets import TARGETS
+from tests.support import ahead_of_time, interpreter
+from tests.support.backends import Interpreted, step
+
+ARCHITECTURES = ["l40s", "h100", "b200", "mi300x", "mi350x"]
+SCALINGS = [
+    ("tensor", "exact", (16, 16)),
+    ("row", "pow2", (1, 16)),
+    ("1x128", "pow2", (4, 128)),
+    ("1x128", "exact", (1, 128)),
+    ("128x128", "pow2", (16, 512)),
+    ("mx", "ceil", (128, 128)),
+    ("mx", "floor", (1, 32)),
+]
+
+
+def generated_cast(x, layouts, target):
+    """The cast's results by the plain-torch twin, and by the kernel under each launch config."""
+    scales = []
+    for layout in layouts:
+        if layout.granularity == "row":
+            amax = ops.amax(x, int(not layout.transposed))
+            scales.append(ops.scale(amax, layout.format.name, layout.rounding, 0))
+        elif layout.granularity == "tensor" and not scales:
+            scales = [torch.tensor(0.7391)] * 2
+
+    def cast(x, *scales):
+        return ops.cast(x, list(scales), join_layouts(layouts), True)
+
+    codes = []
+
+    def generate(module, examples, **options):
+        codes.append(absent_gpu.generate(module, examples, CHIPS[target], **options)[0])
+        return module.forward
+
+    torch.compile(
+        cast,
+        backend=lambda module, inputs: inductor.compile_unconverted(module, inputs, {}, generate),
+    )(x, *scales)
+    [(name, source)] = [k for k in ahead_of_time.kernels(codes[0]) if k[0].startswith("fp8_")]
+    results = []
+    for index in range(len(interpreter.load_kernel(name, source, CHIPS[target]).configs)):
+        call = output_code.load(
+            codes[0],
+            "cpu",
+            lambda *kernel, i=index: interpreter.launcher(*kernel, CHIPS[target], i),
+        )
+        results.append(call([x, *dict.fromkeys(scales)]))
+    return cast(x, *scales), results
+
+
+def both_orientations(format, granularity, rounding, multiples):
+    layout = Layout(FORMATS[format], granularity, rounding, False, multiples, rounding == "ceil")
+    return [layout, dataclasses.replace(layout, transposed=True)]
+
+
+def assert_same_bits(expected, results):
+    for result in results:
+        for got, wanted in zip(result, expected, strict=True):
+            assert got.dtype == wanted.dtype and got.stride() == wanted.stride()
+            assert torch.equal(got.flatten().view(torch.uint8), wanted.flatten().view(torch.uint8))
+
+
+@pytest.mark.parametrize("scaling", SCALINGS, ids=str)
+@pytest.mark.parametrize(
+    ("format", "target"),
+    [
+        pytest.param("e4m3fn", "l40s", marks=pytest.mark.core),
+        ("e5m2", "l40s"),
+        ("e4m3fnuz", "mi300x"),
+        ("e5m2fnuz", "mi300x"),
+    ],
+)
+def test_the_cast_kernel_over_every_finite_bfloat16_value(format, target, scaling):
+    x = torch.arange(-(2**15), 2**15).to(torch.int16).view(torch.bfloat16).nan_to_num(0, 0, 0)
+    layouts = both_orientations(format, *scaling)
+    assert_same_bits(*generated_cast(x.reshape(256, 256), layouts, target))
+
+
+@pytest.mark.parametrize("scaling", SCALINGS, ids=str)
+@pytest.mark.parametrize("view", ["transposed", "sliced", "broadcast"])
+def test_the_cast_kernel_on_odd_sizes_and_strides(view, scaling):
+    x = {
+        "transposed": torch.randn(139, 67).T,
+        "sliced": torch.randn(135, 300, dtype=torch.float16)[3:, 5::2],
+        "broadcast": torch.randn(1, 33).expand(7, 33),
+    }[view]
+    assert_same_bits(*generated_cast(x, both_orientations("e4m3fn", *scaling), "h100"))
+
+
+def our_kernels(code):
+    """Without the repeats that differ only in name."""
+    found = [kernel for kernel in ahead_of_time.kernels(code) if kernel[0].startswith("fp8_")]
+    return {source.split("@triton.jit")[1].split("(", 1)[1]: (n, source) for n, source in found}
+
+
+def assert_fits(compiled, chip):
+    assert compiled.spilled == 0, compiled.label
+    assert compiled.shared_bytes <= chip.shared_memory_per_block_optin, compiled.label
+
+
+def assert_vectorised(name, compiled):
+    """Matrices go 16 bytes at a time. Narrower accesses are scales, of which a cast stores two."""
+    if name.startswith("fp8_gemm"):
+        assert max(compiled.load_widths) >= 8 and min(compiled.store_widths) >= 8, compiled.label
+        assert re.search(r"mma\S*(e4m3|f8f6f4)|v_mfma\w*(fp8|f8f6f4)", compiled.assembly)
+        return
+    assert 16 in compiled.load_widths and 2 not in compiled.load_widths, compiled.label
+    if name.startswith("fp8_cast"):
+        assert compiled.store_widths.count(16) >= 2, compiled.label
+        assert sum(width < 16 for width in compiled.store_widths) <= 4, compiled.label
+
+
+@pytest.mark.parametrize("target", ARCHITECTURES)
+@pytest.mark.parametrize(
+    "recipe",
+    [
+        pytest.param("tensorwise", marks=pytest.mark.core),
+        "delayed",
+        "rowwise",
+        "blockwise",
+        "mxfp8",
+    ],
+)
+def test_every_kernel_and_launch_config_compiles_well(recipe, target):
+    layer = nn.Linear(4096, 4096, bias=False, device="meta", dtype=torch.bfloat16)
+    x = torch.empty(4096, 4096, device="meta", dtype=torch.bfloat16, requires_grad=True)
+    options = {"recipe": recipe, "flavor": TARGETS[target].flavor}
+    explained = fp8_compile.explain(layer, x, target=target, options=options)
+    code, chip = explained.forward_code + explained.backward_code, CHIPS[target]
+    assert our_kernels(code)
+    for name, source in our_kernels(code).values():
+        for compiled in ahead_of_time.compile_all(name, source, chip):
+            assert_fits(compiled, chip)
+            assert_vectorised(name, compiled)
+            if "cvt.rz.f16.f32" in compiled.assembly:
+                assert "Round to odd" in source
+    for name, source in ahead_of_time.kernels(explained.forward_code):
+        if not name.startswith("fp8_"):  # Inductor's, for our amaxes and scales
+            for compiled in ahead_of_time.compile_all(name, source, chip):
+                assert_fits(compiled, chip)
+
+
+@pytest.mark.parametrize(
+    ("recipe", "target"), [("delayed", "h100"), ("rowwise", "mi350x"), ("blockwise", "l40s")]
+)
+def test_a_symbolic_token_count_keeps_accesses_wide(recipe, target):
+    layer, x = nn.Linear(128, 128, bias=False).bfloat16(), torch.randn(21, 128).bfloat16()
+    model = Interpreted(layer, target, dynamic=True, recipe=recipe)
+    step(layer, model, x, x)
+    for name, source in our_kernels("".join(model.codes)).values():
+        for compiled in ahead_of_time.compile_all(name, source, CHIPS[target]):
+            assert_fits(compiled, CHIPS[target])
+            assert_vectorised(name, compiled)
+
+
+def test_offsets_are_64_bit_only_where_they_must_be():
+    layer = nn.Linear(4096, 16, bias=False, device="meta", dtype=torch.bfloat16)
+    x = torch.empty(2**20, 4096, device="meta", dtype=torch.bfloat16)
+    kernels = our_kernels(fp8_compile.explain(layer, x).forward_code)
+    assert {(str(2**20) in body, "tl.int64" in body) for body in kernels} == {
+        (True, True),
+        (False, False),
+    }
+    for name, source in kernels.values():
+        for compiled in ahead_of_time.compile_all(name, source, CHIPS["h100"]):
+            assert_fits(compiled, CHIPS["h100"])
+
+
+@pytest.mark.core
+def test_emulation_compiles_for_a_gpu_without_fp8(monkeypatch):
+    a100 = dataclasses.replace(CHIPS["h100"], name="A100", major=8)
+    monkeypatch.setitem(CHIPS, "h100", a100)
+    layer, x = nn.Linear(40, 24).bfloat16(), torch.randn(21, 40).bfloat16().requires_grad_()
+    explained = fp8_compile.explain(layer, x, options={"emulate": True})
+    kernels = ahead_of_time.kernels(explained.forward_code + explained.backward_code)
+    assert kernels and "fp8.scaled_mm" in explained.forward_code
+    for name, source in kernels:
+        assert_fits(next(ahead_of_time.compile_all(name, source, a100)), a100)

@@ -1,0 +1,377 @@
+"""Golden graphs for each pass. Run with EXPECTTEST_ACCEPT=1 to update them."""
+
+import dataclasses
+
+import pytest
+import torch
+from expecttest import assert_expected_inline
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from fp8_compile import Fp8Error, pipeline
+from fp8_compile.graph import ops
+from fp8_compile.graph.matches import matches
+from fp8_compile.graph.printer import format_graph
+from fp8_compile.passes import lower, verify
+from fp8_compile.targets import TARGETS
+from tests.support.backends import backend_for, run_eagerly
+
+pytestmark = pytest.mark.core
+
+
+def text(graph):
+    return format_graph(graph, lambda match: match.caller)
+
+
+@pytest.fixture
+def after(monkeypatch):
+    """Compiles a model for a target, and gives what `look` makes of the graph after one pass."""
+
+    def compile(name, model, x, look=text, target="h100", **options):
+        seen, run = [], pipeline.JOINT_PASSES[name]
+
+        def watched(graph, plan):
+            run(graph, plan)
+            seen.append(look(graph, plan) if look.__code__.co_argcount == 2 else look(graph))
+
+        with monkeypatch.context() as patch:
+            patch.setitem(pipeline.JOINT_PASSES, name, watched)
+            torch._dynamo.reset()
+            torch.compile(model, backend=backend_for(run_eagerly, options, TARGETS[target]))(x)
+        return seen[0]
+
+    return compile
+
+
+class Attention(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.q, self.k = nn.Linear(32, 16, bias=False), nn.Linear(32, 16, bias=False)
+
+    def forward(self, x):
+        return self.q(x) @ self.k(x).T
+
+
+def one_layer(*sizes, **options):
+    model = nn.Sequential()
+    model.fc = nn.Linear(*sizes, **options)
+    return model
+
+
+def describe(graph):
+    return "\n".join(
+        f"{m.caller or '-'} {m.gemm} {m.shape} {m.roles}: {m.reason or (m.recipe and m.recipe.name)}"
+        for _, m in sorted(matches(graph), key=lambda pair: pair[1].index)
+    )
+
+
+def test_match(after):
+    assert_expected_inline(
+        after("match", Attention(), torch.randn(8, 32), describe),
+        """\
+q output (8, 32, 16) ('input', 'weight'): None
+q grad_weight (16, 8, 32) ('grad_output', 'input'): None
+k output (8, 32, 16) ('input', 'weight'): None
+k grad_weight (16, 8, 32) ('grad_output', 'input'): None
+- output (8, 16, 8) None: neither operand is a weight matrix
+- grad_input (8, 8, 16) None: None
+- grad_input (8, 8, 16) None: None""",
+    )
+
+
+def test_select(after):
+    options = {"skip": "k", "recipe": "rowwise_with_gw_hp"}
+    x = torch.randn(8, 32, requires_grad=True)
+    assert_expected_inline(
+        after("select", Attention(), x, describe, **options),
+        """\
+q output (8, 32, 16) ('input', 'weight'): rowwise_with_gw_hp
+q grad_input (8, 16, 32) ('grad_output', 'weight'): rowwise_with_gw_hp
+q grad_weight (16, 8, 32) ('grad_output', 'input'): the recipe keeps grad_weight in high precision
+k output (8, 32, 16) ('input', 'weight'): matches the skip pattern 'k'
+k grad_input (8, 16, 32) ('grad_output', 'weight'): matches the skip pattern 'k'
+k grad_weight (16, 8, 32) ('grad_output', 'input'): matches the skip pattern 'k'
+- output (8, 16, 8) None: neither operand is a weight matrix
+- grad_input (8, 8, 16) None: neither operand is a weight matrix
+- grad_input (8, 8, 16) None: neither operand is a weight matrix""",
+    )
+
+
+def test_flatten(after):
+    class Broadcast(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weight = nn.Parameter(torch.randn(32, 16))
+
+        def forward(self, x):
+            return torch.bmm(x, self.weight.expand(3, -1, -1))
+
+    x = torch.randn(3, 8, 32, requires_grad=True)
+    assert_expected_inline(
+        after("select", Broadcast(), x),
+        """\
+# model output
+mm_0: f32[3, 8, 16] = mm(f32[3, 8, 32], f32[3, 32, 16])
+# model grad_input
+mm_1: f32[3, 8, 32] = mm(f32[3, 8, 16], f32[3, 16, 32])
+# model grad_weight
+mm_2: f32[3, 32, 16] = mm(f32[3, 32, 8], f32[3, 8, 16])""",
+    )
+    assert_expected_inline(
+        after("flatten", Broadcast(), x),
+        """\
+# model output
+mm_0: f32[24, 16] = mm(f32[24, 32], f32[32, 16])
+# model grad_input
+mm_1: f32[24, 32] = mm(f32[24, 16], f32[16, 32])
+# model grad_weight
+mm_2: f32[32, 16] = mm(f32[32, 24], f32[24, 16])""",
+    )
+
+
+@torch.no_grad()
+def test_insert_then_simplify(after):
+    x = torch.randn(8, 32)
+    assert_expected_inline(
+        after("insert", Attention(), x),
+        """\
+# q output
+q.input: f32[8, 32]
+q.weight: f32[16, 32]
+amax_0: f32[] = amax(q.input)
+scale_0: f32[] = scale(amax_0, 'e4m3fn', 'exact')
+cast_0: e4m3fn[8, 32] = cast(q.input, [scale_0], 'e4m3fn tensor exact N 1x1')
+amax_1: f32[] = amax(q.weight)
+scale_1: f32[] = scale(amax_1, 'e4m3fn', 'exact')
+cast_1: e4m3fn[16, 32] = cast(q.weight, [scale_1], 'e4m3fn tensor exact N 1x1')
+descale_0: f32[] = descale(scale_0, amax_0)
+descale_1: f32[] = descale(scale_1, amax_1)
+scaled_mm_0: f32[8, 16] = scaled_mm(cast_0[0], cast_1[0], descale_0, descale_1, kernel='vendor', fast_accum=True)
+# k output
+k.weight: f32[16, 32]
+amax_2: f32[] = amax(q.input)
+scale_2: f32[] = scale(amax_2, 'e4m3fn', 'exact')
+cast_2: e4m3fn[8, 32] = cast(q.input, [scale_2], 'e4m3fn tensor exact N 1x1')
+amax_3: f32[] = amax(k.weight)
+scale_3: f32[] = scale(amax_3, 'e4m3fn', 'exact')
+cast_3: e4m3fn[16, 32] = cast(k.weight, [scale_3], 'e4m3fn tensor exact N 1x1')
+descale_2: f32[] = descale(scale_2, amax_2)
+descale_3: f32[] = descale(scale_3, amax_3)
+scaled_mm_1: f32[8, 16] = scaled_mm(cast_2[0], cast_3[0], descale_2, descale_3, kernel='vendor', fast_accum=True)
+# model output: not converted (neither operand is a weight matrix)
+mm_0: f32[8, 8] = mm(f32[8, 16], f32[16, 8])""",
+    )
+    assert_expected_inline(
+        after("simplify", Attention(), x),
+        """\
+# q output
+q.input: f32[8, 32]
+q.weight: f32[16, 32]
+amax_0: f32[] = amax(q.input)
+scale_0: f32[] = scale(amax_0, 'e4m3fn', 'exact')
+cast_0: e4m3fn[8, 32] = cast(q.input, [scale_0], 'e4m3fn tensor exact N 1x1')
+amax_1: f32[] = amax(q.weight)
+scale_1: f32[] = scale(amax_1, 'e4m3fn', 'exact')
+cast_1: e4m3fn[16, 32] = cast(q.weight, [scale_1], 'e4m3fn tensor exact N 1x1')
+descale_0: f32[] = descale(scale_0, amax_0)
+descale_1: f32[] = descale(scale_1, amax_1)
+scaled_mm_0: f32[8, 16] = scaled_mm(cast_0[0], cast_1[0], descale_0, descale_1, kernel='vendor', fast_accum=True)
+# k output
+k.weight: f32[16, 32]
+amax_2: f32[] = amax(k.weight)
+scale_2: f32[] = scale(amax_2, 'e4m3fn', 'exact')
+cast_2: e4m3fn[16, 32] = cast(k.weight, [scale_2], 'e4m3fn tensor exact N 1x1')
+descale_2: f32[] = descale(scale_2, amax_2)
+scaled_mm_1: f32[8, 16] = scaled_mm(cast_0[0], cast_2[0], descale_0, descale_2, kernel='vendor', fast_accum=True)
+# model output: not converted (neither operand is a weight matrix)
+mm_0: f32[8, 8] = mm(f32[8, 16], f32[16, 8])""",
+    )
+
+
+def test_fuse_and_padding(after):
+    x = torch.randn(21, 17, dtype=torch.bfloat16, requires_grad=True)
+    model = one_layer(17, 48, dtype=torch.bfloat16)
+    assert after("simplify", model, x).count("= cast(") == 6
+    assert_expected_inline(
+        after("fuse", model, x),
+        """\
+# fc output
+fc.input: bf16[21, 17]
+fc.weight: bf16[48, 17]
+fc.bias: bf16[48]
+amax_0: f32[] = amax(fc.input)
+scale_0: f32[] = scale(amax_0, 'e4m3fn', 'exact')
+cast_0: e4m3fn[21, 32], e4m3fn[32, 32] = cast(fc.input, [scale_0, scale_0], 'e4m3fn tensor exact N 1x16, e4m3fn tensor exact T 16x16')
+amax_1: f32[] = amax(fc.weight)
+scale_1: f32[] = scale(amax_1, 'e4m3fn', 'exact')
+cast_1: e4m3fn[48, 32], e4m3fn[32, 48] = cast(fc.weight, [scale_1, scale_1], 'e4m3fn tensor exact N 1x16, e4m3fn tensor exact T 16x1')
+descale_0: f32[] = descale(scale_0, amax_0)
+descale_1: f32[] = descale(scale_1, amax_1)
+scaled_mm_0: bf16[21, 48] = scaled_mm(cast_0[0], cast_1[0], descale_0, descale_1, fc.bias, kernel='vendor', fast_accum=True)
+# fc grad_input
+fc.grad_output: bf16[21, 48]
+amax_2: f32[] = amax(fc.grad_output)
+scale_2: f32[] = scale(amax_2, 'e5m2', 'exact')
+cast_2: e5m2[21, 48], e5m2[48, 32] = cast(fc.grad_output, [scale_2, scale_2], 'e5m2 tensor exact N 1x1, e5m2 tensor exact T 1x16')
+descale_2: f32[] = descale(scale_2, amax_2)
+scaled_mm_1: bf16[21, 32] = scaled_mm(cast_2[0], cast_1[1], descale_2, descale_1, kernel='vendor')
+# fc grad_weight
+scaled_mm_2: bf16[48, 32] = scaled_mm(cast_2[1], cast_0[1], descale_2, descale_0, kernel='vendor')""",
+    )
+
+
+def test_fuse_leaves_recomputed_casts_for_after_partitioning(after):
+    model, x = one_layer(32, 16, bias=False), torch.randn(16, 32, requires_grad=True)
+    graph = after(
+        "fuse",
+        lambda x: checkpoint(model, x, use_reentrant=False),
+        x,
+        recipe="mxfp8",
+        target="b200",
+    )
+    assert_expected_inline(
+        graph,
+        """\
+# fc output
+fc.input: f32[16, 32]
+fc.weight: f32[16, 32]
+cast_0: e4m3fn[128, 128], u8[512] = cast(fc.input, 'e4m3fn mx ceil N 128x128 swizzled')
+cast_1: e4m3fn[128, 128], u8[512] = cast(fc.weight, 'e4m3fn mx ceil N 128x128 swizzled')
+scaled_mm_0: f32[128, 128] = scaled_mm(cast_0[0], cast_1[0], cast_0[1], cast_1[1], kernel='vendor')
+# fc grad_input
+fc.grad_output: f32[16, 16]
+cast_2: e4m3fn[128, 128], u8[512], e4m3fn[128, 128], u8[512] = cast(fc.grad_output, 'e4m3fn mx ceil T 128x128 swizzled, e4m3fn mx ceil N 128x128 swizzled')
+cast_3: e4m3fn[128, 128], u8[512] = cast(fc.weight, 'e4m3fn mx ceil T 128x128 swizzled')
+scaled_mm_1: f32[128, 128] = scaled_mm(cast_2[2], cast_3[0], cast_2[3], cast_3[1], kernel='vendor')
+# fc grad_weight
+cast_4: e4m3fn[128, 128], u8[512] = cast(fc.input, 'e4m3fn mx ceil T 128x128 swizzled')
+scaled_mm_2: f32[128, 128] = scaled_mm(cast_2[0], cast_4[0], cast_2[1], cast_4[1], kernel='vendor')""",
+    )
+
+
+@torch.no_grad()
+def test_delayed_scaling(after):
+    graph = after("verify", Attention(), torch.randn(8, 32), recipe="delayed")
+    assert_expected_inline(
+        graph,
+        """\
+# q output
+q.input: f32[8, 32]
+q.weight: f32[16, 32]
+q.history: f32[3, 1024]
+q.pending: f32[3]
+q.new_step: bool[]
+advance_0: f32[3, 1024], f32[3] = advance(q.history, q.pending, q.new_step)
+past_amaxes_0: f32[3] = past_amaxes(advance_0[0], length=1024, 'max')
+q.history_1: f32[3, 1024]
+q.pending_1: f32[3]
+advance_1: f32[3, 1024], f32[3] = advance(q.history_1, q.pending_1, q.new_step)
+past_amaxes_1: f32[3] = past_amaxes(advance_1[0], length=1024, 'max')
+maximum_0: f32[] = maximum(past_amaxes_0[0], past_amaxes_1[0])
+delayed_amax_0: f32[] = delayed_amax(q.input, maximum_0)
+scale_0: f32[] = scale(delayed_amax_0, 'e4m3fn', 'exact')
+cast_0: e4m3fn[8, 32] = cast(q.input, [scale_0], 'e4m3fn tensor exact N 1x1')
+delayed_amax_1: f32[] = delayed_amax(q.weight, past_amaxes_0[1])
+scale_1: f32[] = scale(delayed_amax_1, 'e4m3fn', 'exact')
+cast_1: e4m3fn[16, 32] = cast(q.weight, [scale_1], 'e4m3fn tensor exact N 1x1')
+amax_0: f32[] = amax(q.input)
+descale_0: f32[] = descale(scale_0, amax_0)
+amax_1: f32[] = amax(q.weight)
+descale_1: f32[] = descale(scale_1, amax_1)
+scaled_mm_0: f32[8, 16] = scaled_mm(cast_0[0], cast_1[0], descale_0, descale_1, kernel='vendor', fast_accum=True)
+# k output
+k.weight: f32[16, 32]
+delayed_amax_2: f32[] = delayed_amax(k.weight, past_amaxes_1[1])
+scale_2: f32[] = scale(delayed_amax_2, 'e4m3fn', 'exact')
+cast_2: e4m3fn[16, 32] = cast(k.weight, [scale_2], 'e4m3fn tensor exact N 1x1')
+amax_2: f32[] = amax(k.weight)
+descale_2: f32[] = descale(scale_2, amax_2)
+scaled_mm_1: f32[8, 16] = scaled_mm(cast_0[0], cast_2[0], descale_0, descale_2, kernel='vendor', fast_accum=True)
+# model output: not converted (neither operand is a weight matrix)
+mm_0: f32[8, 8] = mm(f32[8, 16], f32[16, 8])""",
+    )
+
+
+def test_probe(after):
+    def probes(graph):
+        found = [n for n in graph.nodes if n.target in (ops.probe, ops.keep_for_probe)]
+        return "\n".join(
+            f"{n.target.__name__} {n.meta['partitioner_tag']} {n.args[-1] if len(n.args) > 2 else ''}".strip()
+            for n in found
+        )
+
+    model = nn.Sequential(nn.Tanh(), nn.Linear(32, 16))
+    assert_expected_inline(
+        after("probe", model, torch.randn(16, 32), probes, debug_sqnr=True),
+        """\
+keep_for_probe.default is_forward
+probe.default must_be_in_forward ['e4m3fn tensor exact N 1x1', 'e4m3fn tensor exact N 1x1']
+probe.default must_be_in_backward ['e5m2 tensor exact T 1x1', 'e4m3fn tensor exact T 1x1']""",
+    )
+
+
+@torch.no_grad()
+def test_lower(after):
+    def lowered(graph, plan):
+        copy = torch.fx.Graph()
+        copy.output(copy.graph_copy(graph, {}))
+        lower.run(copy, plan)
+        names = [str(node.target).removesuffix(".default") for node in copy.nodes]
+        return " ".join(name for name in names if "fp8" in name or "mm" in name)
+
+    model, x = one_layer(32, 16, bias=False), torch.randn(8, 32)
+    assert_expected_inline(
+        after("verify", model, x, lowered),
+        """fp8.stored fp8.cast fp8.stored fp8.cast aten._scaled_mm""",
+    )
+    assert_expected_inline(
+        after("verify", model, x, lowered, emulate=True),
+        """fp8.stored fp8.as_float8 fp8.stored fp8.as_float8 fp8.scaled_mm""",
+    )
+    assert_expected_inline(
+        after("verify", model, x, lowered, recipe="mxfp8"),
+        """fp8.stored fp8.cast fp8.stored fp8.cast fp8.scaled_mm""",
+    )
+    assert_expected_inline(
+        after("verify", model, x, lowered, recipe="mxfp8", emulate=True),
+        """fp8.stored fp8.eager_cast fp8.stored fp8.eager_cast fp8.scaled_mm""",
+    )
+
+
+E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({0: torch.empty(32, 8, dtype=E4M3).T}, "left operand has strides"),
+        ({1: torch.empty(15, 32, dtype=E4M3)}, r"right operand has shape \(15, 32\)"),
+        ({1: torch.empty(16, 48, dtype=E4M3)}, "contract over 32 and 48"),
+        ({0: torch.empty(8, 32, dtype=torch.float8_e4m3fnuz)}, "flavour is ocp"),
+        ({2: torch.empty(8, 1)}, "scales are not laid out for tensor"),
+        ({5: torch.empty(16)}, "bias to a torch.float32 result"),
+        ({8: "emulated"}, "its kernel is emulated"),
+        (
+            {
+                0: torch.empty(8, 32, dtype=E5M2),
+                1: torch.empty(16, 32, dtype=E5M2),
+                4: "e5m2 tensor exact N 1x1, e5m2 tensor exact N 1x1",
+            },
+            "no e5m2 x e5m2",
+        ),
+    ],
+)
+@torch.no_grad()
+def test_verify_names_the_rule_and_the_line(after, changes, message):
+    def damage(graph, plan):
+        [node] = graph.find_nodes(op="call_function", target=ops.scaled_mm)
+        sound = node.args
+        node.args = tuple(changes.get(index, each) for index, each in enumerate(sound))
+        with pytest.raises(Fp8Error, match=rf"test_passes.py:\d+ cannot run on h100: .*{message}"):
+            verify.run(graph, plan)
+        node.args = sound
+        with pytest.raises(Fp8Error, match="flavour is fnuz"):
+            verify.run(graph, dataclasses.replace(plan, flavor="fnuz"))
+
+    layer = nn.Linear(32, 16, bias=False)
+    after("fuse", lambda x: layer(x), torch.randn(8, 32), damage)
