@@ -1,4 +1,4 @@
-"""Run the GPU tests, then time bf16, torchao and fp8_compile. Without a GPU, rehearse on the CPU."""
+"""Run the GPU tests, then time bf16, torchao and fp8_compile. With no GPU, rehearse on the CPU."""
 
 import argparse
 import json

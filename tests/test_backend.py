@@ -110,7 +110,12 @@ def process_group():
 @pytest.mark.parametrize("name", ["mxfp8", "delayed"])
 def test_ddp_compiles_a_graph_for_each_bucket(process_group, name):
     torch.manual_seed(0)
-    model = nn.Sequential(nn.Embedding(100, 512), nn.Linear(512, 512), nn.Linear(512, 512))
+
+    class Model(nn.Sequential):
+        def forward(self, x):  # under DDP, Dynamo does not start a graph in torch's own modules
+            return super().forward(x)
+
+    model = Model(nn.Embedding(100, 512), nn.Linear(512, 512), nn.Linear(512, 512))
     model.append(nn.Linear(512, 100))
     tokens = torch.randint(100, (8,))
     quick(model, recipe=name, skip="2")(tokens).square().sum().backward()

@@ -74,8 +74,8 @@ q grad_weight (16, 8, 32) ('grad_output', 'input'): None
 k output (8, 32, 16) ('input', 'weight'): None
 k grad_weight (16, 8, 32) ('grad_output', 'input'): None
 - output (8, 16, 8) None: neither operand is a weight matrix
-- grad_input (8, 8, 16) None: None
-- grad_input (8, 8, 16) None: None""",
+- grad_input (8, 8, 16) None: neither operand is a weight matrix
+- grad_input (8, 8, 16) None: neither operand is a weight matrix""",
     )
 
 

@@ -110,7 +110,7 @@ def launch(
 
 
 def vendor_scaled_mm(operands: Sequence[Buffer], out_dtype: torch.dtype, fast: bool) -> Buffer:
-    """torch._scaled_mm, never replaced by Inductor's templates, which expect other scale layouts."""
+    """torch._scaled_mm, never replaced by Inductor's templates, which lay scales out otherwise."""
     from torch._inductor.kernel.mm import aten__fp8_mm
 
     a, b = operands[:2]

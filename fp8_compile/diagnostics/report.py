@@ -45,7 +45,7 @@ class Report:
         return [dataclasses.asdict(record) for record in self.gemms]
 
     def to_jsonl(self) -> str:
-        """One JSON object a line. An SQNR that is not finite is null, as JSON has no such number."""
+        """One JSON object a line. An SQNR that is not finite is null: JSON has no such number."""
         rows = [
             {key: None if _is_not_finite(value) else value for key, value in row.items()}
             for row in self.to_dicts()

@@ -104,7 +104,7 @@ def eager_cast(x: Tensor, scales: list[Tensor], layouts: str, with_amax: bool) -
 
 @_operator("(Tensor x) -> Tensor", _first_like)
 def stored(x: Tensor) -> Tensor:
-    """`x`, which Inductor must write to memory rather than recompute in each kernel that reads it."""
+    """`x`, which Inductor must write to memory rather than recompute for each reader."""
     return x.clone()
 
 

@@ -34,7 +34,7 @@ def run(graph: fx.Graph, plan: Plan) -> None:
 
 
 def _store_operands(graph: fx.Graph) -> None:
-    """Inductor may round a recomputed value differently, and an amax must see what its cast sees."""
+    """Inductor may round a recomputed value differently; an amax must see what its cast sees."""
     stored: dict[fx.Node, fx.Node] = {}
     for node in list(graph.nodes):
         if node.target in _READ_A_MATRIX:

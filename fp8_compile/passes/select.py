@@ -129,7 +129,7 @@ def _feeds_a_gemm(gemm: fx.Node) -> bool:
 
 
 def _descendants(start: fx.Node, follow: Callable[[fx.Node], bool]) -> Iterator[fx.Node]:
-    """Forward nodes after `start` in the graph's order, going on from those that `follow` accepts."""
+    """Forward nodes after `start`, in order, going on from those that `follow` accepts."""
     waiting = set(_forward_users(start))
     node = start
     while waiting:

@@ -26,7 +26,7 @@ from fp8_compile.targets import Target
 class Variant:
     run: Callable[..., Any]
     findings: list[Finding]
-    # Dynamo guards the first variant. Later ones are compiled behind its back, and guard themselves.
+    # Dynamo guards the first variant. Later ones are compiled behind its back and guard themselves.
     accepts: Callable[[Sequence[Any]], bool] = lambda arguments: True
 
 

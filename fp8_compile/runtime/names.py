@@ -45,7 +45,7 @@ def without_wrappers(path: str) -> str:
 
 
 def slots(module: nn.Module, path: str = "") -> Iterator[tuple[str, nn.Module, str, nn.Parameter]]:
-    """Each weight's path, module, attribute and tensor, under every name, with wrappers left out."""
+    """Each weight's path, module, attribute and tensor, under every name, without wrappers."""
     for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
         if parameter.dim() >= 2:
             yield path + name, module, name, parameter
