@@ -8,7 +8,7 @@ from torch import fx
 from fp8_compile._torch import inductor
 from fp8_compile.config import parse_options
 from fp8_compile.diagnostics import sqnr
-from fp8_compile.errors import ConfigError
+from fp8_compile.errors import ConfigError, Fp8Error
 from fp8_compile.pipeline import Compiler
 from fp8_compile.runtime import session
 from fp8_compile.runtime.compiled import CompiledGraph
@@ -23,22 +23,28 @@ def fp8(
 ) -> Callable[..., Any]:
     try:
         config, settings = parse_options(options, mode)
+        if next(module.parameters(), None) is not None:
+            raise ConfigError(
+                "Dynamo has made the parameters constants of the graph, as it does when "
+                "torch._inductor.config.freezing is set. Unset that, and pass "
+                "options={'freezing': True} instead."
+            )
         if config.debug_sqnr:
             sqnr.show_log()
         compiler = Compiler(settings)
         return CompiledGraph(module, example_inputs, config, lambda _: compiler, session.current)
-    except ConfigError as error:
-        return _raising(str(error))
+    except Fp8Error as error:
+        return _raising(type(error), str(error))
 
 
 # torch._dynamo.reset() calls this, as it does for Inductor's own backend.
 fp8.reset = inductor.reset_cuda_graphs  # type: ignore[attr-defined]
 
 
-def _raising(message: str) -> Callable[..., NoReturn]:
+def _raising(kind: type[Fp8Error], message: str) -> Callable[..., NoReturn]:
     """Raised while compiling, the error would be wrapped, or suppressed in favour of eager mode."""
 
     def fail(*arguments: Any) -> NoReturn:
-        raise ConfigError(message)
+        raise kind(message)
 
     return fail

@@ -30,6 +30,7 @@ class Config:
     skip: tuple[str, ...]
     only: tuple[str, ...]
     convert_head: bool
+    all_gather: bool
     debug_sqnr: bool | int
 
     def __init__(
@@ -42,6 +43,7 @@ class Config:
         skip: str | Sequence[str] = (),
         only: str | Sequence[str] = (),
         convert_head: bool = False,
+        all_gather: bool = True,
         debug_sqnr: bool | int = False,
         **unknown: object,
     ) -> None:
@@ -51,6 +53,7 @@ class Config:
         if emulate is not None:
             require_flag("emulate, if set,", emulate)
         require_flag("convert_head", convert_head)
+        require_flag("all_gather", all_gather)
         if not isinstance(debug_sqnr, int) or debug_sqnr < 0:
             raise ConfigError(
                 f"debug_sqnr must be False, True or a number of steps, not {debug_sqnr!r}."
@@ -63,6 +66,7 @@ class Config:
             skip=_patterns("skip", skip),
             only=_patterns("only", only),
             convert_head=convert_head,
+            all_gather=all_gather,
             debug_sqnr=debug_sqnr,
         )
 

@@ -17,7 +17,7 @@ class StateError(Fp8Error, ValueError):
 
 
 class GraphError(Fp8Error):
-    """A rewritten graph breaks a rule of its target."""
+    """A graph breaks a rule of its target, or would compute nonsense."""
 
 
 class Fp8Warning(UserWarning):

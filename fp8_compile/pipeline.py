@@ -18,7 +18,19 @@ from fp8_compile._torch import dynamo, inductor, nodes
 from fp8_compile.graph import lowerings, matches  # noqa: F401 - importing registers the lowerings
 from fp8_compile.graph.matches import Finding
 from fp8_compile.graph.plan import Plan
-from fp8_compile.passes import flatten, fuse, insert, lower, match, probe, select, simplify, verify
+from fp8_compile.passes import (
+    collectives,
+    flatten,
+    fuse,
+    gather,
+    insert,
+    lower,
+    match,
+    probe,
+    select,
+    simplify,
+    verify,
+)
 
 log = logging.getLogger("fp8_compile")
 Pass = Callable[[fx.Graph, Plan], None]
@@ -26,15 +38,18 @@ Pass = Callable[[fx.Graph, Plan], None]
 # On the joint graph every spelling of a linear has become a GEMM and autocast has become casts.
 # The partitioner runs afterwards, so what it saves for the backward pass is FP8.
 JOINT_PASSES: dict[str, Pass] = {
+    "collectives": collectives.run,  # first, so that it sees only the user's own
     "match": match.run,
     "select": select.run,
     "flatten": flatten.run,
     "insert": insert.run,
     "probe": probe.run,  # before simplify, which replaces the nodes that matches point to
     "simplify": simplify.run,
+    "gather": gather.run,  # before fuse, while each cast has one layout
     "fuse": fuse.run,
     "verify": verify.run,
 }
+NESTED_PASSES = {name: JOINT_PASSES[name] for name in ("collectives", "match")}
 # Lowering waits until after partitioning, or the partitioner would recompute pieces of casts.
 PARTITIONED_PASSES: dict[str, Pass] = {"fuse again": fuse.run_partitioned, "lower": lower.run}
 
@@ -62,7 +77,7 @@ def compile_graph(
 
     def rewrite(graph: fx.Graph) -> None:
         is_outermost = nodes.is_outermost(graph)
-        _run(JOINT_PASSES if is_outermost else {"match": match.run}, plan, graph)
+        _run(JOINT_PASSES if is_outermost else NESTED_PASSES, plan, graph)
         ordered = sorted((m for _, m in matches.matches(graph)), key=lambda m: m.index)
         # The outermost graph's come first, because probes refer to them by position.
         found.insert(0 if is_outermost else len(found), [matches.finding(m) for m in ordered])

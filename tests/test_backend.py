@@ -48,7 +48,7 @@ def test_found_with_no_import_and_logged_pass_by_pass(tmp_path):
     assert log.count("accuracy work, not speed") == 1
     passes = [line.split("Graph after ")[1] for line in log.splitlines() if "Graph after" in line]
     assert " ".join(passes).startswith(
-        "match: select: flatten: insert: probe: simplify: fuse: verify:"
+        "collectives: match: select: flatten: insert: probe: simplify: gather: fuse: verify:"
     )
     assert "lower:" in passes
     code = [line for line in log.splitlines() if "output_code" in line and "#" not in line]

@@ -77,7 +77,7 @@ VERSION_1 = """{
     ["layers.0", "mxfp8"]
   ],
   "flavor": "fnuz", "emulate": true, "skip": ["a"], "only": [], "convert_head": true,
-  "debug_sqnr": 10
+  "all_gather": true, "debug_sqnr": 10
 }"""
 
 

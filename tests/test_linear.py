@@ -110,8 +110,7 @@ def test_the_gradient_of_a_sum():
 
 def test_no_rows():
     layer = nn.Linear(32, 16)
-    compiled = quick(layer)
-    check(layer, compiled, torch.randn(4, 32))
+    compiled = real(layer)
     output, _, grad_weight, _ = step(layer, compiled, torch.zeros(0, 32), torch.zeros(0, 16))
     assert output.shape == (0, 16) and torch.equal(grad_weight, torch.zeros(16, 32))
     assert len(converted()) == 3
@@ -214,7 +213,7 @@ SPELLINGS = {
     "bmm, weight on the left": lambda x, w: torch.bmm(w.expand(3, -1, -1), x.mT).mT,
     "baddbmm": lambda x, w: torch.baddbmm(x.new_zeros(24), x, w.T.expand(3, -1, -1)),
     "computed weight": lambda x, w: F.linear(x, w * 2) / 2,
-    "autograd.Function": HandWritten.apply,
+    "autograd.Function": lambda x, w: HandWritten.apply(x, w),
 }
 
 
@@ -257,3 +256,36 @@ def test_a_recipe_can_keep_one_operand_in_high_precision():
     oracle.assert_matches(grad_input, grad @ layer.weight)
     oracle.assert_matches(grad_weight, rounded_grad.T @ x.double())
     assert converted() == ["output", "grad_weight"]
+
+
+def test_weight_gradients_of_single_samples_are_not_merged():
+    def clipped(x, weight):
+        each = weight.expand(8, -1, -1)
+        if each.requires_grad:
+            each.register_hook(lambda grad: grad.clamp(-1, 1))
+        return torch.bmm(x, each)
+
+    model, x, grad = (
+        Spelled(clipped, torch.randn(32, 24)),
+        torch.randn(8, 20, 32),
+        torch.randn(8, 20, 24),
+    )
+    oracle.assert_matches(step(model, quick(model), x, grad)[2], step(model, model, x, grad)[2])
+    assert converted() == ["output", "grad_input"]
+
+
+@pytest.mark.parametrize("name", ["tensorwise", "rowwise"])
+@torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True, capture_scalar_outputs=True)
+def test_a_token_count_that_depends_on_data_and_may_be_zero(name):
+    layer, x = nn.Linear(32, 16, bias=False), torch.randn(20, 32)
+    compiled = (real if name == "tensorwise" else quick)(
+        lambda x: layer(x[x[:, 0] > 0]), recipe=name
+    )
+    chosen = x[x[:, 0] > 0]
+    grad = torch.randn(len(chosen), 16)
+    output, _, grad_weight = step(layer, compiled, x, grad)
+    expected = oracle.linear(chosen, layer.weight, grad, name)
+    oracle.assert_matches(output, expected[0])
+    oracle.assert_matches(grad_weight, expected[2])
+    output, _, grad_weight = step(layer, compiled, -x.abs(), grad[:0])
+    assert output.shape == (0, 16) and not grad_weight.any()

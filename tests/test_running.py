@@ -219,3 +219,35 @@ def test_a_model_and_its_state_are_freed():
     gc.collect()
     gc.collect()
     assert [reference() for reference in references] == [None, None]
+
+
+@pytest.mark.filterwarnings("error::fp8_compile.Fp8Warning")
+def test_no_warning_before_the_whole_function_has_run():
+    first, second = Block(), nn.ModuleDict({"late": Block()})
+
+    def prepare(x):
+        x = x.sin()
+        torch._dynamo.graph_break()
+        return x
+
+    def run(x):
+        x = first(prepare(x) + prepare(x * 2))
+        torch._dynamo.graph_break()
+        return second["late"](x)
+
+    compiled = quick(run, skip="late")
+    for _ in range(2):
+        compiled(torch.randn(8, 32))
+    assert [
+        record.converted for record in fp8_compile.report().gemms if record.gemm == "output"
+    ] == [True, False]
+
+
+def test_the_report_follows_the_graph_that_ran_last():
+    model, x = Block(), torch.randn(8, 32)
+    compiled, converted = quick(model), []
+    for dtype in (torch.float32, torch.float64, torch.float32):
+        model.to(dtype)
+        compiled(x.to(dtype))
+        converted.append(fp8_compile.report().gemms[0].converted)
+    assert converted == [True, False, True]

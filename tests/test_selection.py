@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import fp8_compile
+from fp8_compile.graph.plan import ROUTER
 from tests.support import oracle
 from tests.support.backends import quick, real
 
@@ -74,7 +75,7 @@ def test_a_router_stays_in_high_precision():
             return self.gate(x).softmax(-1).topk(2).values.sum(-1, keepdim=True) * self.expert(x)
 
     quick(Routed())(torch.randn(4, 32))
-    assert left_alone() == {"gate": "expert router; set convert_head=True to convert it"}
+    assert left_alone() == {"gate": ROUTER}
 
 
 def nested():
@@ -163,3 +164,58 @@ def test_hugging_face_models_train(name, compile, layers, heads):
     assert losses[-1] < 0.8 * losses[0]
     assert sum(gemm.converted for gemm in fp8_compile.report().gemms) == 3 * layers
     assert list(left_alone()) == heads
+
+
+def outputs():
+    return [(g.fqn, g.converted) for g in fp8_compile.report().gemms if g.gemm == "output"]
+
+
+def test_learned_queries_pass_through_layers_and_come_out_as_activations():
+    class Pooling(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.latents = nn.Parameter(torch.randn(8, 32))
+            self.q, self.k = nn.Linear(32, 32), nn.Linear(32, 32)
+
+        def forward(self, x):
+            return self.q(self.latents) @ self.k(x).T
+
+    quick(Pooling())(torch.randn(4, 32))
+    assert outputs() == [("q", True), ("k", True), ("", False)] and not left_alone()
+
+
+@pytest.mark.parametrize("skipped", ["0", "1"])
+def test_a_tied_weight_follows_the_module_that_uses_it(skipped):
+    model = nn.Sequential(*(nn.Sequential(nn.Linear(32, 32)) for _ in range(2)))
+    model[1][0].weight = model[0][0].weight
+    quick(model, skip=skipped)(torch.randn(4, 32))
+    assert outputs() == [("0.0", skipped == "1"), ("1.0", skipped == "0")]
+
+
+@pytest.mark.filterwarnings("ignore:Nothing in this model")
+@pytest.mark.parametrize(("option", "converted"), [("only", True), ("skip", False)])
+def test_a_weight_made_of_several_parameters(option, converted):
+    class Merged(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.base, self.delta = nn.Linear(32, 32), nn.Linear(32, 32)
+
+        def forward(self, x):
+            return F.linear(x, self.base.weight + self.delta.weight)
+
+    quick(Merged(), recipe="delayed", **{option: "delta"})(torch.randn(4, 32))
+    assert [is_converted for _, is_converted in outputs()] == [converted]
+
+
+def test_a_table_of_labels_makes_no_head():
+    quick(nn.Sequential(nn.Embedding(10, 32), nn.Linear(32, 10)))(torch.arange(8))
+    assert outputs() == [("1", True)]
+
+
+@pytest.mark.core
+@torch.no_grad()
+def test_a_fused_encoder_layer_is_reported_with_its_remedy():
+    layer = nn.TransformerEncoderLayer(32, 2, 64, batch_first=True)
+    quick(nn.Sequential(layer, nn.Linear(32, 8)).eval())(torch.randn(2, 5, 32))
+    converted = sum(is_converted for _, is_converted in outputs())
+    assert converted == 5 or "set_fastpath_enabled(False)" in left_alone()["0.self_attn"]

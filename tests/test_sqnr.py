@@ -124,3 +124,18 @@ def test_exports():
     assert rows[1]["sqnr_db"] is None and rows[1]["mean_sqnr_db"] > 20
     assert report.to_dicts()[0]["sqnr_db"] == report.scalars()["fp8/sqnr_db/0.weight/output"] > 25
     assert f"{report.gemms[0].sqnr_db:.1f} dB" in str(report)
+
+
+def test_a_step_is_counted_once_however_often_a_layer_runs_in_it():
+    layer, other = (
+        nn.Sequential(nn.Linear(32, 32)),
+        nn.Sequential(nn.Linear(32, 32), nn.Linear(32, 32)),
+    )
+    first, second = quick(layer, debug_sqnr=2), quick(other, debug_sqnr=2)
+    x, measured = torch.randn(8, 32, requires_grad=True), []
+    for _ in range(5):
+        fp8_compile.reset()
+        second(first(first(x))).sum().backward()
+        measured.append([g.samples for g in fp8_compile.report().gemms if g.gemm == "grad_weight"])
+    assert measured[1:] == [[0, 0, 0], [2, 1, 1]] * 2
+    assert sum("sqnr_db" in name for name in fp8_compile.report().scalars()) == 9

@@ -6,7 +6,7 @@ import inspect
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from torch import fx, nn
 from torch._dynamo import convert_frame, eval_frame
 from torch._dynamo.source import ConstantSource
+from torch._dynamo.utils import preserve_rng_state
 from torch._guards import TracingContext, detect_fake_mode, tracing
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, StatelessSymbolicContext
@@ -145,7 +146,7 @@ class Retrace:
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
-        with convert_frame.compile_lock, tracing(TracingContext(self.mode)):
+        with convert_frame.compile_lock, preserve_rng_state(), tracing(TracingContext(self.mode)):
             yield
 
     def guard(self) -> Callable[[Sequence[Any]], bool]:
@@ -171,21 +172,48 @@ def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
+def _compiled_calls() -> list[FrameType]:
+    """The frames of the calls to torch.compile'd objects that are under way, outermost first."""
+    found = []
+    frame: FrameType | None = sys._getframe()
+    while frame:
+        code = frame.f_code
+        if code.co_name == "compile_wrapper" and code.co_filename == eval_frame.__file__:
+            found.append(frame)
+        frame = frame.f_back
+    return found[::-1]
+
+
+def _compiled_object(call: FrameType) -> Any:
+    function = inspect.unwrap(call.f_locals["fn"], stop=lambda f: hasattr(f, "__self__"))
+    return getattr(function, "__self__", function)
+
+
 def compiled_module() -> nn.Module | None:
     """The outermost running module that was given to torch.compile.
 
     After a graph break Dynamo names things relative to some inner frame; users expect this root.
     """
-    found = None
-    frame: FrameType | None = sys._getframe()
-    while frame:
-        code = frame.f_code
-        if code.co_name == "compile_wrapper" and code.co_filename == eval_frame.__file__:
-            function = inspect.unwrap(frame.f_locals["fn"], stop=lambda f: hasattr(f, "__self__"))
-            owner = getattr(function, "__self__", function)
-            found = owner if isinstance(owner, nn.Module) else found
-        frame = frame.f_back
-    return found
+    objects = map(_compiled_object, _compiled_calls())
+    return next((each for each in objects if isinstance(each, nn.Module)), None)
+
+
+def compiled_code() -> CodeType | None:
+    """The code of the outermost running function that was given to torch.compile."""
+    return next((getattr(_compiled_object(c), "__code__", None) for c in _compiled_calls()), None)
+
+
+def mark_call(token: object) -> bool:
+    """Leave `token` on the outermost compiled call. False if it was there already."""
+    calls = _compiled_calls()
+    marks = calls[0].f_locals.setdefault("fp8_compile_marks", set()) if calls else set()
+    is_new = token not in marks
+    marks.add(token)
+    return is_new
+
+
+def ends_in_graph_break(module: fx.GraphModule) -> bool:
+    return getattr(getattr(module, "compile_subgraph_reason", None), "graph_break", False)
 
 
 def unwrap_compiled(model: nn.Module) -> nn.Module:

@@ -97,6 +97,14 @@ def recompute(node: fx.Node) -> None:
     node.meta["recompute"] = CheckpointPolicy.PREFER_RECOMPUTE
 
 
+def recompute_with(node: fx.Node, other: fx.Node) -> None:
+    """Put `node` in the same checkpointed region as `other`, unless it is in one."""
+    if not is_recomputed(node):
+        node.meta.update(
+            {k: other.meta[k] for k in ("recompute", "ac_graph_id") if k in other.meta}
+        )
+
+
 def save(node: fx.Node) -> None:
     node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
 
@@ -114,10 +122,12 @@ def calling_module(node: fx.Node) -> str:
     return module_path(next(reversed(stack.values()))[0]) if stack else ""
 
 
-def source_function(node: fx.Node) -> str:
-    """The name of the torch function that the user's code called."""
+def is_from_a_linear(node: fx.Node) -> bool:
+    """Whether the user's code called F.linear or an nn.Linear, rather than a bare product."""
     stack = node.meta.get("source_fn_stack")
-    return getattr(stack[-1][1], "__name__", "") if stack else ""
+    called = stack[-1][1] if stack else None
+    is_module = isinstance(called, type) and issubclass(called, torch.nn.Linear)
+    return is_module or called is torch.nn.functional.linear
 
 
 def size_hint(size: int | torch.SymInt) -> int:

@@ -6,6 +6,7 @@ import dataclasses
 import io
 import json
 import math
+from collections import Counter
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
@@ -28,6 +29,7 @@ class GemmRecord:
     parameter: str | None = None
     recipe: str | None = None
     kernel: str | None = None  # "vendor", "triton" or "emulated"
+    gathers: dict[str, str] = field(default_factory=dict)  # how each gathered operand travels
     # The rest need debug_sqnr.
     samples: int = 0
     sqnr_db: float | None = None  # the latest
@@ -55,9 +57,13 @@ class Report:
     def scalars(self) -> dict[str, float]:
         """Every measurement under a flat name, for TensorBoard or W&B."""
         scalars = {}
+        seen: Counter[str] = Counter()
         for record in self.gemms:
             if record.sqnr_db is not None:
                 path = f"{record.parameter}/{record.gemm}"
+                seen[path] += 1
+                if seen[path] > 1:  # another model, or a block that has not been registered
+                    path = f"{record.parameter}#{seen[path]}/{record.gemm}"
                 scalars[f"fp8/sqnr_db/{path}"] = record.sqnr_db
                 for kind in ("underflow", "saturation"):
                     for role, share in getattr(record, kind).items():
@@ -78,6 +84,8 @@ class Report:
         for layer in self._layers():
             first = next(iter(layer.values()))
             notes = [r.reason or f"{r.recipe} ({r.kernel})" for r in layer.values()]
+            for record in layer.values():
+                notes += [f"{role} gathered in {how}" for role, how in record.gathers.items()]
             cells = [
                 first.fqn or first.parameter or "(model)",
                 " x ".join(map(str, first.shape)),
@@ -131,7 +139,7 @@ class Ledger:
         """Add or refresh a record. Its measurements carry over while it runs the same way."""
         old = self.records.get(key)
         if old and (old.recipe, old.kernel) == (record.recipe, record.kernel):
-            names = ("fqn", "parameter", "shape", "reason")
+            names = ("fqn", "parameter", "shape", "reason", "gathers")
             record = dataclasses.replace(old, **{name: getattr(record, name) for name in names})
         self.records[key] = record
 

@@ -88,3 +88,21 @@ def write_input(graph: fx.Graph, destination: fx.Node, source: fx.Node, *, backw
         node = graph.call_function(torch.ops.aten.copy_.default, (destination, source))
     node.meta["val"] = value(destination)
     nodes.pin(node, backward=backward)
+
+
+class Order:
+    """The positions of a graph's nodes, as they were when this was made."""
+
+    def __init__(self, graph: fx.Graph) -> None:
+        self.positions = {node: index for index, node in enumerate(graph.nodes)}
+
+    def __getitem__(self, node: fx.Node) -> int:
+        return self.positions.get(node, -1)
+
+    def hoist(self, node: fx.Node, before: fx.Node) -> None:
+        """Move `node`, and what it is computed from, ahead of `before` if it comes later."""
+        if self[node] > self[before]:
+            for dependency in node.all_input_nodes:
+                self.hoist(dependency, before)
+            before.prepend(node)
+            self.positions[node] = self[before] - 1

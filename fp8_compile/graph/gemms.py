@@ -12,6 +12,8 @@ aten, prims = torch.ops.aten, torch.ops.prims
 PLAIN = (aten.mm, aten.bmm)
 WITH_ADDEND = (aten.addmm, aten.baddbmm)
 WITHOUT_FP8_FORM = (aten.addbmm, aten._grouped_mm, aten._int_mm)
+FUSED_ATTENTION_LAYERS = ("_transformer_encoder_layer_fwd", "_native_multi_head_attention")
+_FUSED_LAYERS = ("mkldnn_rnn_layer", "_cudnn_rnn", "miopen_rnn", "_trilinear", "_scaled_mm")
 
 # These keep the elements in row-major order.
 RESHAPES = (
@@ -30,6 +32,14 @@ def family(node: fx.Node) -> Any:
 
 def is_gemm(node: fx.Node) -> bool:
     return family(node) in (*PLAIN, *WITH_ADDEND, *WITHOUT_FP8_FORM)
+
+
+def hides_gemms(node: fx.Node) -> bool:
+    """Whether `node` might multiply matrices where no pass can see it, as a custom operator can."""
+    namespace = getattr(node.target, "namespace", "aten")
+    if namespace == "aten":
+        return getattr(family(node), "__name__", "") in (*FUSED_ATTENTION_LAYERS, *_FUSED_LAYERS)
+    return namespace not in ("prims", "higher_order", "_c10d_functional", "_dtensor", "fp8")
 
 
 def factors(gemm: fx.Node) -> tuple[fx.Node, fx.Node]:

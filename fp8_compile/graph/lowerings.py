@@ -1,5 +1,6 @@
 """What Inductor emits for the `fp8` operators that the lower pass leaves in the graph."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -7,12 +8,18 @@ import torch
 
 from fp8_compile._torch import lowering
 from fp8_compile._torch.lowering import Buffer, aten, simplify
-from fp8_compile.graph import ops
+from fp8_compile.graph import gather_ops, ops
 from fp8_compile.kernels.cast import FIRST_AMAX_PROGRAMS, cast_kernel, first_amax_kernel
 from fp8_compile.kernels.gemm import gemm_kernel
 from fp8_compile.kernels.template import Kernel
 from fp8_compile.numerics.layouts import Layout, parse_layouts
 from fp8_compile.targets import EMULATED, TRITON
+
+for _op in (
+    ops.eager_cast, ops.dequantize,
+    gather_ops.rank, gather_ops.shard_amaxes, gather_ops.pack, gather_ops.unpack,
+):  # fmt: skip
+    lowering.register(_op)(functools.partial(lowering.call_eagerly, _op))
 
 
 def _launch(kernel: Kernel, buffers: Mapping[str, Buffer]) -> None:
@@ -79,16 +86,6 @@ def _as_float8(data: Buffer, dtype: torch.dtype) -> Buffer:
         return _row_major(copy)
     # Triton has no FP8 types for the GPUs that emulate, so kernels may only write the bytes.
     return lowering.call(aten.view.dtype, _row_major(data), dtype)
-
-
-@lowering.register(ops.eager_cast)
-def _eager_cast(*arguments: Any) -> Any:
-    return lowering.call_eagerly(ops.eager_cast, *arguments)
-
-
-@lowering.register(ops.dequantize)
-def _dequantize(*arguments: Any) -> Any:
-    return lowering.call_eagerly(ops.dequantize, *arguments)
 
 
 @lowering.register(ops.delayed_amax)

@@ -40,6 +40,7 @@ class Match:
     kernel: str | None = None
     operands: list[Operand] = field(default_factory=list)
     bias: fx.Node | None = None  # if the GEMM adds it
+    gathers: dict[str, str] = field(default_factory=dict)  # how each gathered operand travels
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,7 @@ class Finding:
     reason: str | None
     recipe: str | None
     kernel: str | None
+    gathers: dict[str, str]
 
 
 def finding(match: Match) -> Finding:
@@ -66,6 +68,7 @@ def finding(match: Match) -> Finding:
         match.reason,
         match.recipe.name if match.recipe and not match.reason else None,
         match.kernel,
+        match.gathers,
     )
 
 

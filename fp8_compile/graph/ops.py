@@ -1,7 +1,7 @@
 """The `fp8` operators. Each runs its plain-torch reference unless it is lowered to a kernel."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 from weakref import WeakValueDictionary
 
 import torch
@@ -20,10 +20,10 @@ _library = torch.library.Library("fp8", "DEF")
 BODIES: dict[Any, Callable[..., Any]] = {}
 
 
-def _operator(
+def define(
     schema: str, fake: Callable[..., Any] | None = None, tags: Any = ()
 ) -> Callable[[Any], Any]:
-    def define(body: Callable[..., Any]) -> Any:
+    def register(body: Callable[..., Any]) -> Any:
         name = body.__name__
         _library.define(name + schema, tags=tags)
         _library.impl(name, body, "CompositeExplicitAutograd")
@@ -32,23 +32,23 @@ def _operator(
         BODIES[op] = body
         return op
 
-    return define
+    return register
 
 
 def _amax_like(x: Tensor, dim: int | None) -> Tensor:
     return x.new_empty([] if dim is None else [x.shape[1 - dim]], dtype=torch.float32)
 
 
-def _first_like(first: Tensor, *rest: Any) -> Tensor:
+def first_like(first: Tensor, *rest: Any) -> Tensor:
     return torch.empty_like(first)
 
 
-@_operator("(Tensor x, int? dim) -> Tensor", _amax_like)
+@define("(Tensor x, int? dim) -> Tensor", _amax_like)
 def amax(x: Tensor, dim: int | None) -> Tensor:
     return reference.amax(x, dim)
 
 
-@_operator("(Tensor amax, str format, str rounding, int margin) -> Tensor", _first_like)
+@define("(Tensor amax, str format, str rounding, int margin) -> Tensor", first_like)
 def scale(amax: Tensor, format: str, rounding: str, margin: int) -> Tensor:
     return reference.scale(amax, FORMATS[format], rounding, margin)
 
@@ -57,7 +57,7 @@ def _descale_like(scale: Tensor, amax: Tensor, multiple: int) -> Tensor:
     return scale.new_empty([round_up(scale.shape[0], multiple), 1] if scale.dim() else [])
 
 
-@_operator("(Tensor scale, Tensor amax, int multiple) -> Tensor", _descale_like)
+@define("(Tensor scale, Tensor amax, int multiple) -> Tensor", _descale_like)
 def descale(scale: Tensor, amax: Tensor, multiple: int) -> Tensor:
     """One number, or a column padded to a `multiple` of rows."""
     inverse = reference.descale(scale, amax)
@@ -80,7 +80,7 @@ def _cast_like(x: Tensor, scales: list[Tensor], layouts: str, with_amax: bool) -
     return [*results, _amax_like(x, None)] if with_amax else results
 
 
-@_operator("(Tensor x, Tensor[] scales, str layouts, bool with_amax) -> Tensor[]", _cast_like)
+@define("(Tensor x, Tensor[] scales, str layouts, bool with_amax) -> Tensor[]", _cast_like)
 def cast(x: Tensor, scales: list[Tensor], layouts: str, with_amax: bool) -> list[Tensor]:
     """For each layout its FP8 data, then its descales if it has blocks; last, the amax of `x`.
 
@@ -96,19 +96,19 @@ def cast(x: Tensor, scales: list[Tensor], layouts: str, with_amax: bool) -> list
     return [*results, reference.amax(x, None)] if with_amax else results
 
 
-@_operator("(Tensor x, Tensor[] scales, str layouts, bool with_amax) -> Tensor[]", _cast_like)
+@define("(Tensor x, Tensor[] scales, str layouts, bool with_amax) -> Tensor[]", _cast_like)
 def eager_cast(x: Tensor, scales: list[Tensor], layouts: str, with_amax: bool) -> list[Tensor]:
     """`cast`, called rather than compiled."""
     return list(BODIES[cast](x, scales, layouts, with_amax))
 
 
-@_operator("(Tensor x) -> Tensor", _first_like)
+@define("(Tensor x) -> Tensor", first_like)
 def stored(x: Tensor) -> Tensor:
     """`x`, which Inductor must write to memory rather than recompute for each reader."""
     return x.clone()
 
 
-@_operator(
+@define(
     "(Tensor data, ScalarType dtype) -> Tensor",
     lambda data, dtype: data.new_empty(data.shape, dtype=dtype),
 )
@@ -122,7 +122,7 @@ def _product_like(a: Tensor, b: Tensor, *rest: Any) -> Tensor:
     return a.new_empty_strided((rows, columns), (columns, 1), dtype=out_dtype)
 
 
-@_operator(
+@define(
     "(Tensor a, Tensor b, Tensor a_descales, Tensor b_descales, str layouts, Tensor? bias,"
     " ScalarType out_dtype, bool fast_accum, str kernel) -> Tensor",
     _product_like,
@@ -143,7 +143,7 @@ def scaled_mm(
     return reference.scaled_mm(a, b, a_descales, b_descales, a_layout, b_layout, bias, out_dtype)
 
 
-@_operator(
+@define(
     "(Tensor data, Tensor descales, str layout) -> Tensor",
     lambda data, *rest: torch.empty_like(data, dtype=torch.float32),
 )
@@ -151,23 +151,23 @@ def dequantize(data: Tensor, descales: Tensor, layout: str) -> Tensor:
     return reference.dequantize(data, descales, Layout.parse(layout))
 
 
-@_operator("(Tensor history, Tensor pending, Tensor new_step) -> (Tensor, Tensor)")
+@define("(Tensor history, Tensor pending, Tensor new_step) -> (Tensor, Tensor)")
 def advance(past: Tensor, pending: Tensor, new_step: Tensor) -> tuple[Tensor, Tensor]:
     return history.advance(past, pending, new_step)
 
 
-@_operator("(Tensor history, int length, str algorithm) -> Tensor")
+@define("(Tensor history, int length, str algorithm) -> Tensor")
 def past_amaxes(past: Tensor, length: int, algorithm: str) -> Tensor:
     return history.past_amaxes(past, Delayed(length, algorithm=algorithm))
 
 
-@_operator("(Tensor x, Tensor past) -> Tensor", lambda x, past: _amax_like(x, None))
+@define("(Tensor x, Tensor past) -> Tensor", lambda x, past: _amax_like(x, None))
 def delayed_amax(x: Tensor, past: Tensor) -> Tensor:
     """`past`, or the amax of `x` if there is no history yet."""
     return torch.where(past > 0, past, reference.amax(x, None))
 
 
-@_operator("(Tensor pending, Tensor[] amaxes, int[] rows) -> Tensor", _first_like)
+@define("(Tensor pending, Tensor[] amaxes, int[] rows) -> Tensor", first_like)
 def record(pending: Tensor, amaxes: list[Tensor], rows: list[int]) -> Tensor:
     slots = torch.arange(pending.shape[0], device=pending.device)
     for observed, row in zip(amaxes, rows, strict=True):
@@ -175,22 +175,18 @@ def record(pending: Tensor, amaxes: list[Tensor], rows: list[int]) -> Tensor:
     return pending
 
 
-class Listener:
-    """Receives the measurements of the calls that carry one of its tickets."""
+class Listener(Protocol):
+    def saw_backward(self) -> None: ...
 
-    def __init__(self, receive: Callable[[int, Measurement], None]) -> None:
-        self.receive = receive
-        _listeners[id(self)] = self
-
-    def ticket(self, *, forward: bool, backward: bool) -> Tensor:
-        return torch.tensor([id(self), forward, backward], device="cpu")
+    def receive(self, index: int, measurement: Measurement) -> None: ...
 
 
-_listeners: WeakValueDictionary[int, Listener] = WeakValueDictionary()
+# A ticket holds the key of a listener here, and whether to measure forward and backward.
+LISTENERS: WeakValueDictionary[int, Listener] = WeakValueDictionary()
 _ON_HOST = (torch.Tag.cudagraph_unsafe,)
 
 
-@_operator(
+@define(
     "(Tensor ticket, Tensor x) -> (Tensor, Tensor)",
     lambda ticket, x: (torch.empty_like(ticket), torch.empty_like(x)),
     _ON_HOST,
@@ -200,10 +196,10 @@ def keep_for_probe(ticket: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
     return ticket.clone(), x.clone() if ticket[2] else torch.empty_like(x)
 
 
-@_operator(
+@define(
     "(Tensor ticket, int index, bool backward, Tensor result, Tensor? bias, Tensor[] operands,"
     " int[] transposed, Tensor[] quantized, str[] layouts) -> Tensor",
-    _first_like,
+    first_like,
     _ON_HOST,
 )
 def probe(
@@ -219,7 +215,9 @@ def probe(
 ) -> Tensor:
     """Measure GEMM number `index` if the ticket asks for it. Hands the ticket on."""
     identity, *wanted = ticket.tolist()
-    listener = _listeners.get(identity)
+    listener = LISTENERS.get(identity)
+    if listener and backward:
+        listener.saw_backward()
     if listener and wanted[backward]:
         exact = [x.t() if flip else x for x, flip in zip(operands, transposed, strict=True)]
         parts = iter(quantized)

@@ -2,13 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 
 from fp8_compile.numerics.recipes import Recipe
 from fp8_compile.targets import Target
 
 HEAD = "vocabulary head; set convert_head=True to convert it"
-ROUTER = "expert router; set convert_head=True to convert it"
-EMPTY = "an operand has no elements"
+NOT_LISTED = "matches no pattern in only"
+ROUTER = "feeds topk, as an expert router does; set convert_head=True to convert it"
 
 
 @dataclass(frozen=True)
@@ -17,14 +18,18 @@ class Choice:
 
     recipe: Recipe
     reason: str | None = None  # why it stays in high precision
-    module: str = ""  # the last part of its module's path, if the weight has several names
+    module: str = ""  # its module's path, if the weight has several names
     vocabulary: int | None = None  # the model's vocabulary size, if this might be its head
 
 
 def choose(choices: Sequence[Choice], caller: str) -> int:
-    """Which name of a tied weight a GEMM uses, given the module that runs it."""
-    module = caller.rpartition(".")[2]
-    return next((i for i, choice in enumerate(choices) if choice.module == module), 0)
+    """Which name of a tied weight a GEMM uses: the one that ends most like its caller's path."""
+
+    def shared_parts(index: int) -> int:
+        paths = (path.split(".")[::-1] for path in (caller, choices[index].module))
+        return sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], zip(*paths, strict=False)))
+
+    return max(range(len(choices)), key=shared_parts)
 
 
 @dataclass(frozen=True)
@@ -34,6 +39,7 @@ class Plan:
     target: Target
     flavor: str
     convert_head: bool
+    all_gather: bool
     debug_sqnr: bool
     input_count: int
     weights: tuple[tuple[int, tuple[Choice, ...]], ...]

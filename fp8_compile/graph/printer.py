@@ -12,13 +12,14 @@ from typing import Any
 import torch
 from torch import fx
 
-from fp8_compile._torch import nodes
+from fp8_compile._torch import collectives, nodes
 from fp8_compile._torch.nodes import value
 from fp8_compile.graph import gemms, ops
 from fp8_compile.graph.matches import Match, matches
 
 _DTYPES = {"float8_": "", "bfloat": "bf", "float": "f", "uint": "u", "int": "i"}
-_IMPLIED = {("dim", None), ("margin", 0), ("multiple", 1), ("with_amax", False)}
+_IMPLIED = {("dim", None), ("margin", 0), ("multiple", 1), ("with_amax", False), ("amaxes", None)}
+_MACHINE_SPECIFIC = ("group", "group_name", "device")
 _STATE = (gemms.aten.select.int, gemms.aten.maximum.default)
 
 
@@ -44,6 +45,8 @@ def _dtype(dtype: torch.dtype) -> str:
 def _is_inserted(node: fx.Node) -> bool:
     if node.target is operator.getitem or node.target in _STATE:
         return _is_inserted(gemms.argument(node))
+    if collectives.name(node):
+        return all(map(_is_inserted, collectives.inputs(node)))
     return node.target in ops.BODIES and node.target is not ops.scaled_mm
 
 
@@ -67,7 +70,7 @@ class _Printer:
             arguments = [self._text(each) for each in (*operands, *([bias] if bias else []))]
             arguments += [f"{kernel=}", *["fast_accum=True"] * bool(fast_accum)]
             self._define(node, "scaled_mm", arguments)
-        else:
+        elif gemms.is_gemm(node):
             self._define(node, "mm", [self._factor(each) for each in gemms.factors(node)])
 
     def _factor(self, factor: fx.Node) -> str:
@@ -109,6 +112,8 @@ class _Printer:
     def _arguments(self, node: fx.Node) -> list[str]:
         arguments = []
         for name, argument in zip(nodes.parameter_names(node), node.args, strict=True):
+            if name in _MACHINE_SPECIFIC:
+                continue
             if argument is not None and not isinstance(argument, int):
                 arguments += [self._text(argument)] if argument != [] else []
             elif (name, argument) not in _IMPLIED:

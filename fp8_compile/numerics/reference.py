@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fp8_compile._torch import blas
+from fp8_compile._torch.nodes import known
 from fp8_compile.numerics.formats import Format, decode, encode, magnitude_bits, widen
 from fp8_compile.numerics.layouts import Layout
 
@@ -21,7 +22,10 @@ _INFINITY_BITS = 0x7F800000
 
 def amax(x: Tensor, dim: int | None) -> Tensor:
     """The largest magnitude as float32: of all of `x`, or along `dim`."""
-    largest = x.abs().amax(dim=(0, 1) if dim is None else dim)
+    dims = (0, 1) if dim is None else (dim,)
+    # A size that depends on data, such as an expert's tokens, may turn out to be zero.
+    rows, columns = (int(d in dims and not known(x.shape[d] > 0)) for d in (0, 1))
+    largest = (F.pad(x, (0, columns, 0, rows)) if rows or columns else x).abs().amax(dim=dims)
     # Rounding is monotonic, so rounding the maximum is as good as rounding every element.
     return widen(largest)
 
@@ -78,6 +82,28 @@ def cast(x: Tensor, scale: Tensor, layout: Layout) -> Tensor:
     return orient(encode(widen(x) * scale, layout.format), layout)
 
 
+def stored_amaxes(amaxes: Tensor, layout: Layout) -> Tensor:
+    """As much of each amax as its scale depends on: for MX, the E8M0 byte."""
+    if layout.granularity == "mx":
+        return mx_exponent(amaxes, layout.format, layout.rounding).to(torch.uint8)
+    return amaxes
+
+
+def factors(amaxes: Tensor, layout: Layout, margin: int = 0) -> Tensor:
+    """The scales that go with `stored_amaxes`."""
+    if layout.granularity == "mx":
+        return ((254 - amaxes.int()).clamp(min=0) << 23).view(torch.float32)
+    return scale(amaxes, layout.format, layout.rounding, margin)
+
+
+def block_descales(amaxes: Tensor, layout: Layout) -> Tensor:
+    """The descales that go with a matrix of `stored_amaxes`, flat and in the GEMM's order."""
+    if layout.granularity == "mx":
+        return swizzle(amaxes) if layout.swizzled else amaxes.flatten()
+    descales = descale(factors(amaxes, layout), amaxes)
+    return (descales.t() if layout.granularity == "1x128" else descales).flatten()
+
+
 def cast_blocks(x: Tensor, layout: Layout) -> tuple[Tensor, Tensor]:
     """`x` in FP8 and each block's descale: float32, or for MX the E8M0 byte. Never compiled."""
     values = orient(x.float(), layout).contiguous()
@@ -87,19 +113,10 @@ def cast_blocks(x: Tensor, layout: Layout) -> tuple[Tensor, Tensor]:
     if height > 1:
         values = F.pad(values, (0, 0, 0, across * height - rows))
     blocks = values.reshape(across, height, along, width)
-    largest = blocks.abs().amax(dim=(1, 3))
-    if layout.granularity == "mx":
-        exponent = mx_exponent(largest, layout.format, layout.rounding)
-        factor = ((254 - exponent).clamp(min=0) << 23).view(torch.float32)
-        descales = exponent.to(torch.uint8)
-        descales = swizzle(descales) if layout.swizzled else descales
-    else:
-        factor = scale(largest, layout.format, layout.rounding)
-        descales = descale(factor, largest)
-        descales = descales.t() if layout.granularity == "1x128" else descales
-    limit = layout.format.max
-    data = (blocks * factor[:, None, :, None]).clamp_(-limit, limit).to(layout.format.dtype)
-    return data.reshape(values.shape)[:rows], descales.flatten()
+    amaxes = stored_amaxes(blocks.abs().amax(dim=(1, 3)), layout)
+    scaled, limit = blocks * factors(amaxes, layout)[:, None, :, None], layout.format.max
+    data = scaled.clamp_(-limit, limit).to(layout.format.dtype)
+    return data.reshape(values.shape)[:rows], block_descales(amaxes, layout)
 
 
 def apply_descales(values: Tensor, descales: Tensor, layout: Layout) -> Tensor:

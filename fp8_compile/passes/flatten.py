@@ -35,6 +35,32 @@ def run(graph: fx.Graph, plan: Plan) -> None:
             alpha, beta = node.kwargs.get("alpha", 1), node.kwargs.get("beta", 1)
             result = builder.inline(_add, result, argument(node), alpha, beta)
         replace(node, result)
+    for node, match in conversions(graph):
+        if 0 in match.shape:
+            replace(node, _without_empty_sizes(Builder(node, traces), match))
+
+
+def _without_empty_sizes(builder: Builder, match: Match) -> fx.Node:
+    """A rank with no tokens must still cast its weights, to join the other ranks' collectives."""
+    node, shape = builder.anchor, match.shape
+    left, right = (
+        builder.inline(_at_least_one, factor) if known(value(factor).numel() == 0) else factor
+        for factor in gemms.factors(node)
+    )
+    result = builder.inline(_shrink, _mm(builder, match, left, right), *gemms.factors(node))
+    match.shape = shape
+    is_addmm = family(node) is aten.addmm
+    return builder.call(aten.add.Tensor, result, argument(node)) if is_addmm else result
+
+
+def _at_least_one(empty: Tensor) -> Tensor:
+    # Padded rather than made anew: what depended on a gradient must stay in the backward pass.
+    rows, columns = (int(known(size == 0)) for size in empty.shape)
+    return F.pad(empty, (0, columns, 0, rows))
+
+
+def _shrink(product: Tensor, left: Tensor, right: Tensor) -> Tensor:
+    return product[: left.shape[0], : right.shape[1]]
 
 
 def _has_plain_bias(node: fx.Node) -> bool:
@@ -99,7 +125,7 @@ def _unstack_rows(rows: Tensor, batch: Tensor, transpose: bool) -> Tensor:
 
 
 def _as_first_of_batch(total: Tensor, batch: Tensor) -> Tensor:
-    """The backward of `expand` sums over the batch, so the others may be zero."""
+    """Only the sum over the batch is used, as `select` has checked, so the others may be zero."""
     return F.pad(total[None], (0, 0, 0, 0, 0, batch.shape[0] - 1))
 
 

@@ -16,7 +16,7 @@ from torch import fx
 
 from fp8_compile._torch import nodes
 from fp8_compile.graph import ops
-from fp8_compile.graph.builder import Builder, replace
+from fp8_compile.graph.builder import Builder, Order, replace
 from fp8_compile.graph.gemms import argument
 from fp8_compile.graph.plan import Plan
 
@@ -41,7 +41,7 @@ def _casts(graph: fx.Graph) -> list[fx.Node]:
 
 
 def _merge_casts(graph: fx.Graph, casts: list[fx.Node]) -> None:
-    position = {node: index for index, node in enumerate(graph.nodes)}
+    order = Order(graph)
     groups = defaultdict(list)
     for cast in casts:
         if "," not in str(cast.args[2]):
@@ -51,7 +51,7 @@ def _merge_casts(graph: fx.Graph, casts: list[fx.Node]) -> None:
             group: list[Any] = siblings[start : start + _MOST_LAYOUTS]
             scales = [scale for cast in group for scale in cast.args[1]]
             for scale in scales:
-                _hoist(scale, group[0], position)
+                order.hoist(scale, before=group[0])
             builder = Builder(group[0])
             layouts = ", ".join(cast.args[2] for cast in group)
             results = builder.unpack(builder.call(ops.cast, source, scales, layouts, False))
@@ -59,14 +59,6 @@ def _merge_casts(graph: fx.Graph, casts: list[fx.Node]) -> None:
                 count = len(nodes.value(cast))
                 replace(cast, results[:count])
                 del results[:count]
-
-
-def _hoist(node: fx.Node, before: fx.Node, position: dict[fx.Node, int]) -> None:
-    if position.get(node, -1) > position[before]:
-        for dependency in node.all_input_nodes:
-            _hoist(dependency, before, position)
-        before.prepend(node)
-        position[node] = position[before] - 1
 
 
 def _absorb_amax(cast: fx.Node) -> None:

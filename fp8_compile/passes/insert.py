@@ -49,7 +49,10 @@ def run(graph: fx.Graph, plan: Plan) -> None:
 
     traces: Traces = {}
     for node, match in selected:
-        replace(node, _multiply(Builder(node, traces), match))
+        result = _multiply(Builder(node, traces), match)
+        for _, _, operand in users.get(node, ()):  # where one GEMM feeds the next directly
+            operand.source = result
+        replace(node, result)
 
 
 def _operands(node: fx.Node, match: Match, values: Values) -> list[Operand]:

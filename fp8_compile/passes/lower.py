@@ -9,15 +9,26 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from fp8_compile.graph import ops
+from fp8_compile.graph import gather_ops, ops
 from fp8_compile.graph.builder import Builder, Traces, replace
 from fp8_compile.graph.gemms import argument
 from fp8_compile.graph.plan import Plan
 from fp8_compile.numerics.layouts import parse_layouts
 from fp8_compile.targets import VENDOR
 
-_ARITHMETIC = (ops.amax, ops.scale, ops.descale, ops.advance, ops.past_amaxes, ops.record)
-_READ_A_MATRIX = (ops.amax, ops.delayed_amax, ops.cast)
+_ARITHMETIC = (
+    ops.amax,
+    ops.scale,
+    ops.descale,
+    ops.advance,
+    ops.past_amaxes,
+    ops.record,
+    gather_ops.join,
+    gather_ops.separate,
+    gather_ops.past_or_current,
+)
+_SHARD_WORK = (gather_ops.shard_amaxes, gather_ops.pack, gather_ops.unpack)
+_READ_A_MATRIX = (ops.amax, ops.delayed_amax, ops.cast, gather_ops.shard_amaxes, gather_ops.pack)
 
 
 def run(graph: fx.Graph, plan: Plan) -> None:
@@ -49,7 +60,7 @@ def _has_blocks(layouts: object) -> bool:
 
 
 def _body(node: fx.Node, plan: Plan) -> Any:
-    if node.target in _ARITHMETIC:
+    if node.target in _ARITHMETIC or (node.target in _SHARD_WORK and plan.target.native):
         return ops.BODIES[node.target]
     if node.target in (ops.cast, ops.delayed_amax) and not plan.target.native:
         return ops.BODIES[node.target]

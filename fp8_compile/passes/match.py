@@ -46,6 +46,10 @@ def run(graph: fx.Graph, plan: Plan) -> None:
     # grad_input goes first: its weight names the layer, and then its gradient does too.
     for node in sorted(filter(nodes.is_backward, found), key=lambda n: not finder.takes_weight(n)):
         matched[node] = finder.backward(node)
+    opaque = [
+        node for node in graph.nodes if gemms.hides_gemms(node) and not nodes.is_backward(node)
+    ]
+    matched |= {node: match for node in opaque if (match := finder.opaque(node))}
     position = {match: index for index, match in enumerate(matched.values())}
     ordered = sorted(position, key=lambda m: (position[m.forward or m], GEMMS.index(m.gemm)))
     for index, match in enumerate(ordered):
@@ -77,7 +81,7 @@ class _Finder:
             self.origins[node] = self._origin(node, weights.keys(), constants)
 
     def _origin(self, node: fx.Node, weights: Container[int], constants: set[int]) -> Origin:
-        if isinstance(value(node), torch.SymInt | torch.SymFloat | torch.SymBool | int | float):
+        if not isinstance(value(node), torch.Tensor | list | tuple):  # a size, or a device mesh
             return Origin()
         if node.op == "placeholder":
             index = nodes.input_index(node)
@@ -86,9 +90,24 @@ class _Finder:
                 return Origin(frozenset([index]))
             return Origin(activations=index not in constants, gradients=nodes.is_backward(node))
         inputs = [self.origins[each] for each in node.all_input_nodes]
-        if any(origin.activations for origin in inputs):
+        # What comes out of a layer is an activation, even if a parameter went in.
+        is_layer = gemms.is_gemm(node) and nodes.is_from_a_linear(node)
+        if is_layer or any(origin.activations for origin in inputs):
             return Origin(activations=True, gradients=any(origin.gradients for origin in inputs))
         return Origin(frozenset().union(*(origin.weights for origin in inputs)))
+
+    def opaque(self, node: fx.Node) -> Match | None:
+        """A record for an operator that takes weights and does its own multiplying."""
+        weights = [self.origins[each] for each in node.all_input_nodes]
+        indices = [i for origin in weights if origin.is_weight for i in sorted(origin.weights)]
+        name = gemms.family(node).__name__
+        reason = f"inside {name}, which is one opaque operator"
+        if name in gemms.FUSED_ATTENTION_LAYERS:
+            reason += "; call torch.backends.mha.set_fastpath_enabled(False) to convert it"
+        caller = nodes.calling_module(node)
+        return (
+            Match(0, "output", caller, (), None, tuple(indices), reason=reason) if indices else None
+        )
 
     def takes_weight(self, node: fx.Node) -> bool:
         return any(self.origins[factor].is_weight for factor in gemms.factors(node))
@@ -98,7 +117,7 @@ class _Finder:
         self.by_autograd_node[nodes.autograd_node(node)].append(match)
         sides = [side for side in (0, 1) if self.origins[factors[side]].is_weight]
         # Of two weights, one may be learned queries that are passed through a layer.
-        if len(sides) == 2 and nodes.source_function(node) != "linear":
+        if len(sides) == 2 and not nodes.is_from_a_linear(node):
             match.reason = "a product of two weights"
         elif not sides:
             match.reason = "neither operand is a weight matrix"

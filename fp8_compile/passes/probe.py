@@ -27,9 +27,10 @@ def run(graph: fx.Graph, plan: Plan) -> None:
     }
     kept: dict[fx.Node, fx.Node] = {}
     for node in list(graph.nodes):
-        backward = nodes.is_backward(node)
+        if node not in to_keep and node not in selected:
+            continue
+        backward, builder = nodes.is_backward(node), Builder(node.next, like=node)
         if node in to_keep:
-            builder = Builder(node.next, like=node)
             keep = builder.call(ops.keep_for_probe, last[False], node)
             last[False], kept[node] = builder.unpack(keep)
             for each in (keep, last[False], kept[node]):
@@ -37,9 +38,7 @@ def run(graph: fx.Graph, plan: Plan) -> None:
         if match := selected.get(node):
             sources = [operand.source for operand in match.operands]
             exact = [kept.get(source, source) for source in sources] if backward else sources
-            last[backward] = _probe(
-                Builder(node.next, like=node), node, match, last[backward], exact
-            )
+            last[backward] = _probe(builder, node, match, last[backward], exact)
             nodes.pin(last[backward], backward=backward)
     for backward, final in last.items():
         if final is not ticket:

@@ -1,6 +1,7 @@
 """Give each matched GEMM its recipe, or the reason why it stays in high precision."""
 
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 from torch import fx
@@ -10,13 +11,14 @@ from fp8_compile._torch.nodes import known, value
 from fp8_compile.graph import gemms
 from fp8_compile.graph.gemms import argument, aten, family
 from fp8_compile.graph.matches import Match, matches
-from fp8_compile.graph.plan import EMPTY, HEAD, ROUTER, Choice, Plan, choose
+from fp8_compile.graph.plan import HEAD, NOT_LISTED, ROUTER, Choice, Plan, choose
 
 _CONVERTIBLE = (torch.float32, torch.bfloat16, torch.float16)
 _REARRANGING = (*gemms.RESHAPES, gemms.CONVERT, aten.permute, aten.slice, aten.select, aten.expand)
 _ARITHMETIC = (aten.add, aten.sub, aten.mul, aten.div, aten.tanh)
 _ON_LOGITS = (*_ARITHMETIC, aten.amax, aten.exp, aten.sum, aten.log, aten.sigmoid)
 _MOST_EXPERTS = 1024
+_MOST_LABELS = 16  # a table this small holds classes or segments, not tokens
 # A softmax over this many classes is a vocabulary even if its embedding is in another graph.
 _SURELY_A_VOCABULARY = 4096
 
@@ -28,14 +30,19 @@ def run(graph: fx.Graph, plan: Plan) -> None:
         if match.reason:
             continue
         if match.forward:
-            match.recipe, match.reason = match.forward.recipe, match.forward.layer_reason
+            match.recipe, match.weights = match.forward.recipe, match.forward.weights
+            match.reason = match.forward.layer_reason or _why_not_possible(node, match)
         else:
-            chosen = [choices[i][choose(choices[i], match.caller)] for i in match.weights]
-            match.recipe = chosen[0].recipe
+            chosen = {i: choices[i][choose(choices[i], match.caller)] for i in match.weights}
+            # Of the parameters that make up a weight, `only` need list one; any can be skipped.
+            listed = [i for i in match.weights if chosen[i].reason != NOT_LISTED]
+            match.weights = tuple(listed or match.weights)
+            main = chosen[match.weights[0]]
+            match.recipe = main.recipe
             match.reason = match.layer_reason = (
                 _why_not_possible(node, match)
-                or next((choice.reason for choice in chosen if choice.reason), None)
-                or (None if plan.convert_head else _why_sensitive(node, match, chosen[0], tables))
+                or next(filter(None, (chosen[i].reason for i in match.weights)), None)
+                or (None if plan.convert_head else _why_sensitive(node, match, main, tables))
             )
         if match.recipe and not match.reason and not any(match.recipe.casts(match.gemm).values()):
             match.reason = f"the recipe keeps {match.gemm} in high precision"
@@ -43,29 +50,39 @@ def run(graph: fx.Graph, plan: Plan) -> None:
 
 def _why_not_possible(node: fx.Node, match: Match) -> str | None:
     assert match.roles
-    weight = gemms.factors(node)[match.roles.index("weight")]
-    dtype = value(weight).dtype
+    factors = dict(zip(match.roles, gemms.factors(node), strict=True))
+    dtype = value(gemms.factors(node)[0]).dtype
     if dtype not in _CONVERTIBLE:
         name = str(dtype).removeprefix("torch.")
         return f"{name} operands; only float32, bfloat16 and float16 are converted"
     if family(node) in gemms.WITHOUT_FP8_FORM:
         return f"{family(node).__name__} is not converted"
-    if any(known(value(factor).numel() == 0) for factor in gemms.factors(node)):
-        return EMPTY
-    if value(weight).dim() == 3 and not _is_one_matrix(weight):
-        return "a batch of different weight matrices"
-    return None
+    if value(node).dim() == 2 or known(value(node).shape[0] == 1):
+        return None
+    if "weight" not in factors:
+        return None if _is_only_summed(node) else "each sample's weight gradient is used on its own"
+    is_broadcast = known(value(factors["weight"]).stride(0) == 0)
+    is_one_matrix = is_broadcast and not known(value(node).shape[0] == 0)
+    return None if is_one_matrix else "a batch of different weight matrices"
 
 
-def _is_one_matrix(weight: fx.Node) -> bool:
-    if known(value(weight).shape[0] == 1):
-        return True
-    if not known(value(weight).stride(0) == 0):
-        return False
-    # Only if the graph itself broadcasts it is its gradient a sum over the batch.
-    while family(weight) in _REARRANGING and family(weight) is not aten.expand:
-        weight = argument(weight)
-    return family(weight) is aten.expand
+def _is_only_summed(batch: fx.Node) -> bool:
+    """Whether nothing but the sum over the first dimension is taken."""
+    for user in batch.users:
+        if family(user) is aten.sum:
+            dims: Any = user.args[1] if len(user.args) > 1 else ()
+            if dims and 0 not in [dim % value(batch).dim() for dim in dims]:
+                return False
+            continue
+        order: Any = user.args[1] if family(user) is aten.permute else [0]
+        keeps_batch = (
+            family(user) in (*gemms.RESHAPES, gemms.CONVERT, aten.permute) and not order[0]
+        )
+        if not (keeps_batch and known(value(user).shape[0] == value(batch).shape[0])):
+            return False
+        if not _is_only_summed(user):
+            return False
+    return True
 
 
 def _embedding_tables(graph: fx.Graph) -> dict[fx.Node, int]:
@@ -94,7 +111,8 @@ def _why_sensitive(
     consumers = _consumers(node)
     if aten.topk in consumers and features <= _MOST_EXPERTS:
         return ROUTER
-    is_vocabulary = features in (choice.vocabulary, *tables.values()) or (
+    vocabulary = max([choice.vocabulary or 0, *tables.values()])
+    is_vocabulary = features == vocabulary > _MOST_LABELS or (
         features >= _SURELY_A_VOCABULARY and aten.gather in consumers
     )
     joins_residual = aten.add in consumers

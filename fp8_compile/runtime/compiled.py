@@ -85,9 +85,10 @@ class CompiledGraph:
     def _bind(self, key: tuple[int, ...], arguments: Sequence[Any]) -> Binding:
         layers, instance = self._identify(arguments)
         variants = self.variants.setdefault(layers.plan, [])
-        instance.publish(
-            layers, (variants[0] if variants else self._add_variant(arguments)).findings
-        )
+        findings = (variants[0] if variants else self._add_variant(arguments)).findings
+        if (old := self.bindings.get(key)) and old.variants is variants:
+            instance.sampler = old.instance.sampler  # it counts steps, and one may be under way
+        instance.publish(layers, findings, returns=not dynamo.ends_in_graph_break(self.module))
         bindings = self.bindings
         weights = [
             weakref.ref(arguments[index], lambda _: bindings.pop(key, None))

@@ -2,7 +2,7 @@
 
 import functools
 from collections import Counter
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -10,15 +10,13 @@ from torch import Tensor
 
 from fp8_compile._torch import dynamo
 from fp8_compile.config import Config
-from fp8_compile.diagnostics import sqnr
 from fp8_compile.diagnostics.report import GemmRecord
 from fp8_compile.graph.matches import Finding
-from fp8_compile.graph.ops import Listener
-from fp8_compile.graph.plan import EMPTY
-from fp8_compile.numerics.accuracy import Measurement
 from fp8_compile.runtime.layers import Layer, layer_of
+from fp8_compile.runtime.notices import Progress
 from fp8_compile.runtime.planning import Layers
-from fp8_compile.runtime.session import Progress, Session
+from fp8_compile.runtime.sampling import Sampler
+from fp8_compile.runtime.session import Session
 
 
 @functools.cache
@@ -31,31 +29,37 @@ class Instance:
     """Holds nothing of the model, so that the model can be freed."""
 
     def __init__(
-        self,
-        layers: Layers,
-        parameters: dict[int, Tensor],
-        config: Config,
-        session: Session,
+        self, layers: Layers, parameters: dict[int, Tensor], config: Config, session: Session
     ) -> None:
         self.plan, self.config, self.session = layers.plan, config, session
-        self.layers = {
-            index: layer_of(
-                weight, next((d.slots[id(weight)] for d in layers.directories if weight in d), None)
-            )
-            for index, weight in parameters.items()
-        }
+        self.layers = {}
+        for index, weight in parameters.items():
+            slots = (each.slots[id(weight)] for each in layers.directories if weight in each)
+            self.layers[index] = layer_of(weight, next(slots, None))
         self.first = next(iter(self.layers.values()), None) or Layer()
         self.delayed = layers.plan.delayed_weights
-        self.keys: list[tuple[Hashable, tuple[str, ...]]] = []
-        self.listener = Listener(functools.partial(_receive, session, self.keys))
-        self.progress = Progress()
-        self.calls = 0
-        self.measures = False
-        self.is_only_recomputed = True
+        self.sampler = Sampler(config.debug_sqnr, session)
+        self.records: list[tuple[Hashable, GemmRecord]] = []
+        self.progress = Progress(config)
+        self.token = object()
+        self.has_run = False
 
-    def publish(self, layers: Layers, findings: Sequence[Finding]) -> None:
-        """Enter this instance's GEMMs in the report."""
-        records = []
+    def publish(self, layers: Layers, findings: Sequence[Finding], returns: bool) -> None:
+        self.records = list(self._records(layers, findings))
+        keys = [key for key, _ in self.records]
+        self.sampler.gemms = list(zip(keys, (each.roles for each in findings), strict=True))
+        self._enter()
+        records = [record for _, record in self.records]
+        self.progress = self.session.notices.announce(layers, records, self.config, returns)
+
+    def _enter(self) -> None:
+        self.first.reported_by = self.token
+        for key, record in self.records:
+            self.session.ledger.enter(key, record)
+
+    def _records(
+        self, layers: Layers, findings: Sequence[Finding]
+    ) -> Iterator[tuple[Hashable, GemmRecord]]:
         outcomes: dict[Hashable, dict[Hashable, int]] = {}
         weightless: Counter[Hashable] = Counter()
         for finding in findings:
@@ -73,16 +77,21 @@ class Instance:
                 # A layer that is called twice has one record, unless the calls fare differently.
                 seen = outcomes.setdefault(site, {})
                 key = (site, seen.setdefault(finding.reason, len(seen)))
-            record = GemmRecord(
+            yield key, GemmRecord(
                 fqn, finding.gemm, finding.shape, finding.reason is None, finding.reason,
-                parameter, finding.recipe, finding.kernel,
+                parameter, finding.recipe, finding.kernel, finding.gathers,
             )  # fmt: skip
-            # One empty batch says nothing about how the layer runs.
-            if finding.reason != EMPTY or key not in self.session.ledger.records:
-                self.session.ledger.enter(key, record)
-            self.keys.append((key, finding.roles))
-            records.append(record)
-        self.progress = self.session.announce(layers, records, self.config)
+
+    def begin_call(self) -> None:
+        if self.first.reported_by is not self.token:  # another graph has run these layers since
+            self._enter()
+        if not self.progress.is_concluded:
+            # Running again in a later call of the model means that all of it has run.
+            if dynamo.mark_call(self.token) and self.has_run:
+                self.session.notices.conclude(self.progress)
+            self.has_run = True
+        if self.plan.debug_sqnr:
+            self.sampler.begin_call()
 
     def added_inputs(self, arguments: Sequence[Any]) -> list[Tensor]:
         """What `Plan.added_inputs` names, for this call."""
@@ -91,31 +100,4 @@ class Instance:
             added += self.layers[index].state(arguments[index].device)
         if added:
             added.append(_flag(not dynamo.in_backward(), added[0].device))
-        if self.plan.debug_sqnr:
-            # A recomputed output was measured when it was first computed.
-            forward = self.measures and not dynamo.in_backward()
-            with torch.inference_mode(False):
-                added.append(self.listener.ticket(forward=forward, backward=self.measures))
-        return added
-
-    def begin_call(self) -> None:
-        self.calls += 1
-        if self.calls == 2:
-            self.session.conclude(self.progress)
-        if not self.plan.debug_sqnr:
-            return
-        # Reentrant checkpointing runs its training graph only as a recomputation.
-        self.is_only_recomputed &= dynamo.in_backward()
-        if self.is_only_recomputed or not dynamo.in_backward():
-            steps, training = self.first.calls, torch.is_grad_enabled()
-            self.measures = steps[training] % self.config.debug_sqnr == 0
-            steps[training] += 1
-
-
-def _receive(
-    session: Session,
-    keys: list[tuple[Hashable, tuple[str, ...]]],
-    index: int,
-    measurement: Measurement,
-) -> None:
-    sqnr.add(session.ledger, *keys[index], measurement)
+        return [*added, self.sampler.ticket()] if self.plan.debug_sqnr else added

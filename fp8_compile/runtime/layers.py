@@ -2,7 +2,6 @@
 
 import itertools
 import weakref
-from collections import Counter
 from dataclasses import dataclass, field
 
 import torch
@@ -17,7 +16,7 @@ _numbers = itertools.count()
 @dataclass(eq=False)
 class Layer:
     number: int = field(default_factory=lambda: next(_numbers))
-    calls: Counter[bool] = field(default_factory=Counter)  # with and without gradients
+    reported_by: object = None  # the graph instance whose records the report holds
     history: Tensor | None = None
     pending: Tensor | None = None
 

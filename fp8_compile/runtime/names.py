@@ -47,7 +47,7 @@ def without_wrappers(path: str) -> str:
 def slots(module: nn.Module, path: str = "") -> Iterator[tuple[str, nn.Module, str, nn.Parameter]]:
     """Each weight's path, module, attribute and tensor, under every name, without wrappers."""
     for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
-        if parameter.dim() >= 2:
+        if not nn.parameter.is_lazy(parameter) and parameter.dim() >= 2:
             yield path + name, module, name, parameter
     for name, child in module._modules.items():
         if child is not None:

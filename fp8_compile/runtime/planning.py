@@ -7,7 +7,7 @@ from typing import Any
 
 from fp8_compile._torch.dynamo import Input
 from fp8_compile.config import Config
-from fp8_compile.graph.plan import HEAD, Choice, Plan, choose
+from fp8_compile.graph.plan import HEAD, NOT_LISTED, Choice, Plan, choose
 from fp8_compile.runtime.names import Directory, Name, directories, without_wrappers
 from fp8_compile.targets import Target, detect
 
@@ -68,7 +68,7 @@ def plan_layers(
             choice = _choice([name, *same], config, inputs[index].is_parameter)
             if weight.device.type != device.type:  # type: ignore[union-attr]
                 choice = replace(choice, reason=f"on {weight.device}, in a graph for {device}")
-            module = name.module.rpartition(".")[2] if len(names[index]) > 1 else ""
+            module = name.module if len(names[index]) > 1 else ""
             options.append(replace(choice, module=module, vocabulary=vocabulary))
         choices.append((index, tuple(options)))
     if device is None:  # nothing can be converted, so no option can fail to fit
@@ -79,6 +79,7 @@ def plan_layers(
         target,
         config.flavor,
         config.convert_head,
+        config.all_gather,
         bool(config.debug_sqnr),
         input_count=len(inputs),
         weights=tuple(choices),
@@ -95,7 +96,7 @@ def _choice(names: list[Name], config: Config, is_parameter: bool) -> Choice:
     if skipped := first_match(config.skip, names):
         return Choice(recipe, f"matches the skip pattern {skipped!r}")
     if config.only and first_match(config.only, names) is None:
-        return Choice(recipe, "matches no pattern in only")
+        return Choice(recipe, NOT_LISTED)
     if not config.convert_head and f".{names[0].module}".endswith(_HEAD_NAMES):
         return Choice(recipe, HEAD)
     if recipe.delayed and not is_parameter:

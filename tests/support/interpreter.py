@@ -133,7 +133,10 @@ def repaired(truncates):
         return interpreter.InterpretedFunction(self.fn).rewrite()(*args, **kwargs)
 
     def whole_language(function):
-        return patch_language(mock.Mock(__globals__={"tl": tl, "core": tl.core}))
+        scope = patch_language(mock.Mock(__globals__={"tl": tl, "core": tl.core}))
+        to_ir = tl.dtype.to_ir  # Triton 3.6's knows no fnuz
+        scope.set_attr(tl.dtype, "to_ir", lambda t, builder: t if t.is_fp8() else to_ir(t, builder))
+        return scope
 
     patches = [
         (interpreter, "_convert_float", _convert_float),

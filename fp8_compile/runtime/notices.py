@@ -1,0 +1,102 @@
+"""Warnings about a whole model, which arrives one graph at a time."""
+
+import warnings
+import weakref
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+from fp8_compile._torch import dynamo
+from fp8_compile.config import Config
+from fp8_compile.diagnostics.report import GemmRecord
+from fp8_compile.errors import Fp8Warning, nearest
+from fp8_compile.runtime.names import Name
+from fp8_compile.runtime.planning import Layers, first_match
+
+
+@dataclass
+class Progress:
+    """What the graphs of one model have come to so far, under one config."""
+
+    config: Config
+    names: dict[Name, None] = field(default_factory=dict)
+    reasons: dict[str, None] = field(default_factory=dict)
+    has_converted: bool = False
+    has_checked_patterns: bool = False
+    is_concluded: bool = False
+
+
+class Notices:
+    def __init__(self) -> None:
+        self._said: set[Hashable] = set()
+        # By compiled module, or by the code of a compiled function.
+        self._models: weakref.WeakKeyDictionary[Any, dict[Config, Progress]]
+        self._models = weakref.WeakKeyDictionary()
+
+    def announce(
+        self, layers: Layers, records: list[GemmRecord], config: Config, returns: bool
+    ) -> Progress:
+        """Take note of a graph that is about to run. If it `returns`, no graph break follows it."""
+        model = layers.directories[0].model if layers.directories else dynamo.compiled_code()
+        by_config = {} if model is None else self._models.setdefault(model, {})
+        progress = by_config.setdefault(config, Progress(config))
+        progress.names |= {name: None for names in layers.names.values() for name in names}
+        progress.reasons |= {record.reason: None for record in records if record.reason}
+        if any(record.converted for record in records):
+            progress.has_converted = True
+            if not layers.plan.target.native and config.emulate is None:
+                self._warn_once(
+                    "emulation",
+                    f"{layers.plan.target.name} has no FP8 hardware, so fp8_compile emulates it on "
+                    "the same FP8 values. That is for accuracy work, not speed. "
+                    "Pass options={'emulate': True} to silence this.",
+                )
+        if layers.directories:
+            self._check_patterns(progress, [name for each in layers.directories for name in each])
+            if all(name in progress.names for name in layers.directories[0]):
+                self.conclude(progress)
+        elif returns:
+            self.conclude(progress)
+        return progress
+
+    def conclude(self, progress: Progress) -> None:
+        """The whole model has run."""
+        self._check_patterns(progress, list(progress.names))
+        if not progress.has_converted and not progress.is_concluded:
+            reasons = "; ".join(progress.reasons) or "it has no matrix multiplications"
+            progress.is_concluded = True
+            _warn(
+                f"Nothing in this model was converted to FP8: {reasons}. "
+                "It runs in high precision; fp8_compile.report() lists each GEMM."
+            )
+        progress.is_concluded = True
+
+    def _check_patterns(self, progress: Progress, names: list[Name]) -> None:
+        if progress.has_checked_patterns or not names:
+            return
+        progress.has_checked_patterns, config = True, progress.config
+        options: dict[str, Iterable[str]] = {
+            "skip": config.skip,
+            "only": config.only,
+            "layer_recipes": dict(config.layer_recipes),
+        }
+        paths = tuple(dict.fromkeys(name.module or name.parameter for name in names))
+        for option, patterns in options.items():
+            for pattern in patterns:
+                if first_match([pattern], names) is None:
+                    self._warn_once(
+                        (option, pattern, paths),
+                        f"The {option} pattern {pattern!r} matches no layer. Patterns are globs on "
+                        f"whole paths, such as {nearest(pattern, paths, cutoff=0)!r}. If the model "
+                        "is compiled block by block, call fp8_compile.register(model) first, so "
+                        "that layers have their full paths.",
+                    )
+
+    def _warn_once(self, topic: Hashable, message: str) -> None:
+        if topic not in self._said:
+            self._said.add(topic)
+            _warn(message)
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, Fp8Warning, stacklevel=1)
