@@ -16,15 +16,15 @@ from fp8_compile.numerics.recipes import Recipe, as_recipe, recipe_to_data
 JSON_VERSION = 1
 
 
-@dataclass(frozen=True, init=False)
+@dataclass(frozen=True, init=False, eq=False)
 class Config:
     """Every option of `torch.compile(model, backend="fp8", options=...)`, validated.
 
     A Config unpacks like a dict, so `options=dict(config)` compiles with it.
     """
 
-    recipe: Recipe
-    layer_recipes: tuple[tuple[str, Recipe], ...]
+    recipe: Recipe | str
+    layer_recipes: tuple[tuple[str, Recipe | str], ...]
     flavor: str
     emulate: bool | None
     skip: tuple[str, ...]
@@ -59,7 +59,7 @@ class Config:
                 f"debug_sqnr must be False, True or a number of steps, not {debug_sqnr!r}."
             )
         self.__dict__.update(
-            recipe=as_recipe(recipe),
+            recipe=_checked(recipe),
             layer_recipes=_layer_recipes(layer_recipes),
             flavor=flavor,
             emulate=emulate,
@@ -76,6 +76,13 @@ class Config:
 
     def __getitem__(self, name: str) -> Any:
         return self.__dict__[name]
+
+    # A recipe and its name are the same option.
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Config) and self.to_json() == other.to_json()
+
+    def __hash__(self) -> int:
+        return hash(self.to_json())
 
     def to_json(self) -> str:
         data = {"version": JSON_VERSION} | dict(self)
@@ -136,6 +143,11 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return dict(pairs)
 
 
+def _checked(value: object) -> Recipe | str:
+    recipe = as_recipe(value)
+    return value if isinstance(value, str) else recipe
+
+
 def _patterns(option: str, value: object) -> tuple[str, ...]:
     if isinstance(value, set | frozenset):
         value = sorted(value, key=str)
@@ -148,7 +160,7 @@ def _patterns(option: str, value: object) -> tuple[str, ...]:
     return tuple(patterns)
 
 
-def _layer_recipes(value: object) -> tuple[tuple[str, Recipe], ...]:
+def _layer_recipes(value: object) -> tuple[tuple[str, Recipe | str], ...]:
     pairs = list(value.items()) if isinstance(value, Mapping) else value
     if not isinstance(pairs, list | tuple) or not all(
         isinstance(pair, list | tuple) and len(pair) == 2 and isinstance(pair[0], str)
@@ -158,4 +170,4 @@ def _layer_recipes(value: object) -> tuple[tuple[str, Recipe], ...]:
             "layer_recipes must map glob patterns to recipes, such as "
             f"{{'*.down_proj': 'rowwise'}}, not {value!r}."
         )
-    return tuple((pattern, as_recipe(recipe)) for pattern, recipe in pairs)
+    return tuple((pattern, _checked(recipe)) for pattern, recipe in pairs)

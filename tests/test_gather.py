@@ -373,3 +373,41 @@ def test_gpu_code_gives_the_same_results(recipe, target):
         and "fp8.pack.default(" not in runs[1].codes[0].split("def call")[1]
     )
     assert fp8_compile.report().gemms[0].gathers == {"weight": "FP8"}
+
+
+class SequenceParallel(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.proj = nn.Linear(32, 24, bias=False)
+
+    def forward(self, x):
+        return self.proj(funcol.all_gather_tensor_autograd(x, 1, dist.group.WORLD))
+
+
+@pytest.mark.parametrize("recipe", ["tensorwise", "mxfp8"])
+def test_a_symbolic_sequence_length(recipe):
+    # The fake group gives every rank this one's shard, so use tokens that are all alike.
+    def make_model():
+        torch.manual_seed(0)
+        return SequenceParallel()
+
+    token = torch.randn(32)
+    inputs = [token.repeat(2, length, 1) for length in (5, 40)]
+    with fake_ranks(2), torch.no_grad():
+        for all_gather in (False, True):
+            compiled = quick(make_model(), dynamic=True, recipe=recipe, all_gather=all_gather)
+            results = [compiled(x) for x in inputs]
+            if not all_gather:
+                expected = results
+    torch.testing.assert_close(results, expected, rtol=0, atol=0)
+    assert fp8_compile.report().gemms[-1].gathers == {"input": "FP8"}
+
+
+@pytest.mark.parametrize(("recipe", "share"), [("tensorwise", 0.52), ("rowwise", 0.77)])
+def test_a_checkpointed_block_sends_whichever_is_smaller(recipe, share):
+    def wrap(model):
+        return lambda x: checkpoint(model, x, use_reentrant=False)
+
+    plain, _, _ = traffic(4, wrap, reshard=False, recipe=recipe, all_gather=False)
+    sent, names, _ = traffic(4, wrap, reshard=False, recipe=recipe)
+    assert sent <= share * plain and names.count("all_reduce") == 1

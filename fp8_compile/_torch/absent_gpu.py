@@ -23,7 +23,7 @@ from torch.utils._pytree import tree_map
 GPU = torch.device("cuda", 0)
 
 # These remember facts about the device, in caches or at import. So they are imported before the
-# pretence, and their caches are emptied on the way in and on the way out.
+# pretence, and their caches are emptied on the way in and on the way out. None is all of them.
 _DEVICE_CACHES = {
     "torch.utils._triton": None,
     "torch._inductor.codecache": ["CacheBase.get_system", "CacheBase.get_local_cache_path"],
@@ -32,12 +32,8 @@ _DEVICE_CACHES = {
     "torch._inductor.codegen.triton": ["TritonKernel.gen_common_triton_imports"],
     "torch._inductor.compile_fx": [],
     "torch._inductor.kernel.mm": ["_is_sm7x_or_older_gpu"],
-    "torch._inductor.utils": [
-        "get_gpu_type", "is_big_gpu", "get_max_num_sms", "using_b200", "get_device_tflops",
-        "get_gpu_dram_gbps", "_rocm_native_device_arch_name", "_get_device_tflops",
-        "_is_triton_fp8_dtype_supported", "_triton_supported_fp8_dtypes",
-    ],
-}  # fmt: skip
+    "torch._inductor.utils": None,
+}
 
 
 def _clear_device_caches() -> None:

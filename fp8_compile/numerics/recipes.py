@@ -126,7 +126,8 @@ def as_recipe(value: object) -> Recipe:
     raise ConfigError(f"A recipe must be a name such as 'rowwise' or a Recipe, not {value!r}.")
 
 
-def recipe_to_data(recipe: Recipe) -> str | dict[str, Any]:
+def recipe_to_data(value: Recipe | str) -> str | dict[str, Any]:
+    recipe = as_recipe(value)
     if recipe.name != "custom" and recipe == Recipe.named(recipe.name):
         return recipe.name
     return {key: value for key, value in dataclasses.asdict(recipe).items() if key != "name"}

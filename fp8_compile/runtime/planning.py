@@ -8,6 +8,7 @@ from typing import Any
 from fp8_compile._torch.dynamo import Input
 from fp8_compile.config import Config
 from fp8_compile.graph.plan import HEAD, NOT_LISTED, Choice, Plan, choose
+from fp8_compile.numerics.recipes import as_recipe
 from fp8_compile.runtime.names import Directory, Name, directories, without_wrappers
 from fp8_compile.targets import Target, detect
 
@@ -92,7 +93,7 @@ def _choice(names: list[Name], config: Config, is_parameter: bool) -> Choice:
     """`names` are one name of a weight, from the registered model and from the compiled one."""
     recipes = dict(reversed(config.layer_recipes))
     pattern = first_match((pattern for pattern, _ in config.layer_recipes), names)
-    recipe = config.recipe if pattern is None else recipes[pattern]
+    recipe = as_recipe(config.recipe if pattern is None else recipes[pattern])
     if skipped := first_match(config.skip, names):
         return Choice(recipe, f"matches the skip pattern {skipped!r}")
     if config.only and first_match(config.only, names) is None:
