@@ -4,14 +4,19 @@ TORCH ?= 2.14
 VENV := .venv-$(TORCH)
 BIN := $(VENV)/bin
 UV := .venv-uv/bin/uv
+# Without cached bytecode, each process that a test starts spends 20 s importing torch.
+unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-core lint format smoke benchmark gpu-check wheels
+.PHONY: demo test test-slow test-core lint format smoke benchmark gpu-check wheels
 
 demo: $(VENV)/ready
 	$(BIN)/python examples/finetune_gpt2.py $(if $(RECIPE),--recipe $(RECIPE)) $(ARGS)
 
 test: $(VENV)/ready
-	$(BIN)/python -m pytest -q -n 2 --dist worksteal $(ARGS)
+	$(BIN)/python -m pytest -q -n 2 --dist worksteal -m "not slow" $(ARGS)
+
+test-slow: $(VENV)/ready
+	$(BIN)/python -m pytest -q -n 2 --dist worksteal -m slow $(ARGS)
 
 test-core: $(VENV)/ready
 	$(BIN)/python -m pytest -q -n 2 --dist worksteal -m core $(ARGS)
@@ -32,6 +37,7 @@ smoke: $(UV)
 benchmark: $(VENV)/ready
 	$(BIN)/python -m benchmarks.traffic
 	$(BIN)/python -m benchmarks.compare
+	$(BIN)/python -m benchmarks.gather_bytes
 
 # Needs no network: it uses the torch that is already there, and whatever `make wheels` fetched.
 gpu-check:

@@ -4,12 +4,15 @@ from torch import nn
 
 from fp8_compile.config import Config
 from fp8_compile.diagnostics.report import GemmRecord, Report
+from fp8_compile.distributed.fsdp import enable_fp8_all_gather
 from fp8_compile.errors import Fp8Error, Fp8Warning
 from fp8_compile.numerics.recipes import Cast, Delayed, Gemm, Recipe
 from fp8_compile.offline.explain import Explanation, explain
 from fp8_compile.runtime import names as _names
 from fp8_compile.runtime import session as _session
 from fp8_compile.runtime.state import load_state_dict, state_dict
+from fp8_compile.storage.masters import with_master_weights
+from fp8_compile.storage.parameters import dequantize_state_dict, quantize_parameters
 
 __version__ = "0.1.0"
 __all__ = [
@@ -23,12 +26,16 @@ __all__ = [
     "GemmRecord",
     "Recipe",
     "Report",
+    "dequantize_state_dict",
+    "enable_fp8_all_gather",
     "explain",
     "load_state_dict",
+    "quantize_parameters",
     "register",
     "report",
     "reset",
     "state_dict",
+    "with_master_weights",
 ]
 
 

@@ -67,6 +67,10 @@ def is_backward(node: fx.Node) -> bool:
     return node.meta.get("partitioner_tag") in ("is_backward", "must_be_in_backward")
 
 
+def is_pinned_backward(node: fx.Node) -> bool:
+    return node.meta.get("partitioner_tag") == "must_be_in_backward"
+
+
 def tag_backward(graph: fx.Graph) -> None:
     """torch leaves the direction off the nodes of an autograd.Function's backward."""
     for node in graph.nodes:

@@ -20,6 +20,8 @@ from torch._subclasses import fake_tensor
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
+from fp8_compile._torch.wrapper import LazyMatrix
+
 real_tensors = _disable_current_modes
 NEEDS_REAL_VALUES = (
     fake_tensor.DataDependentOutputException,
@@ -36,9 +38,7 @@ def without_storage(*objects: Any) -> tuple[fake_tensor.FakeTensorMode, tuple[An
         for tensor in tree_leaves(held):
             if isinstance(tensor, torch.Tensor) and id(tensor) not in copies:
                 with mode:
-                    fake = torch.empty_strided(
-                        tensor.shape, tensor.stride(), dtype=tensor.dtype, device="cpu"
-                    )
+                    fake = _empty_like(tensor)
                     wrap = (
                         nn.Parameter
                         if isinstance(tensor, nn.Parameter)
@@ -46,6 +46,14 @@ def without_storage(*objects: Any) -> tuple[fake_tensor.FakeTensorMode, tuple[An
                     )
                     copies[id(tensor)] = wrap(fake, tensor.requires_grad)
     return mode, copy.deepcopy(objects, copies)
+
+
+def _empty_like(tensor: Any) -> torch.Tensor:
+    if isinstance(tensor, LazyMatrix):
+        names, context = tensor.__tensor_flatten__()  # type: ignore[attr-defined]
+        inner = {name: _empty_like(getattr(tensor, name)) for name in names}
+        return tensor.__tensor_unflatten__(inner, context, None, None)  # type: ignore[attr-defined]
+    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="cpu")
 
 
 def _call(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:

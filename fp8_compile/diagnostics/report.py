@@ -37,6 +37,8 @@ class GemmRecord:
     worst_sqnr_db: float | None = None
     underflow: dict[str, float] = field(default_factory=dict)  # mean share of each operand
     saturation: dict[str, float] = field(default_factory=dict)
+    _: dataclasses.KW_ONLY
+    storage: str | None = None  # how a weight that is stored in FP8 is used
 
 
 @dataclass(frozen=True)
@@ -86,6 +88,7 @@ class Report:
             notes = [r.reason or f"{r.recipe} ({r.kernel})" for r in layer.values()]
             for record in layer.values():
                 notes += [f"{role} gathered in {how}" for role, how in record.gathers.items()]
+                notes += [f"{record.gemm}: weight {record.storage}"] if record.storage else []
             cells = [
                 first.fqn or first.parameter or "(model)",
                 " x ".join(map(str, first.shape)),
@@ -139,7 +142,7 @@ class Ledger:
         """Add or refresh a record. Its measurements carry over while it runs the same way."""
         old = self.records.get(key)
         if old and (old.recipe, old.kernel) == (record.recipe, record.kernel):
-            names = ("fqn", "parameter", "shape", "reason", "gathers")
+            names = ("fqn", "parameter", "shape", "reason", "gathers", "storage")
             record = dataclasses.replace(old, **{name: getattr(record, name) for name in names})
         self.records[key] = record
 

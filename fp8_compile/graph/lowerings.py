@@ -8,7 +8,7 @@ import torch
 
 from fp8_compile._torch import lowering
 from fp8_compile._torch.lowering import Buffer, aten, simplify
-from fp8_compile.graph import gather_ops, ops
+from fp8_compile.graph import gather_ops, ops, weight_ops
 from fp8_compile.kernels.cast import FIRST_AMAX_PROGRAMS, cast_kernel, first_amax_kernel
 from fp8_compile.kernels.gemm import gemm_kernel
 from fp8_compile.kernels.template import Kernel
@@ -18,6 +18,8 @@ from fp8_compile.targets import EMULATED, TRITON
 for _op in (
     ops.eager_cast, ops.dequantize,
     gather_ops.rank, gather_ops.shard_amaxes, gather_ops.pack, gather_ops.unpack,
+    weight_ops.stored_values, weight_ops.stored_operand,
+    weight_ops.gathered_values, weight_ops.gathered_cast,
 ):  # fmt: skip
     lowering.register(_op)(functools.partial(lowering.call_eagerly, _op))
 

@@ -41,6 +41,8 @@ class Match:
     operands: list[Operand] = field(default_factory=list)
     bias: fx.Node | None = None  # if the GEMM adds it
     gathers: dict[str, str] = field(default_factory=dict)  # how each gathered operand travels
+    storage: str | None = None  # how a weight that is stored in FP8 is used
+    recasts_weight: bool = False  # in the backward pass, rather than save an FP8 copy for it
 
 
 @dataclass(frozen=True)
@@ -56,6 +58,7 @@ class Finding:
     recipe: str | None
     kernel: str | None
     gathers: dict[str, str]
+    storage: str | None
 
 
 def finding(match: Match) -> Finding:
@@ -69,6 +72,7 @@ def finding(match: Match) -> Finding:
         match.recipe.name if match.recipe and not match.reason else None,
         match.kernel,
         match.gathers,
+        match.storage,
     )
 
 

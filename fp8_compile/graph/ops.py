@@ -183,13 +183,13 @@ class Listener(Protocol):
 
 # A ticket holds the key of a listener here, and whether to measure forward and backward.
 LISTENERS: WeakValueDictionary[int, Listener] = WeakValueDictionary()
-_ON_HOST = (torch.Tag.cudagraph_unsafe,)
+ON_HOST = (torch.Tag.cudagraph_unsafe,)
 
 
 @define(
     "(Tensor ticket, Tensor x) -> (Tensor, Tensor)",
     lambda ticket, x: (torch.empty_like(ticket), torch.empty_like(x)),
-    _ON_HOST,
+    ON_HOST,
 )
 def keep_for_probe(ticket: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
     """A copy of `x` for a probe in the backward pass; left unwritten if that will not measure."""
@@ -200,7 +200,7 @@ def keep_for_probe(ticket: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
     "(Tensor ticket, int index, bool backward, Tensor result, Tensor? bias, Tensor[] operands,"
     " int[] transposed, Tensor[] quantized, str[] layouts) -> Tensor",
     first_like,
-    _ON_HOST,
+    ON_HOST,
 )
 def probe(
     ticket: Tensor,

@@ -4,9 +4,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import takewhile
 
+import torch
+
 from fp8_compile.numerics.recipes import Recipe
 from fp8_compile.targets import Target
 
+CONVERTIBLE = (torch.float32, torch.bfloat16, torch.float16)
+MOST_LABELS = 16  # an embedding this small holds classes or segments, not tokens
 HEAD = "vocabulary head; set convert_head=True to convert it"
 NOT_LISTED = "matches no pattern in only"
 ROUTER = "feeds topk, as an expert router does; set convert_head=True to convert it"
@@ -20,6 +24,7 @@ class Choice:
     reason: str | None = None  # why it stays in high precision
     module: str = ""  # its module's path, if the weight has several names
     vocabulary: int | None = None  # the model's vocabulary size, if this might be its head
+    recast: bool = False  # in the backward pass, rather than save an FP8 copy for it
 
 
 def choose(choices: Sequence[Choice], caller: str) -> int:

@@ -14,12 +14,13 @@ from torch import fx
 
 from fp8_compile._torch import collectives, nodes
 from fp8_compile._torch.nodes import value
-from fp8_compile.graph import gemms, ops
+from fp8_compile.graph import gemms, ops, weight_ops
 from fp8_compile.graph.matches import Match, matches
 
 _DTYPES = {"float8_": "", "bfloat": "bf", "float": "f", "uint": "u", "int": "i"}
 _IMPLIED = {("dim", None), ("margin", 0), ("multiple", 1), ("with_amax", False), ("amaxes", None)}
-_MACHINE_SPECIFIC = ("group", "group_name", "device")
+_MACHINE_SPECIFIC = ("group", "group_name", "device", "key")
+_OF_STORED_WEIGHTS = (weight_ops.stored_values, weight_ops.stored_operand)
 _STATE = (gemms.aten.select.int, gemms.aten.maximum.default)
 
 
@@ -103,7 +104,9 @@ class _Printer:
         if argument.target in (operator.getitem, gemms.aten.select.int) and _is_inserted(argument):
             return f"{self._text(argument.args[0])}[{argument.args[-1]}]"
         if argument not in self.names:
-            if not _is_inserted(argument):  # delayed scaling's inputs
+            if any(user.target in _OF_STORED_WEIGHTS for user in argument.users):
+                self._outside(argument, "stored")
+            elif not _is_inserted(argument):  # delayed scaling's inputs
                 self._outside(argument, ("new_step", "pending", "history")[value(argument).dim()])
             else:
                 self._define(argument, gemms.family(argument).__name__, self._arguments(argument))

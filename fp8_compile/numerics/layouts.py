@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from fp8_compile.numerics.formats import FORMATS, Format
-from fp8_compile.numerics.recipes import SCALE_BLOCKS
+from fp8_compile.numerics.formats import FORMATS, Format, format_for
+from fp8_compile.numerics.recipes import SCALE_BLOCKS, Cast, Recipe
 
 Size = Any  # an int, a torch.SymInt or a sympy expression
 
@@ -44,10 +44,22 @@ class Layout:
             FORMATS[format], granularity, rounding, transposed, (rows, columns), bool(swizzled)
         )
 
+    @staticmethod
+    def of(cast: Cast, recipe: Recipe, flavor: str, transposed: bool = False) -> Layout:
+        rounding = "pow2" if cast.power_of_two else "exact"
+        if cast.granularity == "mx":
+            rounding = recipe.mx_rounding
+        return Layout(format_for(cast.format, flavor), cast.granularity, rounding, transposed)
+
     @property
     def has_block_scales(self) -> bool:
         """Block scales are found by the cast itself. Wider ones need an amax pass first."""
         return SCALE_BLOCKS[self.granularity][1] is not None
+
+    @property
+    def is_symmetric(self) -> bool:
+        """Whether a matrix and its transpose get the same bytes and scales."""
+        return self.granularity in ("tensor", "128x128")
 
     @property
     def block(self) -> tuple[int, int]:
@@ -65,6 +77,11 @@ class Layout:
         if self.transposed:
             rows, columns = columns, rows
         return round_up(rows, self.multiples[0]), round_up(columns, self.multiples[1])
+
+    def essence(self) -> Layout:
+        """Equal for layouts that differ only in how the same bytes and scales are arranged."""
+        transposed = self.transposed and not self.is_symmetric
+        return Layout(self.format, self.granularity, self.rounding, transposed)
 
     def padded_to_blocks(self) -> Layout:
         return replace(self, multiples=(1, self.block[1] if self.has_block_scales else 1))

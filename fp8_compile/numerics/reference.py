@@ -5,6 +5,7 @@ A `scale` multiplies a value before rounding; a `descale` is what the GEMM multi
 """
 
 import math
+from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
@@ -13,7 +14,7 @@ from torch import Tensor
 from fp8_compile._torch import blas
 from fp8_compile._torch.nodes import known
 from fp8_compile.numerics.formats import Format, decode, encode, magnitude_bits, widen
-from fp8_compile.numerics.layouts import Layout
+from fp8_compile.numerics.layouts import Layout, Size
 
 MIN_AMAX = 1e-12
 E8M0_NAN = 255
@@ -96,12 +97,32 @@ def factors(amaxes: Tensor, layout: Layout, margin: int = 0) -> Tensor:
     return scale(amaxes, layout.format, layout.rounding, margin)
 
 
-def block_descales(amaxes: Tensor, layout: Layout) -> Tensor:
-    """The descales that go with a matrix of `stored_amaxes`, flat and in the GEMM's order."""
-    if layout.granularity == "mx":
-        return swizzle(amaxes) if layout.swizzled else amaxes.flatten()
-    descales = descale(factors(amaxes, layout), amaxes)
-    return (descales.t() if layout.granularity == "1x128" else descales).flatten()
+def descales(amaxes: Tensor, layout: Layout) -> Tensor:
+    """The descales that go with `stored_amaxes`."""
+    return amaxes if layout.granularity == "mx" else descale(factors(amaxes, layout), amaxes)
+
+
+def as_float32(descales: Tensor) -> Tensor:
+    if descales.is_floating_point():
+        return descales
+    exponent = descales.int()
+    bits = torch.where(exponent == 0, 1 << 22, exponent << 23)  # 2**-127 is subnormal
+    return torch.where(exponent == E8M0_NAN, math.nan, bits.view(torch.float32))
+
+
+def arrange_descales(grid: Tensor, layout: Layout, shape: Sequence[Size]) -> Tensor:
+    """A matrix of descales as the GEMM takes them, for FP8 data of this padded `shape`."""
+    if layout.granularity == "tensor":
+        return grid.reshape([])
+    across, along = (
+        (shape[0], 1) if layout.granularity == "row" else layout.scale_geometry(*shape)[0]
+    )
+    grid = F.pad(grid, (0, along - grid.shape[1], 0, across - grid.shape[0]))
+    if layout.granularity == "row":
+        return grid
+    if layout.swizzled:
+        return swizzle(grid)
+    return (grid.t() if layout.granularity == "1x128" else grid).flatten()
 
 
 def cast_blocks(x: Tensor, layout: Layout) -> tuple[Tensor, Tensor]:
@@ -116,7 +137,8 @@ def cast_blocks(x: Tensor, layout: Layout) -> tuple[Tensor, Tensor]:
     amaxes = stored_amaxes(blocks.abs().amax(dim=(1, 3)), layout)
     scaled, limit = blocks * factors(amaxes, layout)[:, None, :, None], layout.format.max
     data = scaled.clamp_(-limit, limit).to(layout.format.dtype)
-    return data.reshape(values.shape)[:rows], block_descales(amaxes, layout)
+    arranged = arrange_descales(descales(amaxes, layout), layout, (rows, columns))
+    return data.reshape(values.shape)[:rows], arranged
 
 
 def apply_descales(values: Tensor, descales: Tensor, layout: Layout) -> Tensor:
@@ -124,11 +146,9 @@ def apply_descales(values: Tensor, descales: Tensor, layout: Layout) -> Tensor:
     if not layout.has_block_scales:
         return values.mul_(descales)
     descales = descales.as_strided(*layout.scale_geometry(*values.shape))
-    if layout.granularity == "mx":
-        exponent = unswizzle(descales) if layout.swizzled else descales
-        descales = torch.where(exponent == E8M0_NAN, math.nan, torch.exp2(exponent.double() - 127))
+    descales = as_float32(unswizzle(descales) if layout.swizzled else descales)
     height, width = layout.block
-    by_row = descales.float().repeat_interleave(height, 0)[: len(values)]
+    by_row = descales.repeat_interleave(height, 0)[: len(values)]
     values.unflatten(1, (-1, width)).mul_(by_row[:, :, None])
     return values
 

@@ -18,7 +18,7 @@ from torch import Tensor
 from fp8_compile.numerics import reference
 from fp8_compile.numerics.formats import encode, magnitude_bits, widen
 from fp8_compile.numerics.layouts import Layout, Size, round_up
-from fp8_compile.numerics.recipes import SCALE_BLOCKS
+from fp8_compile.numerics.tiles import Tiling
 
 
 @dataclass(frozen=True)
@@ -59,8 +59,7 @@ class Sharding:
 
     def block(self, layout: Layout) -> tuple[int | None, int | None]:
         """Rows and columns that share a scale; None is all."""
-        across, along = SCALE_BLOCKS[layout.granularity]
-        return (along, across) if self.orient(layout).transposed else (across, along)
+        return Tiling(self.orient(layout)).block
 
     def spans_ranks(self, layout: Layout, shard: Tensor) -> bool:
         height, (outer, run, _) = self.block(layout)[0], self.shape(shard)
@@ -176,6 +175,4 @@ def unpack(
     if not layout.has_block_scales:
         return data, amaxes.flatten().clone()
     amaxes = amaxes.t() if oriented.transposed else amaxes
-    (across, along), _ = layout.scale_geometry(*data.shape)
-    amaxes = F.pad(amaxes, (0, along - amaxes.shape[1], 0, across - amaxes.shape[0]))
-    return data, reference.block_descales(amaxes, layout)
+    return data, reference.arrange_descales(reference.descales(amaxes, layout), layout, data.shape)

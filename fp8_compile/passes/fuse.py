@@ -45,8 +45,8 @@ def _merge_casts(graph: fx.Graph, casts: list[fx.Node]) -> None:
     groups = defaultdict(list)
     for cast in casts:
         if "," not in str(cast.args[2]):
-            groups[argument(cast)].append(cast)
-    for source, siblings in groups.items():
+            groups[argument(cast), nodes.is_pinned_backward(cast)].append(cast)
+    for (source, _), siblings in groups.items():
         for start in range(0, len(siblings) - 1, _MOST_LAYOUTS):
             group: list[Any] = siblings[start : start + _MOST_LAYOUTS]
             scales = [scale for cast in group for scale in cast.args[1]]

@@ -53,7 +53,7 @@ def run(graph: fx.Graph, plan: Plan) -> None:
     by_source: dict[fx.Node, list[Use]] = defaultdict(list)
     for node, match in conversions(graph):
         for operand in match.operands:
-            if operand.layout:
+            if operand.layout and operand.source.users:  # none if it is held in FP8
                 by_source[operand.source].append((node, match, operand))
     rewrites = []
     for source, uses in by_source.items():
@@ -90,14 +90,7 @@ def _consider(gather: Gather, uses: list[Use]) -> Rewrite | str:
     payloads: dict[Hashable, Payload] = {}
     for cast in _casts(gather):
         layout, scale = Layout.parse(str(cast.args[2])), next(iter(cast.all_input_nodes[1:]), None)
-        is_symmetric = layout.granularity in ("tensor", "128x128")
-        key = (
-            layout.format,
-            layout.granularity,
-            layout.rounding,
-            is_symmetric or layout.transposed,
-        )
-        payload = payloads.setdefault((key, scale), Payload(layout, scale))
+        payload = payloads.setdefault((layout.essence(), scale), Payload(layout, scale))
         payload.casts.append(cast)
         payload.passes |= _passes(gather, [n for n, _, each in uses if each.layout == layout])
     sent = sum(len(payload.passes) for payload in payloads.values())

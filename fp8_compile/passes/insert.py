@@ -14,16 +14,15 @@ from torch import Tensor, fx
 
 from fp8_compile._torch import nodes
 from fp8_compile._torch.nodes import known, value
-from fp8_compile.graph import gemms, ops
+from fp8_compile.graph import gemms, ops, weight_ops
 from fp8_compile.graph.builder import Builder, Traces, replace
+from fp8_compile.graph.casts import Caster
 from fp8_compile.graph.gemms import argument, aten, family
 from fp8_compile.graph.history import Histories
 from fp8_compile.graph.matches import Match, Operand, attach, conversions
 from fp8_compile.graph.plan import Plan
 from fp8_compile.graph.values import Values
-from fp8_compile.numerics.formats import format_for
 from fp8_compile.numerics.layouts import Layout, join_layouts
-from fp8_compile.numerics.recipes import Cast, Recipe
 from fp8_compile.targets import EMULATED, route
 
 
@@ -39,12 +38,12 @@ def run(graph: fx.Graph, plan: Plan) -> None:
 
     histories = Histories(graph, plan)
     for uses in users.values():
-        # All casts of a value go before its first GEMM, so that one read can serve them.
-        builder = Builder(uses[0][0])
         sharing = [(match, operand.role) for _, match, operand in uses if operand.layout]
-        for _, match, operand in uses:
+        for node, match, operand in uses:
             if operand.layout:
-                _cast(builder, match, operand, histories, sharing)
+                Caster(node, match, operand, histories).cast(uses[0][0], sharing)
+    for holder in graph.find_nodes(op="call_function", target=weight_ops.stored_values):
+        nodes.recompute(holder)  # saving it would keep the weight in high precision after all
     histories.write_back()
 
     traces: Traces = {}
@@ -67,19 +66,13 @@ def _operands(node: fx.Node, match: Match, values: Values) -> list[Operand]:
     return operands
 
 
-def _layout(cast: Cast, recipe: Recipe, operand: Operand, flavor: str) -> Layout:
-    rounding = "pow2" if cast.power_of_two else "exact"
-    if cast.granularity == "mx":
-        rounding = recipe.mx_rounding
-    format = format_for(cast.format, flavor)
-    return Layout(format, cast.granularity, rounding, operand.transposed)
-
-
 def _choose_layouts(node: fx.Node, match: Match, plan: Plan) -> None:
     assert match.recipe
     casts = match.recipe.casts(match.gemm)
     wanted = [
-        _layout(cast, match.recipe, operand, plan.flavor) if (cast := casts[operand.role]) else None
+        Layout.of(cast, match.recipe, plan.flavor, operand.transposed)
+        if (cast := casts[operand.role])
+        else None
         for operand in match.operands
     ]
     a, b = wanted
@@ -98,41 +91,6 @@ def _choose_layouts(node: fx.Node, match: Match, plan: Plan) -> None:
             operand.layout = layout.without_idle_padding(
                 value(operand.source).shape, lambda size, multiple: known(size % multiple == 0)
             )
-
-
-def _cast(
-    builder: Builder,
-    match: Match,
-    operand: Operand,
-    histories: Histories,
-    sharing: list[tuple[Match, str]],
-) -> None:
-    x, layout = operand.source, operand.layout
-    assert layout and match.recipe
-    first_new = builder.anchor.prev
-    scales, kept = [], []
-    if not layout.has_block_scales:
-        along = None if layout.granularity == "tensor" else int(not layout.transposed)
-        used = current = builder.call(ops.amax, x, along)
-        if delayed := match.recipe.delayed:
-            used = builder.call(ops.delayed_amax, x, histories.past(builder, sharing))
-            histories.observe(match, operand.role, current)
-        margin = delayed.margin if delayed else 0
-        scales = [builder.call(ops.scale, used, layout.format.name, layout.rounding, margin)]
-        if along is None:
-            kept = [current, used, *scales]
-    cast = builder.call(ops.cast, x, scales, str(layout), False)
-    operand.data, *descales = builder.unpack(cast)
-    if scales:
-        multiple = 1 if along is None else layout.multiples[0]
-        descales = [builder.call(ops.descale, *scales, current, multiple)]
-    [operand.descales] = descales
-    if nodes.is_checkpointed(builder.anchor):
-        # Even where the policy saves the GEMM: it did not ask to save FP8 copies as well.
-        while (first_new := first_new.next) is not builder.anchor:
-            nodes.recompute(first_new)
-        for scalar in kept:  # four bytes each, against reading the tensor again
-            nodes.save(scalar)
 
 
 def _multiply(builder: Builder, match: Match) -> fx.Node:

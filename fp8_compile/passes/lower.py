@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from fp8_compile.graph import gather_ops, ops
+from fp8_compile.graph import gather_ops, ops, weight_ops
 from fp8_compile.graph.builder import Builder, Traces, replace
 from fp8_compile.graph.gemms import argument
 from fp8_compile.graph.plan import Plan
@@ -27,7 +27,11 @@ _ARITHMETIC = (
     gather_ops.separate,
     gather_ops.past_or_current,
 )
-_SHARD_WORK = (gather_ops.shard_amaxes, gather_ops.pack, gather_ops.unpack)
+# Called rather than compiled where FP8 is emulated: not every device has FP8 types in kernels.
+_BYTE_WORK = (
+    gather_ops.shard_amaxes, gather_ops.pack, gather_ops.unpack,
+    weight_ops.stored_values, weight_ops.stored_operand,
+)  # fmt: skip
 _READ_A_MATRIX = (ops.amax, ops.delayed_amax, ops.cast, gather_ops.shard_amaxes, gather_ops.pack)
 
 
@@ -60,7 +64,7 @@ def _has_blocks(layouts: object) -> bool:
 
 
 def _body(node: fx.Node, plan: Plan) -> Any:
-    if node.target in _ARITHMETIC or (node.target in _SHARD_WORK and plan.target.native):
+    if node.target in _ARITHMETIC or (node.target in _BYTE_WORK and plan.target.native):
         return ops.BODIES[node.target]
     if node.target in (ops.cast, ops.delayed_amax) and not plan.target.native:
         return ops.BODIES[node.target]

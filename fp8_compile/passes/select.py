@@ -11,14 +11,21 @@ from fp8_compile._torch.nodes import known, value
 from fp8_compile.graph import gemms
 from fp8_compile.graph.gemms import argument, aten, family
 from fp8_compile.graph.matches import Match, matches
-from fp8_compile.graph.plan import HEAD, NOT_LISTED, ROUTER, Choice, Plan, choose
+from fp8_compile.graph.plan import (
+    CONVERTIBLE,
+    HEAD,
+    MOST_LABELS,
+    NOT_LISTED,
+    ROUTER,
+    Choice,
+    Plan,
+    choose,
+)
 
-_CONVERTIBLE = (torch.float32, torch.bfloat16, torch.float16)
 _REARRANGING = (*gemms.RESHAPES, gemms.CONVERT, aten.permute, aten.slice, aten.select, aten.expand)
 _ARITHMETIC = (aten.add, aten.sub, aten.mul, aten.div, aten.tanh)
 _ON_LOGITS = (*_ARITHMETIC, aten.amax, aten.exp, aten.sum, aten.log, aten.sigmoid)
 _MOST_EXPERTS = 1024
-_MOST_LABELS = 16  # a table this small holds classes or segments, not tokens
 # A softmax over this many classes is a vocabulary even if its embedding is in another graph.
 _SURELY_A_VOCABULARY = 4096
 
@@ -31,6 +38,7 @@ def run(graph: fx.Graph, plan: Plan) -> None:
             continue
         if match.forward:
             match.recipe, match.weights = match.forward.recipe, match.forward.weights
+            match.recasts_weight = match.forward.recasts_weight
             match.reason = match.forward.layer_reason or _why_not_possible(node, match)
         else:
             chosen = {i: choices[i][choose(choices[i], match.caller)] for i in match.weights}
@@ -38,7 +46,7 @@ def run(graph: fx.Graph, plan: Plan) -> None:
             listed = [i for i in match.weights if chosen[i].reason != NOT_LISTED]
             match.weights = tuple(listed or match.weights)
             main = chosen[match.weights[0]]
-            match.recipe = main.recipe
+            match.recipe, match.recasts_weight = main.recipe, main.recast
             match.reason = match.layer_reason = (
                 _why_not_possible(node, match)
                 or next(filter(None, (chosen[i].reason for i in match.weights)), None)
@@ -52,7 +60,7 @@ def _why_not_possible(node: fx.Node, match: Match) -> str | None:
     assert match.roles
     factors = dict(zip(match.roles, gemms.factors(node), strict=True))
     dtype = value(gemms.factors(node)[0]).dtype
-    if dtype not in _CONVERTIBLE:
+    if dtype not in CONVERTIBLE:
         name = str(dtype).removeprefix("torch.")
         return f"{name} operands; only float32, bfloat16 and float16 are converted"
     if family(node) in gemms.WITHOUT_FP8_FORM:
@@ -112,7 +120,7 @@ def _why_sensitive(
     if aten.topk in consumers and features <= _MOST_EXPERTS:
         return ROUTER
     vocabulary = max([choice.vocabulary or 0, *tables.values()])
-    is_vocabulary = features == vocabulary > _MOST_LABELS or (
+    is_vocabulary = features == vocabulary > MOST_LABELS or (
         features >= _SURELY_A_VOCABULARY and aten.gather in consumers
     )
     joins_residual = aten.add in consumers

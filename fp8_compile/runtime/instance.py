@@ -36,6 +36,7 @@ class Instance:
         for index, weight in parameters.items():
             slots = (each.slots[id(weight)] for each in layers.directories if weight in each)
             self.layers[index] = layer_of(weight, next(slots, None))
+            self.layers[index].is_compiled = True
         self.first = next(iter(self.layers.values()), None) or Layer()
         self.delayed = layers.plan.delayed_weights
         self.sampler = Sampler(config.debug_sqnr, session)
@@ -64,6 +65,7 @@ class Instance:
         weightless: Counter[Hashable] = Counter()
         for finding in findings:
             fqn = layers.fqn(finding.weight, finding.caller)
+            gathers = finding.gathers
             if finding.weight is None:
                 parameter = None
                 site: Hashable = (self.first.number if self.layers else None, fqn, finding.gemm)
@@ -72,6 +74,13 @@ class Instance:
             else:
                 name = layers.name(finding.weight, finding.caller)
                 parameter, layer = name.parameter, self.layers.get(finding.weight)
+                if (
+                    layer
+                    and layer.plain_gather
+                    and "weight" in finding.roles
+                    and not finding.reason
+                ):
+                    gathers = gathers | {"weight": f"high precision: {layer.plain_gather}"}
                 owner = layer.number if layer else parameter
                 site = (owner, layers.names[finding.weight].index(name), finding.gemm)
                 # A layer that is called twice has one record, unless the calls fare differently.
@@ -79,7 +88,7 @@ class Instance:
                 key = (site, seen.setdefault(finding.reason, len(seen)))
             yield key, GemmRecord(
                 fqn, finding.gemm, finding.shape, finding.reason is None, finding.reason,
-                parameter, finding.recipe, finding.kernel, finding.gathers,
+                parameter, finding.recipe, finding.kernel, gathers, storage=finding.storage,
             )  # fmt: skip
 
     def begin_call(self) -> None:

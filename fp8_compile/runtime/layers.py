@@ -17,6 +17,8 @@ _numbers = itertools.count()
 class Layer:
     number: int = field(default_factory=lambda: next(_numbers))
     reported_by: object = None  # the graph instance whose records the report holds
+    is_compiled: bool = False  # whether the backend has been given it
+    plain_gather: str | None = None  # why FSDP2 gathers it in high precision, when asked not to
     history: Tensor | None = None
     pending: Tensor | None = None
 

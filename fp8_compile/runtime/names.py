@@ -3,6 +3,7 @@
 Identical blocks share one compiled graph, so no name can be baked into a graph.
 """
 
+import functools
 import re
 import weakref
 from collections.abc import Iterator
@@ -83,6 +84,21 @@ class Directory:
 
     def __iter__(self) -> Iterator[Name]:
         return (name for names in self.names.values() for name in names)
+
+    @functools.cached_property
+    def _routers(self) -> set[nn.Module]:
+        return {
+            module
+            for parent in self.model.modules()
+            if "experts" in parent._modules
+            for name, child in parent.named_children()
+            if name in ("gate", "router")
+            for module in child.modules()
+        }
+
+    def is_router(self, module: nn.Module) -> bool:
+        """By its name and its neighbours, for where there is no graph to tell from."""
+        return module in self._routers
 
     def vocabulary_of(self, weight: Tensor) -> int | None:
         """For a weight that could be the head; its graph may not hold the embedding."""

@@ -5,9 +5,21 @@ from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from typing import Any
 
+from torch import Tensor
+
+from fp8_compile._torch import fsdp
 from fp8_compile._torch.dynamo import Input
 from fp8_compile.config import Config
-from fp8_compile.graph.plan import HEAD, NOT_LISTED, Choice, Plan, choose
+from fp8_compile.graph.plan import (
+    CONVERTIBLE,
+    HEAD,
+    MOST_LABELS,
+    NOT_LISTED,
+    ROUTER,
+    Choice,
+    Plan,
+    choose,
+)
 from fp8_compile.numerics.recipes import as_recipe
 from fp8_compile.runtime.names import Directory, Name, directories, without_wrappers
 from fp8_compile.targets import Target, detect
@@ -63,6 +75,8 @@ def plan_layers(
         if prefix is None and names[index][0].parameter.endswith(relative.parameter):
             prefix = names[index][0].parameter.removesuffix(relative.parameter)
         vocabulary = next((d.vocabulary_of(weight) for d in known if weight in d), None)
+        # A copy that outlived the forward pass would undo FSDP2's resharding.
+        recast = any(fsdp.is_managed(d.slots[id(weight)][0]) for d in known if weight in d)
         options = []
         for name in names[index]:
             same = [n for group in others for n in group if name.parameter.endswith(n.parameter)]
@@ -70,7 +84,7 @@ def plan_layers(
             if weight.device.type != device.type:  # type: ignore[union-attr]
                 choice = replace(choice, reason=f"on {weight.device}, in a graph for {device}")
             module = name.module if len(names[index]) > 1 else ""
-            options.append(replace(choice, module=module, vocabulary=vocabulary))
+            options.append(replace(choice, module=module, vocabulary=vocabulary, recast=recast))
         choices.append((index, tuple(options)))
     if device is None:  # nothing can be converted, so no option can fail to fit
         target = Target("cpu", "cpu")
@@ -87,6 +101,23 @@ def plan_layers(
         constants=tuple(i for i, described in enumerate(inputs) if described.is_constant),
     )
     return Layers(plan, names, prefix or "", known)
+
+
+def foresee(directory: Directory, weight: Tensor, config: Config) -> Choice:
+    """What the backend will choose for a weight, as far as can be told without its graph."""
+    names, (module, _) = directory[weight], directory.slots[id(weight)]
+    choice = _choice(names[:1], config, is_parameter=True)
+    if choice.reason:
+        return choice
+    if any(name.is_embedding for name in names):
+        return replace(choice, reason="an embedding, or tied to one")
+    if weight.dtype not in CONVERTIBLE:
+        return replace(choice, reason=f"it is {weight.dtype}")
+    if config.convert_head:
+        return choice
+    if directory.vocabulary_of(weight) == weight.shape[0] > MOST_LABELS:
+        return replace(choice, reason=HEAD)
+    return replace(choice, reason=ROUTER) if directory.is_router(module) else choice
 
 
 def _choice(names: list[Name], config: Config, is_parameter: bool) -> Choice:

@@ -12,6 +12,11 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from fp8_compile._torch import collectives
 
+_SLOW_IMPORTS = [
+    "fp8_compile", "torch._inductor.compile_fx", "torch.distributed.fsdp",
+    "torch.distributed.checkpoint.state_dict",
+]  # fmt: skip
+
 
 def _main(rank, function, world, directory):
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
@@ -33,8 +38,9 @@ def _main(rank, function, world, directory):
 
 def on_ranks(world, function):
     """Calls `function(rank, device)` in `world` processes, and raises if any of them does."""
+    mp.set_forkserver_preload(_SLOW_IMPORTS)
     with tempfile.TemporaryDirectory() as directory:
-        mp.spawn(_main, (function, world, directory), nprocs=world)
+        mp.start_processes(_main, (function, world, directory), world, start_method="forkserver")
 
 
 @contextlib.contextmanager

@@ -1,0 +1,150 @@
+"""FSDP2's record of a parameter, and DTensor's of a shard."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+
+def is_distributed(tensor: Any) -> bool:
+    """Not `isinstance`: importing DTensor takes a second, and some builds of torch have none."""
+    return hasattr(tensor, "_local_tensor")
+
+
+def local(tensor: Any) -> Any:
+    return tensor._local_tensor if is_distributed(tensor) else tensor
+
+
+def set_local(distributed: Any, shard: Tensor) -> None:
+    distributed._local_tensor = shard
+
+
+def with_local(like: Any, shard: Tensor) -> Tensor:
+    """`shard` as this rank's part of a tensor that is distributed as `like` is, if it is."""
+    if not is_distributed(like):
+        return shard
+    return type(like).from_local(
+        shard, like.device_mesh, like.placements, shape=like.shape, stride=like.stride()
+    )
+
+
+@dataclass(frozen=True)
+class RowShard:
+    """This rank's place in a matrix whose rows are dealt out to a process group."""
+
+    group: Any
+    total_rows: int
+
+    @property
+    def padded_rows(self) -> int:
+        return -(-self.total_rows // self.group.size())
+
+    @property
+    def first_row(self) -> int:
+        return self.group.rank() * self.padded_rows
+
+
+def row_shard(tensor: Any) -> RowShard | None:
+    """By the outermost mesh dimension that splits rows, which is FSDP2's if it is in use."""
+    if not is_distributed(tensor):
+        return None
+    mesh, rows = tensor.device_mesh, tensor.shape[0]
+    splitting = [i for i, each in enumerate(tensor.placements) if getattr(each, "dim", None) == 0]
+    for dim in splitting[1:]:  # tensor parallelism has taken its share first
+        share = -(-rows // mesh.size(dim))
+        rows = max(0, min(share, rows - share * mesh.get_local_rank(dim)))
+    return RowShard(mesh.get_group(splitting[0]), rows) if splitting else None
+
+
+def is_managed(module: nn.Module) -> bool:
+    return getattr(module, "_is_fsdp_managed_module", False)
+
+
+class Managed:
+    """One parameter under FSDP2."""
+
+    def __init__(self, group: Any, record: Any) -> None:
+        self._group, self._record = group, record
+
+    @property
+    def slot(self) -> tuple[nn.Module, str]:
+        return self._record._module_info.module, self._record._module_info.param_name
+
+    @property
+    def sharded(self) -> Tensor:
+        return self._record.sharded_param
+
+    @property
+    def place(self) -> RowShard:
+        return RowShard(self._group._all_gather_process_group, self._record._orig_size[0])
+
+    @property
+    def compute_dtype(self) -> torch.dtype:
+        return self._record.param_dtype or self._record.orig_dtype
+
+    @property
+    def reshards(self) -> bool:
+        return self._group._reshard_after_forward
+
+    @property
+    def why_no_extension(self) -> str | None:
+        """What keeps FSDP2 from gathering anything but the plain shard."""
+        if self._record.fsdp_placement.dim != 0:
+            return "it is not sharded by rows"
+        return "it is resharded to a smaller mesh" if self._group._use_post_forward_mesh else None
+
+    @property
+    def is_offloaded(self) -> bool:
+        return self._record.offload_to_cpu
+
+    @property
+    def is_gathered(self) -> bool:
+        return getattr(self._group.mesh_info, "shard_mesh_size", 1) > 1
+
+    @property
+    def has_unreduced_gradient(self) -> bool:
+        gradient = getattr(getattr(self._record, "_unsharded_param", None), "grad", None)
+        return gradient is not None or self._record.unsharded_accumulated_grad is not None
+
+    def reshard(self) -> None:
+        self._group.wait_for_unshard()
+        self._group._to_sharded()
+
+    def forget_unsharded(self) -> None:
+        """Have the next gather make the unsharded parameter anew, from the shard as it is now."""
+        vars(self._record).pop("_unsharded_param", None)
+        self.forget_buffers()
+        self._record._init_extensions()
+
+    def forget_buffers(self) -> None:
+        self._record.all_gather_outputs = []
+
+    def adopt_shard(self) -> None:
+        self._record._sharded_param_data = None  # or its memory is compared with the new shard's
+        self._record.reset_sharded_param()
+        self.forget_unsharded()
+
+    def attach(self, before: Callable[..., Any], after: Callable[..., Any]) -> None:
+        """`before` must take the mesh alone: FSDP2 then puts no limit on what it sends."""
+        shard = local(self.sharded)
+        shard.fsdp_pre_all_gather, shard.fsdp_post_all_gather = before, after
+
+
+def _states(model: nn.Module) -> list[Any]:
+    modules: Any = model.modules()
+    return list({m._get_fsdp_state(): None for m in modules if hasattr(m, "_get_fsdp_state")})
+
+
+def initialize(model: nn.Module) -> None:
+    """What the root's first forward pass would do next. It may replace the local shards."""
+    for state in _states(model):
+        state._lazy_init()
+
+
+def managed_parameters(model: nn.Module) -> Iterator[Managed]:
+    for state in _states(model):
+        groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
+        for group in filter(None, groups):
+            yield from (Managed(group, record) for record in group.fsdp_params)

@@ -1,0 +1,1 @@
+"""FP8 data between ranks, outside the graph."""

@@ -1,0 +1,132 @@
+"""`enable_fp8_all_gather`: which weights FSDP2 gathers as FP8, and what each step does first."""
+
+import warnings
+import weakref
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from fp8_compile._torch import dynamo, fsdp
+from fp8_compile._torch.wrapper import LazyMatrix
+from fp8_compile.config import Config, parse_options
+from fp8_compile.distributed import amaxes
+from fp8_compile.distributed.source import Source
+from fp8_compile.errors import ConfigError, Fp8Warning
+from fp8_compile.runtime import names, session
+from fp8_compile.runtime.layers import layer_of
+from fp8_compile.runtime.planning import foresee
+
+_enabled: weakref.WeakKeyDictionary[nn.Module, Config] = weakref.WeakKeyDictionary()
+
+
+def enable_fp8_all_gather(
+    model: nn.Module, options: Mapping[str, Any] | Config | None = None
+) -> None:
+    """Have FSDP2 gather the weights of `model` as FP8. Call it after `fully_shard`.
+
+    Pass the `options` that the model is compiled with. It also does what `register` does.
+    """
+    model = names.require_module(model, "enable_fp8_all_gather")
+    config, _ = parse_options(options)
+    if next(fsdp.managed_parameters(model), None) is None:
+        raise ConfigError(
+            "enable_fp8_all_gather() found no parameter under FSDP2 in this model. "
+            "Call it after fully_shard(), on the whole model."
+        )
+    if model in _enabled:
+        if _enabled[model] != config:
+            raise ConfigError(
+                "FP8 all-gather is already enabled on this model with other options. "
+                "Call enable_fp8_all_gather() once."
+            )
+        return
+    _enabled[model] = config
+    names.add_root(model)
+    session.current.epoch += 1
+    steps = _Steps(config)
+    model.register_forward_pre_hook(torch.compiler.disable(steps.begin), prepend=True)
+    model.register_forward_hook(torch.compiler.disable(steps.end), always_call=True)
+
+
+class _Steps:
+    """Nothing tells whether an optimizer has changed a weight, so each forward pass is a step."""
+
+    def __init__(self, config: Config) -> None:
+        self.config = config
+        self.sources: list[Source] | None = None
+        self.escaped: set[Source] = set()
+
+    @torch.no_grad()
+    def begin(self, model: nn.Module, inputs: Any) -> None:
+        if dynamo.in_backward():
+            return
+        if self.sources is None:  # by now the weights have been materialised and loaded
+            self.sources = self._choose(model)
+        parts: dict[Any, Any] = {}
+        for source in self.sources:
+            # Loading a checkpoint can replace the shard, and the hooks with it.
+            source.managed.attach(source.before_gather, source.after_gather)
+            if not source.is_exact and (reason := source.why_not_fp8()):
+                source.is_exact, source.layer.plain_gather = True, reason
+                session.current.epoch += 1
+            source.agreed, source.is_in_step = {}, True
+            if not source.is_exact:
+                trains = source.managed.reshards and bool(source.guessed[True])
+                parts |= source.own_amaxes(source.needs(False) + source.needs(True) * trains)
+        for (source, need), agreed in amaxes.agree(parts).items():
+            source.agreed[need] = agreed
+
+    def end(self, model: nn.Module, inputs: Any, output: Any) -> None:
+        escaped = []
+        for source in self.sources or ():
+            source.is_in_step = False
+            is_linear = source.name.endswith("weight")
+            if is_linear and source.was_read_exactly and not source.layer.is_compiled:
+                escaped += [source] if source not in self.escaped else []
+        self.escaped.update(escaped)
+        if escaped:
+            warnings.warn(
+                f"{len(escaped)} weights, such as {escaped[0].name!r}, were used outside code "
+                'compiled with backend="fp8". They are gathered and multiplied in high precision. '
+                'Call block.compile(backend="fp8") on each module that has such a layer.',
+                Fp8Warning,
+                stacklevel=1,
+            )
+
+    def _choose(self, model: nn.Module) -> list[Source]:
+        fsdp.initialize(model)
+        parameters = list(fsdp.managed_parameters(model))
+        for managed in parameters:
+            managed.reshard()
+        directory, sources = names.Directory(model), []
+        for managed in parameters:
+            weight = managed.sharded
+            is_stored = isinstance(fsdp.local(weight), LazyMatrix)  # and so travels as FP8 anyway
+            if weight.dim() != 2 or weight not in directory or is_stored or not managed.is_gathered:
+                continue
+            choice = foresee(directory, weight, self.config)
+            reason = choice.reason or self._objection(managed)
+            if not reason:
+                name = directory[weight][0].parameter
+                source = Source(name, managed, choice.recipe, self.config.flavor)
+                reason = source.why_not_fp8()
+            layer_of(weight, managed.slot).plain_gather = reason
+            if not reason:
+                managed.attach(source.before_gather, source.after_gather)
+                managed.forget_unsharded()
+                sources.append(source)
+        session.current.epoch += 1
+        return sources
+
+    def _objection(self, managed: fsdp.Managed) -> str | None:
+        if not self.config.all_gather:
+            return "all_gather is False"
+        if self.config.debug_sqnr:
+            return "debug_sqnr needs the gathered value"
+        if managed.is_offloaded:
+            return "it is offloaded to the CPU"
+        if managed.has_unreduced_gradient:
+            return "FP8 all-gather was enabled while gradients were being accumulated"
+        return managed.why_no_extension

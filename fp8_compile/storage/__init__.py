@@ -1,0 +1,1 @@
+"""Parameters stored in FP8, and training them."""

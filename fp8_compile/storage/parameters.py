@@ -1,0 +1,129 @@
+"""Storing a model's weights in FP8, loading into them, and getting plain ones back."""
+
+import functools
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fp8_compile._torch import fsdp
+from fp8_compile.config import Config, parse_options
+from fp8_compile.errors import ConfigError, Fp8Warning
+from fp8_compile.numerics.layouts import Layout
+from fp8_compile.runtime import names, session
+from fp8_compile.runtime.planning import foresee
+from fp8_compile.storage.quantize import quantize_each
+from fp8_compile.storage.store import Store
+from fp8_compile.storage.weight import StoredWeight
+
+
+def quantize_parameters(
+    model: nn.Module, options: Mapping[str, Any] | Config | None = None
+) -> nn.Module:
+    """Store the weights of the model's linear layers in FP8, in place, and return the model.
+
+    Each is stored as the recipe's output GEMM takes it. On a sharded model, call it on all ranks.
+    """
+    root = names.require_module(model, "quantize_parameters")
+    config, _ = parse_options(options)
+    managed = {each.slot: each for each in fsdp.managed_parameters(root)}
+    for each in managed.values():
+        each.reshard()
+    chosen = _choose(root, config)
+    for each in (managed[slots[0]] for slots, _ in chosen if slots[0] in managed):
+        if reason := each.why_no_extension:
+            raise ConfigError(
+                f"{names.Directory(root)[each.sharded][0].parameter!r} cannot be stored in FP8 "
+                f"under FSDP2: {reason}. Shard it by default, or list it in the skip option."
+            )
+    weights = [(getattr(*slots[0]), layout) for slots, layout in chosen]
+    quantized = quantize_each(weights)
+    for index, (slots, layout) in enumerate(chosen):
+        held, old = next(quantized), weights[index][0]
+        new = _install(old, StoredWeight.over(Store(held, layout), old.dtype))
+        weights[index] = new, layout  # frees the old values
+        for module, attribute in slots:
+            setattr(module, attribute, new)
+            module.register_load_state_dict_pre_hook(functools.partial(_on_load, attribute))
+        if slots[0] in managed:
+            managed[slots[0]].adopt_shard()
+    session.current.epoch += 1
+    return model
+
+
+def _choose(model: nn.Module, config: Config) -> list[tuple[list[tuple[nn.Module, str]], Layout]]:
+    """Each weight to be stored, by all the places that hold it."""
+    directory = names.Directory(model)
+    chosen: dict[int, tuple[list[tuple[nn.Module, str]], Layout]] = {}
+    reasons: dict[str | None, None] = {}
+    for _, module, attribute, weight in names.slots(model):
+        if not _is_linear_weight(module, attribute, weight):
+            continue
+        if isinstance(fsdp.local(weight), StoredWeight):
+            reasons["stored in FP8 already"] = None
+            continue
+        choice = foresee(directory, weight, config)
+        cast = choice.recipe.casts("output")["weight"]
+        if choice.reason or cast is None:
+            reasons[choice.reason or "the recipe keeps the weight in high precision"] = None
+            continue
+        layout = Layout.of(cast, choice.recipe, config.flavor)
+        slots, _ = chosen.setdefault(id(weight), ([], layout))
+        slots += [(module, attribute)] if (module, attribute) not in slots else []
+    if not chosen:
+        why = "; ".join(map(str, reasons)) or "the model has no linear layers"
+        warnings.warn(f"quantize_parameters() changed nothing: {why}.", Fp8Warning, stacklevel=3)
+    return list(chosen.values())
+
+
+def _is_linear_weight(module: nn.Module, attribute: str, weight: Tensor) -> bool:
+    """Without a graph, a table that is added cannot be told from a weight but by its name."""
+    is_table = isinstance(module, nn.Embedding | nn.EmbeddingBag)
+    is_norm = "norm" in type(module).__name__.lower()
+    return weight.dim() == 2 and attribute.endswith("weight") and not (is_table or is_norm)
+
+
+def _install(old: nn.Parameter, stored: StoredWeight) -> nn.Parameter:
+    """Keeps the parameter's identity where it can, for optimizers that hold it already."""
+    if fsdp.is_distributed(old):
+        fsdp.set_local(old, stored)
+        return old
+    new = nn.Parameter(stored, old.requires_grad)
+    vars(new).update(vars(old))
+    try:
+        torch.utils.swap_tensors(old, new)
+    except RuntimeError:  # a compiled graph or autograd refers to it
+        return new
+    return old
+
+
+def _on_load(
+    attribute: str, module: nn.Module, state: dict[str, Any], prefix: str, *_: Any
+) -> None:
+    """Quantise a plain weight before torch copies it, while the ranks can agree on its scales."""
+    weight, given = getattr(module, attribute), state.get(prefix + attribute)
+    stored = fsdp.local(weight)
+    if not (isinstance(stored, StoredWeight) and isinstance(given, Tensor)):
+        return
+    if given.shape == weight.shape and not isinstance(fsdp.local(given), StoredWeight):
+        layout = stored.store.wanted
+        [held] = quantize_each([(given, layout)])
+        shard = StoredWeight.over(Store(held, layout), given.dtype)
+        state[prefix + attribute] = fsdp.with_local(given, shard)
+
+
+def dequantize_state_dict(state: Mapping[str, Any]) -> dict[str, Any]:
+    """A state dict with plain tensors for its FP8 weights, which opens without fp8_compile."""
+    if not isinstance(state, Mapping):
+        raise ConfigError(
+            f"dequantize_state_dict() takes model.state_dict(), not {type(state).__name__}."
+        )
+    return {name: _plain(value) for name, value in state.items()}
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(shard := fsdp.local(value), StoredWeight):
+        return fsdp.with_local(value, shard.dequantize())
+    return dequantize_state_dict(value) if isinstance(value, Mapping) else value
