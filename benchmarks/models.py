@@ -65,3 +65,24 @@ def with_torchao(model: nn.Module, recipe: str, emulate: bool = False) -> nn.Mod
 
     config = dataclasses.replace(Float8LinearConfig.from_recipe_name(recipe), emulate=emulate)
     return convert_to_float8_training(model, config=config)
+
+
+def stock_model(name: str, layers: int = 2, **sizes: int) -> tuple[nn.Module, Tensor]:
+    """A Hugging Face model without its head, at the width of a well-known size, and a batch."""
+    import transformers as hf
+
+    if name == "vit":
+        config = hf.ViTConfig(
+            hidden_size=1024,
+            intermediate_size=4096,
+            num_attention_heads=16,
+            num_hidden_layers=layers,
+        )
+        images = torch.zeros(64, 3, 224, 224, dtype=torch.bfloat16)
+        return hf.ViTModel(config, add_pooling_layer=False).bfloat16(), images
+    if name == "gpt2":
+        config = hf.GPT2Config(n_embd=1600, n_head=25, n_layer=layers, use_cache=False)
+        return hf.GPT2Model(config).bfloat16().eval(), torch.zeros(8, 1024, dtype=torch.long)
+    sizes = {"hidden_size": 4096, "intermediate_size": 14336, "num_key_value_heads": 8} | sizes
+    config = hf.LlamaConfig(num_hidden_layers=layers, use_cache=False, **sizes)
+    return hf.LlamaModel(config).bfloat16(), torch.zeros(1, 8192, dtype=torch.long)

@@ -1,7 +1,9 @@
 """The `fp8-compile` command."""
 
 import argparse
+import dataclasses
 import json
+import sys
 from collections.abc import Sequence
 from importlib import metadata
 from typing import Any
@@ -11,9 +13,11 @@ from rich.console import Console
 from rich.table import Table
 
 from fp8_compile import __version__
+from fp8_compile.diagnostics.calibrate import calibrate
 from fp8_compile.numerics.formats import format_for
 from fp8_compile.numerics.layouts import Layout
 from fp8_compile.numerics.recipes import RECIPE_NAMES, Recipe
+from fp8_compile.roofline import save_calibration
 from fp8_compile.targets import TARGETS, Target, detect, route
 
 
@@ -26,6 +30,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     for name, text in (
         ("doctor", "say which GEMM each recipe runs on this machine"),
         ("targets", "say the same for each GPU that explain() knows"),
+        ("calibrate", "time this GPU, and use its rates in the speed model from now on"),
     ):
         command = commands.add_parser(name, help=text, description=text)
         command.add_argument("--json", action="store_true", help="print JSON")
@@ -33,12 +38,29 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if given.command is None:
         parser.print_help()
         return 0
+    if given.command == "calibrate":
+        return _calibrate(given.json)
     targets = _local_targets() if given.command == "doctor" else list(TARGETS.values())
     facts = {"versions": _versions(), "targets": [_describe(target) for target in targets]}
     if given.json:
         print(json.dumps(facts, indent=2))
     else:
         _show(facts)
+    return 0
+
+
+def _calibrate(as_json: bool) -> int:
+    if not _local_targets()[0].native:
+        print("calibrate needs a GPU with FP8 units, and found none.", file=sys.stderr)
+        return 1
+    measured = calibrate(torch.device("cuda", 0))
+    path = save_calibration(measured)
+    text = (
+        f"Timed on {measured.name}: {measured.bf16_rate / 1e12:.0f} bfloat16 and "
+        f"{measured.fp8_rate / 1e12:.0f} FP8 TFLOP/s, {measured.bandwidth / 1e12:.2f} TB/s, "
+        f"{measured.launch_seconds * 1e6:.1f} us a launch. Saved in {path}."
+    )
+    print(json.dumps(dataclasses.asdict(measured), indent=2) if as_json else text)
     return 0
 
 

@@ -32,6 +32,9 @@ class Config:
     convert_head: bool
     all_gather: bool
     debug_sqnr: bool | int
+    policy: str
+    memory: str
+    templates: bool
 
     def __init__(
         self,
@@ -45,6 +48,9 @@ class Config:
         convert_head: bool = False,
         all_gather: bool = True,
         debug_sqnr: bool | int = False,
+        policy: str = "all",
+        memory: str = "balanced",
+        templates: bool = True,
         **unknown: object,
     ) -> None:
         for name in unknown:
@@ -54,6 +60,9 @@ class Config:
             require_flag("emulate, if set,", emulate)
         require_flag("convert_head", convert_head)
         require_flag("all_gather", all_gather)
+        require_choice("policy", policy, ("all", "profitable"))
+        require_choice("memory", memory, ("balanced", "low", "lowest"))
+        require_flag("templates", templates)
         if not isinstance(debug_sqnr, int) or debug_sqnr < 0:
             raise ConfigError(
                 f"debug_sqnr must be False, True or a number of steps, not {debug_sqnr!r}."
@@ -68,6 +77,9 @@ class Config:
             convert_head=convert_head,
             all_gather=all_gather,
             debug_sqnr=debug_sqnr,
+            policy=policy,
+            memory=memory,
+            templates=templates,
         )
 
     @classmethod

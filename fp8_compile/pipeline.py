@@ -14,21 +14,28 @@ from typing import Any
 
 from torch import fx
 
-from fp8_compile._torch import dynamo, inductor, nodes
+from fp8_compile._torch import dynamo, inductor, nodes, timing
 from fp8_compile.graph import lowerings, matches  # noqa: F401 - importing registers the lowerings
 from fp8_compile.graph.matches import Finding
 from fp8_compile.graph.plan import Plan
 from fp8_compile.passes import (
     collectives,
+    compress,
     flatten,
     fuse,
     gather,
+    histories,
     insert,
+    launch,
     lower,
     match,
+    memory,
     probe,
+    profit,
+    residuals,
     select,
     simplify,
+    tune,
     verify,
 )
 
@@ -41,7 +48,11 @@ JOINT_PASSES: dict[str, Pass] = {
     "collectives": collectives.run,  # first, so that it sees only the user's own
     "match": match.run,
     "select": select.run,
+    "profit": profit.run,
     "flatten": flatten.run,
+    "residuals": residuals.run,
+    "compress": compress.run,
+    "memory": memory.run,  # after those two, which change what the backward pass has
     "insert": insert.run,
     "probe": probe.run,  # before simplify, which replaces the nodes that matches point to
     "simplify": simplify.run,
@@ -51,7 +62,23 @@ JOINT_PASSES: dict[str, Pass] = {
 }
 NESTED_PASSES = {name: JOINT_PASSES[name] for name in ("collectives", "match")}
 # Lowering waits until after partitioning, or the partitioner would recompute pieces of casts.
-PARTITIONED_PASSES: dict[str, Pass] = {"fuse again": fuse.run_partitioned, "lower": lower.run}
+PREPARING_PASSES: dict[str, Pass] = {
+    "fuse again": fuse.run_partitioned,
+    "expand": compress.run_partitioned,
+}
+LOWERING_PASSES: dict[str, Pass] = {
+    "histories": histories.run,
+    "launch": launch.run,
+    "lower": lower.run,
+}
+
+
+def time_on_device(module: fx.GraphModule, plan: Plan) -> float:
+    settings: dict[str, Any] = {"max_autotune": False, "triton.cudagraphs": False}
+    settings |= dict.fromkeys(inductor.HOOKS)  # or they would be those of the graph under way
+    return timing.time_graph(
+        module, functools.partial(compile_operators, plan=plan, compiler=Compiler(settings))
+    )
 
 
 @dataclass(frozen=True)
@@ -61,6 +88,28 @@ class Compiler:
     settings: dict[str, Any]
     inner_compile: Callable[..., Any] | None = None  # stands in for its code generation
     observe: Callable[[fx.Graph], None] | None = None  # is shown each rewritten joint graph
+    timer: tune.Timer | None = time_on_device
+
+    def partitioned_passes(self, plan: Plan) -> dict[str, Pass]:
+        tuning: dict[str, Pass] = {}
+        if self.timer and plan.target.native and inductor.setting(self.settings, "max_autotune"):
+            tuning["tune"] = functools.partial(tune.run, timer=self.timer)
+        return PREPARING_PASSES | tuning | LOWERING_PASSES
+
+
+def compile_operators(
+    module: fx.GraphModule, inputs: Sequence[Any], plan: Plan, compiler: Compiler
+) -> Callable[..., Any]:
+    """Compile a graph that calls our operators itself, to test or time their kernels."""
+    return inductor.compile_graph(
+        module,
+        inputs,
+        compiler.settings,
+        joint_pass=lambda graph: None,
+        partitioned_pass=functools.partial(_run, compiler.partitioned_passes(plan), plan),
+        cache_key=None,
+        inner_compile=compiler.inner_compile,
+    )
 
 
 def compile_graph(
@@ -92,7 +141,7 @@ def compile_graph(
             inputs,
             compiler.settings,
             joint_pass=rewrite,
-            partitioned_pass=functools.partial(_run, PARTITIONED_PASSES, plan),
+            partitioned_pass=functools.partial(_run, compiler.partitioned_passes(plan), plan),
             cache_key=key if is_cached else None,
             inner_compile=compiler.inner_compile,
         )
@@ -132,7 +181,8 @@ def _load(path: Path) -> list[Finding] | None:
     try:
         rows = json.loads(path.read_text(encoding="utf-8"))
         return [
-            Finding(**row | {key: tuple(row[key]) for key in ("shape", "roles")}) for row in rows
+            Finding(**row | {key: tuple(row[key]) for key in ("shape", "roles", "modelled")})
+            for row in rows
         ]
     except (OSError, ValueError, TypeError, KeyError):
         return None

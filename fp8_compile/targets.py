@@ -139,5 +139,5 @@ def route(target: Target, a: Layout, b: Layout, out_dtype: torch.dtype) -> Route
         kernel,
         dataclasses.replace(a, multiples=(a_rows, contraction), swizzled=swizzled),
         dataclasses.replace(b, multiples=(b_rows, contraction), swizzled=swizzled),
-        fuses_bias=kernel != TRITON and not has_blocks and out_dtype != torch.float32,
+        fuses_bias=kernel == TRITON or not (has_blocks or out_dtype == torch.float32),
     )

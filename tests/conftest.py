@@ -7,6 +7,8 @@ import torch
 import fp8_compile
 from fp8_compile.targets import detect
 
+os.environ["FP8_COMPILE_CALIBRATION"] = os.devnull  # not this machine's own
+
 if find_spec("hypothesis"):  # the GPU tests run on machines that cannot install it
     from hypothesis import HealthCheck, settings
 

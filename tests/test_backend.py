@@ -14,6 +14,7 @@ from torch._dynamo.utils import counters
 from torch._inductor import config as inductor_config
 
 import fp8_compile
+from fp8_compile import pipeline
 from fp8_compile._torch import inductor
 from tests.support import oracle
 from tests.support.backends import quick, real
@@ -47,9 +48,8 @@ def test_found_with_no_import_and_logged_pass_by_pass(tmp_path):
     log = run_fresh(tmp_path, TORCH_LOGS="+fp8_compile,output_code")
     assert log.count("accuracy work, not speed") == 1
     passes = [line.split("Graph after ")[1] for line in log.splitlines() if "Graph after" in line]
-    assert " ".join(passes).startswith(
-        "collectives: match: select: flatten: insert: probe: simplify: gather: fuse: verify:"
-    )
+    in_order = [*pipeline.JOINT_PASSES, *pipeline.PREPARING_PASSES, *pipeline.LOWERING_PASSES]
+    assert passes[: len(in_order)] == [f"{name}:" for name in in_order]
     assert "lower:" in passes
     code = [line for line in log.splitlines() if "output_code" in line and "#" not in line]
     assert any("empty_strided_cpu" in line and "torch.float8_e4m3fn" in line for line in code)

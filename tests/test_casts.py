@@ -68,7 +68,7 @@ def cast(x, layout):
     if not layout.has_block_scales:
         amax = ops.amax(x, None if layout.granularity == "tensor" else 1)
         scales = [ops.scale(amax, layout.format.name, layout.rounding, 0)]
-    data, *descales = ops.cast(x, scales, str(layout), False)
+    data, *descales = ops.cast(x, scales, str(layout))
     return data, descales[0] if descales else ops.descale(*scales, amax, 1)
 
 

@@ -89,7 +89,8 @@ def test_a_config_round_trips_through_version_1():
         emulate=True, skip="a", convert_head=True, debug_sqnr=10,
     )  # fmt: skip
     assert Config.from_json(VERSION_1) == config == Config(**config)
-    assert json.loads(config.to_json()) == json.loads(VERSION_1)
+    defaults = {"policy": "all", "memory": "balanced", "templates": True}
+    assert json.loads(config.to_json()) == json.loads(VERSION_1) | defaults
     assert Config.from_json("\ufeff" + VERSION_1) == Config.from_json(VERSION_1.encode("utf-16"))
 
 

@@ -67,7 +67,7 @@ def test_shards_cast_to_the_bytes_of_the_whole(shape, dim, world, scaling):
         if not layout.has_block_scales:
             amax = ops.amax(matrix, None if scaling[0] == "tensor" else int(not transposed))
             scales = [ops.scale(amax, "e4m3fn", scaling[1], 0)]
-        expected = ops.cast(matrix, scales, str(layout), False)
+        expected = ops.cast(matrix, scales, str(layout))
         assert torch.equal(got[0].view(torch.uint8), expected[0].view(torch.uint8))
         assert torch.equal(got[1], amax.flatten() if scales else expected[1])
 

@@ -1,6 +1,7 @@
 """Real kernels and vendor GEMMs against the CPU's emulation, which the other tests vouch for."""
 
 import copy
+import functools
 
 import pytest
 import torch
@@ -8,8 +9,10 @@ from torch import nn
 
 import fp8_compile
 from benchmarks.models import FeedForward
+from fp8_compile import pipeline
 from fp8_compile.backend import fp8
 from fp8_compile.graph import ops
+from fp8_compile.graph.plan import Plan
 from fp8_compile.numerics.accuracy import sqnr_db
 from fp8_compile.numerics.formats import format_for
 from fp8_compile.numerics.layouts import Layout, join_layouts
@@ -46,13 +49,13 @@ def test_cast_kernels_give_the_reference_bytes(device, family):
         results = []
         for granularity, rounding in scalings:
             layouts = [Layout(format, granularity, rounding, t, (128, 128)) for t in (False, True)]
-            results += ops.cast(
-                x, [scale] * 2 * (granularity == "tensor"), join_layouts(layouts), False
-            )
+            results += ops.cast(x, [scale] * 2 * (granularity == "tensor"), join_layouts(layouts))
         return results
 
     scale = torch.tensor(0.7391)
-    kernels = cast if device.type == "cpu" else torch.compile(cast)
+    plan, compiler = Plan.for_operators(detect(device)), pipeline.Compiler({})
+    backend = functools.partial(pipeline.compile_operators, plan=plan, compiler=compiler)
+    kernels = torch.compile(cast, backend=backend)
     for got, expected in zip(kernels(x.to(device), scale.to(device)), cast(x, scale), strict=True):
         assert torch.equal(got.cpu().view(torch.uint8), expected.view(torch.uint8))
 

@@ -1,6 +1,7 @@
 """Each Triton template on its own: every launch config, interpreted and compiled for every chip."""
 
 import dataclasses
+import functools
 import re
 
 import pytest
@@ -8,14 +9,17 @@ import torch
 from torch import nn
 
 import fp8_compile
-from fp8_compile._torch import absent_gpu, inductor, output_code
+from benchmarks.models import FeedForward
+from fp8_compile import pipeline
+from fp8_compile._torch import absent_gpu, output_code
 from fp8_compile.graph import ops
+from fp8_compile.graph.plan import Plan
 from fp8_compile.numerics.formats import FORMATS
 from fp8_compile.numerics.layouts import Layout, join_layouts
 from fp8_compile.offline.chips import CHIPS
 from fp8_compile.targets import TARGETS
 from tests.support import ahead_of_time, interpreter
-from tests.support.backends import Interpreted, step
+from tests.support.backends import Interpreted, run_eagerly, step
 
 ARCHITECTURES = ["l40s", "h100", "b200", "mi300x", "mi350x"]
 SCALINGS = [
@@ -30,38 +34,39 @@ SCALINGS = [
 
 
 def generated_cast(x, layouts, target):
-    """The cast's results by the plain-torch twin, and by the kernel under each launch config."""
-    scales = []
-    for layout in layouts:
-        if layout.granularity == "row":
-            amax = ops.amax(x, int(not layout.transposed))
-            scales.append(ops.scale(amax, layout.format.name, layout.rounding, 0))
-        elif layout.granularity == "tensor" and not scales:
-            scales = [torch.tensor(0.7391)] * 2
+    """Amaxes, casts and descales by their plain-torch twins, and under each launch config."""
+    given = torch.tensor(0.7391)
 
-    def cast(x, *scales):
-        return ops.cast(x, list(scales), join_layouts(layouts), True)
+    def cast(x, given):
+        scales, rest = [], [ops.amax(x, None)]
+        for layout in layouts:
+            if layout.granularity == "row":
+                amax = ops.amax(x, int(not layout.transposed))
+                scales.append(ops.scale(amax, layout.format.name, layout.rounding, 0))
+                rest += [amax, scales[-1], ops.descale(scales[-1], amax, layout.multiples[0])]
+            elif layout.granularity == "tensor":
+                scales.append(given)
+        return *ops.cast(x, scales, join_layouts(layouts)), *rest, given + 1
 
     codes = []
 
     def generate(module, examples, **options):
         codes.append(absent_gpu.generate(module, examples, CHIPS[target], **options)[0])
-        return module.forward
+        return run_eagerly(module, examples)
 
-    torch.compile(
-        cast,
-        backend=lambda module, inputs: inductor.compile_unconverted(module, inputs, {}, generate),
-    )(x, *scales)
-    [(name, source)] = [k for k in ahead_of_time.kernels(codes[0]) if k[0].startswith("fp8_")]
+    compiler = pipeline.Compiler({"pattern_matcher": False}, generate)
+    plan = Plan.for_operators(TARGETS[target])
+    backend = functools.partial(pipeline.compile_operators, plan=plan, compiler=compiler)
+    torch.compile(cast, backend=backend)(x, given)
+    counts = [
+        len(interpreter.load_kernel(*kernel, CHIPS[target]).configs)
+        for kernel in our_kernels(codes[0]).values()
+    ]
     results = []
-    for index in range(len(interpreter.load_kernel(name, source, CHIPS[target]).configs)):
-        call = output_code.load(
-            codes[0],
-            "cpu",
-            lambda *kernel, i=index: interpreter.launcher(*kernel, CHIPS[target], i),
-        )
-        results.append(call([x, *dict.fromkeys(scales)]))
-    return cast(x, *scales), results
+    for index in range(max(counts)):
+        launcher = functools.partial(interpreter.launcher, chip=CHIPS[target], config_index=index)
+        results.append(output_code.load(codes[0], "cpu", launcher)([x, given]))
+    return cast(x, given), results
 
 
 def both_orientations(format, granularity, rounding, multiples):
@@ -114,46 +119,62 @@ def assert_fits(compiled, chip):
     assert compiled.shared_bytes <= chip.shared_memory_per_block_optin, compiled.label
 
 
-def assert_vectorised(name, compiled):
-    """Matrices go 16 bytes at a time. Narrower accesses are scales, of which a cast stores two."""
-    if name.startswith("fp8_gemm"):
+def assert_vectorised(name, source, compiled):
+    """Matrices go 16 bytes at a time. Narrower accesses are scales, one or two for each thread."""
+    if "gemm" in name:
         assert max(compiled.load_widths) >= 8 and min(compiled.store_widths) >= 8, compiled.label
         assert re.search(r"mma\S*(e4m3|f8f6f4)|v_mfma\w*(fp8|f8f6f4)", compiled.assembly)
-        return
-    assert 16 in compiled.load_widths and 2 not in compiled.load_widths, compiled.label
-    if name.startswith("fp8_cast"):
-        assert compiled.store_widths.count(16) >= 2, compiled.label
-        assert sum(width < 16 for width in compiled.store_widths) <= 4, compiled.label
+    elif "TILE_ROWS" in source:
+        vectors = source.count("[None, :]\n")  # a norm's weights, which are 16 bits each
+        assert 16 in compiled.load_widths and compiled.load_widths.count(2) <= 2 * vectors
+        copies, others = (len(re.findall(rf"tl.store\({n}", source)) for n in ("data", "(?!data)"))
+        assert compiled.store_widths.count(16) >= copies, compiled.label
+        assert sum(width < 16 for width in compiled.store_widths) <= 2 * others, compiled.label
 
 
-@pytest.mark.parametrize("target", ARCHITECTURES)
-@pytest.mark.parametrize(
-    "recipe",
-    [
-        pytest.param("tensorwise", marks=pytest.mark.core),
-        "delayed",
-        "rowwise",
-        "blockwise",
-        "mxfp8",
-    ],
-)
-def test_every_kernel_and_launch_config_compiles_well(recipe, target):
-    layer = nn.Linear(4096, 4096, bias=False, device="meta", dtype=torch.bfloat16)
-    x = torch.empty(4096, 4096, device="meta", dtype=torch.bfloat16, requires_grad=True)
-    options = {"recipe": recipe, "flavor": TARGETS[target].flavor}
-    explained = fp8_compile.explain(layer, x, target=target, options=options)
-    code, chip = explained.forward_code + explained.backward_code, CHIPS[target]
+def assert_compiles_well(code, target):
     assert our_kernels(code)
     for name, source in our_kernels(code).values():
-        for compiled in ahead_of_time.compile_all(name, source, chip):
-            assert_fits(compiled, chip)
-            assert_vectorised(name, compiled)
+        for compiled in ahead_of_time.compile_all(name, source, CHIPS[target]):
+            assert_fits(compiled, CHIPS[target])
+            assert_vectorised(name, source, compiled)
             if "cvt.rz.f16.f32" in compiled.assembly:
                 assert "Round to odd" in source
-    for name, source in ahead_of_time.kernels(explained.forward_code):
-        if not name.startswith("fp8_"):  # Inductor's, for our amaxes and scales
-            for compiled in ahead_of_time.compile_all(name, source, chip):
-                assert_fits(compiled, chip)
+
+
+MODELS = {
+    "linear": lambda: nn.Linear(4096, 4096, bias=False),
+    "swiglu": lambda: FeedForward(4096, 14336),
+    "gelu": lambda: nn.Sequential(
+        nn.LayerNorm(4096), nn.Linear(4096, 8192), nn.GELU(), nn.Linear(8192, 4096)
+    ),
+}
+RECIPES = ["tensorwise", "delayed", "rowwise", "blockwise", "mxfp8"]
+slow = pytest.mark.slow
+
+
+@pytest.mark.parametrize(
+    ("model", "recipe", "target"),
+    [
+        pytest.param("linear", "tensorwise", "h100", marks=pytest.mark.core),
+        pytest.param("linear", "delayed", "mi300x", marks=pytest.mark.core),
+        ("linear", "rowwise", "mi350x"),
+        ("linear", "blockwise", "l40s"),
+        ("linear", "mxfp8", "b200"),
+        *(pytest.param("swiglu", r, t, marks=slow) for r in RECIPES for t in ARCHITECTURES),
+        *(
+            pytest.param("gelu", *p, marks=slow)
+            for p in zip(RECIPES, ARCHITECTURES[::-1], strict=True)
+        ),
+    ],
+)
+def test_every_kernel_and_launch_config_compiles_well(model, recipe, target):
+    with torch.device("meta"):
+        x = torch.empty(8192, 4096, dtype=torch.bfloat16, requires_grad=True)
+        options = {"recipe": recipe, "flavor": TARGETS[target].flavor}
+        layers = MODELS[model]().bfloat16()
+    explained = fp8_compile.explain(layers, x, target=target, options=options)
+    assert_compiles_well(explained.forward_code + explained.backward_code, target)
 
 
 @pytest.mark.parametrize(
@@ -163,17 +184,15 @@ def test_a_symbolic_token_count_keeps_accesses_wide(recipe, target):
     layer, x = nn.Linear(128, 128, bias=False).bfloat16(), torch.randn(21, 128).bfloat16()
     model = Interpreted(layer, target, dynamic=True, recipe=recipe)
     step(layer, model, x, x)
-    for name, source in our_kernels("".join(model.codes)).values():
-        for compiled in ahead_of_time.compile_all(name, source, CHIPS[target]):
-            assert_fits(compiled, CHIPS[target])
-            assert_vectorised(name, compiled)
+    assert_compiles_well("".join(model.codes), target)
 
 
 def test_offsets_are_64_bit_only_where_they_must_be():
     layer = nn.Linear(4096, 16, bias=False, device="meta", dtype=torch.bfloat16)
     x = torch.empty(2**20, 4096, device="meta", dtype=torch.bfloat16)
     kernels = our_kernels(fp8_compile.explain(layer, x).forward_code)
-    assert {(str(2**20) in body, "tl.int64" in body) for body in kernels} == {
+    jobs = [job for body in kernels for job in re.split(r"across_j\d =", body)[1:]]
+    assert {(str(2**20) in job, "tl.int64" in job) for job in jobs} == {
         (True, True),
         (False, False),
     }

@@ -8,11 +8,12 @@ from expecttest import assert_expected_inline
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from benchmarks.models import FeedForward
 from fp8_compile import Fp8Error, pipeline
 from fp8_compile.graph import ops
 from fp8_compile.graph.matches import matches
 from fp8_compile.graph.printer import format_graph
-from fp8_compile.passes import lower, verify
+from fp8_compile.passes import verify
 from fp8_compile.targets import TARGETS
 from tests.support.backends import backend_for, run_eagerly
 
@@ -204,7 +205,7 @@ scale_0: f32[] = scale(amax_0, 'e4m3fn', 'exact')
 cast_0: e4m3fn[21, 32], e4m3fn[32, 32] = cast(fc.input, [scale_0, scale_0], 'e4m3fn tensor exact N 1x16, e4m3fn tensor exact T 16x16')
 amax_1: f32[] = amax(fc.weight)
 scale_1: f32[] = scale(amax_1, 'e4m3fn', 'exact')
-cast_1: e4m3fn[48, 32], e4m3fn[32, 48] = cast(fc.weight, [scale_1, scale_1], 'e4m3fn tensor exact N 1x16, e4m3fn tensor exact T 16x1')
+cast_1: e4m3fn[48, 32] = cast(fc.weight, [scale_1], 'e4m3fn tensor exact N 1x16')
 descale_0: f32[] = descale(scale_0, amax_0)
 descale_1: f32[] = descale(scale_1, amax_1)
 scaled_mm_0: bf16[21, 48] = scaled_mm(cast_0[0], cast_1[0], descale_0, descale_1, fc.bias, kernel='vendor', fast_accum=True)
@@ -213,8 +214,9 @@ fc.grad_output: bf16[21, 48]
 amax_2: f32[] = amax(fc.grad_output)
 scale_2: f32[] = scale(amax_2, 'e5m2', 'exact')
 cast_2: e5m2[21, 48], e5m2[48, 32] = cast(fc.grad_output, [scale_2, scale_2], 'e5m2 tensor exact N 1x1, e5m2 tensor exact T 1x16')
+cast_3: e4m3fn[32, 48] = cast(fc.weight, [scale_1], 'e4m3fn tensor exact T 16x1')
 descale_2: f32[] = descale(scale_2, amax_2)
-scaled_mm_1: bf16[21, 32] = scaled_mm(cast_2[0], cast_1[1], descale_2, descale_1, kernel='vendor')
+scaled_mm_1: bf16[21, 32] = scaled_mm(cast_2[0], cast_3[0], descale_2, descale_1, kernel='vendor')
 # fc grad_weight
 scaled_mm_2: bf16[48, 32] = scaled_mm(cast_2[1], cast_0[1], descale_2, descale_0, kernel='vendor')""",
     )
@@ -310,31 +312,84 @@ probe.default must_be_in_backward ['e5m2 tensor exact T 1x1', 'e4m3fn tensor exa
     )
 
 
-@torch.no_grad()
-def test_lower(after):
-    def lowered(graph, plan):
-        copy = torch.fx.Graph()
-        copy.output(copy.graph_copy(graph, {}))
-        lower.run(copy, plan)
-        names = [str(node.target).removesuffix(".default") for node in copy.nodes]
-        return " ".join(name for name in names if "fp8" in name or "mm" in name)
+def lowered(graph, plan):
+    """The operators of ours, and the GEMMs, that Inductor is left with."""
+    copy = torch.fx.Graph()
+    copy.output(copy.graph_copy(graph, {}))
+    for run in pipeline.LOWERING_PASSES.values():
+        run(copy, plan)
+    names = [str(node.target).removesuffix(".default") for node in copy.nodes]
+    return " ".join(name for name in names if "fp8" in name or "mm" in name)
 
+
+@torch.no_grad()
+def test_launch_and_lower(after):
     model, x = one_layer(32, 16, bias=False), torch.randn(8, 32)
-    assert_expected_inline(
-        after("verify", model, x, lowered),
-        """fp8.stored fp8.cast fp8.stored fp8.cast aten._scaled_mm""",
+    gemm = "aten._scaled_mm"
+    for options, expected in [
+        ({}, f"fp8.launch fp8.launch {gemm}"),
+        ({"recipe": "delayed"}, f"fp8.advance_all fp8.launch fp8.launch {gemm}"),
+        ({"recipe": "mxfp8"}, "fp8.launch fp8.scaled_mm"),
+        ({"templates": False}, f"fp8.stored fp8.as_float8 fp8.stored fp8.as_float8 {gemm}"),
+        ({"emulate": True, "recipe": "mxfp8"}, "fp8.cast fp8.cast fp8.scaled_mm"),
+    ]:
+        assert after("verify", model, x, lowered, **options) == expected
+
+
+def ours_by_direction(graph):
+    return "\n".join(
+        f"{node.target.__name__} {list(node.args[0].meta['val'].shape)} {node.meta['partitioner_tag']}"
+        for node in graph.nodes
+        if node.target in (ops.rounded, ops.cast, ops.dequantize)
+    )
+
+
+def test_residuals_memory_and_compress(after):
+    model, x = FeedForward(16, 48), torch.randn(64, 16, requires_grad=True)
+    model.gate.weight.requires_grad = model.up.weight.requires_grad = False
+
+    def call(x):
+        return model(x + x.roll(1))
+
+    text = "\n\n".join(
+        after("fuse", call, x, ours_by_direction, memory=memory) for memory in ("low", "lowest")
     )
     assert_expected_inline(
-        after("verify", model, x, lowered, emulate=True),
-        """fp8.stored fp8.as_float8 fp8.stored fp8.as_float8 fp8.scaled_mm""",
-    )
-    assert_expected_inline(
-        after("verify", model, x, lowered, recipe="mxfp8"),
-        """fp8.stored fp8.cast fp8.stored fp8.cast fp8.scaled_mm""",
-    )
-    assert_expected_inline(
-        after("verify", model, x, lowered, recipe="mxfp8", emulate=True),
-        """fp8.stored fp8.eager_cast fp8.stored fp8.eager_cast fp8.scaled_mm""",
+        text,
+        """\
+rounded.default [64, 16] is_forward
+cast.default [64, 16] is_forward
+cast.default [48, 16] is_forward
+cast.default [48, 16] is_forward
+cast.default [64, 48] is_forward
+cast.default [16, 48] is_forward
+cast.default [64, 48] must_be_in_backward
+cast.default [64, 16] is_backward
+cast.default [16, 48] must_be_in_backward
+cast.default [48, 16] must_be_in_backward
+cast.default [64, 48] is_backward
+cast.default [48, 16] must_be_in_backward
+cast.default [64, 48] is_backward
+
+rounded.default [64, 16] is_forward
+cast.default [64, 16] is_forward
+cast.default [64, 16] is_forward
+cast.default [48, 16] is_forward
+cast.default [64, 48] is_forward
+cast.default [48, 16] is_forward
+cast.default [64, 48] is_forward
+cast.default [64, 48] is_forward
+cast.default [16, 48] is_forward
+dequantize.default [64, 48] must_be_in_backward
+dequantize.default [64, 48] must_be_in_backward
+cast.default [64, 16] is_backward
+cast.default [64, 48] is_backward
+cast.default [16, 48] must_be_in_backward
+cast.default [48, 16] must_be_in_backward
+cast.default [64, 48] is_backward
+cast.default [48, 16] must_be_in_backward
+cast.default [64, 48] is_backward
+dequantize.default [64, 16] must_be_in_backward""",
     )
 
 

@@ -16,6 +16,11 @@ from torch._inductor.custom_graph_pass import CustomGraphPass
 
 aten = torch.ops.aten
 GraphPass = Callable[[fx.Graph], None]
+HOOKS = ("joint_custom_pre_pass", "post_grad_custom_pre_pass")
+
+
+def setting(settings: dict[str, Any], name: str) -> Any:
+    return settings.get(name, getattr(config, name))
 
 
 def modes() -> dict[str, dict[str, Any]]:
@@ -98,9 +103,8 @@ def compile_graph(
         return (inner_compile or compile_fx_inner)(*args, **kwargs)
 
     patches = dict(settings)
-    hooks = {"joint_custom_pre_pass": joint_pass, "post_grad_custom_pre_pass": partitioned_pass}
-    for hook, ours in hooks.items():
-        patches[hook] = _Chained(settings.get(hook, getattr(config, hook)), ours, cache_key)
+    for hook, ours in zip(HOOKS, (joint_pass, partitioned_pass), strict=True):
+        patches[hook] = _Chained(setting(settings, hook), ours, cache_key)
     compiled: Any = compile_fx(
         module,
         inputs,

@@ -1,11 +1,14 @@
 """Emitting our own kernels from inside Inductor's lowering."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
+from unittest import mock
 
 import sympy
 import torch
+from torch._higher_order_ops import triton_kernel_wrap
 from torch._higher_order_ops.triton_kernel_wrap import (
     kernel_side_table,
     triton_kernel_wrapper_mutation,
@@ -59,14 +62,18 @@ def _expressions(sizes: Sequence[Any]) -> list[sympy.Expr]:
     return [sympy.sympify(simplify(size)) for size in sizes]
 
 
-def reinterpret(flat: Buffer, shape: Sequence[Any], strides: Sequence[Any]) -> Buffer:
-    storage, old = ir.as_storage_and_layout(with_strides(flat, [1]))
+def reinterpret(
+    flat: Buffer, shape: Sequence[Any], strides: Sequence[Any], offset: int = 0
+) -> Buffer:
+    storage, old = ir.as_storage_and_layout(with_strides(stored(flat), [1]))
     sizes = _expressions(shape), _expressions(strides)
-    layout = ir.FixedLayout(old.device, old.dtype, *sizes, old.offset)
+    layout = ir.FixedLayout(old.device, old.dtype, *sizes, old.offset + offset)
     return ir.TensorBox(ir.ReinterpretView(data=storage, layout=layout))
 
 
 def empty(like: Buffer, dtype: torch.dtype, shape: Sequence[Any], strides: Sequence[Any]) -> Buffer:
+    if not shape:  # Inductor would launch a kernel to fill it
+        return reinterpret(empty(like, dtype, [1], [1]), [], [])
     return lowering.empty_strided(
         _expressions(shape), _expressions(strides), dtype=dtype, device=like.get_device()
     )
@@ -77,8 +84,9 @@ def architecture(x: Buffer) -> int | str:
     return DeviceProperties.create(x.get_device()).cc
 
 
-def zero_bits(like: Buffer) -> Buffer:
-    return stored(lowering.full([], 0, dtype=torch.int32, device=like.get_device()))
+def zeros(like: Buffer, shape: Sequence[Any]) -> Buffer:
+    filled = lowering.full(_expressions(shape), 0, dtype=torch.float32, device=like.get_device())
+    return stored(filled)
 
 
 @functools.cache
@@ -92,6 +100,23 @@ def _load(name: str, source: str, configs: tuple[Any, ...]) -> Any:
     return triton.autotune(choices, key=[])(function)
 
 
+_analyses: dict[str, Any] = {}
+
+
+def _analysed_once(source: str) -> contextlib.AbstractContextManager[Any]:
+    """To see what a kernel writes, Inductor runs Triton's front end on it for every layer."""
+    names = ("identify_accessed_tensors", "identify_mutated_tensors")
+    name = next(each for each in names if hasattr(triton_kernel_wrap, each))
+    analyse = getattr(triton_kernel_wrap, name)
+
+    def remembered(*arguments: Any) -> Any:
+        if source not in _analyses:
+            _analyses[source] = analyse(*arguments)
+        return _analyses[source]
+
+    return mock.patch.object(triton_kernel_wrap, name, remembered)
+
+
 def launch(
     name: str,
     source: str,
@@ -100,13 +125,14 @@ def launch(
     arguments: Mapping[str, Any],
 ) -> None:
     """Add a kernel to the output code. Inductor times the `configs` at its first launch."""
-    lowering.lowerings[triton_kernel_wrapper_mutation](
-        kernel_idx=kernel_side_table.add_kernel(_load(name, source, tuple(configs))),
-        constant_args_idx=kernel_side_table.add_constant_args({}),
-        grid=[[simplify(count), 1, 1] for count in programs],
-        tma_descriptor_metadata={},
-        kwargs=dict(arguments),
-    )
+    with _analysed_once(source):
+        lowering.lowerings[triton_kernel_wrapper_mutation](
+            kernel_idx=kernel_side_table.add_kernel(_load(name, source, tuple(configs))),
+            constant_args_idx=kernel_side_table.add_constant_args({}),
+            grid=[[simplify(count), 1, 1] for count in programs],
+            tma_descriptor_metadata={},
+            kwargs=dict(arguments),
+        )
 
 
 def vendor_scaled_mm(operands: Sequence[Buffer], out_dtype: torch.dtype, fast: bool) -> Buffer:

@@ -7,7 +7,7 @@ import io
 import json
 import math
 from collections import Counter
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -39,11 +39,26 @@ class GemmRecord:
     saturation: dict[str, float] = field(default_factory=dict)
     _: dataclasses.KW_ONLY
     storage: str | None = None  # how a weight that is stored in FP8 is used
+    # From the roofline model, not timed. A GEMM's time includes its share of the casts.
+    modelled_on: str | None = None
+    modelled_seconds: float | None = None
+    modelled_bf16_seconds: float | None = None
+
+
+def modelled_speedup(records: Iterable[GemmRecord]) -> float | None:
+    pairs = [(each.modelled_seconds or 0, each.modelled_bf16_seconds or 0) for each in records]
+    ours, bf16 = (sum(pair[side] for pair in pairs) for side in (0, 1))
+    return bf16 / ours if ours else None
 
 
 @dataclass(frozen=True)
 class Report:
     gemms: list[GemmRecord]
+
+    @property
+    def modelled_speedup(self) -> float | None:
+        """Of all the linear layers together over bfloat16, by the roofline model."""
+        return modelled_speedup(self.gemms)
 
     def to_dicts(self) -> list[dict[str, Any]]:
         return [dataclasses.asdict(record) for record in self.gemms]
@@ -80,8 +95,11 @@ class Report:
 
         converted = sum(record.converted for record in self.gemms)
         title = f"{converted} of {len(self.gemms)} GEMMs in FP8"
+        if speedup := self.modelled_speedup:
+            chip = next(record.modelled_on for record in self.gemms if record.modelled_on)
+            title += f"\nLinear layers modelled at {speedup:.2f}x bfloat16's speed on {chip}"
         table = Table(title=title, title_justify="left", box=box.SIMPLE_HEAD, pad_edge=False)
-        for heading in ("layer", "M x K x N", *GEMMS, "recipe (kernel), or reason"):
+        for heading in ("layer", "M x K x N", *GEMMS, "modelled", "recipe (kernel), or reason"):
             table.add_column(heading, overflow="fold")
         for layer in self._layers():
             first = next(iter(layer.values()))
@@ -93,6 +111,7 @@ class Report:
                 first.fqn or first.parameter or "(model)",
                 " x ".join(map(str, first.shape)),
                 *(_outcome(layer.get(gemm)) for gemm in GEMMS),
+                f"{speedup:.2f}x" if (speedup := modelled_speedup(layer.values())) else "-",
                 "; ".join(dict.fromkeys(notes)),
             ]
             table.add_row(*map(Text, cells))  # as Text, so that no name is read as markup
@@ -142,7 +161,8 @@ class Ledger:
         """Add or refresh a record. Its measurements carry over while it runs the same way."""
         old = self.records.get(key)
         if old and (old.recipe, old.kernel) == (record.recipe, record.kernel):
-            names = ("fqn", "parameter", "shape", "reason", "gathers", "storage")
+            names: tuple[str, ...] = ("fqn", "parameter", "shape", "reason", "gathers", "storage")
+            names += ("modelled_on", "modelled_seconds", "modelled_bf16_seconds")
             record = dataclasses.replace(old, **{name: getattr(record, name) for name in names})
         self.records[key] = record
 

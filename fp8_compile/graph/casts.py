@@ -33,7 +33,9 @@ class Caster:
         if held and not objection:
             (self._from_storage if held.is_stored else self._from_gather)(held)
         else:
-            is_late = is_weight and (self.match.recasts_weight or held is not None)
+            is_late = self.operand.role != "grad_output" and (
+                self.match.recasts or held is not None
+            )
             self._from_values(first_gemm, sharing, is_late and nodes.is_backward(self.gemm))
         if nodes.is_checkpointed(anchor):
             # Even where the policy saves the GEMM: it did not ask to save FP8 copies as well.
@@ -53,10 +55,14 @@ class Caster:
             used = current = builder.call(ops.amax, x, along)
             if self.delayed:
                 used = builder.call(ops.delayed_amax, x, self.histories.past(builder, sharing))
-            scales = [self._scale(builder, used, current)]
-        if in_backward:
+            # Of a row's scale only the amax is saved; the kernel that needs the rest makes it.
+            is_late = in_backward and along is not None
+            scales = [self._scale(Builder(self.gemm) if is_late else builder, used, current)]
+            if is_late:
+                nodes.pin(scales[0], backward=True)
+        if in_backward and self.operand.role == "weight":
             _recompute_rearrangements(x)
-        results = self._call(in_backward, builder, ops.cast, x, scales, str(layout), False)
+        results = self._call(in_backward, builder, ops.cast, x, scales, str(layout))
         self.operand.data = results[0]
         if not scales:
             self.operand.descales = results[1]

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from fp8_compile._torch import collectives
-from fp8_compile.graph.ops import as_float8, define, first_like
+from fp8_compile.graph.ops import as_float8, define
 from fp8_compile.numerics import shards
 from fp8_compile.numerics.layouts import Layout
 from fp8_compile.numerics.shards import Sharding
@@ -50,11 +50,6 @@ def join(amaxes: list[Tensor]) -> Tensor:
 def separate(joined: Tensor, like: list[Tensor]) -> list[Tensor]:
     parts = joined.view(like[0].dtype).split_with_sizes([each.numel() for each in like])
     return [part.reshape(each.shape).clone() for part, each in zip(parts, like, strict=True)]
-
-
-@define("(Tensor past, Tensor current) -> Tensor", first_like)
-def past_or_current(past: Tensor, current: Tensor) -> Tensor:
-    return torch.where(past > 0, past, current)
 
 
 def _packed_like(shard: Tensor, rank: Any, amaxes: Any, sharding: str, layout: str, _: int) -> Any:

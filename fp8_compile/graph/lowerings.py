@@ -8,16 +8,20 @@ import torch
 
 from fp8_compile._torch import lowering
 from fp8_compile._torch.lowering import Buffer, aten, simplify
-from fp8_compile.graph import gather_ops, ops, weight_ops
-from fp8_compile.kernels.cast import FIRST_AMAX_PROGRAMS, cast_kernel, first_amax_kernel
+from fp8_compile.graph import gather_ops, kernel_ops, ops, weight_ops
+from fp8_compile.kernels import jobs
+from fp8_compile.kernels.cast import Strided, cast_kernel
 from fp8_compile.kernels.gemm import gemm_kernel
+from fp8_compile.kernels.history import advance_kernel, record_kernel
 from fp8_compile.kernels.template import Kernel
 from fp8_compile.numerics.layouts import Layout, parse_layouts
 from fp8_compile.targets import EMULATED, TRITON
 
 for _op in (
-    ops.eager_cast, ops.dequantize,
-    gather_ops.rank, gather_ops.shard_amaxes, gather_ops.pack, gather_ops.unpack,
+    ops.amax, ops.delayed_amax, ops.scale, ops.descale, ops.dequantize, ops.past_or_current,
+    ops.advance, ops.past_amaxes, ops.record,
+    gather_ops.rank, gather_ops.shard_amaxes, gather_ops.join, gather_ops.separate,
+    gather_ops.pack, gather_ops.unpack,
     weight_ops.stored_values, weight_ops.stored_operand,
     weight_ops.gathered_values, weight_ops.gathered_cast,
 ):  # fmt: skip
@@ -48,60 +52,84 @@ def _stored(x: Buffer) -> Buffer:
     return lowering.stored(x)
 
 
+def _empty(like: Buffer, output: jobs.Output) -> Buffer:
+    return lowering.empty(like, output.dtype, output.shape, _dense(output.shape))
+
+
+def _dense(shape: Sequence[Any]) -> list[Any]:
+    return [*shape[1:], 1][: len(shape)]
+
+
 @lowering.register(ops.cast)
-def _cast(x: Buffer, scales: Sequence[Buffer], layouts: str, with_amax: bool) -> list[Buffer]:
-    x, parsed, given = lowering.stored(x), parse_layouts(layouts), iter(scales)
-    buffers, results = {"X": x}, []
-    # A scale is made for one format, so sharing it means sharing the bytes.
-    is_one_scale = len(scales) == 2 and scales[0] is scales[1] and not scales[0].get_size()
-    mirrored = is_one_scale and parsed[0].transposed != parsed[1].transposed
-    for index, layout in enumerate(parsed):
-        rows, columns = map(simplify, layout.shape(*_sizes(x)))
-        data = lowering.empty(x, layout.format.dtype, [rows, columns], [columns, 1])
-        buffers[f"data_{index}"] = data
-        results.append(data)
-        if layout.has_block_scales:
-            descales = lowering.empty(
-                x, layout.descale_dtype, [layout.scale_count(rows, columns)], [1]
-            )
-            buffers[f"descale_{index}"] = descales
-            results.append(descales)
-        elif not (mirrored and index):
-            scale = next(given)
-            buffers[f"scale_{index}"] = lowering.with_strides(scale, [1] * len(scale.get_size()))
-    if with_amax:
-        buffers["amax"] = lowering.zero_bits(x)
-    kernel = cast_kernel(
-        _sizes(x), _strides(x), parsed, simplify,
-        with_amax=with_amax, mirrored=mirrored, truncates_to_float16=lowering.architecture(x) == 89,
-    )  # fmt: skip
-    _launch(kernel, buffers)
-    if with_amax:
-        results.append(lowering.call(aten.view.dtype, buffers["amax"], torch.float32))
+def _emulated_cast(x: Buffer, scales: Sequence[Buffer], layouts: str) -> list[Buffer]:
+    copies = [jobs.Copy(str(layout)) for layout in parse_layouts(layouts)]
+    outputs = jobs.Job([0], [], [jobs.Value("x0", "", copies)]).outputs(*_sizes(x))
+    results = [_empty(x, output) for output in outputs]
+    lowering.call_eagerly(kernel_ops.cast_into, x, scales, layouts, results)
     return results
+
+
+@lowering.register(kernel_ops.launch)
+def _fused(inputs: Sequence[Buffer], zeros: Buffer, first_zero: int, text: str) -> list[Buffer]:
+    inputs = [
+        lowering.with_strides(x, [1]) if len(x.get_size()) == 1 else lowering.stored(x)
+        for x in inputs
+    ]
+    described = [Strided(_sizes(x), _strides(x)) for x in inputs]
+    results = {}
+    for job, output in kernel_ops.outputs_of(text, [each.shape for each in described]):
+        count, shape = simplify(kernel_ops.zeros_taken(output)), output.shape
+        if not isinstance(count, int):
+            result = lowering.zeros(zeros, shape)
+        elif count:
+            result = lowering.reinterpret(zeros, shape, _dense(shape), first_zero)
+            first_zero += count
+        else:
+            result = _empty(zeros, output)
+        results[f"{output.name}_j{job}"] = result
+    truncates_to_float16 = lowering.architecture(zeros) == 89
+    kernel = cast_kernel(jobs.from_text(text), described, simplify, truncates_to_float16)
+    _launch(kernel, {f"X{index}": x for index, x in enumerate(inputs)} | results)
+    return list(results.values())
 
 
 @lowering.register(ops.as_float8)
 def _as_float8(data: Buffer, dtype: torch.dtype) -> Buffer:
-    if data.get_device().type == "cpu":
-        copy = lowering.call(aten.clone.default, lowering.call(aten.view.dtype, data, dtype))
-        return _row_major(copy)
-    # Triton has no FP8 types for the GPUs that emulate, so kernels may only write the bytes.
     return lowering.call(aten.view.dtype, _row_major(data), dtype)
 
 
-@lowering.register(ops.delayed_amax)
-def _delayed_amax(x: Buffer, past: Buffer) -> Buffer:
-    x = lowering.stored(x)
-    partials = lowering.empty(x, torch.float32, [FIRST_AMAX_PROGRAMS], [1])
-    buffers = {"X": x, "past": lowering.stored(past), "partials": partials}
-    _launch(first_amax_kernel(_sizes(x), _strides(x)), buffers)
-    return lowering.call(aten.amax.default, partials, [0])
+def _has_triton(x: Buffer) -> bool:
+    return bool(x.get_device().type == "cuda")
+
+
+@lowering.register(kernel_ops.advance_all)
+def _advance_all(*arguments: Any) -> Any:
+    histories, pendings, new_step, windows = arguments
+    pasts = [lowering.empty(each, torch.float32, _sizes(each), [1]) for each in pendings]
+    if _has_triton(new_step):
+        buffers = _numbered(history=histories, pending=pendings, past=pasts)
+        _launch(advance_kernel(windows), buffers | {"new_step": new_step})
+    else:
+        lowering.call_eagerly(kernel_ops.advance_into, *arguments, pasts)
+    return pasts
+
+
+@lowering.register(kernel_ops.record_all)
+def _record_all(pendings: Sequence[Buffer], amaxes: Sequence[Buffer], slots: list[int]) -> None:
+    if _has_triton(pendings[0]):
+        buffers = _numbered(pending=pendings, amax=[lowering.stored(each) for each in amaxes])
+        _launch(record_kernel(len(pendings), slots), buffers)
+    else:
+        lowering.call_eagerly(kernel_ops.record_all, pendings, amaxes, slots)
+
+
+def _numbered(**lists: Sequence[Buffer]) -> dict[str, Buffer]:
+    return {f"{name}_{i}": each for name, items in lists.items() for i, each in enumerate(items)}
 
 
 @lowering.register(ops.scaled_mm)
 def _scaled_mm(*arguments: Any) -> Buffer:
-    a, b, a_descales, b_descales, layouts, _, out_dtype, fast_accum, kernel = arguments
+    a, b, a_descales, b_descales, layouts, bias, out_dtype, fast_accum, kernel = arguments
     if kernel == EMULATED:
         return lowering.call_eagerly(ops.scaled_mm, *arguments)
     a, b, (a_layout, b_layout) = _row_major(a), _row_major(b), parse_layouts(layouts)
@@ -111,7 +139,8 @@ def _scaled_mm(*arguments: Any) -> Buffer:
         out = lowering.empty(a, out_dtype, [m, n], [n, 1])
         strides = [_strides(a_descales), _strides(b_descales)]
         buffers = {"A": a, "B": b, "a_descales": a_descales, "b_descales": b_descales, "OUT": out}
-        _launch(gemm_kernel(m, n, k, [a_layout, b_layout], strides), buffers)
+        buffers |= {} if bias is None else {"bias": lowering.with_strides(bias, [1])}
+        _launch(gemm_kernel(m, n, k, [a_layout, b_layout], strides, bias is not None), buffers)
         return out
     if a_layout.granularity == "mx":
         a_descales, b_descales = (

@@ -42,7 +42,8 @@ class Match:
     bias: fx.Node | None = None  # if the GEMM adds it
     gathers: dict[str, str] = field(default_factory=dict)  # how each gathered operand travels
     storage: str | None = None  # how a weight that is stored in FP8 is used
-    recasts_weight: bool = False  # in the backward pass, rather than save an FP8 copy for it
+    modelled: tuple[float, ...] = ()  # seconds with its casts, and in bfloat16
+    recasts: bool = False  # its weight or input in the backward pass, rather than have a copy saved
 
 
 @dataclass(frozen=True)
@@ -59,6 +60,7 @@ class Finding:
     kernel: str | None
     gathers: dict[str, str]
     storage: str | None
+    modelled: tuple[float, ...]
 
 
 def finding(match: Match) -> Finding:
@@ -73,6 +75,7 @@ def finding(match: Match) -> Finding:
         match.kernel,
         match.gathers,
         match.storage,
+        match.modelled,
     )
 
 

@@ -18,6 +18,7 @@ _library = torch.library.Library("fp8", "DEF")
 
 # The plain-torch body of each operator, which `lower` inlines where Inductor can do the work.
 BODIES: dict[Any, Callable[..., Any]] = {}
+BY_INDUCTOR = "fp8_by_inductor"  # marks a node whose own kernel was timed, and lost to Inductor's
 
 
 def define(
@@ -67,7 +68,7 @@ def descale(scale: Tensor, amax: Tensor, multiple: int) -> Tensor:
     return F.pad(inverse, (0, round_up(rows, multiple) - rows), value=1.0)[:, None]
 
 
-def _cast_like(x: Tensor, scales: list[Tensor], layouts: str, with_amax: bool) -> list[Tensor]:
+def _cast_like(x: Tensor, scales: list[Tensor], layouts: str) -> list[Tensor]:
     results = []
     for layout in parse_layouts(layouts):
         rows, columns = layout.shape(*x.shape)
@@ -77,29 +78,26 @@ def _cast_like(x: Tensor, scales: list[Tensor], layouts: str, with_amax: bool) -
         if layout.has_block_scales:
             count = layout.scale_count(rows, columns)
             results.append(x.new_empty([count], dtype=layout.descale_dtype))
-    return [*results, _amax_like(x, None)] if with_amax else results
+    return results
 
 
-@define("(Tensor x, Tensor[] scales, str layouts, bool with_amax) -> Tensor[]", _cast_like)
-def cast(x: Tensor, scales: list[Tensor], layouts: str, with_amax: bool) -> list[Tensor]:
-    """For each layout its FP8 data, then its descales if it has blocks; last, the amax of `x`.
+@define("(Tensor x, Tensor[] scales, str layouts) -> Tensor[]", _cast_like)
+def cast(x: Tensor, scales: list[Tensor], layouts: str) -> list[Tensor]:
+    """For each layout its FP8 data, then its descales if it has blocks.
 
     `scales` has an entry for each layout that has no blocks.
     """
-    results: list[Tensor] = []
-    given = iter(scales)
-    for layout in parse_layouts(layouts):
-        if layout.has_block_scales:
-            results += reference.cast_blocks(x, layout)
-        else:
-            results.append(as_float8(reference.cast(x, next(given), layout), layout.format.dtype))
-    return [*results, reference.amax(x, None)] if with_amax else results
+    return [
+        each
+        for layout, data, *descales in reference.cast_all(x, scales, parse_layouts(layouts))
+        for each in (reference.row_major(data).view(layout.format.dtype), *descales)
+    ]
 
 
-@define("(Tensor x, Tensor[] scales, str layouts, bool with_amax) -> Tensor[]", _cast_like)
-def eager_cast(x: Tensor, scales: list[Tensor], layouts: str, with_amax: bool) -> list[Tensor]:
-    """`cast`, called rather than compiled."""
-    return list(BODIES[cast](x, scales, layouts, with_amax))
+@define("(Tensor x) -> Tensor", first_like)
+def rounded(x: Tensor) -> Tensor:
+    """`x`, which is neither recomputed for the backward pass nor seen in more than its own bits."""
+    return x.clone()
 
 
 @define("(Tensor x) -> Tensor", first_like)
@@ -114,7 +112,7 @@ def stored(x: Tensor) -> Tensor:
 )
 def as_float8(data: Tensor, dtype: torch.dtype) -> Tensor:
     """Bytes as a row-major FP8 matrix."""
-    return data.clone(memory_format=torch.contiguous_format).view(dtype)
+    return data[None].clone(memory_format=torch.contiguous_format)[0].view(dtype)
 
 
 def _product_like(a: Tensor, b: Tensor, *rest: Any) -> Tensor:
@@ -165,6 +163,11 @@ def past_amaxes(past: Tensor, length: int, algorithm: str) -> Tensor:
 def delayed_amax(x: Tensor, past: Tensor) -> Tensor:
     """`past`, or the amax of `x` if there is no history yet."""
     return torch.where(past > 0, past, reference.amax(x, None))
+
+
+@define("(Tensor past, Tensor current) -> Tensor", first_like)
+def past_or_current(past: Tensor, current: Tensor) -> Tensor:
+    return torch.where(past > 0, past, current)
 
 
 @define("(Tensor pending, Tensor[] amaxes, int[] rows) -> Tensor", first_like)

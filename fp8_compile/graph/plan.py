@@ -7,6 +7,7 @@ from itertools import takewhile
 import torch
 
 from fp8_compile.numerics.recipes import Recipe
+from fp8_compile.roofline import Roofline
 from fp8_compile.targets import Target
 
 CONVERTIBLE = (torch.float32, torch.bfloat16, torch.float16)
@@ -49,6 +50,15 @@ class Plan:
     input_count: int
     weights: tuple[tuple[int, tuple[Choice, ...]], ...]
     constants: tuple[int, ...]  # module state other than weights
+    memory: str = "balanced"
+    templates: bool = True
+    policy: str = "all"
+    roofline: Roofline | None = None
+
+    @staticmethod
+    def for_operators(target: Target) -> "Plan":
+        """For a graph that has our operators in it already."""
+        return Plan(target, target.flavor or "ocp", False, False, False, 0, (), ())
 
     @property
     def delayed_weights(self) -> list[int]:

@@ -18,7 +18,7 @@ from fp8_compile.graph import gemms, ops, weight_ops
 from fp8_compile.graph.matches import Match, matches
 
 _DTYPES = {"float8_": "", "bfloat": "bf", "float": "f", "uint": "u", "int": "i"}
-_IMPLIED = {("dim", None), ("margin", 0), ("multiple", 1), ("with_amax", False), ("amaxes", None)}
+_IMPLIED = {("dim", None), ("margin", 0), ("multiple", 1), ("amaxes", None)}
 _MACHINE_SPECIFIC = ("group", "group_name", "device", "key")
 _OF_STORED_WEIGHTS = (weight_ops.stored_values, weight_ops.stored_operand)
 _STATE = (gemms.aten.select.int, gemms.aten.maximum.default)

@@ -1,15 +1,22 @@
-"""The cast kernel: one read of a matrix gives every FP8 copy of it that the GEMMs need."""
+"""The cast kernel: it computes a matrix tile by tile, and writes its amaxes or its FP8 copies."""
 
 import math
 import struct
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
+from fp8_compile.kernels.jobs import SUMMED_ROWS, Job
 from fp8_compile.kernels.template import Kernel, LaunchConfig, ceil_div, needs_64_bits, render
-from fp8_compile.numerics.layouts import Layout, Size
+from fp8_compile.numerics.layouts import Size
 from fp8_compile.numerics.reference import MIN_AMAX
 
 # Enough to keep a GPU's memory busy on the one step that has no history.
-FIRST_AMAX_PROGRAMS = 512
+_FIRST_AMAX_PROGRAMS = 512
+
+
+class Strided(NamedTuple):
+    shape: Sequence[Size]
+    strides: Sequence[Size]
 
 
 def _tiles(*shapes: tuple[int, int, int]) -> tuple[LaunchConfig, ...]:
@@ -19,72 +26,86 @@ def _tiles(*shapes: tuple[int, int, int]) -> tuple[LaunchConfig, ...]:
     )
 
 
-def _configs(layouts: Sequence[Layout]) -> tuple[LaunchConfig, ...]:
-    """Each thread holds at least 16 elements, so that FP8 stores are 16 bytes wide."""
-    if any(layout.has_block_scales and layout.block[1] == 128 for layout in layouts):
-        return _tiles((128, 128, 8), (128, 128, 16))
-    return _tiles((64, 128, 4), (64, 64, 4), (128, 64, 4), (128, 128, 8))
+def _has_large_tiles(jobs: Sequence[Job]) -> bool:
+    layouts = [copy.layout for job in jobs for value in job.values for copy in value.copies]
+    return any(layout.has_block_scales and layout.block[1] == 128 for layout in layouts)
 
 
-def _source_sizes(shape: Sequence[Size], strides: Sequence[Size]) -> dict[str, Size]:
-    names = ("rows", "columns", "row_stride", "column_stride")
-    return dict(zip(names, (*shape, *strides), strict=True))
+def _configs(jobs: Sequence[Job]) -> tuple[LaunchConfig, ...]:
+    """Each thread holds at least 16 elements, so that FP8 stores are 16 bytes wide.
+
+    A producer needs registers of its own, which leaves room for no more than 32.
+    """
+    has_producer = any(len(job.leaves) > 1 or job.steps for job in jobs)
+    if _has_large_tiles(jobs):
+        return _tiles((128, 128, 16)) if has_producer else _tiles((128, 128, 8), (128, 128, 16))
+    if any(job.unless for job in jobs):
+        return _tiles((32, 128, 4))
+    if has_producer:
+        return _tiles((64, 64, 4), (64, 128, 8))
+    return _tiles((64, 128, 4), (64, 64, 4), (128, 128, 8))
 
 
-def _source_extent(shape: Sequence[Size], strides: Sequence[Size]) -> Size:
-    return (shape[0] - 1) * strides[0] + (shape[1] - 1) * strides[1]
+def _covered(job: Job, shape: Sequence[Size]) -> list[Size]:
+    """How far the tiles must reach, to write the padding too."""
+    multiples = [1, 1]
+    for layout in (copy.layout for value in job.values for copy in value.copies):
+        wanted = layout.multiples[::-1] if layout.transposed else layout.multiples
+        multiples = [math.lcm(a, b) for a, b in zip(multiples, wanted, strict=True)]
+    return [ceil_div(size, m) * m for size, m in zip(shape, multiples, strict=True)]
 
 
 def cast_kernel(
-    shape: Sequence[Size],
-    strides: Sequence[Size],
-    layouts: Sequence[Layout],
+    jobs: Sequence[Job],
+    inputs: Sequence[Strided],
     simplify: Callable[[Size], Size],
-    *,
-    with_amax: bool,
-    mirrored: bool,
     truncates_to_float16: bool,
 ) -> Kernel:
-    """Takes X, then for layout i `scale_i` (read) or `descale_i` (written), and `data_i`.
+    """Takes input i as `X{i}`, and then the outputs of job j, each as `{name}_j{j}`."""
+    sizes: dict[str, Size] = {}
+    wide, covered, outputs = [], [], []
+    for j, job in enumerate(jobs):
+        shape, extents = inputs[job.leaves[0]].shape, []
+        covered.append(_covered(job, shape))
+        names = ("rows", "columns", "covered_rows", "covered_columns")
+        sizes |= {f"{n}_j{j}": size for n, size in zip(names, (*shape, *covered[j]), strict=True)}
+        for leaf in job.leaves:
+            strides = [
+                0 if size == 1 else stride for size, stride in zip(*inputs[leaf], strict=True)
+            ]
+            sizes[f"row_stride_{leaf}"], sizes[f"column_stride_{leaf}"] = strides
+            extents.append(sum((n - 1) * stride for n, stride in zip(shape, strides, strict=True)))
+        for v, value in enumerate(job.values):
+            for c, layout in enumerate(copy.layout for copy in value.copies):
+                rows, columns = layout.shape(*shape)
+                own = {"rows": rows, "columns": columns}
+                if layout.has_block_scales:
+                    own["across"], own["along"] = layout.scale_geometry(rows, columns)[1]
+                sizes |= {f"{name}_{v}_{c}_j{j}": size for name, size in own.items()}
+                extents.append(rows * columns)
+        wide.append(needs_64_bits(*map(simplify, extents)))
+        outputs += [f"{output.name}_j{j}" for output in job.outputs(*shape)]
 
-    If `mirrored`, the second layout is the first transposed, and has no scale of its own.
-    """
-    sizes = _source_sizes(shape, strides)
-    extents = [_source_extent(shape, strides)]
-    covered = [1, 1]  # the multiples that the tiles must reach, to write the padding too
-    for index, layout in enumerate(layouts):
-        rows, columns = layout.shape(*shape)
-        sizes |= {f"rows_{index}": rows, f"columns_{index}": columns}
-        extents.append(rows * columns)
-        if layout.has_block_scales:
-            _, (across, along) = layout.scale_geometry(rows, columns)
-            sizes |= {f"across_{index}": across, f"along_{index}": along}
-        multiples = layout.multiples[::-1] if layout.transposed else layout.multiples
-        covered = [math.lcm(a, b) for a, b in zip(covered, multiples, strict=True)]
-    rows, columns = (ceil_div(size, m) * m for size, m in zip(shape, covered, strict=True))
-    sizes["covered_columns"] = columns
+    def programs(tile: LaunchConfig) -> Size:
+        if jobs[0].unless:
+            return _FIRST_AMAX_PROGRAMS
+        height, width = tile["TILE_ROWS"], tile["TILE_COLUMNS"]
+        return sum(ceil_div(rows, height) * ceil_div(columns, width) for rows, columns in covered)
+
+    writes_data = any(value.copies for job in jobs for value in job.values)
     return render(
-        "fp8_cast",
+        "fp8_cast" if writes_data else "fp8_first_amax" if jobs[0].unless else "fp8_amax",
         {name: simplify(size) for name, size in sizes.items()},
-        _configs(layouts),
-        lambda tile: ceil_div(rows, tile["TILE_ROWS"]) * ceil_div(columns, tile["TILE_COLUMNS"]),
-        layouts=layouts,
-        with_amax=with_amax,
-        mirrored=mirrored,
+        _configs(jobs),
+        programs,
+        template="fp8_cast",
+        jobs=jobs,
+        pointers=[*(f"X{index}" for index in range(len(inputs))), *outputs],
         truncates_to_float16=truncates_to_float16,
-        wide=needs_64_bits(*map(simplify, extents)),
+        has_large_tiles=_has_large_tiles(jobs),
+        wide=wide,
+        programs_launched=_FIRST_AMAX_PROGRAMS,
+        summed_rows=SUMMED_ROWS,
         min_amax=MIN_AMAX,
         float32=lambda number: struct.unpack("f", struct.pack("f", number))[0],
-    )
-
-
-def first_amax_kernel(shape: Sequence[Size], strides: Sequence[Size]) -> Kernel:
-    """Takes X, `past` and `partials`. Reads X only if `past` says that there is no history."""
-    return render(
-        "fp8_first_amax",
-        _source_sizes(shape, strides),
-        _tiles((32, 128, 4)),
-        lambda tile: FIRST_AMAX_PROGRAMS,
-        programs_launched=FIRST_AMAX_PROGRAMS,
-        wide=needs_64_bits(_source_extent(shape, strides)),
     )

@@ -14,7 +14,12 @@ _CONFIGS = tuple(
 
 
 def gemm_kernel(
-    m: Size, n: Size, k: Size, layouts: Sequence[Layout], scale_strides: Sequence[Sequence[Size]]
+    m: Size,
+    n: Size,
+    k: Size,
+    layouts: Sequence[Layout],
+    scale_strides: Sequence[Sequence[Size]],
+    has_bias: bool,
 ) -> Kernel:
     """Takes A [m, k], B [n, k], their descales and OUT [m, n], all but the descales row-major."""
     sizes = {"m": m, "n": n, "k": k}
@@ -27,6 +32,7 @@ def gemm_kernel(
         _CONFIGS,
         lambda tile: ceil_div(m, tile["TILE_M"]) * ceil_div(n, tile["TILE_N"]),
         sides=zip("ab", ("i", "j"), "mn", layouts, blocks, strict=True),
+        has_bias=has_bias,
         step=min(along or 128 for _, along in blocks),
         wide=needs_64_bits(m * k, n * k, m * n),
     )

@@ -10,7 +10,9 @@ import jinja2
 
 from fp8_compile.numerics.layouts import Size
 
-_HEADER = "import triton\nimport triton.language as tl\n\n\n@triton.jit\n"
+_HEADER = (
+    "import triton\nimport triton.language as tl\nfrom triton.language.extra import libdevice\n\n\n"
+)
 _SYMBOLIC_SIZES = "<symbolic sizes>"
 
 
@@ -58,12 +60,14 @@ def render(
     sizes: Mapping[str, Size],
     configs: tuple[LaunchConfig, ...],
     programs: Callable[[LaunchConfig], Size],
+    template: str | None = None,
     **context: Any,
 ) -> Kernel:
     """Static sizes become literals, from which Triton proves alignment; the rest are arguments."""
     symbolic = {key: size for key, size in sizes.items() if not isinstance(size, int)}
     spelled = {key: key if key in symbolic else size for key, size in sizes.items()}
-    body = _template(name).render(size=spelled, symbolic_sizes=_SYMBOLIC_SIZES, **context)
+    context |= {"name": name, "size": spelled, "symbolic_sizes": _SYMBOLIC_SIZES}
+    body = _template(template or name).render(context).strip()
     used = {key: size for key, size in symbolic.items() if re.search(rf"\b{key}\b", body)}
     body = body.replace(_SYMBOLIC_SIZES, "".join(f"{key}, " for key in used))
-    return Kernel(name, _HEADER + body + "\n", used, configs, programs)
+    return Kernel(name, f"{_HEADER}@triton.jit\n{body}\n", used, configs, programs)

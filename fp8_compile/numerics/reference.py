@@ -1,11 +1,13 @@
 """The definition of every scaling operation, in plain torch.
 
-These are the twins of the Triton kernels, and Inductor compiles them where FP8 is emulated.
+These are the twins of the Triton kernels. They run where FP8 is emulated, and Inductor compiles
+them where our templates are turned off.
 A `scale` multiplies a value before rounding; a `descale` is what the GEMM multiplies by afterwards.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -13,9 +15,11 @@ from torch import Tensor
 
 from fp8_compile._torch import blas
 from fp8_compile._torch.nodes import known
-from fp8_compile.numerics.formats import Format, decode, encode, magnitude_bits, widen
+from fp8_compile._torch.wrapper import is_traced
+from fp8_compile.numerics.formats import Format, decode, magnitude_bits, widen
 from fp8_compile.numerics.layouts import Layout, Size
 
+ToBytes = Callable[[Tensor, Format], Tensor]
 MIN_AMAX = 1e-12
 E8M0_NAN = 255
 _INFINITY_BITS = 0x7F800000
@@ -26,9 +30,11 @@ def amax(x: Tensor, dim: int | None) -> Tensor:
     dims = (0, 1) if dim is None else (dim,)
     # A size that depends on data, such as an expert's tokens, may turn out to be zero.
     rows, columns = (int(d in dims and not known(x.shape[d] > 0)) for d in (0, 1))
-    largest = (F.pad(x, (0, columns, 0, rows)) if rows or columns else x).abs().amax(dim=dims)
+    x = F.pad(x, (0, columns, 0, rows)) if rows or columns else x
+    if not is_traced(x):  # spares a copy of `x`
+        return torch.maximum(x.amax(dim=dims), -x.amin(dim=dims)).abs().float()
     # Rounding is monotonic, so rounding the maximum is as good as rounding every element.
-    return widen(largest)
+    return widen(x.abs().amax(dim=dims))
 
 
 def scale(amax: Tensor, format: Format, rounding: str, margin: int = 0) -> Tensor:
@@ -76,11 +82,49 @@ def orient(x: Tensor, layout: Layout) -> Tensor:
     return F.pad(x, (0, columns - x.shape[1], 0, rows - x.shape[0]))
 
 
-def cast(x: Tensor, scale: Tensor, layout: Layout) -> Tensor:
+def convert(values: Tensor, format: Format) -> Tensor:
+    """What `encode` gives, by torch's own conversion. Consumes `values`."""
+    return values.clamp_(-format.max, format.max).to(format.dtype).view(torch.uint8)
+
+
+def saturate(values: Tensor, format: Format) -> Tensor:
+    """`convert`, to be traced. Not `clamp`: Triton's minimum and maximum would lose a NaN."""
+    values = torch.where(values > format.max, format.max, values)
+    return torch.where(values < -format.max, -format.max, values).to(format.dtype).view(torch.uint8)
+
+
+def _widen(x: Tensor, to_bytes: ToBytes) -> Tensor:
+    return x if to_bytes is convert else widen(x)  # only traced code needs it
+
+
+def cast(x: Tensor, scale: Tensor, layout: Layout, to_bytes: ToBytes = convert) -> Tensor:
     """The FP8 bytes of `x` under one scale, or one for each row of the result."""
-    if scale.dim():
-        scale = scale[None, :] if layout.transposed else scale[:, None]
-    return orient(encode(widen(x) * scale, layout.format), layout)
+    return orient(_scaled_bytes(x, scale, layout, to_bytes), layout)
+
+
+def _scaled_bytes(x: Tensor, scale: Tensor, layout: Layout, to_bytes: ToBytes) -> Tensor:
+    scale = scale.reshape(1, -1) if layout.transposed else scale.reshape(-1, 1)
+    return to_bytes(_widen(x, to_bytes) * scale, layout.format)
+
+
+def cast_all(
+    x: Tensor, scales: Sequence[Tensor], layouts: Sequence[Layout], to_bytes: ToBytes = convert
+) -> Iterator[tuple[Any, ...]]:
+    """Each layout with its bytes, and its descales if it has blocks; the others take `scales`."""
+    given, by_scale = iter(scales), {}
+    for layout in layouts:
+        if layout.has_block_scales:
+            yield layout, *cast_blocks(x, layout, to_bytes)
+            continue
+        scale = next(given)
+        key = id(scale), layout.essence()
+        if key not in by_scale:
+            by_scale[key] = _scaled_bytes(x, scale, layout, to_bytes)
+        yield layout, orient(by_scale[key], layout)
+
+
+def row_major(x: Tensor) -> Tensor:
+    return x[None].contiguous()[0]  # in two dimensions a CPU transposes on one core, and slowly
 
 
 def stored_amaxes(amaxes: Tensor, layout: Layout) -> Tensor:
@@ -125,18 +169,17 @@ def arrange_descales(grid: Tensor, layout: Layout, shape: Sequence[Size]) -> Ten
     return (grid.t() if layout.granularity == "1x128" else grid).flatten()
 
 
-def cast_blocks(x: Tensor, layout: Layout) -> tuple[Tensor, Tensor]:
-    """`x` in FP8 and each block's descale: float32, or for MX the E8M0 byte. Never compiled."""
-    values = orient(x.float(), layout).contiguous()
+def cast_blocks(x: Tensor, layout: Layout, to_bytes: ToBytes = convert) -> tuple[Tensor, Tensor]:
+    """The FP8 bytes of `x`, and each block's descale: float32, or for MX the E8M0 byte."""
+    values = row_major(orient(_widen(x, to_bytes), layout))
     rows, columns = values.shape
     (across, along), _ = layout.scale_geometry(rows, columns)
     height, width = layout.block
     if height > 1:
         values = F.pad(values, (0, 0, 0, across * height - rows))
     blocks = values.reshape(across, height, along, width)
-    amaxes = stored_amaxes(blocks.abs().amax(dim=(1, 3)), layout)
-    scaled, limit = blocks * factors(amaxes, layout)[:, None, :, None], layout.format.max
-    data = scaled.clamp_(-limit, limit).to(layout.format.dtype)
+    amaxes = stored_amaxes(blocks.abs().amax(dim=(1, 3)).float(), layout)
+    data = to_bytes(blocks * factors(amaxes, layout)[:, None, :, None], layout.format)
     arranged = arrange_descales(descales(amaxes, layout), layout, (rows, columns))
     return data.reshape(values.shape)[:rows], arranged
 

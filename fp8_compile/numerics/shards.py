@@ -175,4 +175,6 @@ def unpack(
     if not layout.has_block_scales:
         return data, amaxes.flatten().clone()
     amaxes = amaxes.t() if oriented.transposed else amaxes
+    (across, along), _ = layout.scale_geometry(*data.shape)
+    amaxes = F.pad(amaxes, (0, along - amaxes.shape[1], 0, across - amaxes.shape[0]))
     return data, reference.arrange_descales(reference.descales(amaxes, layout), layout, data.shape)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fp8_compile.numerics import reference
 from fp8_compile.numerics.layouts import Layout
-from fp8_compile.numerics.tiles import Tiling, to_bytes
+from fp8_compile.numerics.tiles import Tiling
 
 # Rows that are cut from a taller block each take a copy of its descale, which loses nothing.
 _ROW_BY_ROW = {"tensor": "row", "128x128": "1x128"}
@@ -94,13 +94,15 @@ class Stored:
         largest, _ = self.merged_descales(layout)
         ratios = self.descales / Tiling(layout).spread(largest, len(self.data))
         rescaled = self.multiplied(torch.where(self.descales == 0, 1.0, ratios))
-        return Stored(to_bytes(rescaled, layout.format), largest, layout)
+        return Stored(reference.convert(rescaled, layout.format), largest, layout)
 
     def rounds_from(self, exact: Tensor) -> Tensor:
         """Where the stored value is what `exact` rounds to."""
         format = self.layout.format
         scaled = Tiling(self.layout).multiply(exact, 1 / reference.as_float32(self.descales))
         # That is the scale only to its last bit, which can decide a tie.
-        low, high = (to_bytes(scaled * (1 + nudge), format) for nudge in (-(2.0**-20), 2.0**-20))
+        low, high = (
+            reference.convert(scaled * (1 + nudge), format) for nudge in (-(2.0**-20), 2.0**-20)
+        )
         in_range = scaled.abs() <= 2.0 ** (format.max_exponent + 1)
         return in_range & ((low == self.data) | (high == self.data))

@@ -8,7 +8,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fp8_compile.numerics import reference
-from fp8_compile.numerics.formats import Format
 from fp8_compile.numerics.layouts import Layout
 from fp8_compile.numerics.recipes import SCALE_BLOCKS
 
@@ -64,7 +63,7 @@ class Tiling:
 
     def cast(self, x: Tensor, amaxes: Tensor, margin: int = 0) -> Tensor:
         scaled = self.multiply(x, reference.factors(amaxes, self.layout, margin))
-        return to_bytes(scaled, self.layout.format)
+        return reference.convert(scaled, self.layout.format).contiguous()
 
     def within(self, whole: Tensor, rows: int) -> Tensor:
         """The part of the whole matrix's grid that these rows touch."""
@@ -75,9 +74,3 @@ class Tiling:
         if self.block[0] is None:
             return grid.expand(rows, -1)
         return grid.repeat_interleave(self.block[0], 0).narrow(0, self.rows_above, rows)
-
-
-def to_bytes(scaled: Tensor, format: Format) -> Tensor:
-    """Consumes `scaled`."""
-    data = scaled.clamp_(-format.max, format.max).to(format.dtype)
-    return data.view(torch.uint8).contiguous()

@@ -1,7 +1,8 @@
 """`explain`: the code that a GPU would run for a model, and what it moves."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from importlib.util import find_spec
 from typing import Any
 
@@ -17,6 +18,7 @@ from fp8_compile.offline.attention import gpu_attention
 from fp8_compile.offline.chips import CHIPS, MIB
 from fp8_compile.offline.launches import Launch, replay
 from fp8_compile.pipeline import Compiler
+from fp8_compile.roofline import roofline_for
 from fp8_compile.runtime.compiled import CompiledGraph
 from fp8_compile.runtime.names import require_module
 from fp8_compile.runtime.planning import Layers
@@ -39,13 +41,30 @@ class Explanation:
     traffic_bytes: int  # read and written by those kernels
     saved_bytes: int  # kept for the backward pass, parameters excluded
     report: Report = field(repr=False)
+    modelled_seconds: float = 0.0  # of every launch, by the roofline model
+    _unconverted: "Callable[[], Explanation] | None" = field(
+        default=None, repr=False, compare=False
+    )
+
+    @functools.cached_property
+    def baseline(self) -> "Explanation":
+        """The same for the model unconverted. It is generated when first asked for."""
+        return self._unconverted() if self._unconverted else self
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_unconverted": None}
 
     def __str__(self) -> str:
         figures = (
             f"On {self.target}, counted from generated code: {self.launches} launches moving "
             f"{self.traffic_bytes / MIB:.0f} MiB besides GEMMs and attention; "
-            f"{self.saved_bytes / MIB:.0f} MiB saved for backward."
+            f"{self.saved_bytes / MIB:.0f} MiB saved for backward.\n"
+            f"Modelled, not timed: {1000 * self.modelled_seconds:.3g} ms"
         )
+        if self._unconverted and self.modelled_seconds:
+            speedup = self.baseline.modelled_seconds / self.modelled_seconds
+            figures += f", {speedup:.2f}x the speed of the model unconverted"
+        figures += "."
         return f"{self.report}\n\n{figures}" if self.report.gemms else figures
 
 
@@ -72,20 +91,30 @@ def explain(
         raise Fp8Error("explain() generates Triton code, and so needs it: pip install triton")
 
     mode, (model, inputs, kwargs) = sandbox.without_storage(model, inputs, dict(kwargs or {}))
-    recorder = _Recorder(target, config if backend == "fp8" else None, settings | _UNTIMED)
     device = "cuda" if torch.is_autocast_enabled("cuda") else "cpu"
-    autocast = torch.autocast(
-        "cpu", torch.get_autocast_dtype(device), enabled=torch.is_autocast_enabled(device)
-    )
-    try:
-        with sandbox.isolated(model, recorder.backend) as call, mode, autocast:
-            call(*inputs, **kwargs)
-    except sandbox.NEEDS_REAL_VALUES as error:
-        raise Fp8Error(
-            f"explain() runs the model without data, and it needs the result of {error.func}. "
-            "Explain the submodules on either side of that call."
-        ) from error
-    return recorder.explanation()
+    autocast = torch.get_autocast_dtype(device), torch.is_autocast_enabled(device)
+    trains = torch.is_grad_enabled()
+
+    def record(config: Config | None) -> Explanation:
+        recorder = _Recorder(target, config, settings | _UNTIMED)
+        try:
+            with (
+                sandbox.isolated(model, recorder.backend) as call,
+                mode,
+                torch.autocast("cpu", *autocast),
+                torch.set_grad_enabled(trains),
+            ):
+                call(*inputs, **kwargs)
+        except sandbox.NEEDS_REAL_VALUES as error:
+            raise Fp8Error(
+                f"explain() runs the model without data, and it needs the result of {error.func}. "
+                "Explain the submodules on either side of that call."
+            ) from error
+        return recorder.explanation()
+
+    if backend == "inductor":
+        return record(None)
+    return replace(record(config), _unconverted=functools.partial(record, None))
 
 
 @dataclass
@@ -99,7 +128,7 @@ class _Recorder:
 
     def __init__(self, target: str, config: Config | None, settings: dict[str, Any]) -> None:
         self.target, self.config, self.settings = target, config, settings
-        self.session = Session()
+        self.session = Session(is_real_run=False)
         self.graphs: list[str] = []
         self.codes: list[_Code] = []
         self.launches: list[Launch] = []
@@ -115,7 +144,7 @@ class _Recorder:
                     format_graph(graph, lambda m: layers.fqn(next(iter(m.weights), None), m.caller))
                 )
 
-            return Compiler(self.settings, generator, observe)
+            return Compiler(self.settings, generator, observe, timer=None)
 
         with gpu_attention(module):
             if self.config is None:
@@ -124,6 +153,7 @@ class _Recorder:
             return CompiledGraph(module, examples, self.config, compiler, self.session, target)
 
     def explanation(self) -> Explanation:
+        roofline = roofline_for(TARGETS[self.target])
         counted = [launch for launch in self.launches if not launch.is_compute]
         return Explanation(
             self.target,
@@ -134,6 +164,7 @@ class _Recorder:
             traffic_bytes=sum(launch.read_bytes + launch.written_bytes for launch in counted),
             saved_bytes=self.saved_bytes,
             report=self.session.ledger.report(),
+            modelled_seconds=sum(launch.seconds(roofline) for launch in self.launches),
         )
 
 

@@ -13,6 +13,8 @@ import torch
 
 from fp8_compile._torch import output_code
 from fp8_compile._torch.nodes import tree_leaves
+from fp8_compile.offline.work import library_work, triton_work
+from fp8_compile.roofline import Roofline, Work
 
 _NOT_KERNELS = ("empty", "_reinterpret_tensor", "_alloc_from_pool", "set_", "resize_storage_bytes_")
 _COMPUTE = re.compile(r"mm(_v2)?$|attention|convolution")
@@ -24,6 +26,13 @@ class Launch:
     is_compute: bool  # a GEMM, attention or convolution, whose time is not set by its bytes
     read_bytes: int
     written_bytes: int
+    work: Work | None = None
+
+    def seconds(self, roofline: Roofline) -> float:
+        size = self.read_bytes + self.written_bytes
+        if self.work is None:
+            return roofline.moving(size)
+        return roofline.computing(self.work, size)
 
 
 def _bytes(tensors: Any) -> int:
@@ -52,13 +61,13 @@ def replay(code: str, inputs: list[Any]) -> list[Launch]:
 
         written = {p for p in parameters if accesses(r"store|atomic_\w+", p)}
         read = {p for p in parameters if accesses("load", p) or p not in written}
-        if name.startswith("fp8_first_amax"):  # once there is a history it reads no matrix
-            read.remove("X")
+        if name.startswith("fp8_first_amax"):  # once there is a history it returns at once
+            read = set()
 
         def launch(*arguments: Any, **options: Any) -> None:
             given = dict(zip(parameters, arguments, strict=False))
-            moved = [_bytes([given.get(p) for p in group]) for group in (read, written)]
-            launches.append(Launch(name, "tl.dot(" in source, *moved))
+            ins, outs = (_bytes([given.get(p) for p in group]) for group in (read, written))
+            launches.append(Launch(name, "tl.dot(" in source, ins, outs, triton_work(name, given)))
 
         return launch
 
@@ -72,7 +81,9 @@ def replay(code: str, inputs: list[Any]) -> list[Launch]:
             name = op.overloadpacket.__name__
             if not op.is_view and not name.startswith(_NOT_KERNELS):
                 is_compute = bool(_COMPUTE.search(name))
-                launches.append(Launch(name, is_compute, _bytes([args, kwargs]), _bytes(result)))
+                work = library_work(op, args, kwargs, result) if is_compute else None
+                moved = _bytes([args, kwargs]), _bytes(result)
+                launches.append(Launch(name, is_compute, *moved, work))
             return result
 
     call = output_code.load(code, "meta", triton_kernel)

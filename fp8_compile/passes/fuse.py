@@ -1,8 +1,6 @@
-"""Merge all that reads one matrix into one cast, and so into one kernel.
+"""Merge the casts of one matrix, so that one read serves them.
 
     a = cast(x, [s], "N");  b = cast(x, [s], "T")   ->   a, b = cast(x, [s, s], "N, T")
-
-Under delayed scaling no cast waits for the amax of its matrix, so that joins the kernel too.
 
 This runs on the joint graph, where it makes the forward pass write the transposed copy that the
 backward pass needs. It runs again after partitioning, for the casts that checkpointing
@@ -30,10 +28,6 @@ def run(graph: fx.Graph, plan: Plan) -> None:
 
 def run_partitioned(graph: fx.Graph, plan: Plan) -> None:
     _merge_casts(graph, _casts(graph))
-    if plan.target.native:
-        for cast in _casts(graph):
-            _absorb_amax(cast)
-        nodes.sort_topologically(graph)
 
 
 def _casts(graph: fx.Graph) -> list[fx.Node]:
@@ -54,20 +48,8 @@ def _merge_casts(graph: fx.Graph, casts: list[fx.Node]) -> None:
                 order.hoist(scale, before=group[0])
             builder = Builder(group[0])
             layouts = ", ".join(cast.args[2] for cast in group)
-            results = builder.unpack(builder.call(ops.cast, source, scales, layouts, False))
+            results = builder.unpack(builder.call(ops.cast, source, scales, layouts))
             for cast in group:
                 count = len(nodes.value(cast))
                 replace(cast, results[:count])
                 del results[:count]
-
-
-def _absorb_amax(cast: fx.Node) -> None:
-    source = argument(cast)
-    for amax in list(source.users):
-        is_tensor_amax = amax.target is ops.amax and amax.args[1] is None
-        if is_tensor_amax and not any(user.target is ops.scale for user in amax.users):
-            builder = Builder(cast)
-            *results, largest = builder.unpack(builder.call(ops.cast, *cast.args[:3], True))
-            replace(cast, results)
-            replace(amax, largest)
-            return

@@ -1,9 +1,10 @@
-"""Turn our operators into what the target runs.
+"""Turn the operators that are left into what the target runs.
 
-Scale arithmetic becomes ATen operators, which Inductor fuses into their neighbours. So do casts
-where FP8 is emulated. What is left goes to `lowerings.py`, to become a kernel or a call.
+On a GPU they become ATen operators, for Inductor to fuse into their neighbours. Where FP8 is
+emulated they are called as they are, which compiles in no time and runs as fast.
 """
 
+import functools
 from typing import Any
 
 import torch
@@ -13,37 +14,26 @@ from fp8_compile.graph import gather_ops, ops, weight_ops
 from fp8_compile.graph.builder import Builder, Traces, replace
 from fp8_compile.graph.gemms import argument
 from fp8_compile.graph.plan import Plan
+from fp8_compile.numerics import reference
+from fp8_compile.numerics.formats import encode, widen
 from fp8_compile.numerics.layouts import parse_layouts
 from fp8_compile.targets import VENDOR
 
-_ARITHMETIC = (
-    ops.amax,
-    ops.scale,
-    ops.descale,
-    ops.advance,
-    ops.past_amaxes,
-    ops.record,
-    gather_ops.join,
-    gather_ops.separate,
-    gather_ops.past_or_current,
-)
-# Called rather than compiled where FP8 is emulated: not every device has FP8 types in kernels.
-_BYTE_WORK = (
-    gather_ops.shard_amaxes, gather_ops.pack, gather_ops.unpack,
-    weight_ops.stored_values, weight_ops.stored_operand,
+_TRACEABLE = (
+    ops.amax, ops.delayed_amax, ops.scale, ops.descale, ops.past_or_current,
+    ops.advance, ops.past_amaxes, ops.record,
+    gather_ops.join, gather_ops.separate, gather_ops.shard_amaxes,
+    gather_ops.pack, gather_ops.unpack, weight_ops.stored_values, weight_ops.stored_operand,
 )  # fmt: skip
 _READ_A_MATRIX = (ops.amax, ops.delayed_amax, ops.cast, gather_ops.shard_amaxes, gather_ops.pack)
 
 
 def run(graph: fx.Graph, plan: Plan) -> None:
-    _store_operands(graph)
+    if plan.target.native:
+        _store_operands(graph)
     traces: Traces = {}
     for node in list(graph.nodes):
-        if node.target is ops.cast and not plan.target.native and _has_blocks(node.args[2]):
-            # Traced, it would specialise on the number of blocks, and Inductor's CPU loop
-            # splitting fails on blocks that run both ways.
-            node.target = ops.eager_cast
-        elif body := _body(node, plan):
+        if body := _body(node, plan):
             replace(node, Builder(node, traces).inline(body, *node.args))
     graph.eliminate_dead_code()
 
@@ -59,18 +49,44 @@ def _store_operands(graph: fx.Graph) -> None:
             node.update_arg(0, stored[source])
 
 
-def _has_blocks(layouts: object) -> bool:
-    return any(layout.has_block_scales for layout in parse_layouts(str(layouts)))
-
-
 def _body(node: fx.Node, plan: Plan) -> Any:
-    if node.target in _ARITHMETIC or (node.target in _BYTE_WORK and plan.target.native):
-        return ops.BODIES[node.target]
-    if node.target in (ops.cast, ops.delayed_amax) and not plan.target.native:
-        return ops.BODIES[node.target]
+    if node.target is ops.rounded:
+        return _rounded
+    if not plan.target.native:
+        return None
+    if node.target is ops.cast:
+        return _with(_traced_cast, _to_bytes(plan))
     if node.target is ops.scaled_mm and node.args[-1] == VENDOR:
-        return None if _has_blocks(node.args[4]) else _vendor_gemm
-    return None
+        has_blocks = any(layout.has_block_scales for layout in parse_layouts(str(node.args[4])))
+        return None if has_blocks else _vendor_gemm
+    return ops.BODIES[node.target] if node.target in _TRACEABLE else None
+
+
+def _to_bytes(plan: Plan) -> reference.ToBytes:
+    """On sm89 Triton's own conversion goes through a truncated float16."""
+    return encode if plan.target.arch == "sm89" else reference.saturate
+
+
+@functools.cache  # traces are kept by function
+def _with(body: Any, last: Any) -> Any:
+    return lambda *arguments: body(*arguments, last)
+
+
+def _rounded(x: Tensor) -> Tensor:
+    result: Tensor = ops.stored(widen(x).to(x.dtype))
+    return result
+
+
+def _traced_cast(
+    x: Tensor, scales: list[Tensor], layouts: str, to_bytes: reference.ToBytes
+) -> list[Tensor]:
+    return [
+        each
+        for layout, data, *descales in reference.cast_all(
+            x, scales, parse_layouts(layouts), to_bytes
+        )
+        for each in (ops.as_float8(data, layout.format.dtype), *descales)
+    ]
 
 
 def _vendor_gemm(

@@ -38,7 +38,7 @@ def run(graph: fx.Graph, plan: Plan) -> None:
             continue
         if match.forward:
             match.recipe, match.weights = match.forward.recipe, match.forward.weights
-            match.recasts_weight = match.forward.recasts_weight
+            match.recasts = match.forward.recasts and match.gemm == "grad_input"
             match.reason = match.forward.layer_reason or _why_not_possible(node, match)
         else:
             chosen = {i: choices[i][choose(choices[i], match.caller)] for i in match.weights}
@@ -46,7 +46,7 @@ def run(graph: fx.Graph, plan: Plan) -> None:
             listed = [i for i in match.weights if chosen[i].reason != NOT_LISTED]
             match.weights = tuple(listed or match.weights)
             main = chosen[match.weights[0]]
-            match.recipe, match.recasts_weight = main.recipe, main.recast
+            match.recipe, match.recasts = main.recipe, main.recast
             match.reason = match.layer_reason = (
                 _why_not_possible(node, match)
                 or next(filter(None, (chosen[i].reason for i in match.weights)), None)

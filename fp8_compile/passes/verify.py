@@ -12,7 +12,7 @@ from fp8_compile.errors import GraphError
 from fp8_compile.graph import ops
 from fp8_compile.graph.plan import Plan
 from fp8_compile.numerics.layouts import Layout, parse_layouts
-from fp8_compile.targets import EMULATED, VENDOR, alignments, vendor_objection
+from fp8_compile.targets import EMULATED, TRITON, VENDOR, alignments, vendor_objection
 
 
 def run(graph: fx.Graph, plan: Plan) -> None:
@@ -46,7 +46,8 @@ def _problems(plan: Plan, *arguments: Any) -> Iterator[str]:
         yield f"the operands contract over {a.shape[1]} and {b.shape[1]} elements"
     if kernel == VENDOR and (why := vendor_objection(plan.target, a_layout, b_layout, out_dtype)):
         yield why
-    if bias is not None and (out_dtype == torch.float32 or bias.dtype != out_dtype):
+    takes_bias = kernel == TRITON or out_dtype != torch.float32
+    if bias is not None and not (takes_bias and bias.dtype == out_dtype):
         yield f"it adds a {bias.dtype} bias to a {out_dtype} result"
     if bias is not None and not known(bias.shape[0] == b.shape[0]):
         yield f"its bias has {bias.shape[0]} elements for {b.shape[0]} columns"

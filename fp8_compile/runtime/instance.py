@@ -86,9 +86,13 @@ class Instance:
                 # A layer that is called twice has one record, unless the calls fare differently.
                 seen = outcomes.setdefault(site, {})
                 key = (site, seen.setdefault(finding.reason, len(seen)))
+            seconds, bf16_seconds = finding.modelled or (None, None)
+            modelled_on = self.plan.roofline.name if self.plan.roofline and seconds else None
             yield key, GemmRecord(
                 fqn, finding.gemm, finding.shape, finding.reason is None, finding.reason,
                 parameter, finding.recipe, finding.kernel, gathers, storage=finding.storage,
+                modelled_on=modelled_on, modelled_seconds=seconds,
+                modelled_bf16_seconds=bf16_seconds,
             )  # fmt: skip
 
     def begin_call(self) -> None:

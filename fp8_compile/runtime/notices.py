@@ -8,7 +8,7 @@ from typing import Any
 
 from fp8_compile._torch import dynamo
 from fp8_compile.config import Config
-from fp8_compile.diagnostics.report import GemmRecord
+from fp8_compile.diagnostics.report import GemmRecord, modelled_speedup
 from fp8_compile.errors import Fp8Warning, nearest
 from fp8_compile.runtime.names import Name
 from fp8_compile.runtime.planning import Layers, first_match
@@ -21,13 +21,15 @@ class Progress:
     config: Config
     names: dict[Name, None] = field(default_factory=dict)
     reasons: dict[str, None] = field(default_factory=dict)
+    on_gpu: dict[Hashable, GemmRecord] = field(default_factory=dict)
     has_converted: bool = False
     has_checked_patterns: bool = False
     is_concluded: bool = False
 
 
 class Notices:
-    def __init__(self) -> None:
+    def __init__(self, is_real_run: bool) -> None:
+        self._is_real_run = is_real_run
         self._said: set[Hashable] = set()
         # By compiled module, or by the code of a compiled function.
         self._models: weakref.WeakKeyDictionary[Any, dict[Config, Progress]]
@@ -42,6 +44,8 @@ class Notices:
         progress = by_config.setdefault(config, Progress(config))
         progress.names |= {name: None for names in layers.names.values() for name in names}
         progress.reasons |= {record.reason: None for record in records if record.reason}
+        if layers.plan.target.native and self._is_real_run:
+            progress.on_gpu |= {(record.fqn, record.gemm): record for record in records}
         if any(record.converted for record in records):
             progress.has_converted = True
             if not layers.plan.target.native and config.emulate is None:
@@ -70,6 +74,14 @@ class Notices:
                 "It runs in high precision; fp8_compile.report() lists each GEMM."
             )
         progress.is_concluded = True
+        speedup = modelled_speedup(progress.on_gpu.values())
+        if progress.has_converted and progress.config.policy == "all" and speedup and speedup < 1:
+            self._warn_once(
+                "slower",
+                f"At these sizes FP8 is modelled to run the linear layers at {speedup:.2f}x the "
+                "speed of bfloat16. Use more tokens a step, or options={'policy': 'profitable'} "
+                "to convert only the GEMMs that pay.",
+            )
 
     def _check_patterns(self, progress: Progress, names: list[Name]) -> None:
         if progress.has_checked_patterns or not names:

@@ -21,6 +21,7 @@ from fp8_compile.graph.plan import (
     choose,
 )
 from fp8_compile.numerics.recipes import as_recipe
+from fp8_compile.roofline import roofline_for
 from fp8_compile.runtime.names import Directory, Name, directories, without_wrappers
 from fp8_compile.targets import Target, detect
 
@@ -99,6 +100,10 @@ def plan_layers(
         input_count=len(inputs),
         weights=tuple(choices),
         constants=tuple(i for i, described in enumerate(inputs) if described.is_constant),
+        memory=config.memory,
+        templates=config.templates,
+        policy=config.policy,
+        roofline=roofline_for(target),
     )
     return Layers(plan, names, prefix or "", known)
 

@@ -25,11 +25,11 @@ def delayed(**settings):
     return Recipe.named("delayed", delayed=Delayed(**settings))
 
 
-def backend_for(inner_compile, options, target=None):
+def backend_for(inner_compile, options, target=None, timer=None):
     config, settings = parse_options(options)
     # The patterns are Inductor's own, and loading them takes seconds.
     settings = {"pattern_matcher": False, "shape_padding": False} | settings
-    compiler = Compiler(settings, inner_compile)
+    compiler = Compiler(settings, inner_compile, timer=timer)
     return lambda module, examples: CompiledGraph(
         module, examples, config, lambda _: compiler, session.current, target
     )
@@ -63,7 +63,7 @@ def real(model, dynamic=None, **options):
 class Interpreted:
     """A model whose GPU output code runs on the CPU, with Triton kernels in the interpreter."""
 
-    def __init__(self, model, target="h100", dynamic=None, config_index=0, **options):
+    def __init__(self, model, target="h100", dynamic=None, config_index=0, timer=None, **options):
         from tests.support import interpreter
 
         self.target, self.chip = TARGETS[target], CHIPS[target]
@@ -72,7 +72,7 @@ class Interpreted:
         )
         self.codes, self.gemms = [], []
         options = {"flavor": self.target.flavor} | options
-        backend = backend_for(self._generate, options, self.target)
+        backend = backend_for(self._generate, options, self.target, timer)
         self.compiled = torch.compile(model, backend=backend, dynamic=dynamic)
 
     def __call__(self, *args):

@@ -4,6 +4,7 @@ As shipped it rounds FP8 and bfloat16 wrongly and computes on bfloat16 as if on 
 """
 
 import contextlib
+import copy
 from unittest import mock
 
 import numpy as np
@@ -48,6 +49,12 @@ def load_kernel(name, source, chip):
 def launcher(name, source, chip, config_index):
     kernel = load_kernel(name, source, chip)
     config = kernel.configs[config_index % len(kernel.configs)]
+    if not name.startswith("fp8_"):  # each program costs milliseconds here, so have few
+        config = copy.copy(config)
+        others = config.kwargs.get("R0_BLOCK", 512 if "R0_BLOCK" in source else 1)
+        others *= config.kwargs.get("YBLOCK", 1)
+        wanted = {"XBLOCK": min(1024, max(config.kwargs.get("XBLOCK", 1), 2**16 // others))}
+        config.kwargs = {key: wanted.get(key, size) for key, size in config.kwargs.items()}
     names = [each for each in kernel.fn.arg_names if each not in config.kwargs]
     names += kernel.inductor_meta.get("extra_launcher_args", [])
     grid = GridExpr.from_meta(kernel.inductor_meta, config)

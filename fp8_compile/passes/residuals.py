@@ -1,0 +1,49 @@
+"""Keep a residual sum in memory where it feeds a norm and then an FP8 GEMM.
+
+    n = norm(x + y)   ->   n = norm(rounded(x + y))
+
+Otherwise the partitioner saves `x` and `y`, and the norm, its cast and their backward kernels all
+read both. The sum is rounded as in eager mode, so that every one of them sees the same values.
+"""
+
+from torch import fx
+
+from fp8_compile._torch import nodes
+from fp8_compile._torch.nodes import value
+from fp8_compile.graph import gemms, ops, pointwise
+from fp8_compile.graph.builder import Builder
+from fp8_compile.graph.matches import conversions
+from fp8_compile.graph.plan import Plan
+
+
+def run(graph: fx.Graph, plan: Plan) -> None:
+    for gemm, match in conversions(graph):
+        if match.roles and match.gemm == "output":
+            _keep_sums(gemms.factors(gemm)[match.roles.index("input")], set())
+
+
+def _keep_sums(node: fx.Node, seen: set[fx.Node]) -> None:
+    if node in seen:
+        return
+    seen.add(node)
+    if pointwise.is_residual_sum(node) and _is_normalised(node):
+        kept = Builder(node.next, like=node).call(ops.rounded, node)
+        node.replace_all_uses_with(kept, lambda user: user is not kept)
+    elif pointwise.is_view(node):
+        _keep_sums(gemms.argument(node), seen)
+    elif pointwise.is_pointwise(node):
+        for each in pointwise.full_inputs(node):
+            _keep_sums(each, seen)
+
+
+def _is_normalised(node: fx.Node, depth: int = 3) -> bool:
+    """Whether a reduction follows within a few steps, such as a conversion and a square."""
+    for user in pointwise.readers(node):
+        if nodes.is_backward(user) or pointwise.is_residual_sum(user):
+            continue
+        if pointwise.is_pointwise(user):
+            if depth and value(user).is_floating_point() and _is_normalised(user, depth - 1):
+                return True
+        elif pointwise.is_fusible(user):
+            return True
+    return False

@@ -1,0 +1,190 @@
+"""A model of how long GEMMs and casts take: each is bound by arithmetic or by memory."""
+
+import dataclasses
+import json
+import os
+import tempfile
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from fp8_compile.errors import ConfigError
+from fp8_compile.numerics.recipes import SCALE_BLOCKS, Cast, Recipe
+from fp8_compile.targets import EMULATED, TARGETS, TRITON, VENDOR, Target
+
+CALIBRATION_VERSION = 1
+# A share of the FP8 rate, and seconds more for each GEMM. Those for rows and blocks are fitted to
+# published timings; that of our Triton GEMM is a guess.
+_FP8_GEMMS = {
+    "tensor": (1.0, 0.0),
+    "mx": (1.0, 0.0),
+    "row": (0.87, 35e-6),
+    "1x128": (0.75, 0.0),
+    "128x128": (0.75, 0.0),
+    TRITON: (0.5, 0.0),
+}
+
+
+@dataclass(frozen=True)
+class Work:
+    """The arithmetic of one launch."""
+
+    operations: float
+    itemsize: int
+    granularity: str = "tensor"
+    kernel: str = VENDOR
+
+
+@dataclass(frozen=True)
+class Roofline:
+    """Rates that can be reached, in operations and bytes a second."""
+
+    name: str
+    bf16_rate: float
+    fp8_rate: float
+    bandwidth: float
+    launch_seconds: float
+
+    def moving(self, size: float, launches: float = 1) -> float:
+        return size / self.bandwidth + launches * self.launch_seconds
+
+    def computing(self, work: Work, size: float) -> float:
+        rate, overhead = self.bf16_rate * 2 / work.itemsize, 0.0  # float32 as TF32
+        if work.itemsize == 1:
+            efficiency, overhead = _FP8_GEMMS[TRITON if work.kernel == TRITON else work.granularity]
+            rate = self.fp8_rate * efficiency
+        return max(work.operations / rate, size / self.bandwidth) + overhead + self.launch_seconds
+
+
+def _from_peaks(name: str, bf16_tflops: float, fp8_tflops: float, terabytes: float) -> Roofline:
+    return Roofline(name, 0.78e12 * bf16_tflops, 0.78e12 * fp8_tflops, 0.92e12 * terabytes, 2e-6)
+
+
+PRESETS = {
+    name: _from_peaks(name, *peaks)
+    for name, peaks in {
+        "h100": (989, 1979, 3.35),
+        "h200": (989, 1979, 4.8),
+        "l40s": (362, 733, 0.864),
+        "b200": (2250, 4500, 7.7),
+        "mi300x": (1307, 2615, 5.3),
+        "mi350x": (2307, 4614, 8.0),
+    }.items()
+}
+
+
+@dataclass(frozen=True)
+class Linear:
+    """`y[tokens, width] = x[tokens, depth] @ w.T`, and which of its GEMMs run."""
+
+    tokens: int
+    depth: int
+    width: int
+    gemms: tuple[str, ...]
+    itemsize: int = 2
+    weight_is_fp8: bool = False  # before the step starts
+
+    def elements(self, role: str) -> int:
+        return {
+            "input": self.tokens * self.depth,
+            "weight": self.width * self.depth,
+            "grad_output": self.tokens * self.width,
+        }[role]
+
+
+_RESULTS = {"output": "grad_output", "grad_input": "input", "grad_weight": "weight"}  # by shape
+
+
+def linear_seconds(
+    roofline: Roofline, linear: Linear, recipe: Recipe, kernels: Mapping[str, str]
+) -> dict[str, float]:
+    """Each GEMM with its share of the casts. Those not in `kernels` stay in high precision.
+
+    Casts are priced on their own, though many are fused into their producers or shared.
+    """
+    casts = {gemm: recipe.casts(gemm) for gemm in kernels}
+    readers = Counter(role for each in casts.values() for role in each if each[role])
+    operations = 2 * linear.tokens * linear.depth * linear.width
+    seconds = {}
+    for gemm in linear.gemms:
+        work = Work(operations, linear.itemsize)
+        used = {role: cast for role, cast in casts.get(gemm, {}).items() if cast}
+        if kernels.get(gemm, EMULATED) != EMULATED:
+            slowest = min((cast.granularity for cast in used.values()), key=_FP8_GEMMS.__getitem__)
+            work = Work(operations, 1, slowest, kernels[gemm])
+        size = sum(map(linear.elements, recipe.casts(gemm))) * work.itemsize
+        size += linear.elements(_RESULTS[gemm]) * linear.itemsize
+        seconds[gemm] = roofline.computing(work, size) + sum(
+            _cast_seconds(roofline, linear, role, cast, bool(recipe.delayed), readers[role])
+            for role, cast in used.items()
+        )
+    return seconds
+
+
+def _cast_seconds(
+    roofline: Roofline, linear: Linear, role: str, cast: Cast, is_delayed: bool, readers: int
+) -> float:
+    if role == "weight" and linear.weight_is_fp8:
+        return 0.0
+    needs_amax = SCALE_BLOCKS[cast.granularity][1] is None
+    passes = 1 + (needs_amax and not is_delayed)
+    launches = 0 if role == "weight" else 1 + needs_amax  # a weight shares its input's
+    size = linear.elements(role) * (passes * linear.itemsize / readers + 1)
+    return roofline.moving(size, launches / readers)
+
+
+def name_of(target: Target) -> str:
+    """A preset's name where the chip is one. A machine with no FP8 units previews the H100."""
+    known = next((name for name in PRESETS if name in target.name.lower()), None)
+    is_similar = any(each.arch == target.arch for each in TARGETS.values())
+    return known or (target.name if target.native or is_similar else "h100")
+
+
+def roofline_for(target: Target) -> Roofline:
+    name = name_of(target)
+    similar = next((each.name for each in TARGETS.values() if each.arch == target.arch), "h100")
+    return _calibrations().get(name) or PRESETS.get(name) or PRESETS[similar]
+
+
+def calibration_file() -> Path:
+    home = Path(os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config"))
+    return Path(os.environ.get("FP8_COMPILE_CALIBRATION") or home / "fp8_compile/calibration.json")
+
+
+def _calibrations() -> dict[str, Roofline]:
+    path = calibration_file()
+    if not os.path.isfile(path):
+        return {}
+    try:
+        data = json.loads(path.read_bytes())
+        version = data["version"]
+        if version != CALIBRATION_VERSION:
+            raise ConfigError(
+                f"{path} has format version {version}, and this release reads version "
+                f"{CALIBRATION_VERSION}. Upgrade fp8_compile, or delete the file."
+            )
+        found = {each["name"]: Roofline(**each) for each in data["devices"]}
+        if not all(rate > 0 for each in found.values() for rate in dataclasses.astuple(each)[1:]):
+            raise ValueError("every rate must be positive")
+    except ConfigError:
+        raise
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise ConfigError(
+            f"{path} is not a calibration ({error!r}). Delete it, and run fp8-compile calibrate."
+        ) from error
+    return found
+
+
+def save_calibration(roofline: Roofline) -> Path:
+    """Those of other devices stay."""
+    path, devices = calibration_file(), _calibrations() | {roofline.name: roofline}
+    data = {
+        "version": CALIBRATION_VERSION,
+        "devices": list(map(dataclasses.asdict, devices.values())),
+    }
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.NamedTemporaryFile("w", dir=path.parent, delete=False) as file:
+        json.dump(data, file, indent=2)
+    os.replace(file.name, path)
+    return path

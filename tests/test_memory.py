@@ -1,0 +1,82 @@
+"""What each value of the memory option saves for the backward pass, and what it changes."""
+
+import pytest
+import torch
+from torch import nn
+
+import fp8_compile
+from benchmarks.models import Block, FeedForward
+from tests.support import oracle
+from tests.support.backends import Interpreted, quick, quick_backend, real, step
+
+BF16 = torch.bfloat16
+
+
+def saved_bytes(graphs, model):
+    inputs = graphs[1].graph.find_nodes(op="placeholder")
+    saved = [node.meta["val"] for node in inputs if not node.name.startswith("tangents")]
+    shapes = {(p.shape, p.dtype) for p in model.parameters()}
+    return sum(x.nbytes for x in saved if (x.shape, x.dtype) not in shapes)
+
+
+def run(model, x, compile):
+    fp8_compile.load_state_dict(
+        model, {k: v * (v.dtype != torch.float32) for k, v in fp8_compile.state_dict(model).items()}
+    )
+    return [step(model, compile, gain * x, x) for gain in (1, 3)][-1]
+
+
+@pytest.mark.parametrize(
+    "recipe",
+    [
+        pytest.param("tensorwise", marks=pytest.mark.core),
+        "delayed",
+        "rowwise",
+        "blockwise",
+        "mxfp8",
+    ],
+)
+def test_low_saves_less_for_the_same_results_and_lowest_less_again(recipe):
+    model, x = Block(64, 2, 1, 128).to(BF16), torch.randn(2, 256, 64, dtype=BF16)
+    sizes, results = [], []
+    for memory in ("balanced", "low", "lowest"):
+        graphs = []
+        backend = quick_backend(graphs, recipe=recipe, memory=memory)
+        results.append(run(model, x, torch.compile(model, backend=backend)))
+        sizes.append(saved_bytes(graphs, model))
+    assert sizes[0] > sizes[1] > sizes[2]
+    torch.testing.assert_close(results[0], results[1], rtol=0, atol=0)
+    assert torch.equal(results[0][0], results[2][0]), "the forward pass is not touched"
+    # One more rounding to FP8, which flips some of the roundings that follow.
+    assert min(map(oracle.sqnr, results[0][1:], results[2][1:])) > 18
+
+
+@pytest.mark.parametrize("recipe", ["tensorwise", "rowwise"])
+def test_on_a_gpu_low_gives_the_same_bits_and_lowest_the_emulations_values(recipe):
+    model, x = FeedForward(32, 64).to(BF16), torch.randn(200, 32, dtype=BF16)
+    balanced, low, lowest = (
+        step(model, Interpreted(model, recipe=recipe, memory=memory), x, x)
+        for memory in ("balanced", "low", "lowest")
+    )
+    torch.testing.assert_close(balanced, low, rtol=0, atol=0)
+    model, x = model.float(), x.float()
+    lowest = step(model, Interpreted(model, recipe=recipe, memory="lowest"), x, x)
+    emulated = step(model, quick(model, recipe=recipe, memory="lowest"), x, x)
+    assert min(map(oracle.sqnr, emulated, lowest)) > 45  # a last bit may flip a rounding
+
+
+def test_through_inductor_on_the_cpu():
+    model, x = FeedForward(32, 64), torch.randn(200, 32)
+    balanced, low = (step(model, real(model, memory=m), x, x) for m in ("balanced", "low"))
+    torch.testing.assert_close(balanced, low, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("tokens", [64, 4096])
+def test_balanced_saves_no_more_than_the_model_unconverted(tokens):
+    with torch.device("meta"):
+        model = nn.Sequential(
+            nn.LayerNorm(512), nn.Linear(512, 2048), nn.GELU(), nn.Linear(2048, 512)
+        )
+        x = torch.empty(tokens, 512, dtype=BF16, requires_grad=True)
+    explained = fp8_compile.explain(model.to(BF16), x)
+    assert explained.saved_bytes <= explained.baseline.saved_bytes

@@ -1,0 +1,115 @@
+"""The speed model, and what is decided by it."""
+
+import dataclasses
+import json
+import warnings
+
+import pytest
+import torch
+from torch import nn
+
+import fp8_compile
+from benchmarks.roofline import errors
+from fp8_compile import Fp8Error, Fp8Warning, cli, roofline
+from fp8_compile.diagnostics.calibrate import calibrate
+from fp8_compile.targets import TARGETS, Target
+from tests.support.backends import Interpreted, quick, quick_backend
+
+H100 = roofline.PRESETS["h100"]
+
+
+def explained(tokens, depth, width, **options):
+    with torch.device("meta"):
+        layer = nn.Linear(depth, width, bias=False).bfloat16()
+        x = torch.empty(tokens, depth, dtype=torch.bfloat16, requires_grad=True)
+    return fp8_compile.explain(layer, x, options=options)
+
+
+def test_a_large_linear_by_hand():
+    explanation, n = explained(8192, 8192, 8192), 8192
+    gemms = 3 * (2 * n**3 / (0.78 * 1979e12) + 2e-6)
+    casts = 3 * n * n * (2 + 2 + 1 + 1) / (0.92 * 3.35e12) + 4 * 2e-6
+    bf16 = 3 * (2 * n**3 / (0.78 * 989e12) + 2e-6)
+    records = explanation.report.gemms
+    assert sum(each.modelled_seconds for each in records) == pytest.approx(gemms + casts)
+    assert explanation.report.modelled_speedup == pytest.approx(bf16 / (gemms + casts))
+    assert explanation.modelled_seconds == pytest.approx(gemms + casts, rel=0.05)
+    assert explanation.baseline.modelled_seconds == pytest.approx(bf16)
+    assert "Modelled, not timed" in str(explanation) and "on h100" in str(explanation.report)
+
+
+def test_the_error_on_published_timings_is_as_documented():
+    assert max(abs(error) for *_, error in errors()) < 0.25
+
+
+def test_profitable_goes_by_the_token_count():
+    assert all(g.converted for g in explained(8192, 4096, 4096, policy="profitable").report.gemms)
+    records = explained(64, 4096, 4096, policy="profitable").report.gemms
+    assert {g.reason for g in records} == {"modelled to be slower in FP8 on h100 at this size"}
+
+
+@pytest.fixture
+def calibration(tmp_path, monkeypatch):
+    monkeypatch.setenv("FP8_COMPILE_CALIBRATION", str(tmp_path / "new" / "rates.json"))
+    return roofline.calibration_file()
+
+
+@pytest.mark.core
+def test_a_dynamic_graph_is_compiled_again_only_where_the_choice_changes(calibration):
+    # A chip on which a 64-wide layer starts to pay at some hundreds of tokens.
+    roofline.save_calibration(roofline.Roofline("h100", 1e9, 1e11, 1e12, 3e-3))
+    layer, graphs, converted = nn.Linear(64, 64, bias=False).bfloat16(), [], []
+    compiled = torch.compile(
+        layer, backend=quick_backend(graphs, policy="profitable"), dynamic=True
+    )
+    with torch.no_grad(), warnings.catch_warnings():
+        warnings.simplefilter("ignore", Fp8Warning)
+        for tokens in (20, 100, 5000, 3000, 50):
+            x = torch.randn(tokens, 64).bfloat16()
+            converted.append(not torch.equal(compiled(x), layer(x)))
+    assert converted == [False, False, True, True, False] and len(graphs) == 2
+
+
+def test_a_gpu_run_that_would_lose_warns_once_and_emulation_does_not():
+    layer, x = nn.Linear(32, 32, bias=False), torch.randn(16, 32)
+    with warnings.catch_warnings(record=True) as caught, torch.no_grad():
+        warnings.simplefilter("always")
+        quick(layer)(x)
+        assert not caught
+        for _ in range(2):
+            Interpreted(layer)(x)
+    [message] = [str(each.message) for each in caught if each.category is Fp8Warning]
+    assert "modelled" in message and "'policy': 'profitable'" in message
+
+
+def test_calibration_replaces_one_devices_constants(calibration):
+    measured = calibrate(torch.device("cpu"), size=64)
+    assert all(value > 0 for value in dataclasses.astuple(measured)[1:])
+    other = dataclasses.replace(H100, name="RTX 9000", bandwidth=1e12)
+    for each in (other, measured):
+        roofline.save_calibration(each)
+    assert roofline.roofline_for(Target("NVIDIA H100 PCIe", "sm90", "ocp")) == measured
+    assert roofline.roofline_for(Target("RTX 9000", "sm89", "ocp")) == other
+    assert roofline.roofline_for(Target("RTX 4090", "sm89", "ocp")).name == "l40s"
+    assert roofline.roofline_for(TARGETS["b200"]) == roofline.PRESETS["b200"]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("{", "not a calibration"),
+        ('{"version": 1, "devices": [{"name": "h100"}]}', "not a calibration"),
+        (json.dumps({"version": 2}), "format version 2"),
+    ],
+)
+def test_a_bad_calibration_names_the_file(calibration, text, message):
+    calibration.parent.mkdir()
+    calibration.write_text(text)
+    with pytest.raises(Fp8Error, match=rf"rates.json .*{message}"):
+        roofline.roofline_for(TARGETS["h100"])
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="is about machines without a GPU")
+def test_calibrate_refuses_a_cpu(calibration, capsys):
+    assert cli.main(["calibrate"]) == 1
+    assert "needs a GPU" in capsys.readouterr().err and not calibration.exists()
