@@ -114,10 +114,19 @@ def test_each_formula_gives_what_torch_gives(part):
 
 def test_what_has_no_formula_is_left_to_inductor():
     assert formulas.expression("sin", ["x"]) is formulas.expression("pow", ["x", 1.5]) is None
+    assert formulas.expression("add", ["x", 1, 2]) is None
     layer, x = nn.Linear(32, 16, bias=False), torch.randn(20, 32)
     output = Interpreted(lambda x: layer(2 * torch.cat([x[:, 16:], -x[:, :16]], 1)))(x)
     exact = 2 * torch.cat([x[:, 16:], -x[:, :16]], 1)
     oracle.assert_matches(output, oracle.linear(exact, layer.weight, output)[0])
+
+
+@torch.no_grad()
+def test_a_column_sum_that_another_cast_needs_is_not_fused():
+    layer, x = nn.Linear(32, 16, bias=False), torch.randn(20, 32)
+    first, second = Interpreted(lambda x: (lambda y: (layer(x), layer(y)))(x - x.sum(0)))(x)
+    oracle.assert_matches(first, oracle.linear(x, layer.weight, first)[0])
+    oracle.assert_matches(second, oracle.linear(x - x.sum(0), layer.weight, second)[0])
 
 
 @pytest.mark.parametrize("recipe", ["rowwise", pytest.param("delayed", marks=slow)])

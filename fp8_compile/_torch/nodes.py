@@ -88,6 +88,11 @@ def pin(node: fx.Node, *, backward: bool) -> None:
     node.meta.pop("recompute", None)
 
 
+def must_round(node: fx.Node) -> bool:
+    """Whether Inductor's `emulate_precision_casts` has asked for eager mode's rounding here."""
+    return bool(node.meta.get("low_precision_pointwise_barrier"))
+
+
 def is_checkpointed(node: fx.Node) -> bool:
     return "ac_graph_id" in node.meta and "recompute" in node.meta
 

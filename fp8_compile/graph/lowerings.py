@@ -18,8 +18,8 @@ from fp8_compile.numerics.layouts import Layout, parse_layouts
 from fp8_compile.targets import EMULATED, TRITON
 
 for _op in (
-    ops.amax, ops.delayed_amax, ops.scale, ops.descale, ops.dequantize, ops.past_or_current,
-    ops.advance, ops.past_amaxes, ops.record,
+    ops.amax, ops.copy_as, ops.delayed_amax, ops.scale, ops.descale, ops.dequantize,
+    ops.past_or_current, ops.advance, ops.past_amaxes, ops.record,
     gather_ops.rank, gather_ops.shard_amaxes, gather_ops.join, gather_ops.separate,
     gather_ops.pack, gather_ops.unpack,
     weight_ops.stored_values, weight_ops.stored_operand,

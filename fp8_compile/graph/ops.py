@@ -115,6 +115,12 @@ def as_float8(data: Tensor, dtype: torch.dtype) -> Tensor:
     return data[None].clone(memory_format=torch.contiguous_format)[0].view(dtype)
 
 
+@define("(Tensor x, ScalarType dtype) -> Tensor", lambda x, dtype: torch.empty_like(x, dtype=dtype))
+def copy_as(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """The same bytes as another dtype, without any generated kernel seeing either."""
+    return x.view(torch.uint8).clone().view(dtype)
+
+
 def _product_like(a: Tensor, b: Tensor, *rest: Any) -> Tensor:
     rows, columns, out_dtype = a.shape[0], b.shape[0], rest[4]
     return a.new_empty_strided((rows, columns), (columns, 1), dtype=out_dtype)

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from fp8_compile._torch import nodes
 from fp8_compile._torch.nodes import known, value
 from fp8_compile.graph import ops, pointwise
 from fp8_compile.graph.gemms import CONVERT, RESHAPES, argument, aten, family
@@ -36,7 +37,16 @@ class Producer:
 
 def sums_rows(node: fx.Node) -> bool:
     """A bias gradient, which the cast of the same matrix can add up on its way."""
-    return node.target is aten.sum.dim_IntList and str(node.args[1]) == "[0]" and not node.kwargs
+    is_sum = node.target is aten.sum.dim_IntList and str(node.args[1]) == "[0]" and not node.kwargs
+    return is_sum and _is_only_returned(node)
+
+
+def _is_only_returned(node: fx.Node) -> bool:
+    """Otherwise another cast in the same launch might need it."""
+    return all(
+        each.op == "output" or (family(each) is CONVERT and _is_only_returned(each))
+        for each in pointwise.readers(node)
+    )
 
 
 def find_producer(source: fx.Node) -> Producer:
@@ -102,7 +112,8 @@ def _extent(tensor: Any, result: Any, extent: Extent, is_reshape: bool) -> Exten
     (*leading, last), (*all_leading, all_last) = tensor.shape or [1], result.shape or [1]
     rows = known(math.prod(leading) == math.prod(all_leading))
     columns = known(last == all_last)
-    if (is_reshape and not columns) or not (rows or known(math.prod(leading) == 1)):
+    is_broadcast = not is_reshape and known(last == 1)
+    if not (columns or is_broadcast) or not (rows or known(math.prod(leading) == 1)):
         return None
     own = extent[0] and rows, extent[1] and columns
     return own if own != FULL or _has_even_rows(tensor) else None
@@ -119,6 +130,8 @@ def _has_even_rows(tensor: torch.Tensor) -> bool:
 def expression(node: fx.Node, name: Callable[[fx.Node], str]) -> str | None:
     op, result = family(node), value(node)
     if getattr(result, "dtype", None) not in (*CONVERTIBLE, torch.bool):
+        return None
+    if nodes.must_round(node):
         return None
     if op in (*RESHAPES, aten.expand) or (op is CONVERT and result.is_floating_point()):
         return name(argument(node))  # as in Inductor, only the final value is rounded

@@ -57,7 +57,8 @@ def expression(operator: str, arguments: Sequence[Argument]) -> str | None:
         template = _POWERS.get(last)
     elif operator == "div" and not isinstance(last, str) and last:
         template, arguments = _EXPRESSIONS["mul"], [arguments[0], 1 / last]
-    if template is None:
+    # An argument too many is `add`'s alpha.
+    if template is None or (operator != "pow" and f"{{{len(arguments) - 1}}}" not in template):
         return None
     # Not bare literals: Triton would make a very small one a float64.
     return template.format(*(x if isinstance(x, str) else constant(x) for x in arguments))

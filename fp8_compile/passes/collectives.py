@@ -13,6 +13,7 @@ from torch import fx
 from fp8_compile._torch import collectives, nodes
 from fp8_compile._torch.nodes import tree_leaves, value
 from fp8_compile.errors import GraphError
+from fp8_compile.graph import ops
 from fp8_compile.graph.builder import Builder
 from fp8_compile.graph.gemms import RESHAPES, aten, family
 from fp8_compile.graph.plan import Plan
@@ -49,10 +50,16 @@ def _is_fp8(node: fx.Node) -> bool:
     return any(each.is_floating_point() and each.element_size() == 1 for each in tensors)
 
 
+def _view(builder: Builder, x: fx.Node, dtype: torch.dtype) -> fx.Node:
+    # In torch 2.11 a CPU kernel cannot take an E8M0 buffer, even to copy it.
+    is_e8m0 = torch.float8_e8m0fnu in (dtype, value(x).dtype)
+    return builder.call(ops.copy_as if is_e8m0 else aten.view.dtype, x, dtype)
+
+
 def _move_as_bytes(collective: fx.Node) -> None:
     builder = Builder(collective)
     sent = [
-        builder.call(aten.view.dtype, each, torch.uint8) if _is_fp8(each) else each
+        _view(builder, each, torch.uint8) if _is_fp8(each) else each
         for each in collectives.inputs(collective)
     ]
     is_coalesced = not isinstance(collective.args[0], fx.Node)
@@ -66,6 +73,6 @@ def _move_as_bytes(collective: fx.Node) -> None:
             if old is not collective:
                 result = late.call(collectives.op("wait_tensor"), result)
             if _is_fp8(old):
-                result = late.call(aten.view.dtype, result, value(old).dtype)
+                result = _view(late, result, value(old).dtype)
             old.replace_all_uses_with(result)
     collectives.erase(collective)

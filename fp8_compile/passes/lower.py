@@ -103,6 +103,8 @@ def _vendor_gemm(
     if a_descales.dim() or b_descales.dim():  # row scales are needed on both sides or neither
         a_descales = a_descales.expand(a.shape[0], 1).contiguous()
         b_descales = b_descales.expand(b.shape[0], 1).contiguous().view(1, b.shape[0])
+    else:  # given scalars, torch 2.11 reshapes their whole storage
+        a_descales, b_descales = a_descales.view(1, 1), b_descales.view(1, 1)
     bias = None if bias is None else bias.contiguous()
     return torch._scaled_mm(
         a, b.t(), a_descales, b_descales, bias, out_dtype=out_dtype, use_fast_accum=fast_accum
