@@ -129,8 +129,9 @@ def repaired(truncates):
 
     def binary(self, left, right, op):
         result = binary_op(self, widen(self, left), widen(self, right), op)
-        narrows = is_narrow(left.dtype) and result.data.dtype != bool
-        return convert(self, result, left.dtype) if narrows else result
+        if result.data.dtype == bool:  # or a scalar comparison is broadcast as integers
+            return interpreter.TensorHandle(result.data, tl.int1)
+        return convert(self, result, left.dtype) if is_narrow(left.dtype) else result
 
     def with_scalar_indices(tensor, scope):
         patch_tensor(tensor, scope)
