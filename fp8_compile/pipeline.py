@@ -21,6 +21,7 @@ from fp8_compile.graph.plan import Plan
 from fp8_compile.passes import (
     collectives,
     compress,
+    experts,
     flatten,
     fuse,
     gather,
@@ -30,6 +31,7 @@ from fp8_compile.passes import (
     lower,
     match,
     memory,
+    normalize,
     probe,
     profit,
     residuals,
@@ -46,6 +48,7 @@ Pass = Callable[[fx.Graph, Plan], None]
 # The partitioner runs afterwards, so what it saves for the backward pass is FP8.
 JOINT_PASSES: dict[str, Pass] = {
     "collectives": collectives.run,  # first, so that it sees only the user's own
+    "normalize": normalize.run,
     "match": match.run,
     "select": select.run,
     "profit": profit.run,
@@ -54,6 +57,7 @@ JOINT_PASSES: dict[str, Pass] = {
     "compress": compress.run,
     "memory": memory.run,  # after those two, which change what the backward pass has
     "insert": insert.run,
+    "experts": experts.run,
     "probe": probe.run,  # before simplify, which replaces the nodes that matches point to
     "simplify": simplify.run,
     "gather": gather.run,  # before fuse, while each cast has one layout

@@ -84,11 +84,12 @@ class Linear:
     gemms: tuple[str, ...]
     itemsize: int = 2
     weight_is_fp8: bool = False  # before the step starts
+    experts: int = 1
 
     def elements(self, role: str) -> int:
         return {
             "input": self.tokens * self.depth,
-            "weight": self.width * self.depth,
+            "weight": self.experts * self.width * self.depth,
             "grad_output": self.tokens * self.width,
         }[role]
 

@@ -117,6 +117,14 @@ def vendor_objection(target: Target, a: Layout, b: Layout, out_dtype: torch.dtyp
     return f"{target.name} has no vendor GEMM for {a.granularity} by {b.granularity} scales"
 
 
+def grouped_kernel(target: Target, a: Layout, b: Layout, out_dtype: torch.dtype) -> str:
+    """Only sm90 has `torch._scaled_grouped_mm` in every build: for e4m3 with row scales."""
+    if not target.native:
+        return EMULATED
+    fits = not any(side.format.is_wide or side.has_block_scales for side in (a, b))
+    return VENDOR if fits and target.arch == "sm90" and out_dtype == torch.bfloat16 else TRITON
+
+
 def alignments(kernel: str, a: Layout, b: Layout) -> tuple[int, int, int]:
     """What the rows of `a`, the rows of `b` and the contraction must be multiples of."""
     pair = {a.granularity, b.granularity}

@@ -152,7 +152,7 @@ COUNTS = {
     "delayed": (4777, 29, 1085),
     "blockwise": (4834, 17, 1078),
     "mxfp8": (4847, 17, 1084),
-    "tensorwise:low": (7648, 27, 737),
+    "tensorwise:low": (7648, 28, 737),
     "tensorwise:lowest": (8577, 33, 449),
 }
 

@@ -74,9 +74,9 @@ q output (8, 32, 16) ('input', 'weight'): None
 q grad_weight (16, 8, 32) ('grad_output', 'input'): None
 k output (8, 32, 16) ('input', 'weight'): None
 k grad_weight (16, 8, 32) ('grad_output', 'input'): None
-- output (8, 16, 8) None: neither operand is a weight matrix
-- grad_input (8, 8, 16) None: neither operand is a weight matrix
-- grad_input (8, 8, 16) None: neither operand is a weight matrix""",
+- output (8, 16, 8) None: a product of two activations: neither operand is a weight matrix
+- grad_input (8, 8, 16) None: a product of two activations: neither operand is a weight matrix
+- grad_input (8, 8, 16) None: a product of two activations: neither operand is a weight matrix""",
     )
 
 
@@ -92,9 +92,9 @@ q grad_weight (16, 8, 32) ('grad_output', 'input'): the recipe keeps grad_weight
 k output (8, 32, 16) ('input', 'weight'): matches the skip pattern 'k'
 k grad_input (8, 16, 32) ('grad_output', 'weight'): matches the skip pattern 'k'
 k grad_weight (16, 8, 32) ('grad_output', 'input'): matches the skip pattern 'k'
-- output (8, 16, 8) None: neither operand is a weight matrix
-- grad_input (8, 8, 16) None: neither operand is a weight matrix
-- grad_input (8, 8, 16) None: neither operand is a weight matrix""",
+- output (8, 16, 8) None: a product of two activations: neither operand is a weight matrix
+- grad_input (8, 8, 16) None: a product of two activations: neither operand is a weight matrix
+- grad_input (8, 8, 16) None: a product of two activations: neither operand is a weight matrix""",
     )
 
 
@@ -159,7 +159,7 @@ cast_3: e4m3fn[16, 32] = cast(k.weight, [scale_3], 'e4m3fn tensor exact N 1x1')
 descale_2: f32[] = descale(scale_2, amax_2)
 descale_3: f32[] = descale(scale_3, amax_3)
 scaled_mm_1: f32[8, 16] = scaled_mm(cast_2[0], cast_3[0], descale_2, descale_3, kernel='vendor', fast_accum=True)
-# model output: not converted (neither operand is a weight matrix)
+# model output: not converted (a product of two activations: neither operand is a weight matrix)
 mm_0: f32[8, 8] = mm(f32[8, 16], f32[16, 8])""",
     )
     assert_expected_inline(
@@ -184,7 +184,7 @@ scale_2: f32[] = scale(amax_2, 'e4m3fn', 'exact')
 cast_2: e4m3fn[16, 32] = cast(k.weight, [scale_2], 'e4m3fn tensor exact N 1x1')
 descale_2: f32[] = descale(scale_2, amax_2)
 scaled_mm_1: f32[8, 16] = scaled_mm(cast_0[0], cast_2[0], descale_0, descale_2, kernel='vendor', fast_accum=True)
-# model output: not converted (neither operand is a weight matrix)
+# model output: not converted (a product of two activations: neither operand is a weight matrix)
 mm_0: f32[8, 8] = mm(f32[8, 16], f32[16, 8])""",
     )
 
@@ -289,7 +289,7 @@ cast_2: e4m3fn[16, 32] = cast(k.weight, [scale_2], 'e4m3fn tensor exact N 1x1')
 amax_2: f32[] = amax(k.weight)
 descale_2: f32[] = descale(scale_2, amax_2)
 scaled_mm_1: f32[8, 16] = scaled_mm(cast_0[0], cast_2[0], descale_0, descale_2, kernel='vendor', fast_accum=True)
-# model output: not converted (neither operand is a weight matrix)
+# model output: not converted (a product of two activations: neither operand is a weight matrix)
 mm_0: f32[8, 8] = mm(f32[8, 16], f32[16, 8])""",
     )
 

@@ -3,15 +3,17 @@
 from typing import Any
 
 import torch
-from torch import fx
+from torch import Tensor, fx
 
 from fp8_compile._torch.nodes import value
+from fp8_compile.graph import group_ops
 
 aten, prims = torch.ops.aten, torch.ops.prims
 
 PLAIN = (aten.mm, aten.bmm)
 WITH_ADDEND = (aten.addmm, aten.baddbmm)
-WITHOUT_FP8_FORM = (aten.addbmm, aten._grouped_mm, aten._int_mm)
+GROUPED = (aten._grouped_mm, group_ops.grouped_mm.overloadpacket)
+WITHOUT_FP8_FORM = (aten.addbmm, aten._int_mm)
 FUSED_ATTENTION_LAYERS = ("_transformer_encoder_layer_fwd", "_native_multi_head_attention")
 _FUSED_LAYERS = ("mkldnn_rnn_layer", "_cudnn_rnn", "miopen_rnn", "_trilinear", "_scaled_mm")
 
@@ -31,7 +33,7 @@ def family(node: fx.Node) -> Any:
 
 
 def is_gemm(node: fx.Node) -> bool:
-    return family(node) in (*PLAIN, *WITH_ADDEND, *WITHOUT_FP8_FORM)
+    return family(node) in (*PLAIN, *WITH_ADDEND, *GROUPED, *WITHOUT_FP8_FORM)
 
 
 def hides_gemms(node: fx.Node) -> bool:
@@ -45,6 +47,15 @@ def hides_gemms(node: fx.Node) -> bool:
 def factors(gemm: fx.Node) -> tuple[fx.Node, fx.Node]:
     first = 1 if family(gemm) in (*WITH_ADDEND, aten.addbmm) else 0
     return argument(gemm, first), argument(gemm, first + 1)
+
+
+def group_ends(gemm: fx.Node) -> Any:
+    return gemm.args[2] if len(gemm.args) > 2 else gemm.kwargs.get("offs")
+
+
+def with_addend(product: Tensor, addend: Tensor, alpha: float, beta: float) -> Tensor:
+    scaled = product if alpha == 1 else product * alpha
+    return scaled if beta == 0 else torch.add(scaled, addend, alpha=beta)
 
 
 def shape(gemm: fx.Node) -> tuple[int | str, ...]:

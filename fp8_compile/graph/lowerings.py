@@ -8,10 +8,10 @@ import torch
 
 from fp8_compile._torch import lowering
 from fp8_compile._torch.lowering import Buffer, aten, simplify
-from fp8_compile.graph import gather_ops, kernel_ops, ops, weight_ops
+from fp8_compile.graph import gather_ops, group_ops, kernel_ops, ops, weight_ops
 from fp8_compile.kernels import jobs
 from fp8_compile.kernels.cast import Strided, cast_kernel
-from fp8_compile.kernels.gemm import gemm_kernel
+from fp8_compile.kernels.gemm import gemm_kernel, grouped_gemm_kernel
 from fp8_compile.kernels.history import advance_kernel, record_kernel
 from fp8_compile.kernels.template import Kernel
 from fp8_compile.numerics.layouts import Layout, parse_layouts
@@ -22,6 +22,7 @@ for _op in (
     ops.past_or_current, ops.advance, ops.past_amaxes, ops.record,
     gather_ops.rank, gather_ops.shard_amaxes, gather_ops.join, gather_ops.separate,
     gather_ops.pack, gather_ops.unpack,
+    group_ops.grouped_mm, group_ops.group_amax, group_ops.align, group_ops.group_cast,
     weight_ops.stored_values, weight_ops.stored_operand,
     weight_ops.gathered_values, weight_ops.gathered_cast,
 ):  # fmt: skip
@@ -151,6 +152,26 @@ def _scaled_mm(*arguments: Any) -> Buffer:
         b_descales = lowering.call(aten.permute.default, b_descales, [1, 0])
     operands = [a, lowering.call(aten.permute.default, b, [1, 0]), a_descales, b_descales]
     return lowering.vendor_scaled_mm(operands, out_dtype, fast_accum)
+
+
+@lowering.register(group_ops.scaled_grouped_mm)
+def _scaled_grouped_mm(*arguments: Any) -> Buffer:
+    a, b, a_descales, b_descales, ends, texts, form, out_dtype, _, kernel = arguments
+    if kernel == EMULATED:
+        return lowering.call_eagerly(group_ops.scaled_grouped_mm, *arguments)
+    a, b, layouts, [count] = _row_major(a), _row_major(b), parse_layouts(texts), _sizes(ends)
+    descales = _descales(a, a_descales, layouts[0]), _descales(b, b_descales, layouts[1])
+    shape = group_ops.result_shape(_sizes(a), _sizes(b), count, form)
+    strides = [shape[-2] * shape[-1], shape[-1], 1][-len(shape) :]
+    out = lowering.empty(a, out_dtype, shape, strides)
+    buffers = {"A": a, "B": b, "ends": lowering.with_strides(ends, [1]), "OUT": out}
+    buffers |= {"a_descales": descales[0], "b_descales": descales[1]}
+    scale_strides = [_strides(each) for each in descales]
+    _launch(
+        grouped_gemm_kernel(_sizes(a), _sizes(b), shape[-1], count, form, layouts, scale_strides),
+        buffers,
+    )
+    return out
 
 
 def _descales(data: Buffer, descales: Buffer, layout: Layout) -> Buffer:

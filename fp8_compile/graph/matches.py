@@ -42,6 +42,8 @@ class Match:
     bias: fx.Node | None = None  # if the GEMM adds it
     gathers: dict[str, str] = field(default_factory=dict)  # how each gathered operand travels
     storage: str | None = None  # how a weight that is stored in FP8 is used
+    is_grouped: bool = False  # over a stack of weights, one for each expert
+    exact: list[fx.Node] = field(default_factory=list)  # a grouped GEMM's result and arguments
     modelled: tuple[float, ...] = ()  # seconds with its casts, and in bfloat16
     recasts: bool = False  # its weight or input in the backward pass, rather than have a copy saved
 
@@ -89,7 +91,8 @@ def matches(graph: fx.Graph) -> list[tuple[fx.Node, Match]]:
 
 
 def conversions(graph: fx.Graph) -> list[tuple[fx.Node, Match]]:
-    return [(node, match) for node, match in matches(graph) if match.reason is None]
+    """The GEMMs of one weight matrix that go to FP8."""
+    return [(n, match) for n, match in matches(graph) if not (match.reason or match.is_grouped)]
 
 
 def detach_all(graph: fx.Graph) -> None:

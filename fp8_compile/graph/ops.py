@@ -195,6 +195,15 @@ LISTENERS: WeakValueDictionary[int, Listener] = WeakValueDictionary()
 ON_HOST = (torch.Tag.cudagraph_unsafe,)
 
 
+def listening(ticket: Tensor, backward: bool) -> Listener | None:
+    """Who wants this GEMM measured, if anyone does."""
+    identity, *wanted = ticket.tolist()
+    listener = LISTENERS.get(identity)
+    if listener and backward:
+        listener.saw_backward()
+    return listener if wanted[backward] else None
+
+
 @define(
     "(Tensor ticket, Tensor x) -> (Tensor, Tensor)",
     lambda ticket, x: (torch.empty_like(ticket), torch.empty_like(x)),
@@ -223,11 +232,7 @@ def probe(
     layouts: list[str],
 ) -> Tensor:
     """Measure GEMM number `index` if the ticket asks for it. Hands the ticket on."""
-    identity, *wanted = ticket.tolist()
-    listener = LISTENERS.get(identity)
-    if listener and backward:
-        listener.saw_backward()
-    if listener and wanted[backward]:
+    if listener := listening(ticket, backward):
         exact = [x.t() if flip else x for x, flip in zip(operands, transposed, strict=True)]
         parts = iter(quantized)
         cast = [(next(parts), next(parts), Layout.parse(t)) if t else None for t in layouts]

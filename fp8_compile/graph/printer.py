@@ -14,13 +14,14 @@ from torch import fx
 
 from fp8_compile._torch import collectives, nodes
 from fp8_compile._torch.nodes import value
-from fp8_compile.graph import gemms, ops, weight_ops
+from fp8_compile.graph import gemms, group_ops, ops, weight_ops
 from fp8_compile.graph.matches import Match, matches
 
 _DTYPES = {"float8_": "", "bfloat": "bf", "float": "f", "uint": "u", "int": "i"}
 _IMPLIED = {("dim", None), ("margin", 0), ("multiple", 1), ("amaxes", None)}
 _MACHINE_SPECIFIC = ("group", "group_name", "device", "key")
 _OF_STORED_WEIGHTS = (weight_ops.stored_values, weight_ops.stored_operand)
+_PRODUCTS = (ops.scaled_mm, group_ops.scaled_grouped_mm, group_ops.grouped_mm)
 _STATE = (gemms.aten.select.int, gemms.aten.maximum.default)
 
 
@@ -48,7 +49,7 @@ def _is_inserted(node: fx.Node) -> bool:
         return _is_inserted(gemms.argument(node))
     if collectives.name(node):
         return all(map(_is_inserted, collectives.inputs(node)))
-    return node.target in ops.BODIES and node.target is not ops.scaled_mm
+    return node.target in ops.BODIES and node.target not in _PRODUCTS
 
 
 class _Printer:
@@ -56,10 +57,10 @@ class _Printer:
         self.lines: list[str] = []
         self.names: dict[fx.Node, str] = {}
         self.counts: Counter[str] = Counter()
-        self.layer = ""
+        self.layer, self.is_grouped = "", False
 
     def gemm(self, node: fx.Node, match: Match, layer: str) -> None:
-        self.layer = layer
+        self.layer, self.is_grouped = layer, match.is_grouped
         heading = f"# {layer} {match.gemm}"
         self.lines.append(f"{heading}: not converted ({match.reason})" if match.reason else heading)
         for operand in match.operands:
@@ -71,6 +72,11 @@ class _Printer:
             arguments = [self._text(each) for each in (*operands, *([bias] if bias else []))]
             arguments += [f"{kernel=}", *["fast_accum=True"] * bool(fast_accum)]
             self._define(node, "scaled_mm", arguments)
+        elif node.target is group_ops.scaled_grouped_mm:
+            *operands, _, form, _, _, kernel = node.args
+            self._define(
+                node, "scaled_grouped_mm", [*map(self._text, (*operands, form)), f"{kernel=}"]
+            )
         elif gemms.is_gemm(node):
             self._define(node, "mm", [self._factor(each) for each in gemms.factors(node)])
 
@@ -106,6 +112,8 @@ class _Printer:
         if argument not in self.names:
             if any(user.target in _OF_STORED_WEIGHTS for user in argument.users):
                 self._outside(argument, "stored")
+            elif not _is_inserted(argument) and self.is_grouped:
+                self._outside(argument, "ends" if value(argument).dim() == 1 else "operand")
             elif not _is_inserted(argument):  # delayed scaling's inputs
                 self._outside(argument, ("new_step", "pending", "history")[value(argument).dim()])
             else:

@@ -1,8 +1,10 @@
 """An FP8 GEMM for the scalings that a chip's vendor library lacks."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from fp8_compile.kernels.template import Kernel, LaunchConfig, ceil_div, needs_64_bits, render
+from fp8_compile.numerics.groups import SUMMED
 from fp8_compile.numerics.layouts import Layout, Size
 from fp8_compile.numerics.recipes import SCALE_BLOCKS
 
@@ -22,17 +24,59 @@ def gemm_kernel(
     has_bias: bool,
 ) -> Kernel:
     """Takes A [m, k], B [n, k], their descales and OUT [m, n], all but the descales row-major."""
-    sizes = {"m": m, "n": n, "k": k}
-    for side, strides in zip("ab", scale_strides, strict=True):
-        sizes |= dict(zip((f"{side}_across", f"{side}_along"), strides or (0, 0), strict=True))
-    blocks = [SCALE_BLOCKS[layout.granularity] for layout in layouts]
     return render(
         "fp8_gemm",
-        sizes,
+        {"m": m, "n": n, "k": k, "b_k": k} | _named(scale_strides),
         _CONFIGS,
         lambda tile: ceil_div(m, tile["TILE_M"]) * ceil_div(n, tile["TILE_N"]),
-        sides=zip("ab", ("i", "j"), "mn", layouts, blocks, strict=True),
         has_bias=has_bias,
-        step=min(along or 128 for _, along in blocks),
+        form=None,
         wide=needs_64_bits(m * k, n * k, m * n),
+        **_scaling(layouts),
     )
+
+
+def grouped_gemm_kernel(
+    a_shape: Sequence[Size],
+    b_shape: Sequence[Size],
+    n: Size,
+    count: int,
+    form: str,
+    layouts: Sequence[Layout],
+    scale_strides: Sequence[Sequence[Size]],
+) -> Kernel:
+    """The same for `count` groups, which also takes their `ends`."""
+    m, k = a_shape
+
+    def programs(tile: LaunchConfig) -> Size:
+        bands = ceil_div(m, tile["TILE_M"])
+        bands = bands * count if form == SUMMED else bands + count  # enough for any routing
+        return bands * ceil_div(n, tile["TILE_N"])
+
+    return render(
+        "fp8_grouped_gemm",
+        {"m": m, "n": n, "k": k, "b_k": b_shape[1]} | _named(scale_strides),
+        _CONFIGS,
+        programs,
+        form=form,
+        count=count,
+        slots=1 << count.bit_length(),
+        wide=needs_64_bits(
+            m * k, b_shape[0] * b_shape[1], m * n * (count if form == SUMMED else 1)
+        ),
+        **_scaling(layouts),
+    )
+
+
+def _named(scale_strides: Sequence[Sequence[Size]]) -> dict[str, Size]:
+    return {
+        f"{side}_{name}": stride
+        for side, strides in zip("ab", scale_strides, strict=True)
+        for name, stride in zip(("across", "along"), strides or (0, 0), strict=True)
+    }
+
+
+def _scaling(layouts: Sequence[Layout]) -> dict[str, Any]:
+    blocks = [SCALE_BLOCKS[layout.granularity] for layout in layouts]
+    sides = list(zip("ab", layouts, blocks, strict=True))
+    return {"sides": sides, "step": min(along or 128 for _, along in blocks)}

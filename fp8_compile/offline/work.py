@@ -10,9 +10,9 @@ from fp8_compile.targets import TRITON
 
 
 def triton_work(name: str, arguments: dict[str, Any]) -> Work | None:
-    if not name.startswith("fp8_gemm"):
+    if not name.startswith(("fp8_gemm", "fp8_grouped_gemm")):
         return None
-    return Work(2 * arguments["A"].numel() * len(arguments["B"]), 1, kernel=TRITON)
+    return Work(2 * arguments["A"].numel() * arguments["OUT"].shape[-1], 1, kernel=TRITON)
 
 
 def library_work(op: Any, args: Any, kwargs: dict[str, Any], result: Any) -> Work | None:
@@ -25,6 +25,8 @@ def library_work(op: Any, args: Any, kwargs: dict[str, Any], result: Any) -> Wor
         return Work(2 * products * query.numel() * key.shape[-2], query.element_size())
     if name == "_scaled_mm":
         return Work(2 * first.numel() * args[1].shape[1], 1, _granularity(args[2]))
+    if name.endswith("grouped_mm"):
+        return Work(2 * first.numel() * result.shape[-1], first.element_size(), "row")
     count = flop_registry.get(op.overloadpacket)
     return count and Work(count(*args, out_val=result), first.element_size())
 

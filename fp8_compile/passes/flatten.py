@@ -5,7 +5,6 @@ bmm(x[B, M, K], w[K, N].expand(B, ..))  ->  mm(x.flatten(0, 1), w).unflatten(0, 
 addmm(c[M, N], x, w, alpha=a)           ->  c + a * mm(x, w)
 """
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor, fx
 
@@ -33,7 +32,7 @@ def run(graph: fx.Graph, plan: Plan) -> None:
             result = _fold_batch(builder, match, left, right)
         if family(node) in gemms.WITH_ADDEND:
             alpha, beta = node.kwargs.get("alpha", 1), node.kwargs.get("beta", 1)
-            result = builder.inline(_add, result, argument(node), alpha, beta)
+            result = builder.inline(gemms.with_addend, result, argument(node), alpha, beta)
         replace(node, result)
     for node, match in conversions(graph):
         if 0 in match.shape:
@@ -127,8 +126,3 @@ def _unstack_rows(rows: Tensor, batch: Tensor, transpose: bool) -> Tensor:
 def _as_first_of_batch(total: Tensor, batch: Tensor) -> Tensor:
     """Only the sum over the batch is used, as `select` has checked, so the others may be zero."""
     return F.pad(total[None], (0, 0, 0, 0, 0, batch.shape[0] - 1))
-
-
-def _add(product: Tensor, addend: Tensor, alpha: float, beta: float) -> Tensor:
-    scaled = product if alpha == 1 else product * alpha
-    return scaled if beta == 0 else torch.add(scaled, addend, alpha=beta)

@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from fp8_compile.graph import gather_ops, ops, weight_ops
+from fp8_compile.graph import gather_ops, group_ops, ops, weight_ops
 from fp8_compile.graph.builder import Builder, Traces, replace
 from fp8_compile.graph.gemms import argument
 from fp8_compile.graph.plan import Plan
-from fp8_compile.numerics import reference
+from fp8_compile.numerics import groups, reference
 from fp8_compile.numerics.formats import encode, widen
 from fp8_compile.numerics.layouts import parse_layouts
 from fp8_compile.targets import VENDOR
@@ -24,8 +24,17 @@ _TRACEABLE = (
     ops.advance, ops.past_amaxes, ops.record,
     gather_ops.join, gather_ops.separate, gather_ops.shard_amaxes,
     gather_ops.pack, gather_ops.unpack, weight_ops.stored_values, weight_ops.stored_operand,
+    group_ops.group_amax, group_ops.align,
 )  # fmt: skip
-_READ_A_MATRIX = (ops.amax, ops.delayed_amax, ops.cast, gather_ops.shard_amaxes, gather_ops.pack)
+_READ_A_MATRIX = (
+    ops.amax,
+    ops.delayed_amax,
+    ops.cast,
+    gather_ops.shard_amaxes,
+    gather_ops.pack,
+    group_ops.align,
+    group_ops.group_cast,
+)
 
 
 def run(graph: fx.Graph, plan: Plan) -> None:
@@ -56,6 +65,10 @@ def _body(node: fx.Node, plan: Plan) -> Any:
         return None
     if node.target is ops.cast:
         return _with(_traced_cast, _to_bytes(plan))
+    if node.target is group_ops.group_cast:
+        return _with(ops.BODIES[node.target], _to_bytes(plan))
+    if node.target is group_ops.scaled_grouped_mm and node.args[-1] == VENDOR:
+        return _vendor_grouped_gemm
     if node.target is ops.scaled_mm and node.args[-1] == VENDOR:
         has_blocks = any(layout.has_block_scales for layout in parse_layouts(str(node.args[4])))
         return None if has_blocks else _vendor_gemm
@@ -108,4 +121,23 @@ def _vendor_gemm(
     bias = None if bias is None else bias.contiguous()
     return torch._scaled_mm(
         a, b.t(), a_descales, b_descales, bias, out_dtype=out_dtype, use_fast_accum=fast_accum
+    )
+
+
+def _vendor_grouped_gemm(
+    a: Tensor, b: Tensor, a_descales: Tensor, b_descales: Tensor, ends: Tensor, *how: Any
+) -> Tensor:
+    _, form, out_dtype, fast_accum, _ = how
+    count = ends.shape[0]
+    if form == groups.SUMMED:
+        right, b_descales = b.t(), b_descales.flatten()
+    else:
+        stack = (
+            b.unflatten(0, (count, -1))
+            if form == groups.STACKED
+            else b.unflatten(1, (count, -1)).transpose(0, 1)
+        )
+        right, b_descales = stack.mT, b_descales.view(count, -1)
+    return torch._scaled_grouped_mm(
+        a, right, a_descales.flatten(), b_descales, ends, None, None, out_dtype, fast_accum
     )

@@ -62,6 +62,13 @@ def _unmatched(node: fx.Node, gemm: str, reason: str | None) -> Match:
     return Match(0, gemm, nodes.calling_module(node), gemms.shape(node), reason=reason)
 
 
+def _picks_experts(node: fx.Node) -> bool:
+    """Whole matrices of a stack are weights, whatever chose them."""
+    indices = node.args[1] if node.target is gemms.aten.index.Tensor else None
+    is_first = isinstance(indices, list | tuple) and len(indices) == 1
+    return is_first and value(node.args[0]).dim() == 3
+
+
 def _set_roles(match: Match, side: int, role: str, other_role: str) -> None:
     match.roles = (role, other_role) if side == 0 else (other_role, role)
 
@@ -90,6 +97,8 @@ class _Finder:
                 return Origin(frozenset([index]))
             return Origin(activations=index not in constants, gradients=nodes.is_backward(node))
         inputs = [self.origins[each] for each in node.all_input_nodes]
+        if _picks_experts(node) and inputs[0].is_weight:
+            return inputs[0]
         # What comes out of a layer is an activation, even if a parameter went in.
         is_layer = gemms.is_gemm(node) and nodes.is_from_a_linear(node)
         if is_layer or any(origin.activations for origin in inputs):
@@ -120,7 +129,7 @@ class _Finder:
         if len(sides) == 2 and not nodes.is_from_a_linear(node):
             match.reason = "a product of two weights"
         elif not sides:
-            match.reason = "neither operand is a weight matrix"
+            match.reason = "a product of two activations: neither operand is a weight matrix"
         if sides:
             weight, x = factors[sides[-1]], factors[1 - sides[-1]]
             weights = self.origins[weight].weights

@@ -7,9 +7,9 @@ the ticket input, which keeps them all alive.
 from torch import fx
 
 from fp8_compile._torch import nodes
-from fp8_compile.graph import ops
+from fp8_compile.graph import group_ops, ops
 from fp8_compile.graph.builder import Builder, write_input
-from fp8_compile.graph.matches import Match, Operand, added_inputs, conversions
+from fp8_compile.graph.matches import Match, Operand, added_inputs, conversions, matches
 from fp8_compile.graph.plan import Plan
 
 
@@ -19,6 +19,7 @@ def run(graph: fx.Graph, plan: Plan) -> None:
     ticket = added_inputs(graph, plan)["ticket"]
     last = {False: ticket, True: ticket}
     selected = dict(conversions(graph))
+    grouped = {match.exact[0]: match for _, match in matches(graph) if match.exact}
     to_keep = {
         operand.source
         for node, match in selected.items()
@@ -27,7 +28,7 @@ def run(graph: fx.Graph, plan: Plan) -> None:
     }
     kept: dict[fx.Node, fx.Node] = {}
     for node in list(graph.nodes):
-        if node not in to_keep and node not in selected:
+        if node not in to_keep and node not in selected and node not in grouped:
             continue
         backward, builder = nodes.is_backward(node), Builder(node.next, like=node)
         if node in to_keep:
@@ -39,6 +40,10 @@ def run(graph: fx.Graph, plan: Plan) -> None:
             sources = [operand.source for operand in match.operands]
             exact = [kept.get(source, source) for source in sources] if backward else sources
             last[backward] = _probe(builder, node, match, last[backward], exact)
+            nodes.pin(last[backward], backward=backward)
+        elif node in grouped:
+            arguments = last[backward], grouped[node].index, backward, grouped[node].exact
+            last[backward] = builder.call(group_ops.probe_grouped, *arguments)
             nodes.pin(last[backward], backward=backward)
     for backward, final in last.items():
         if final is not ticket:

@@ -16,7 +16,7 @@ from fp8_compile.graph.plan import Plan
 from fp8_compile.numerics.layouts import Layout
 from fp8_compile.numerics.recipes import Recipe
 from fp8_compile.roofline import Linear, Roofline, linear_seconds
-from fp8_compile.targets import EMULATED, TARGETS, route
+from fp8_compile.targets import EMULATED, TARGETS, grouped_kernel, route
 
 _MOST_TOKENS = 2**24
 
@@ -44,9 +44,10 @@ def _price(node: fx.Node, by_gemm: dict[str, Match], plan: Plan, roofline: Roofl
     linear = Linear(
         size_hint(tokens), size_hint(depth), size_hint(width), tuple(by_gemm),
         result.element_size(),        weight_is_fp8=find_held(weight) is not None,
+        experts=size_hint(value(weight).shape[0]) if forward.is_grouped else 1,
     )  # fmt: skip
     kernels = {
-        gemm: _kernel(recipe, gemm, plan, roofline, result.dtype)
+        gemm: _kernel(recipe, gemm, plan, roofline, result.dtype, forward.is_grouped)
         for gemm, match in by_gemm.items()
         if match.reason is None
     }
@@ -62,12 +63,14 @@ def _price(node: fx.Node, by_gemm: dict[str, Match], plan: Plan, roofline: Roofl
         match.modelled = ours[gemm], bf16[gemm]
 
 
-def _kernel(recipe: Recipe, gemm: str, plan: Plan, roofline: Roofline, dtype: torch.dtype) -> str:
+def _kernel(
+    recipe: Recipe, gemm: str, plan: Plan, roofline: Roofline, dtype: torch.dtype, is_grouped: bool
+) -> str:
     a, b = (cast and Layout.of(cast, recipe, plan.flavor) for cast in recipe.casts(gemm).values())
     if not (isinstance(a, Layout) and isinstance(b, Layout)):
         return EMULATED
     target = plan.target if plan.target.native else TARGETS.get(roofline.name, TARGETS["h100"])
-    return route(target, a, b, dtype).kernel
+    return grouped_kernel(target, a, b, dtype) if is_grouped else route(target, a, b, dtype).kernel
 
 
 def _best(

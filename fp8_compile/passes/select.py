@@ -1,5 +1,6 @@
 """Give each matched GEMM its recipe, or the reason why it stays in high precision."""
 
+import dataclasses
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -38,6 +39,7 @@ def run(graph: fx.Graph, plan: Plan) -> None:
             continue
         if match.forward:
             match.recipe, match.weights = match.forward.recipe, match.forward.weights
+            match.is_grouped = match.forward.is_grouped
             match.recasts = match.forward.recasts and match.gemm == "grad_input"
             match.reason = match.forward.layer_reason or _why_not_possible(node, match)
         else:
@@ -47,6 +49,9 @@ def run(graph: fx.Graph, plan: Plan) -> None:
             match.weights = tuple(listed or match.weights)
             main = chosen[match.weights[0]]
             match.recipe, match.recasts = main.recipe, main.recast
+            match.is_grouped = _is_grouped(node, match)
+            if match.is_grouped:  # routing moves too much from step to step for a history to hold
+                match.recipe = dataclasses.replace(main.recipe, delayed=None)
             match.reason = match.layer_reason = (
                 _why_not_possible(node, match)
                 or next(filter(None, (chosen[i].reason for i in match.weights)), None)
@@ -54,6 +59,26 @@ def run(graph: fx.Graph, plan: Plan) -> None:
             )
         if match.recipe and not match.reason and not any(match.recipe.casts(match.gemm).values()):
             match.reason = f"the recipe keeps {match.gemm} in high precision"
+        if match.is_grouped and not match.reason:
+            match.reason = _why_not_for_experts(match)
+
+
+def _is_grouped(node: fx.Node, match: Match) -> bool:
+    assert match.roles
+    weight = value(gemms.factors(node)[match.roles.index("weight")])
+    if weight.dim() == 2 or family(node) in gemms.GROUPED:
+        return bool(weight.dim() == 3)
+    return not (known(weight.shape[0] == 1) or known(weight.stride(0) == 0))
+
+
+def _why_not_for_experts(match: Match) -> str | None:
+    assert match.recipe
+    for role, cast in match.recipe.casts(match.gemm).items():
+        if cast is None:
+            return "experts need both operands in FP8"
+        if cast.granularity == "128x128" and role != "weight":
+            return f"128x128 scales on the {role} would span experts"
+    return None
 
 
 def _why_not_possible(node: fx.Node, match: Match) -> str | None:
@@ -65,13 +90,19 @@ def _why_not_possible(node: fx.Node, match: Match) -> str | None:
         return f"{name} operands; only float32, bfloat16 and float16 are converted"
     if family(node) in gemms.WITHOUT_FP8_FORM:
         return f"{family(node).__name__} is not converted"
+    if match.is_grouped:
+        count = value(gemms.group_ends(node) if family(node) in gemms.GROUPED else node)
+        count = value(node).shape[0] if count is None else count.shape[0]
+        if not isinstance(count, int) or not 0 < count <= _MOST_EXPERTS:
+            return f"a stack of {count} weight matrices; a fixed 1 to {_MOST_EXPERTS} are converted"
+        return "an empty operand" if 0 in match.shape else None
+    if family(node) in gemms.GROUPED:
+        return "its groups cut up one weight matrix"
     if value(node).dim() == 2 or known(value(node).shape[0] == 1):
         return None
     if "weight" not in factors:
         return None if _is_only_summed(node) else "each sample's weight gradient is used on its own"
-    is_broadcast = known(value(factors["weight"]).stride(0) == 0)
-    is_one_matrix = is_broadcast and not known(value(node).shape[0] == 0)
-    return None if is_one_matrix else "a batch of different weight matrices"
+    return "an empty batch" if known(value(node).shape[0] == 0) else None
 
 
 def _is_only_summed(batch: fx.Node) -> bool:

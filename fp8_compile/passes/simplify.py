@@ -5,12 +5,13 @@ from collections.abc import Hashable
 
 from torch import fx
 
-from fp8_compile.graph import ops
+from fp8_compile.graph import group_ops, ops
 from fp8_compile.graph.builder import replace
 from fp8_compile.graph.gemms import argument, aten
 from fp8_compile.graph.plan import Plan
 
-_SHARED = (ops.amax, ops.delayed_amax, ops.scale, ops.descale, ops.cast)
+_WITH_RESULTS = (ops.cast, group_ops.align, group_ops.group_cast)
+_SHARED = (ops.amax, ops.delayed_amax, ops.scale, ops.descale, group_ops.group_amax, *_WITH_RESULTS)
 
 
 def run(graph: fx.Graph, plan: Plan) -> None:
@@ -25,7 +26,7 @@ def run(graph: fx.Graph, plan: Plan) -> None:
 
 def _is_ours(node: fx.Node) -> bool:
     if node.target is operator.getitem:
-        return argument(node).target is ops.cast
+        return argument(node).target in _WITH_RESULTS
     if node.target is aten.maximum.default:  # joins the histories of layers that share a value
         return all(user.target is ops.delayed_amax or _is_ours(user) for user in node.users)
     return node.target in _SHARED

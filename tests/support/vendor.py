@@ -49,6 +49,8 @@ class Vendor(TorchDispatchMode):
         self.target, self.calls = target, calls
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if op.overloadpacket is torch.ops.aten._scaled_grouped_mm:
+            return self.scaled_grouped_mm(*args, **(kwargs or {}))
         is_scaled_mm = op.overloadpacket is torch.ops.aten._scaled_mm
         return (self.scaled_mm if is_scaled_mm else op)(*args, **(kwargs or {}))
 
@@ -81,3 +83,24 @@ class Vendor(TorchDispatchMode):
         result = (a.double() * left) @ (b.T.double() * right).T
         result = (result if bias is None else result + bias).to(out_dtype)
         return result if out is None else out.copy_(result)
+
+    def scaled_grouped_mm(
+        self, a, b, scale_a, scale_b, offs, bias=None, scale_result=None, out_dtype=None,
+        use_fast_accum=False,
+    ):  # fmt: skip
+        assert self.target.arch == "sm90" and out_dtype == torch.bfloat16
+        assert a.dtype == b.dtype == torch.float8_e4m3fn and offs.dtype == torch.int32
+        assert a.stride(1) == 1 == b.stride(-2) and scale_a.dim() == 1 == scale_b.stride(-1)
+        assert not any(n % 16 for n in (a.shape[1], a.stride(0), *b.shape[-2:], b.stride(-1)))
+        edges, count = [0, *offs.tolist()], len(offs)
+        spans = [slice(*edges[group : group + 2]) for group in range(count)]
+        if b.dim() == 2:
+            assert all(span.stop % 16 == 0 and span.stop > span.start for span in spans)
+            products = torch.stack([a[:, span].double() @ b[span].double() for span in spans])
+            return (products * scale_a.view(count, -1, 1) * scale_b.view(count, 1, -1)).to(
+                out_dtype
+            )
+        out = torch.full((len(a), b.shape[2]), torch.nan, dtype=out_dtype)
+        for group, span in enumerate(spans):
+            out[span] = a[span].double() @ b[group].double() * scale_a[span, None] * scale_b[group]
+        return out

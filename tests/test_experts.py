@@ -1,0 +1,176 @@
+"""GEMMs over stacked weights. Each expert must come out as a linear layer of its own would."""
+
+import itertools
+import re
+
+import pytest
+import torch
+from torch import nn
+
+import fp8_compile
+from fp8_compile.targets import TARGETS
+from tests.support import oracle
+from tests.support.backends import Interpreted, quick, quick_backend, real
+from tests.test_kernels import ARCHITECTURES, RECIPES, assert_compiles_well
+
+BF16 = torch.bfloat16
+core, slow = pytest.mark.core, pytest.mark.slow
+
+
+class Experts(nn.Module):
+    def __init__(self, count=4, depth=40, width=136, transposed=False, dtype=BF16):
+        super().__init__()
+        # Of very different sizes, so that a scale shared between two would show.
+        weight = torch.randn(count, width, depth) * torch.logspace(-4, 4, count)[:, None, None]
+        self.weight = nn.Parameter((weight.mT.contiguous() if transposed else weight).to(dtype))
+        self.transposed = transposed
+
+    def forward(self, x, ends=None):
+        weight = self.weight if self.transposed else self.weight.mT
+        return torch.bmm(x, weight) if ends is None else torch._grouped_mm(x, weight, ends)
+
+
+def check(model, compiled, sizes, recipe, flavor="ocp", spare=0, batched=False):
+    edges = [0, *itertools.accumulate(sizes)]
+    weights = model.weight.mT if model.transposed else model.weight
+    gains = torch.logspace(3, -3, len(sizes)).repeat_interleave(torch.tensor(sizes))[:, None]
+    x, grad = (
+        torch.cat([torch.randn(edges[-1], n) * gains, torch.full([spare, n], torch.nan)]).to(
+            weights.dtype
+        )
+        for n in weights.shape[:0:-1]
+    )
+    x.requires_grad_()
+    if batched:
+        output = compiled(x.view(len(sizes), sizes[0], -1)).flatten(0, 1)
+    else:
+        output = compiled(x, torch.tensor(edges[1:], dtype=torch.int32))
+    grad_input, grad_weight = torch.autograd.grad(output, [x, model.weight], grad)
+    grad_weight = grad_weight.mT if model.transposed else grad_weight
+    for expert, span in enumerate(itertools.starmap(slice, itertools.pairwise(edges))):
+        if not sizes[expert]:
+            assert not grad_weight[expert].any()
+            continue
+        expected = oracle.linear(x[span], weights[expert], grad[span], recipe, flavor)
+        results = output[span], grad_input[span], grad_weight[expert]
+        for result, wanted in zip(results, expected, strict=True):
+            oracle.assert_matches(result, wanted)
+
+
+@pytest.mark.parametrize("recipe", [*RECIPES, "rowwise_with_gw_hp"])
+@pytest.mark.parametrize("transposed", [pytest.param(False, marks=core), True])
+def test_one_graph_serves_empty_and_unaligned_groups(recipe, transposed):
+    model = Experts(transposed=transposed)
+    compiled = quick(model, recipe=recipe)
+    with torch._dynamo.config.patch(error_on_recompile=True):
+        check(model, compiled, [5, 0, 140, 15], recipe)
+        check(model, compiled, [0, 150, 1, 0], recipe, spare=9)
+    converted = [gemm.converted for gemm in fp8_compile.report().gemms]
+    assert converted == [True, True, recipe != "rowwise_with_gw_hp"]
+
+
+@pytest.mark.parametrize("recipe", ["tensorwise", "blockwise"])
+def test_bmm_with_stacked_weights_and_their_sqnr(recipe):
+    model = Experts(3, 17, 33, dtype=torch.float32)
+    check(model, quick(model, recipe=recipe, debug_sqnr=True), [21] * 3, recipe, batched=True)
+    assert [22 < gemm.sqnr_db < 31 for gemm in fp8_compile.report().gemms] == [True] * 3
+
+
+@pytest.mark.parametrize(
+    ("recipe", "target", "kernel"),
+    [
+        ("rowwise", "h100", "vendor"),
+        pytest.param("tensorwise", "mi300x", "triton", marks=slow),
+        ("blockwise", "h100", "triton"),
+        pytest.param("mxfp8", "b200", "triton", marks=slow),
+    ],
+)
+def test_generated_code(recipe, target, kernel):
+    model = Experts()
+    compiled = Interpreted(model, target, recipe=recipe)
+    check(model, compiled, [5, 0, 140, 6], recipe, TARGETS[target].flavor, spare=9)
+    assert {gemm.kernel for gemm in fp8_compile.report().gemms} == {kernel}
+    assert not re.search(r"\.item\(\)|= torch\.ops\.fp8\.", "".join(compiled.codes)), "on the host"
+
+
+@slow
+@pytest.mark.parametrize(("recipe", "target"), list(zip(RECIPES, ARCHITECTURES, strict=True)))
+def test_the_kernels_compile_well(recipe, target):
+    with torch.device("meta"):
+        model, ends = Experts(8, 2048, 1024), torch.empty(8, dtype=torch.int32)
+        x = torch.empty(8192, 2048, dtype=BF16, requires_grad=True)
+    options = {"recipe": recipe, "flavor": TARGETS[target].flavor}
+    explained = fp8_compile.explain(model, x, ends, target=target, options=options)
+    assert "scaled_grouped_mm(" in explained.graph
+    assert_compiles_well(explained.forward_code + explained.backward_code, target)
+
+
+@slow
+def test_through_inductor_with_any_number_of_tokens():
+    model = Experts()
+    compiled = real(model, recipe="mxfp8")
+    for sizes in ([5, 0, 20, 7], [9, 30, 1, 8], [0, 50, 6, 0]):
+        check(model, compiled, sizes, "mxfp8")
+
+
+@pytest.mark.parametrize("dtype", [BF16, torch.float32])
+def test_every_expert_of_a_mixtral_block_is_converted_and_its_router_is_not(dtype):
+    mixtral = pytest.importorskip("transformers.models.mixtral.modeling_mixtral")
+    config = mixtral.MixtralConfig(hidden_size=32, intermediate_size=48, num_local_experts=4)
+    config._experts_implementation = "grouped_mm"
+    block, x = mixtral.MixtralSparseMoeBlock(config).to(dtype), torch.randn(2, 24, 32, dtype=dtype)
+    for parameter in block.parameters():
+        nn.init.normal_(parameter, std=0.2)
+    exact, results = (
+        [
+            output := model(x.requires_grad_()),
+            *torch.autograd.grad(output, list(block.experts.parameters()), x),
+        ]
+        for model in (block, quick(block))
+    )
+    assert all(17 < sqnr < 32 for sqnr in map(oracle.sqnr, exact, results))
+    records = fp8_compile.report().gemms
+    outcomes = {(record.parameter, record.converted) for record in records}
+    assert outcomes == {
+        ("gate.weight", False),
+        ("experts.gate_up_proj", True),
+        ("experts.down_proj", True),
+    }
+
+
+@torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True)
+def test_a_python_loop_over_experts_with_sizes_that_depend_on_data():
+    model = Experts(3, dtype=torch.float32)
+
+    def loop(x, ends):
+        groups = (torch.arange(len(x))[:, None] >= ends).sum(1)
+        output = x.new_zeros(len(x), 136)
+        for expert in range(3):
+            [rows] = torch.where(groups == expert)
+            output = output.index_add(0, rows, x[rows] @ model.weight[expert].T)
+        return output
+
+    compiled = torch.compile(loop, backend=quick_backend(), fullgraph=True)
+    for sizes in ([5, 0, 20], [9, 15, 1]):
+        check(model, compiled, sizes, "tensorwise")
+
+
+def test_low_rank_adapters_stay_in_high_precision_over_a_stored_base():
+    class Adapted(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.base_layer = nn.Linear(32, 48, bias=False).requires_grad_(False)
+            self.lora_A, self.lora_B = nn.Linear(32, 4, bias=False), nn.Linear(4, 48, bias=False)
+
+        def forward(self, x):
+            return self.base_layer(x) + self.lora_B(self.lora_A(x))
+
+    model = fp8_compile.quantize_parameters(Adapted())
+    quick(model)(torch.randn(16, 32, requires_grad=True)).sum().backward()
+    records = fp8_compile.report().gemms
+    assert [(r.gemm, r.storage) for r in records if r.converted] == [
+        ("output", "used as stored"),
+        ("grad_input", "used as stored"),
+    ]
+    assert all("low-rank adapter" in r.reason for r in records if "lora" in r.fqn)
+    assert type(model.lora_A.weight) is nn.Parameter
