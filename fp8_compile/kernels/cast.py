@@ -48,7 +48,7 @@ def _configs(jobs: Sequence[Job]) -> tuple[LaunchConfig, ...]:
 
 def _covered(job: Job, shape: Sequence[Size]) -> list[Size]:
     """How far the tiles must reach, to write the padding too."""
-    multiples = [1, 1]
+    multiples = [2 * SUMMED_ROWS if any(value.sums_rows for value in job.values) else 1, 1]
     for layout in (copy.layout for value in job.values for copy in value.copies):
         wanted = layout.multiples[::-1] if layout.transposed else layout.multiples
         multiples = [math.lcm(a, b) for a, b in zip(multiples, wanted, strict=True)]

@@ -64,7 +64,8 @@ class Job(NamedTuple):
                 shape = [] if dim is None else [(columns, rows)[dim]]
                 found.append(Output(f"amax_{v}_{a}", shape, torch.float32, is_maximum=True))
             if value.sums_rows:
-                count = round_up(rows, SUMMED_ROWS) // SUMMED_ROWS
+                # In pairs: a symbolic count that could be 1 would cost a recompile.
+                count = 2 * (round_up(rows, 2 * SUMMED_ROWS) // (2 * SUMMED_ROWS))
                 found.append(Output(f"sums_{v}", [count, columns], torch.float32))
         return found
 

@@ -34,4 +34,4 @@ def library_work(op: Any, args: Any, kwargs: dict[str, Any], result: Any) -> Wor
 def _granularity(descales: torch.Tensor) -> str:
     if descales.element_size() == 1:
         return "mx"
-    return "tensor" if not descales.dim() else "row" if descales.shape[1] == 1 else "1x128"
+    return "tensor" if descales.numel() == 1 else "row" if descales.shape[1] == 1 else "1x128"
