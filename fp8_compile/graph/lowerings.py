@@ -166,9 +166,12 @@ def _scaled_grouped_mm(*arguments: Any) -> Buffer:
     out = lowering.empty(a, out_dtype, shape, strides)
     buffers = {"A": a, "B": b, "ends": lowering.with_strides(ends, [1]), "OUT": out}
     buffers |= {"a_descales": descales[0], "b_descales": descales[1]}
+    is_amd = str(lowering.architecture(a)).startswith("gfx")
     scale_strides = [_strides(each) for each in descales]
     _launch(
-        grouped_gemm_kernel(_sizes(a), _sizes(b), shape[-1], count, form, layouts, scale_strides),
+        grouped_gemm_kernel(
+            _sizes(a), _sizes(b), shape[-1], count, form, layouts, scale_strides, is_amd
+        ),
         buffers,
     )
     return out

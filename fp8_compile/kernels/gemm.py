@@ -8,11 +8,17 @@ from fp8_compile.numerics.groups import SUMMED
 from fp8_compile.numerics.layouts import Layout, Size
 from fp8_compile.numerics.recipes import SCALE_BLOCKS
 
+
+def _tiles(*shapes: tuple[int, int, int]) -> tuple[LaunchConfig, ...]:
+    return tuple(
+        LaunchConfig((("TILE_M", m), ("TILE_N", n)), warps, stages=2) for m, n, warps in shapes
+    )
+
+
 # Two stages of these fit gfx942's 64 KiB of shared memory, the least of our targets.
-_CONFIGS = tuple(
-    LaunchConfig((("TILE_M", m), ("TILE_N", n)), warps, stages=2)
-    for m, n, warps in ((64, 128, 8), (128, 64, 8), (64, 64, 4))
-)
+_CONFIGS = _tiles((64, 128, 8), (128, 64, 8), (64, 64, 4))
+# Over MX's 32 columns, AMD's wider warps would leave each thread only 4 bytes to load.
+_AMD_MX_CONFIGS = _tiles((64, 64, 2), (128, 64, 4))
 
 
 def gemm_kernel(
@@ -44,6 +50,7 @@ def grouped_gemm_kernel(
     form: str,
     layouts: Sequence[Layout],
     scale_strides: Sequence[Sequence[Size]],
+    is_amd: bool,
 ) -> Kernel:
     """The same for `count` groups, which also takes their `ends`."""
     m, k = a_shape
@@ -56,7 +63,7 @@ def grouped_gemm_kernel(
     return render(
         "fp8_grouped_gemm",
         {"m": m, "n": n, "k": k, "b_k": b_shape[1]} | _named(scale_strides),
-        _CONFIGS,
+        _AMD_MX_CONFIGS if is_amd and layouts[0].granularity == "mx" else _CONFIGS,
         programs,
         form=form,
         count=count,
