@@ -28,10 +28,7 @@ def zeros_taken(output: jobs.Output) -> Size:
 
 def _launched_like(inputs: list[Tensor], zeros: Tensor, first_zero: int, text: str) -> list[Tensor]:
     outputs = [output for _, output in outputs_of(text, [x.shape for x in inputs])]
-    return [
-        zeros.new_empty_strided(shape, [*shape[1:], 1][: len(shape)], dtype=dtype)
-        for _, shape, dtype, _ in outputs
-    ]
+    return [zeros.new_empty_strided(x.shape, x.strides, dtype=x.dtype) for x in outputs]
 
 
 @define("(Tensor[] inputs, Tensor zeros, int first_zero, str jobs) -> Tensor[]", _launched_like)

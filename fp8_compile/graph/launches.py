@@ -27,12 +27,8 @@ class Task:
     sums: list[fx.Node] = field(default_factory=list)
 
     @property
-    def nodes(self) -> list[fx.Node]:
-        return [*([self.cast] if self.cast else []), *self.amaxes]
-
-    @property
     def unless(self) -> list[fx.Node]:
-        first = self.nodes[0]
+        first = self.cast or self.amaxes[0]
         return _pasts(argument(first, 1)) if first.target is ops.delayed_amax else []
 
     def inputs(self) -> Iterator[fx.Node]:

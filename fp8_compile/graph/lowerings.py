@@ -54,11 +54,7 @@ def _stored(x: Buffer) -> Buffer:
 
 
 def _empty(like: Buffer, output: jobs.Output) -> Buffer:
-    return lowering.empty(like, output.dtype, output.shape, _dense(output.shape))
-
-
-def _dense(shape: Sequence[Any]) -> list[Any]:
-    return [*shape[1:], 1][: len(shape)]
+    return lowering.empty(like, output.dtype, output.shape, output.strides)
 
 
 @lowering.register(ops.cast)
@@ -83,7 +79,7 @@ def _fused(inputs: Sequence[Buffer], zeros: Buffer, first_zero: int, text: str) 
         if not isinstance(count, int):
             result = lowering.zeros(zeros, shape)
         elif count:
-            result = lowering.reinterpret(zeros, shape, _dense(shape), first_zero)
+            result = lowering.reinterpret(zeros, shape, output.strides, first_zero)
             first_zero += count
         else:
             result = _empty(zeros, output)

@@ -1,12 +1,20 @@
 """The cast kernel: it computes a matrix tile by tile, and writes its amaxes or its FP8 copies."""
 
+import functools
 import math
 import struct
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from fp8_compile.kernels.jobs import SUMMED_ROWS, Job
-from fp8_compile.kernels.template import Kernel, LaunchConfig, ceil_div, needs_64_bits, render
+from fp8_compile.kernels.template import (
+    Kernel,
+    LaunchConfig,
+    ceil_div,
+    needs_64_bits,
+    render,
+    tiles,
+)
 from fp8_compile.numerics.layouts import Size
 from fp8_compile.numerics.reference import MIN_AMAX
 
@@ -19,11 +27,7 @@ class Strided(NamedTuple):
     strides: Sequence[Size]
 
 
-def _tiles(*shapes: tuple[int, int, int]) -> tuple[LaunchConfig, ...]:
-    return tuple(
-        LaunchConfig((("TILE_ROWS", rows), ("TILE_COLUMNS", columns)), warps)
-        for rows, columns, warps in shapes
-    )
+_tiles = functools.partial(tiles, ("TILE_ROWS", "TILE_COLUMNS"))
 
 
 def _has_large_tiles(jobs: Sequence[Job]) -> bool:

@@ -1,20 +1,22 @@
 """An FP8 GEMM for the scalings that a chip's vendor library lacks."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
-from fp8_compile.kernels.template import Kernel, LaunchConfig, ceil_div, needs_64_bits, render
+from fp8_compile.kernels.template import (
+    Kernel,
+    LaunchConfig,
+    ceil_div,
+    needs_64_bits,
+    render,
+    tiles,
+)
 from fp8_compile.numerics.groups import SUMMED
 from fp8_compile.numerics.layouts import Layout, Size
 from fp8_compile.numerics.recipes import SCALE_BLOCKS
 
-
-def _tiles(*shapes: tuple[int, int, int]) -> tuple[LaunchConfig, ...]:
-    return tuple(
-        LaunchConfig((("TILE_M", m), ("TILE_N", n)), warps, stages=2) for m, n, warps in shapes
-    )
-
-
+_tiles = functools.partial(tiles, ("TILE_M", "TILE_N"), stages=2)
 # Two stages of these fit gfx942's 64 KiB of shared memory, the least of our targets.
 _CONFIGS = _tiles((64, 128, 8), (128, 64, 8), (64, 64, 4))
 # Over MX's 32 columns, AMD's wider warps would leave each thread only 4 bytes to load.

@@ -46,6 +46,10 @@ class Output(NamedTuple):
     dtype: torch.dtype
     is_maximum: bool = False  # taken with atomics, so it must start at zero
 
+    @property
+    def strides(self) -> list[Size]:
+        return [*self.shape[1:], 1][: len(self.shape)]
+
 
 class Job(NamedTuple):
     """One pass over some matrices of one shape."""

@@ -26,6 +26,16 @@ class LaunchConfig:
         return dict(self.blocks)[name]
 
 
+def tiles(
+    names: tuple[str, str], *shapes: tuple[int, int, int], stages: int = 1
+) -> tuple[LaunchConfig, ...]:
+    """A config for each height, width and number of warps."""
+    return tuple(
+        LaunchConfig(((names[0], height), (names[1], width)), warps, stages)
+        for height, width, warps in shapes
+    )
+
+
 @dataclass(frozen=True)
 class Kernel:
     name: str

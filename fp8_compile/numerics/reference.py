@@ -97,12 +97,8 @@ def _widen(x: Tensor, to_bytes: ToBytes) -> Tensor:
     return x if to_bytes is convert else widen(x)  # only traced code needs it
 
 
-def cast(x: Tensor, scale: Tensor, layout: Layout, to_bytes: ToBytes = convert) -> Tensor:
-    """The FP8 bytes of `x` under one scale, or one for each row of the result."""
-    return orient(_scaled_bytes(x, scale, layout, to_bytes), layout)
-
-
 def _scaled_bytes(x: Tensor, scale: Tensor, layout: Layout, to_bytes: ToBytes) -> Tensor:
+    """The FP8 bytes of `x` under one scale, or one for each row of the result."""
     scale = scale.reshape(1, -1) if layout.transposed else scale.reshape(-1, 1)
     return to_bytes(_widen(x, to_bytes) * scale, layout.format)
 

@@ -1,7 +1,7 @@
 """Turn the operators that are left into what the target runs.
 
 On a GPU they become ATen operators, for Inductor to fuse into their neighbours. Where FP8 is
-emulated they are called as they are, which compiles in no time and runs as fast.
+emulated they are called as they are, which leaves nothing of ours to compile.
 """
 
 import functools
