@@ -175,6 +175,11 @@ def test_every_kernel_and_launch_config_compiles_well(model, recipe, target):
         layers = MODELS[model]().bfloat16()
     explained = fp8_compile.explain(layers, x, target=target, options=options)
     assert_compiles_well(explained.forward_code + explained.backward_code, target)
+    if model == "linear":  # any kernel of Inductor's is then there for our casts
+        for name, source in ahead_of_time.kernels(explained.forward_code):
+            if not name.startswith("fp8_"):
+                for compiled in ahead_of_time.compile_all(name, source, CHIPS[target]):
+                    assert_fits(compiled, CHIPS[target])
 
 
 @pytest.mark.parametrize(
