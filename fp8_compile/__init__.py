@@ -10,7 +10,9 @@ from fp8_compile.numerics.recipes import Cast, Delayed, Gemm, Recipe
 from fp8_compile.offline.explain import Explanation, explain
 from fp8_compile.runtime import names as _names
 from fp8_compile.runtime import session as _session
-from fp8_compile.runtime.state import load_state_dict, state_dict
+from fp8_compile.runtime.state import load_state_dict, state_dict, with_scaling_state
+from fp8_compile.storage.export import export_safetensors
+from fp8_compile.storage.load import load_safetensors
 from fp8_compile.storage.masters import with_master_weights
 from fp8_compile.storage.parameters import dequantize_state_dict, quantize_parameters
 
@@ -29,6 +31,8 @@ __all__ = [
     "dequantize_state_dict",
     "enable_fp8_all_gather",
     "explain",
+    "export_safetensors",
+    "load_safetensors",
     "load_state_dict",
     "quantize_parameters",
     "register",
@@ -36,12 +40,13 @@ __all__ = [
     "reset",
     "state_dict",
     "with_master_weights",
+    "with_scaling_state",
 ]
 
 
 def report() -> Report:
     """What became of each GEMM that has run under the fp8 backend since the last `reset()`."""
-    return _session.current.ledger.report()
+    return _session.current.report()
 
 
 def reset() -> None:

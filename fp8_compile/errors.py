@@ -1,7 +1,9 @@
 """What we raise and warn."""
 
 import difflib
+import importlib
 from collections.abc import Iterable
+from typing import Any
 
 
 class Fp8Error(Exception):
@@ -46,3 +48,11 @@ def require_flag(what: str, value: object) -> None:
 def require_int(what: str, value: object, low: int, high: int) -> None:
     if isinstance(value, bool) or not isinstance(value, int) or not low <= value <= high:
         raise ConfigError(f"{what} must be an integer from {low} to {high}, not {value!r}.")
+
+
+def optional_package(name: str, needed_by: str) -> Any:
+    try:
+        return importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        package = name.partition(".")[0]
+        raise Fp8Error(f"{needed_by} needs {package}: pip install {package}") from error

@@ -219,3 +219,15 @@ def test_a_fused_encoder_layer_is_reported_with_its_remedy():
     quick(nn.Sequential(layer, nn.Linear(32, 8)).eval())(torch.randn(2, 5, 32))
     converted = sum(is_converted for _, is_converted in outputs())
     assert converted == 5 or "set_fastpath_enabled(False)" in left_alone()["0.self_attn"]
+
+
+def test_layers_that_dynamo_leaves_to_eager_mode_are_named():
+    model = nn.Sequential(nn.Linear(16, 16), nn.Linear(16, 16))
+    model[1].forward = torch.compiler.disable(model[1].forward)
+    compiled = quick(nn.Sequential(model, nn.ReLU()))
+    model[0].forward = lambda x, layer=model[0]: x @ layer.weight.T
+    with pytest.warns(fp8_compile.Fp8Warning, match="such as '0.1.weight', have not reached"):
+        for _ in range(2):
+            compiled(torch.randn(4, 16))
+    assert fp8_compile.report().uncompiled == ["0.1.weight"]
+    assert "1 more weights have not run, or ran outside compiled code" in str(fp8_compile.report())

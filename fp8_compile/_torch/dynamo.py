@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import fx, nn
 from torch._dynamo import convert_frame, eval_frame
 from torch._dynamo.source import ConstantSource
-from torch._dynamo.utils import preserve_rng_state
+from torch._dynamo.utils import counters, preserve_rng_state
 from torch._guards import TracingContext, detect_fake_mode, tracing
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, StatelessSymbolicContext
@@ -214,6 +214,10 @@ def mark_call(token: object) -> bool:
 
 def ends_in_graph_break(module: fx.GraphModule) -> bool:
     return getattr(getattr(module, "compile_subgraph_reason", None), "graph_break", False)
+
+
+def has_broken_a_graph() -> bool:
+    return bool(counters.get("graph_break") or counters.get("unimplemented"))
 
 
 def unwrap_compiled(model: nn.Module) -> nn.Module:

@@ -132,11 +132,12 @@ def calling_module(node: fx.Node) -> str:
 
 
 def is_from_a_linear(node: fx.Node) -> bool:
-    """Whether the user's code called F.linear or an nn.Linear, rather than a bare product."""
+    """Whether the user's code called a linear or an attention layer, rather than a bare product."""
     stack = node.meta.get("source_fn_stack")
     called = stack[-1][1] if stack else None
-    is_module = isinstance(called, type) and issubclass(called, torch.nn.Linear)
-    return is_module or called is torch.nn.functional.linear
+    if isinstance(called, type):
+        return issubclass(called, torch.nn.Linear | torch.nn.MultiheadAttention)
+    return called in (torch.nn.functional.linear, torch.nn.functional.multi_head_attention_forward)
 
 
 def size_hint(size: int | torch.SymInt) -> int:

@@ -6,17 +6,19 @@ import dataclasses
 import io
 import json
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from fp8_compile.diagnostics.trend import Point, Trend
 from fp8_compile.numerics.recipes import GEMMS
 
 if TYPE_CHECKING:
     from rich.table import Table
 
 JSON_VERSION = 1
+UNCOMPILED = "have not run, or ran outside compiled code"
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,9 @@ def modelled_speedup(records: Iterable[GemmRecord]) -> float | None:
 @dataclass(frozen=True)
 class Report:
     gemms: list[GemmRecord]
+    _: dataclasses.KW_ONLY
+    uncompiled: list[str] = field(default_factory=list)  # weights that no graph has taken
+    _trends: dict[int, list[Point]] = field(default_factory=dict, compare=False)  # by position
 
     @property
     def modelled_speedup(self) -> float | None:
@@ -115,6 +120,10 @@ class Report:
                 "; ".join(dict.fromkeys(notes)),
             ]
             table.add_row(*map(Text, cells))  # as Text, so that no name is read as markup
+        if self.uncompiled:
+            names = ", ".join(self.uncompiled[:3]) + ", ..." * (len(self.uncompiled) > 3)
+            table.caption = Text(f"{len(self.uncompiled)} more weights {UNCOMPILED}: {names}")
+            table.caption_justify = "left"
         return table
 
     def __str__(self) -> str:
@@ -156,6 +165,7 @@ class Ledger:
 
     def __init__(self) -> None:
         self.records: dict[Hashable, GemmRecord] = {}
+        self.trends: defaultdict[Hashable, Trend] = defaultdict(Trend)
 
     def enter(self, key: Hashable, record: GemmRecord) -> None:
         """Add or refresh a record. Its measurements carry over while it runs the same way."""
@@ -164,7 +174,11 @@ class Ledger:
             names: tuple[str, ...] = ("fqn", "parameter", "shape", "reason", "gathers", "storage")
             names += ("modelled_on", "modelled_seconds", "modelled_bf16_seconds")
             record = dataclasses.replace(old, **{name: getattr(record, name) for name in names})
+        else:
+            self.trends.pop(key, None)
         self.records[key] = record
 
-    def report(self) -> Report:
-        return Report(list(self.records.values()))
+    def report(self, uncompiled: list[str]) -> Report:
+        keys = enumerate(self.records)
+        trends = {index: list(self.trends[key].points) for index, key in keys if key in self.trends}
+        return Report(list(self.records.values()), uncompiled=uncompiled, _trends=trends)

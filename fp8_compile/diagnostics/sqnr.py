@@ -6,6 +6,7 @@ import math
 from collections.abc import Hashable, Sequence
 
 from fp8_compile.diagnostics.report import Ledger
+from fp8_compile.diagnostics.trend import Point
 from fp8_compile.numerics.accuracy import Measurement
 
 log = logging.getLogger("fp8_compile.sqnr")
@@ -19,7 +20,9 @@ def show_log() -> None:
         log.addHandler(logging.StreamHandler())
 
 
-def add(ledger: Ledger, key: Hashable, roles: Sequence[str], measurement: Measurement) -> None:
+def add(
+    ledger: Ledger, key: Hashable, roles: Sequence[str], measurement: Measurement, step: int
+) -> None:
     record = ledger.records.get(key)
     if record is None:  # reset() came between the forward and the backward pass
         return
@@ -29,6 +32,7 @@ def add(ledger: Ledger, key: Hashable, roles: Sequence[str], measurement: Measur
     # An exact result or a step that overflowed would otherwise be the mean for ever.
     if math.isfinite(sqnr):
         count = record.samples + 1
+        ledger.trends[key].add(Point(step, sqnr, max(x or 0.0 for x in measurement.underflow)))
 
         def mean(old: float | None, new: float) -> float:
             return new if old is None else old + (new - old) / count

@@ -163,7 +163,7 @@ class _Recorder:
             launches=len(counted),
             traffic_bytes=sum(launch.read_bytes + launch.written_bytes for launch in counted),
             saved_bytes=self.saved_bytes,
-            report=self.session.ledger.report(),
+            report=self.session.report(),
             modelled_seconds=sum(launch.seconds(roofline) for launch in self.launches),
         )
 

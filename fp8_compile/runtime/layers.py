@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from fp8_compile.numerics.recipes import MAX_HISTORY, ROLES
+from fp8_compile.runtime.names import is_linear_weight, slots
 
 _numbers = itertools.count()
 
@@ -48,3 +49,13 @@ def layer_of(weight: Tensor, slot: tuple[nn.Module, str] | None = None) -> Layer
     layer: Layer = _by_weight.get(weight) or held.get(attribute) or Layer()
     _by_weight[weight] = held[attribute] = layer
     return layer
+
+
+def uncompiled_weights(model: nn.Module) -> list[str]:
+    """The weights of linear layers and of experts that no graph has taken."""
+    return [
+        path
+        for path, module, attribute, weight in slots(model)
+        if is_linear_weight(module, attribute, weight) or (weight.dim() == 3 and "expert" in path)
+        if not layer_of(weight, (module, attribute)).is_compiled
+    ]

@@ -56,6 +56,13 @@ def slots(module: nn.Module, path: str = "") -> Iterator[tuple[str, nn.Module, s
             yield from slots(child, path if is_wrapper else f"{path}{name}.")
 
 
+def is_linear_weight(module: nn.Module, attribute: str, weight: Tensor) -> bool:
+    """Without a graph, a table that is added cannot be told from a weight but by its name."""
+    is_table = isinstance(module, nn.Embedding | nn.EmbeddingBag)
+    is_norm = "norm" in type(module).__name__.lower()
+    return weight.dim() == 2 and attribute.endswith("weight") and not (is_table or is_norm)
+
+
 class Directory:
     """The weights of one model, as they are now."""
 

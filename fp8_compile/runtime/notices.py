@@ -6,10 +6,13 @@ from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
+from torch import nn
+
 from fp8_compile._torch import dynamo
 from fp8_compile.config import Config
 from fp8_compile.diagnostics.report import GemmRecord, modelled_speedup
 from fp8_compile.errors import Fp8Warning, nearest
+from fp8_compile.runtime.layers import uncompiled_weights
 from fp8_compile.runtime.names import Name
 from fp8_compile.runtime.planning import Layers, first_match
 
@@ -22,9 +25,16 @@ class Progress:
     names: dict[Name, None] = field(default_factory=dict)
     reasons: dict[str, None] = field(default_factory=dict)
     on_gpu: dict[Hashable, GemmRecord] = field(default_factory=dict)
+    # Those given to torch.compile: the model, or each of its blocks.
+    modules: weakref.WeakKeyDictionary[nn.Module, None] = field(
+        default_factory=weakref.WeakKeyDictionary
+    )
     has_converted: bool = False
     has_checked_patterns: bool = False
     is_concluded: bool = False
+
+    def uncompiled(self) -> list[str]:
+        return [path for module in self.modules for path in uncompiled_weights(module)]
 
 
 class Notices:
@@ -42,6 +52,8 @@ class Notices:
         model = layers.directories[0].model if layers.directories else dynamo.compiled_code()
         by_config = {} if model is None else self._models.setdefault(model, {})
         progress = by_config.setdefault(config, Progress(config))
+        if (compiled := dynamo.compiled_module()) is not None:
+            progress.modules[compiled] = None
         progress.names |= {name: None for names in layers.names.values() for name in names}
         progress.reasons |= {record.reason: None for record in records if record.reason}
         if layers.plan.target.native and self._is_real_run:
@@ -63,9 +75,17 @@ class Notices:
             self.conclude(progress)
         return progress
 
+    def uncompiled(self) -> list[str]:
+        models = (
+            progress for by_config in self._models.values() for progress in by_config.values()
+        )
+        return list(dict.fromkeys(path for progress in models for path in progress.uncompiled()))
+
     def conclude(self, progress: Progress) -> None:
         """The whole model has run."""
         self._check_patterns(progress, list(progress.names))
+        if not progress.is_concluded and dynamo.has_broken_a_graph():
+            self._warn_of_uncompiled(progress.uncompiled())
         if not progress.has_converted and not progress.is_concluded:
             reasons = "; ".join(progress.reasons) or "it has no matrix multiplications"
             progress.is_concluded = True
@@ -81,6 +101,16 @@ class Notices:
                 f"At these sizes FP8 is modelled to run the linear layers at {speedup:.2f}x the "
                 "speed of bfloat16. Use more tokens a step, or options={'policy': 'profitable'} "
                 "to convert only the GEMMs that pay.",
+            )
+
+    def _warn_of_uncompiled(self, paths: list[str]) -> None:
+        if paths:
+            self._warn_once(
+                tuple(paths),
+                f"{len(paths)} weights, such as {paths[0]!r}, have not reached the fp8 backend. If "
+                "they ran, Dynamo left them to eager mode, in high precision: "
+                "TORCH_LOGS=graph_breaks says why. With gradient checkpointing, set "
+                "torch._dynamo.config.skip_fwd_side_effects_in_bwd_under_checkpoint = True.",
             )
 
     def _check_patterns(self, progress: Progress, names: list[Name]) -> None:

@@ -45,4 +45,4 @@ class Sampler:
         self.is_between_steps = True
 
     def receive(self, index: int, measurement: Measurement) -> None:
-        sqnr.add(self.session.ledger, *self.gemms[index], measurement)
+        sqnr.add(self.session.ledger, *self.gemms[index], measurement, self.steps)

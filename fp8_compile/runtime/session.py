@@ -1,6 +1,6 @@
 """What the backend remembers across graphs: the report, and what the user has been told."""
 
-from fp8_compile.diagnostics.report import Ledger
+from fp8_compile.diagnostics.report import Ledger, Report
 from fp8_compile.runtime.notices import Notices
 
 
@@ -14,6 +14,9 @@ class Session:
         self.epoch += 1
         self.ledger = Ledger()
         self.notices = Notices(self.is_real_run)
+
+    def report(self) -> Report:
+        return self.ledger.report(self.notices.uncompiled())
 
 
 current = Session()

@@ -1,20 +1,24 @@
 """Saving and loading delayed scaling's state."""
 
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
-from fp8_compile.errors import StateError
+from fp8_compile.errors import Fp8Warning, StateError
 from fp8_compile.numerics.history import advance
 from fp8_compile.numerics.recipes import MAX_HISTORY, ROLES
 from fp8_compile.runtime import session
 from fp8_compile.runtime.layers import Layer, layer_of
 from fp8_compile.runtime.names import require_module, slots
+from fp8_compile.runtime.optimizers import AnyOptimizer, unwrap_optimizer
 
 FORMAT_VERSION = 1
 _VERSION, _SHAPES = "__version__", "__shapes__"
+_IN_OPTIMIZER = "fp8_compile"
 _HISTORY_SHAPE = (len(ROLES), MAX_HISTORY)
 
 
@@ -46,6 +50,29 @@ def load_state_dict(model: nn.Module, state: Mapping[str, Any]) -> None:
             history.data.copy_(state[name])
             pending.data.zero_()
     session.current.epoch += 1
+
+
+def with_scaling_state(optimizer: AnyOptimizer, model: nn.Module) -> AnyOptimizer:
+    """Make the model's scaling state part of the optimizer's, which every trainer checkpoints.
+
+    Changes `optimizer` in place, and returns it.
+    """
+    model = require_module(model, "with_scaling_state")
+    inner = unwrap_optimizer(optimizer, "with_scaling_state")
+
+    def save(_: Optimizer, saved: dict[str, Any]) -> None:
+        saved[_IN_OPTIMIZER] = state_dict(model)
+
+    def load(_: Optimizer, saved: dict[str, Any]) -> None:
+        if _IN_OPTIMIZER in saved:
+            load_state_dict(model, saved[_IN_OPTIMIZER])
+        else:
+            message = "This optimizer state has no FP8 scaling state, so no history was loaded."
+            warnings.warn(message, Fp8Warning, stacklevel=3)
+
+    inner.register_state_dict_post_hook(save)
+    inner.register_load_state_dict_pre_hook(load)
+    return optimizer
 
 
 def _weights(model: nn.Module) -> dict[str, tuple[Tensor, Layer]]:

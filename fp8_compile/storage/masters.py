@@ -8,30 +8,26 @@ import contextlib
 import functools
 import types
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
 from fp8_compile._torch import fsdp
-from fp8_compile.errors import ConfigError
+from fp8_compile.runtime.optimizers import AnyOptimizer, unwrap_optimizer
 from fp8_compile.storage.quantize import quantize_each
 from fp8_compile.storage.weight import StoredWeight
 
-AnyOptimizer = TypeVar("AnyOptimizer", bound=Optimizer)
 MASTER = "master_weight"
 
 
 def with_master_weights(optimizer: AnyOptimizer) -> AnyOptimizer:
     """Let `optimizer` train weights that are stored in FP8. Changes it in place, and returns it."""
-    if not isinstance(optimizer, Optimizer):
-        raise ConfigError(
-            f"with_master_weights() takes a torch optimizer, not {type(optimizer).__name__}."
-        )
-    if hasattr(optimizer.step, "_fp8_masters"):
+    inner = unwrap_optimizer(optimizer, "with_master_weights")
+    if hasattr(inner.step, "_fp8_masters"):
         return optimizer
-    masters, step, load = _Masters(optimizer), optimizer.step, optimizer.load_state_dict
+    masters, step, load = _Masters(inner), inner.step, inner.load_state_dict
 
     @functools.wraps(getattr(step, "__func__", step))
     def stepping(self: Optimizer, closure: Any = None, **options: Any) -> Any:
@@ -42,9 +38,9 @@ def with_master_weights(optimizer: AnyOptimizer) -> AnyOptimizer:
 
     stepping._fp8_masters = True  # type: ignore[attr-defined]
     # Bound methods, because learning-rate schedulers take `step` apart.
-    vars(optimizer).update(
-        step=types.MethodType(stepping, optimizer),
-        load_state_dict=types.MethodType(loading, optimizer),
+    vars(inner).update(
+        step=types.MethodType(stepping, inner),
+        load_state_dict=types.MethodType(loading, inner),
     )
     return optimizer
 

@@ -12,11 +12,14 @@ from fp8_compile._torch import fsdp
 from fp8_compile.config import Config, parse_options
 from fp8_compile.errors import ConfigError, Fp8Warning
 from fp8_compile.numerics.layouts import Layout
+from fp8_compile.numerics.stored import Stored
 from fp8_compile.runtime import names, session
 from fp8_compile.runtime.planning import foresee
 from fp8_compile.storage.quantize import quantize_each
 from fp8_compile.storage.store import Store
 from fp8_compile.storage.weight import StoredWeight
+
+Slots = list[tuple[nn.Module, str]]  # all the places that hold one weight
 
 
 def quantize_parameters(
@@ -31,7 +34,10 @@ def quantize_parameters(
     managed = {each.slot: each for each in fsdp.managed_parameters(root)}
     for each in managed.values():
         each.reshard()
-    chosen = _choose(root, config)
+    chosen, reasons = choose_weights(root, config)
+    if not chosen:
+        why = "; ".join(reasons) or "the model has no linear layers"
+        warnings.warn(f"quantize_parameters() changed nothing: {why}.", Fp8Warning, stacklevel=2)
     for each in (managed[slots[0]] for slots, _ in chosen if slots[0] in managed):
         if reason := each.why_no_extension:
             raise ConfigError(
@@ -41,25 +47,32 @@ def quantize_parameters(
     weights = [(getattr(*slots[0]), layout) for slots, layout in chosen]
     quantized = quantize_each(weights)
     for index, (slots, layout) in enumerate(chosen):
-        held, old = next(quantized), weights[index][0]
-        new = _install(old, StoredWeight.over(Store(held, layout), old.dtype))
-        weights[index] = new, layout  # frees the old values
-        for module, attribute in slots:
-            setattr(module, attribute, new)
-            module.register_load_state_dict_pre_hook(functools.partial(_on_load, attribute))
+        weights[index] = store(slots, next(quantized), layout), layout  # frees the old values
         if slots[0] in managed:
             managed[slots[0]].adopt_shard()
     session.current.epoch += 1
     return model
 
 
-def _choose(model: nn.Module, config: Config) -> list[tuple[list[tuple[nn.Module, str]], Layout]]:
-    """Each weight to be stored, by all the places that hold it."""
+def store(slots: Slots, held: Stored, wanted: Layout | None = None) -> nn.Parameter:
+    """Make the weight in `slots` a stored one, with these bytes."""
+    old = getattr(*slots[0])
+    new = _install(old, StoredWeight.over(Store(held, wanted or held.layout), old.dtype))
+    for module, attribute in slots:
+        setattr(module, attribute, new)
+        module.register_load_state_dict_pre_hook(functools.partial(_on_load, attribute))
+    return new
+
+
+def choose_weights(
+    model: nn.Module, config: Config
+) -> tuple[list[tuple[Slots, Layout]], list[str]]:
+    """The weights to be stored, and the reasons why the others are not."""
     directory = names.Directory(model)
-    chosen: dict[int, tuple[list[tuple[nn.Module, str]], Layout]] = {}
-    reasons: dict[str | None, None] = {}
+    chosen: dict[int, tuple[Slots, Layout]] = {}
+    reasons: dict[str, None] = {}
     for _, module, attribute, weight in names.slots(model):
-        if not _is_linear_weight(module, attribute, weight):
+        if not names.is_linear_weight(module, attribute, weight):
             continue
         if isinstance(fsdp.local(weight), StoredWeight):
             reasons["stored in FP8 already"] = None
@@ -72,17 +85,7 @@ def _choose(model: nn.Module, config: Config) -> list[tuple[list[tuple[nn.Module
         layout = Layout.of(cast, choice.recipe, config.flavor)
         slots, _ = chosen.setdefault(id(weight), ([], layout))
         slots += [(module, attribute)] if (module, attribute) not in slots else []
-    if not chosen:
-        why = "; ".join(map(str, reasons)) or "the model has no linear layers"
-        warnings.warn(f"quantize_parameters() changed nothing: {why}.", Fp8Warning, stacklevel=3)
-    return list(chosen.values())
-
-
-def _is_linear_weight(module: nn.Module, attribute: str, weight: Tensor) -> bool:
-    """Without a graph, a table that is added cannot be told from a weight but by its name."""
-    is_table = isinstance(module, nn.Embedding | nn.EmbeddingBag)
-    is_norm = "norm" in type(module).__name__.lower()
-    return weight.dim() == 2 and attribute.endswith("weight") and not (is_table or is_norm)
+    return list(chosen.values()), list(reasons)
 
 
 def _install(old: nn.Parameter, stored: StoredWeight) -> nn.Parameter:

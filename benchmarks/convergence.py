@@ -1,0 +1,160 @@
+"""Train a small Llama from scratch under each recipe, and compare validation loss with float32's.
+
+The text is Python's own documentation, a byte a token. Runs of one seed share their initial
+weights and batches, so each is compared with the float32 run of that seed.
+"""
+
+import argparse
+import json
+import math
+import platform
+import statistics
+import sys
+from pathlib import Path
+from pydoc_data.topics import topics
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers import LlamaConfig, LlamaForCausalLM
+
+from fp8_compile.numerics.recipes import RECIPE_NAMES
+
+BASELINE = "float32"
+# Training amplifies any difference. This run differs from the baseline only by starting from
+# weights rounded to bfloat16, and so shows what gap means nothing.
+CONTROL = "control"
+BATCH, LENGTH = 16, 64
+Runs = dict[str, list[dict[str, Any]]]
+
+
+def corpus() -> tuple[Tensor, Tensor]:
+    """Training and validation rows. Topics quote each other, so repeated paragraphs are dropped."""
+    paragraphs = dict.fromkeys(p for name in sorted(topics) for p in topics[name].split("\n\n"))
+    text = torch.tensor(list("\n\n".join(paragraphs).encode()))
+    rows = text.unfold(0, LENGTH + 1, LENGTH)
+    is_held_out = torch.arange(len(rows)) // BATCH % 12 == 0
+    held_out = rows[is_held_out]
+    return rows[~is_held_out], held_out[: len(held_out) // BATCH * BATCH]
+
+
+def llama(width: int, layers: int) -> nn.Module:
+    config = LlamaConfig(
+        vocab_size=256,
+        hidden_size=width,
+        intermediate_size=3 * width,
+        num_hidden_layers=layers,
+        num_attention_heads=4,
+        use_cache=False,
+    )
+    return LlamaForCausalLM(config)
+
+
+def loss_of(model: nn.Module, rows: Tensor) -> Tensor:
+    logits = model(rows[:, :-1].contiguous()).logits
+    return F.cross_entropy(logits.flatten(0, 1), rows[:, 1:].flatten())
+
+
+@torch.no_grad()
+def validate(model: nn.Module, rows: Tensor) -> float:
+    return statistics.mean(loss_of(model, batch).item() for batch in rows.split(BATCH))
+
+
+def train(way: str, seed: int, args: argparse.Namespace) -> dict[str, Any]:
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    training, validation = (rows.to(device) for rows in corpus())
+    torch.manual_seed(seed)
+    model = running = llama(args.width, args.layers).to(device)
+    if way == CONTROL:
+        model.load_state_dict({name: x.bfloat16() for name, x in model.state_dict().items()})
+    elif way != BASELINE:
+        running = torch.compile(model, backend="fp8", options={"recipe": way})
+    optimizer = torch.optim.AdamW(model.parameters(), args.lr, betas=(0.9, 0.95), fused=True)
+
+    def rate(step: int) -> float:
+        return min((step + 1) * 10 / args.steps, (1 + math.cos(math.pi * step / args.steps)) / 2)
+
+    schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, rate)
+    curve = []
+    for step, picked in enumerate(torch.randint(len(training), (args.steps, BATCH)), 1):
+        loss_of(running, training[picked]).backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        schedule.step()
+        if step % max(args.steps // 8, 1) == 0 or step == args.steps:
+            curve.append([step, validate(running, validation)])
+    return {"seed": seed, "curve": curve, "loss_in_float32": validate(model, validation)}
+
+
+def final_losses(runs: Runs, way: str) -> list[float]:
+    return [run["curve"][-1][1] for run in runs[way]]
+
+
+def table(runs: Runs) -> str:
+    exact = final_losses(runs, BASELINE)
+    lines = [
+        "| Run | Validation loss | Spread over seeds | Mean gap | Gap of each seed "
+        "| Mean gap, validated in float32 |",
+        "|---|---|---|---|---|---|",
+    ]
+    for way in runs:
+        losses = final_losses(runs, way)
+        gaps = [loss / base - 1 for loss, base in zip(losses, exact, strict=True)]
+        plain = [r["loss_in_float32"] / base - 1 for r, base in zip(runs[way], exact, strict=True)]
+        mean = statistics.mean(losses)
+        cells = [way, f"{mean:.4f}", f"{(max(losses) - min(losses)) / mean:.2%}"]
+        cells += [f"{statistics.mean(gaps):+.2%}", ", ".join(f"{gap:+.2%}" for gap in gaps)]
+        lines.append(f"| {' | '.join(cells)} | {statistics.mean(plain):+.2%} |")
+    return "\n".join(lines)
+
+
+def plot(runs: Runs, path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    curves = {way: torch.tensor([run["curve"] for run in each]) for way, each in runs.items()}
+    steps, exact = curves[BASELINE][0, :, 0], curves[BASELINE][..., 1]
+    figure = Figure(figsize=(11, 4), layout="constrained")
+    losses, gaps = figure.subplots(1, 2)
+    spread = 100 * (exact / exact.mean(0) - 1)
+    gaps.fill_between(steps, spread.amin(0), spread.amax(0), color="0.9", label="float32's seeds")
+    for way, curve in curves.items():
+        style = {BASELINE: "k-", CONTROL: "k:"}.get(way, "-")
+        losses.plot(steps, curve[..., 1].mean(0), style, label=way, linewidth=1.2)
+        gaps.plot(steps, 100 * (curve[..., 1] / exact - 1).mean(0), style, linewidth=1.2)
+    losses.set(xlabel="step", ylabel="validation loss, mean over seeds")
+    gaps.set(xlabel="step", ylabel="mean gap to float32, %")
+    losses.legend(frameon=False)
+    gaps.legend(frameon=False)
+    figure.savefig(path, dpi=100)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("recipes", nargs="*", default=[CONTROL, *RECIPE_NAMES])
+    parser.add_argument("--steps", type=int, default=400)
+    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--width", type=int, default=128)
+    parser.add_argument("--layers", type=int, default=4)
+    parser.add_argument("--lr", type=float, default=1e-3)
+    parser.add_argument("--out", type=Path, default=Path("build/convergence"), help="a folder")
+    args = parser.parse_args()
+    settings = {name: vars(args)[name] for name in ("steps", "seeds", "width", "layers", "lr")}
+    settings |= {"python": platform.python_version(), "torch": torch.__version__}
+    args.out.mkdir(parents=True, exist_ok=True)
+    results = args.out / "convergence.json"
+    earlier = json.loads(results.read_text()) if results.exists() else {}
+    runs: Runs = earlier["runs"] if earlier.get("settings") == settings else {}
+    for way in (BASELINE, *args.recipes):
+        if way not in runs:  # an interrupted benchmark goes on from here
+            torch.compiler.reset()
+            runs[way] = [train(way, seed, args) for seed in range(args.seeds)]
+            results.write_text(json.dumps({"version": 1, "settings": settings, "runs": runs}))
+            print(way, final_losses(runs, way), file=sys.stderr, flush=True)
+    print(table(runs))
+    plot(runs, args.out / "convergence.png")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,162 @@
+"""Safetensors in the layout of compressed-tensors, with transformers as the independent reader."""
+
+import json
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+from torch import nn
+
+import fp8_compile
+from benchmarks.architectures import build
+from fp8_compile import Fp8Error, export_safetensors, load_safetensors, quantize_parameters
+from fp8_compile.numerics.accuracy import sqnr_db
+from tests.support.backends import quick
+from tests.support.llama import tiny_llama, tokens
+
+MIXED = {"recipe": "rowwise", "layer_recipes": {"*.mlp": "blockwise", "*.o_proj": "mxfp8"}}
+OPTIONS = [{"recipe": name} for name in ("tensorwise", "rowwise", "blockwise", "mxfp8")] + [MIXED]
+
+
+def llama():
+    return tiny_llama(hidden_size=128, intermediate_size=256, tie_word_embeddings=True).eval()
+
+
+def values(model):
+    return fp8_compile.dequantize_state_dict(model.state_dict())
+
+
+def assert_same(ours, theirs):
+    torch.testing.assert_close(ours, {key: theirs[key] for key in ours}, rtol=0, atol=0)
+
+
+def dequantized_by_transformers(kind, folder):
+    config = transformers.CompressedTensorsConfig(dequantize=True)
+    return kind.from_pretrained(folder, quantization_config=config)
+
+
+@pytest.mark.parametrize("options", OPTIONS, ids=str)
+@torch.no_grad()
+def test_transformers_reads_the_same_weights_and_gives_the_same_logits(tmp_path, options):
+    dtype = torch.bfloat16 if "mxfp8" in str(options) else torch.float32  # as it decodes MX
+    model, x = quantize_parameters(llama().to(dtype), options), tokens(2)
+    export_safetensors(model, tmp_path)
+    file = load_file(tmp_path / "model.safetensors")
+    assert sum(each.dtype == torch.float8_e4m3fn for each in file.values()) == 7
+
+    served = type(model).from_pretrained(tmp_path)  # quantises activations too
+    assert 20 < sqnr_db(model(x).logits.float(), served(x).logits.float()) < 50
+    assert_same(values(model), served.state_dict())
+    if options is not MIXED:  # this way of loading takes one scheme for all layers
+        plain = dequantized_by_transformers(type(model), tmp_path)
+        ours = type(model).from_pretrained(
+            None, config=model.config, state_dict=values(model), dtype=dtype
+        )
+        assert torch.equal(plain(x).logits, ours(x).logits)
+
+
+@torch.no_grad()
+def test_tensorwise_is_served_as_it_ran_here(tmp_path):
+    model, x = llama(), tokens(2)
+    export_safetensors(model, tmp_path)
+    served = type(model).from_pretrained(tmp_path)(x).logits
+    assert sqnr_db(quick(model)(x).logits, served) > 80
+    assert_same(values(llama()), model.state_dict())
+
+
+@pytest.mark.parametrize("options", OPTIONS, ids=str)
+def test_an_export_loads_with_the_same_bytes(tmp_path, options):
+    export_safetensors(llama(), tmp_path, options)
+    loaded, stored = llama(), quantize_parameters(llama(), options)
+    for weight in loaded.parameters():
+        weight.data.zero_()
+    found = load_safetensors(loaded, tmp_path)
+    assert_same(values(stored), values(loaded))
+    assert loaded.lm_head.weight is loaded.model.embed_tokens.weight
+    if options is MIXED:
+        with torch.no_grad():
+            quick(loaded, **found)(tokens(1))
+        converted = [gemm for gemm in fp8_compile.report().gemms if gemm.converted]
+        assert [gemm.storage for gemm in converted] == ["used as stored"] * 7
+
+
+@pytest.mark.parametrize("name", ["mixtral", "vit"])
+def test_architectures_whose_checkpoints_have_other_names(tmp_path, name):
+    model, other = quantize_parameters(build(name), {"recipe": "rowwise"}), build(name)
+    export_safetensors(model, tmp_path)
+    assert_same(values(model), dequantized_by_transformers(type(model), tmp_path).state_dict())
+    load_safetensors(other, tmp_path)
+    assert_same(values(model), values(other))
+
+
+def test_a_checkpoint_that_compressed_tensors_wrote(tmp_path):
+    from compressed_tensors import ModelCompressor, quantization
+
+    theirs = llama().bfloat16()
+    config = {"config_groups": {"FP8_DYNAMIC": ["Linear"]}, "ignore": ["lm_head"]}
+    quantization.apply_quantization_config(theirs, quantization.QuantizationConfig(**config))
+    for layer in theirs.modules():
+        if hasattr(layer, "weight_scale"):
+            layer.weight_scale.data = layer.weight.abs().amax(1, keepdim=True) / 448
+    compressor = ModelCompressor.from_pretrained_model(theirs)
+    compressor.compress_model(theirs)
+    theirs.save_pretrained(tmp_path, max_shard_size="100KB")
+    compressor.update_config(tmp_path)
+
+    ours = llama().bfloat16()
+    assert load_safetensors(ours, tmp_path)["recipe"] == "rowwise"
+    assert_same(values(ours), dequantized_by_transformers(type(ours), tmp_path).state_dict())
+
+
+def mlp(width=40):
+    return nn.Sequential(nn.Linear(64, width), nn.ReLU(), nn.Linear(width, 8))
+
+
+def test_what_the_layout_cannot_hold_is_said(tmp_path):
+    with pytest.warns(fp8_compile.Fp8Warning, match="2 has 40 inputs"):
+        export_safetensors(mlp(), tmp_path / "mx", {"recipe": "mxfp8"})
+    assert load_safetensors(mlp(), tmp_path / "mx")["only"] == ["0.weight"]
+    for model, options, message in [
+        (mlp(), {"flavor": "fnuz"}, "no layout for 0: e4m3fnuz"),
+        (build("gpt2"), None, "is a Conv1D"),
+        (nn.ModuleDict({"lora_A": nn.Linear(8, 8)}), None, "merge_and_unload"),
+        (mlp().to("meta"), None, "meta device"),
+    ]:
+        with pytest.raises(Fp8Error, match=message):
+            export_safetensors(model, tmp_path / "new", options)
+    assert not (tmp_path / "new").exists()
+    with pytest.raises(Fp8Error, match="holds a model already"):
+        export_safetensors(mlp(), tmp_path / "mx")
+
+
+def edit_config(folder, **changes):
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | changes))
+
+
+def drop(folder, key):
+    state = {k: x.clone() for k, x in load_file(folder / "model.safetensors").items() if k != key}
+    save_file(state, folder / "model.safetensors")
+
+
+@pytest.mark.parametrize(
+    ("damage", "width", "message"),
+    [
+        (lambda folder: None, 48, "no 0.bias of shape"),
+        (lambda folder: drop(folder, "2.bias"), 40, "lacks 2.bias"),
+        (lambda folder: drop(folder, "2.weight_scale"), 40, "2.weight is FP8, and has no scale"),
+        (lambda folder: (folder / "model.safetensors").write_bytes(b"cut"), 40, "SafetensorError"),
+        (lambda folder: (folder / "config.json").unlink(), 40, "config.json"),
+        (lambda folder: edit_config(folder, fp8_compile_format=2), 40, "needs an upgrade"),
+        (lambda folder: edit_config(folder, quantization_config=None), 40, "no compressed-tensors"),
+    ],
+)
+def test_a_checkpoint_that_does_not_fit_changes_nothing(tmp_path, damage, width, message):
+    export_safetensors(mlp(), tmp_path)
+    damage(tmp_path)
+    model = mlp(width)
+    before = {key: x.clone() for key, x in model.state_dict().items()}
+    with pytest.raises(Fp8Error, match=message):
+        load_safetensors(model, tmp_path)
+    assert_same(before, model.state_dict())
