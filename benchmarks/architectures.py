@@ -45,23 +45,30 @@ ARCHITECTURES: dict[str, tuple[str, str, dict[str, object]]] = {
         _DECODER | {"num_local_experts": 4, "intermediate_size_mlp": 128},
     ),
     "bert": ("encoder", "BertForMaskedLM", _TEXT),
-    "modernbert": ("encoder", "ModernBertForMaskedLM", _TEXT | {"cls_token_id": 1, "sep_token_id": 2}),
+    "modernbert": (
+        "encoder",
+        "ModernBertForMaskedLM",
+        _TEXT | {"cls_token_id": 1, "sep_token_id": 2},
+    ),
     "deberta_v2": (
         "encoder",
         "DebertaV2Model",
-        _TEXT | {"relative_attention": True, "pos_att_type": ["p2c", "c2p"], "position_buckets": 16},
+        _TEXT | {"relative_attention": True, "position_buckets": 16}
+        | {"pos_att_type": ["p2c", "c2p"]},
     ),
     "t5": (
         "encoder-decoder",
         "T5ForConditionalGeneration",
-        {"vocab_size": 320, "d_model": 64, "d_kv": 16, "d_ff": 128, "num_layers": 1, "num_heads": 4},
+        {"vocab_size": 320, "d_model": 64, "d_kv": 16, "d_ff": 128}
+        | {"num_layers": 1, "num_heads": 4},
     ),
     "bart": ("encoder-decoder", "BartForConditionalGeneration", _SEQ2SEQ),
     "vit": ("vision", "ViTForImageClassification", _VISION),
     "swin": (
         "vision",
         "SwinModel",
-        {"image_size": 32, "embed_dim": 32, "depths": [1, 1], "num_heads": [2, 4], "window_size": 4},
+        {"image_size": 32, "embed_dim": 32, "depths": [1, 1]}
+        | {"num_heads": [2, 4], "window_size": 4},
     ),
     "convnext": (
         "vision",

@@ -11,7 +11,6 @@ import platform
 import statistics
 import sys
 from pathlib import Path
-from pydoc_data.topics import topics
 from typing import Any
 
 import torch
@@ -19,20 +18,20 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import LlamaConfig, LlamaForCausalLM
 
+from fp8_compile.cli.hugging_face import sample_text
 from fp8_compile.numerics.recipes import RECIPE_NAMES
 
 BASELINE = "float32"
-# Training amplifies any difference. This run differs from the baseline only by starting from
-# weights rounded to bfloat16, and so shows what gap means nothing.
+# Training amplifies any difference. This run is in float32 too, from initial weights that are off
+# by as much as one rounding to e4m3. It shows how large a gap means nothing.
 CONTROL = "control"
 BATCH, LENGTH = 16, 64
 Runs = dict[str, list[dict[str, Any]]]
 
 
 def corpus() -> tuple[Tensor, Tensor]:
-    """Training and validation rows. Topics quote each other, so repeated paragraphs are dropped."""
-    paragraphs = dict.fromkeys(p for name in sorted(topics) for p in topics[name].split("\n\n"))
-    text = torch.tensor(list("\n\n".join(paragraphs).encode()))
+    """Training and validation rows."""
+    text = torch.tensor(list(sample_text().encode()))
     rows = text.unfold(0, LENGTH + 1, LENGTH)
     is_held_out = torch.arange(len(rows)) // BATCH % 12 == 0
     held_out = rows[is_held_out]
@@ -67,7 +66,8 @@ def train(way: str, seed: int, args: argparse.Namespace) -> dict[str, Any]:
     torch.manual_seed(seed)
     model = running = llama(args.width, args.layers).to(device)
     if way == CONTROL:
-        model.load_state_dict({name: x.bfloat16() for name, x in model.state_dict().items()})
+        for weight in model.parameters():
+            weight.data = (weight.data * 256).to(torch.float8_e4m3fn).float() / 256
     elif way != BASELINE:
         running = torch.compile(model, backend="fp8", options={"recipe": way})
     optimizer = torch.optim.AdamW(model.parameters(), args.lr, betas=(0.9, 0.95), fused=True)
@@ -136,8 +136,8 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=400)
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--width", type=int, default=128)
-    parser.add_argument("--layers", type=int, default=4)
-    parser.add_argument("--lr", type=float, default=1e-3)
+    parser.add_argument("--layers", type=int, default=2)
+    parser.add_argument("--lr", type=float, default=3e-4)
     parser.add_argument("--out", type=Path, default=Path("build/convergence"), help="a folder")
     args = parser.parse_args()
     settings = {name: vars(args)[name] for name in ("steps", "seeds", "width", "layers", "lr")}

@@ -123,9 +123,7 @@ def main() -> int:
     parser.add_argument("--recipe", default="tensorwise")
     args = parser.parse_args()
     options = {"recipe": args.recipe, "emulate": True}
-    print(
-        "| Model | Kind | In FP8 | torchao | Extra breaks | Output, dB | Gradients, dB | Set aside |"
-    )
+    print("| Model | Kind | In FP8 | torchao | Extra breaks | Output, dB | Gradients, dB | Kept |")
     print("|---|---|---|---|---|---|---|---|")
     failed = False
     for name in args.models:

@@ -2,8 +2,10 @@
 
 from torch import nn
 
+from fp8_compile.advice.advise import Advice, advise
 from fp8_compile.config import Config
-from fp8_compile.diagnostics.report import GemmRecord, Report
+from fp8_compile.diagnostics.records import GemmRecord
+from fp8_compile.diagnostics.report import Report
 from fp8_compile.distributed.fsdp import enable_fp8_all_gather
 from fp8_compile.errors import Fp8Error, Fp8Warning
 from fp8_compile.numerics.recipes import Cast, Delayed, Gemm, Recipe
@@ -18,6 +20,7 @@ from fp8_compile.storage.parameters import dequantize_state_dict, quantize_param
 
 __version__ = "0.1.0"
 __all__ = [
+    "Advice",
     "Cast",
     "Config",
     "Delayed",
@@ -28,6 +31,7 @@ __all__ = [
     "GemmRecord",
     "Recipe",
     "Report",
+    "advise",
     "dequantize_state_dict",
     "enable_fp8_all_gather",
     "explain",

@@ -111,15 +111,18 @@ class Config:
             raise ConfigError(
                 f"This is not a JSON config: {error}. Pass the text that Config.to_json() gives."
             ) from error
-        version = data.pop("version", None) if isinstance(data, dict) else None
-        if type(version) is not int or version < 1:
-            raise ConfigError(f'A config must be a JSON object with "version": {JSON_VERSION}.')
-        if version > JSON_VERSION:
-            raise ConfigError(
-                f"This config has format version {version}, and this release reads up to "
-                f"{JSON_VERSION}. Upgrade fp8_compile."
-            )
+        _check_version(data.pop("version", None) if isinstance(data, dict) else None)
         return cls(**data)
+
+
+def _check_version(version: object) -> None:
+    if type(version) is not int or version < 1:
+        raise ConfigError(f'A config must be a JSON object with "version": {JSON_VERSION}.')
+    if version > JSON_VERSION:
+        raise ConfigError(
+            f"This config has format version {version}, and this release reads up to "
+            f"{JSON_VERSION}. Upgrade fp8_compile."
+        )
 
 
 def parse_options(
@@ -129,6 +132,7 @@ def parse_options(
     if options is not None and not isinstance(options, Mapping | Config):
         raise ConfigError(f"options must be a dict such as {{'recipe': 'rowwise'}}: {options!r}.")
     given = {str(key).replace("-", "_"): value for key, value in dict(options or {}).items()}
+    _check_version(given.pop("version", JSON_VERSION))  # so that a stored config passes as it is
     mode = given.pop("mode", mode) or "default"
     require_choice("mode", mode, inductor.modes())
     ours = {name: given.pop(name) for name in Config.keys() if name in given}

@@ -5,8 +5,6 @@ import functools
 import hashlib
 import json
 import logging
-import os
-import tempfile
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,6 +13,7 @@ from typing import Any
 from torch import fx
 
 from fp8_compile._torch import dynamo, inductor, nodes, timing
+from fp8_compile.files import write_json
 from fp8_compile.graph import lowerings, matches  # noqa: F401 - importing registers the lowerings
 from fp8_compile.graph.matches import Finding
 from fp8_compile.graph.plan import Plan
@@ -37,6 +36,7 @@ from fp8_compile.passes import (
     residuals,
     select,
     simplify,
+    survey,
     tune,
     verify,
 )
@@ -65,6 +65,9 @@ JOINT_PASSES: dict[str, Pass] = {
     "verify": verify.run,
 }
 NESTED_PASSES = {name: JOINT_PASSES[name] for name in ("collectives", "match")}
+SURVEY_PASSES = {
+    name: JOINT_PASSES[name] for name in ("collectives", "normalize", "match", "select", "flatten")
+} | {"survey": survey.run}
 # Lowering waits until after partitioning, or the partitioner would recompute pieces of casts.
 PREPARING_PASSES: dict[str, Pass] = {
     "fuse again": fuse.run_partitioned,
@@ -93,6 +96,7 @@ class Compiler:
     inner_compile: Callable[..., Any] | None = None  # stands in for its code generation
     observe: Callable[[fx.Graph], None] | None = None  # is shown each rewritten joint graph
     timer: tune.Timer | None = time_on_device
+    joint: dict[str, Pass] = dataclasses.field(default_factory=lambda: JOINT_PASSES)
 
     def partitioned_passes(self, plan: Plan) -> dict[str, Pass]:
         tuning: dict[str, Pass] = {}
@@ -130,7 +134,7 @@ def compile_graph(
 
     def rewrite(graph: fx.Graph) -> None:
         is_outermost = nodes.is_outermost(graph)
-        _run(JOINT_PASSES if is_outermost else NESTED_PASSES, plan, graph)
+        _run(compiler.joint if is_outermost else NESTED_PASSES, plan, graph)
         ordered = sorted((m for _, m in matches.matches(graph)), key=lambda m: m.index)
         # The outermost graph's come first, because probes refer to them by position.
         found.insert(0 if is_outermost else len(found), [matches.finding(m) for m in ordered])
@@ -158,7 +162,7 @@ def compile_graph(
             compiled = run_inductor()
     findings = [finding for group in found for finding in group]
     if is_cached:
-        _store(findings_file, findings)
+        write_json(findings_file, [dataclasses.asdict(finding) for finding in findings])
     return compiled, findings
 
 
@@ -190,11 +194,3 @@ def _load(path: Path) -> list[Finding] | None:
         ]
     except (OSError, ValueError, TypeError, KeyError):
         return None
-
-
-def _store(path: Path, findings: list[Finding]) -> None:
-    """Ranks share the cache, so the file appears whole or not at all."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.NamedTemporaryFile("w", dir=path.parent, delete=False) as file:
-        json.dump([dataclasses.asdict(finding) for finding in findings], file)
-    os.replace(file.name, path)

@@ -3,13 +3,13 @@
 import dataclasses
 import json
 import os
-import tempfile
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 from fp8_compile.errors import ConfigError
+from fp8_compile.files import write_json
 from fp8_compile.numerics.recipes import SCALE_BLOCKS, Cast, Recipe
 from fp8_compile.targets import EMULATED, TARGETS, TRITON, VENDOR, Target
 
@@ -184,8 +184,5 @@ def save_calibration(roofline: Roofline) -> Path:
         "version": CALIBRATION_VERSION,
         "devices": list(map(dataclasses.asdict, devices.values())),
     }
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.NamedTemporaryFile("w", dir=path.parent, delete=False) as file:
-        json.dump(data, file, indent=2)
-    os.replace(file.name, path)
+    write_json(path, data)
     return path

@@ -10,6 +10,7 @@ import torch
 
 from fp8_compile.errors import ConfigError
 from fp8_compile.numerics.layouts import Layout
+from fp8_compile.numerics.recipes import Recipe
 
 VENDOR, TRITON, EMULATED = "vendor", "triton", "emulated"
 
@@ -149,3 +150,15 @@ def route(target: Target, a: Layout, b: Layout, out_dtype: torch.dtype) -> Route
         dataclasses.replace(b, multiples=(b_rows, contraction), swizzled=swizzled),
         fuses_bias=kernel == TRITON or not (has_blocks or out_dtype == torch.float32),
     )
+
+
+def kernel_for(
+    target: Target, recipe: Recipe, gemm: str, out_dtype: torch.dtype, is_grouped: bool = False
+) -> str:
+    first, second = recipe.casts(gemm).values()
+    if not (first and second):
+        return EMULATED
+    a, b = (Layout.of(cast, recipe, target.flavor or "ocp") for cast in (first, second))
+    if is_grouped:
+        return grouped_kernel(target, a, b, out_dtype)
+    return route(target, a, b, out_dtype).kernel

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import fp8_compile
-from fp8_compile import Cast, Config, Delayed, Fp8Error, Gemm, Recipe, cli
+from fp8_compile import Cast, Config, Delayed, Fp8Error, Gemm, Recipe
 from fp8_compile.targets import TARGETS, detect
 
 pytestmark = pytest.mark.core
@@ -138,21 +138,3 @@ def test_detecting_a_gpu(chip, cuda, hip, expected, monkeypatch):
     monkeypatch.setattr(torch.version, "cuda", cuda)
     monkeypatch.setattr(torch.version, "hip", hip)
     assert dataclasses.astuple(detect(torch.device("cuda")))[1:] == expected
-
-
-def test_the_command_says_which_gemm_runs(capsys):
-    assert cli.main(["targets", "--json"]) == 0
-    targets = json.loads(capsys.readouterr().out)["targets"]
-    ours = {
-        t["name"]: [r for r, kernel in t["gemms"].items() if kernel == "triton"] for t in targets
-    }
-    assert ours == {
-        "l40s": ["blockwise", "mxfp8"],
-        "h100": ["mxfp8"],
-        "h200": ["mxfp8"],
-        "b200": ["blockwise"],
-        "mi300x": ["blockwise", "mxfp8"],
-        "mi350x": ["blockwise"],
-    }
-    assert cli.main(["doctor"]) == 0
-    assert "tensorwise" in capsys.readouterr().out

@@ -1,7 +1,6 @@
 """Real kernels and vendor GEMMs against the CPU's emulation, which the other tests vouch for."""
 
 import copy
-import functools
 
 import pytest
 import torch
@@ -9,21 +8,15 @@ from torch import nn
 
 import fp8_compile
 from benchmarks.models import FeedForward
-from fp8_compile import pipeline
 from fp8_compile.backend import fp8
-from fp8_compile.graph import ops
-from fp8_compile.graph.plan import Plan
+from fp8_compile.cli import checks
+from fp8_compile.cli.checks import SAME_FP8_VALUES_DB
 from fp8_compile.numerics.accuracy import sqnr_db
-from fp8_compile.numerics.formats import format_for
-from fp8_compile.numerics.layouts import Layout, join_layouts
 from fp8_compile.numerics.recipes import RECIPE_NAMES
 from fp8_compile.targets import detect
 from tests.support.backends import quick, step
 
 pytestmark = pytest.mark.gpu
-# One bfloat16 rounding is 55 dB down, and FP8 itself 28. Tensor cores accumulate in fewer bits
-# than float32, which lies between.
-SAME_FP8_VALUES_DB = 45
 
 
 def flavor_of(device):
@@ -39,25 +32,12 @@ def agreement(expected, results):
     return min(sqnr_db(a.float(), b.float().cpu()) for a, b in zip(expected, results, strict=True))
 
 
-@pytest.mark.parametrize("family", ["e4m3", "e5m2"])
-def test_cast_kernels_give_the_reference_bytes(device, family):
-    x = torch.arange(-(2**15), 2**15).to(torch.int16).view(torch.bfloat16).nan_to_num(0, 0, 0)
-    x, format = x.reshape(256, 256)[:250, 3:], format_for(family, flavor_of(device))
-    scalings = [("tensor", "exact"), ("1x128", "pow2"), ("128x128", "pow2"), ("mx", "ceil")]
+def test_cast_kernels_give_the_reference_bytes(device):
+    assert [passed for _, passed, _ in checks.casts(device)] == [True, True]
 
-    def cast(x, scale):
-        results = []
-        for granularity, rounding in scalings:
-            layouts = [Layout(format, granularity, rounding, t, (128, 128)) for t in (False, True)]
-            results += ops.cast(x, [scale] * 2 * (granularity == "tensor"), join_layouts(layouts))
-        return results
 
-    scale = torch.tensor(0.7391)
-    plan, compiler = Plan.for_operators(detect(device)), pipeline.Compiler({})
-    backend = functools.partial(pipeline.compile_operators, plan=plan, compiler=compiler)
-    kernels = torch.compile(cast, backend=backend)
-    for got, expected in zip(kernels(x.to(device), scale.to(device)), cast(x, scale), strict=True):
-        assert torch.equal(got.cpu().view(torch.uint8), expected.view(torch.uint8))
+def test_the_doctor_passes_this_machine(device):
+    assert [passed for _, passed, _ in checks.gemms(device)] == [True] * len(RECIPE_NAMES)
 
 
 @pytest.mark.parametrize("recipe", RECIPE_NAMES)

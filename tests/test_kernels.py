@@ -12,6 +12,7 @@ import fp8_compile
 from benchmarks.models import FeedForward
 from fp8_compile import pipeline
 from fp8_compile._torch import absent_gpu, output_code
+from fp8_compile._torch.sandbox import run_eagerly
 from fp8_compile.graph import ops
 from fp8_compile.graph.plan import Plan
 from fp8_compile.numerics.formats import FORMATS
@@ -19,7 +20,7 @@ from fp8_compile.numerics.layouts import Layout, join_layouts
 from fp8_compile.offline.chips import CHIPS
 from fp8_compile.targets import TARGETS
 from tests.support import ahead_of_time, interpreter
-from tests.support.backends import Interpreted, run_eagerly, step
+from tests.support.backends import Interpreted, step
 
 ARCHITECTURES = ["l40s", "h100", "b200", "mi300x", "mi350x"]
 SCALINGS = [

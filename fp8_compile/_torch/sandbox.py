@@ -2,6 +2,8 @@
 
 import contextlib
 import copy
+import random
+import sys
 import types
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -10,7 +12,7 @@ from unittest import mock
 
 import torch
 import torch._functorch.config
-from torch import nn
+from torch import fx, nn
 from torch._dynamo import config as dynamo_config
 from torch._dynamo import convert_frame, pgo
 from torch._dynamo.eval_frame import _debug_get_cache_entry_list, reset_code
@@ -32,20 +34,33 @@ NEEDS_REAL_VALUES = (
 def without_storage(*objects: Any) -> tuple[fake_tensor.FakeTensorMode, tuple[Any, ...]]:
     """Deep copies in which every tensor is a fake one on the CPU, and the mode to use them in."""
     mode = fake_tensor.FakeTensorMode(allow_non_fake_inputs=True)
+
+    def fake(tensor: torch.Tensor) -> torch.Tensor:
+        with mode:
+            return _in_the_role_of(tensor, _empty_like(tensor))
+
+    return mode, _copied(objects, fake)
+
+
+def cloned(*objects: Any) -> tuple[Any, ...]:
+    """Deep copies without gradients, also of tensors that `deepcopy` refuses."""
+    return _copied(objects, lambda tensor: _in_the_role_of(tensor, tensor.detach().clone()))
+
+
+def _copied(objects: tuple[Any, ...], make: Callable[[Any], torch.Tensor]) -> tuple[Any, ...]:
     copies: dict[int, Any] = {}
     for leaf in tree_leaves(objects):
         held = [vars(each) for each in leaf.modules()] if isinstance(leaf, nn.Module) else leaf
         for tensor in tree_leaves(held):
             if isinstance(tensor, torch.Tensor) and id(tensor) not in copies:
-                with mode:
-                    fake = _empty_like(tensor)
-                    wrap = (
-                        nn.Parameter
-                        if isinstance(tensor, nn.Parameter)
-                        else torch.Tensor.requires_grad_
-                    )
-                    copies[id(tensor)] = wrap(fake, tensor.requires_grad)
-    return mode, copy.deepcopy(objects, copies)
+                copies[id(tensor)] = make(tensor)
+    return copy.deepcopy(objects, copies)
+
+
+def _in_the_role_of(old: torch.Tensor, new: torch.Tensor) -> torch.Tensor:
+    if isinstance(old, nn.Parameter):
+        return nn.Parameter(new, old.requires_grad)
+    return new.requires_grad_(old.requires_grad)
 
 
 def _empty_like(tensor: Any) -> torch.Tensor:
@@ -84,7 +99,7 @@ def isolated(model: nn.Module, backend: Callable[..., Any]) -> Iterator[Callable
         torch._functorch.config.patch(
             enable_autograd_cache=False, force_non_lazy_backward_lowering=True
         ),
-        torch.random.fork_rng(devices=[]),
+        own_random_state(),
     ):
         try:
             yield torch.compile(call, backend=backend, dynamic=False)
@@ -94,6 +109,18 @@ def isolated(model: nn.Module, backend: Callable[..., Any]) -> Iterator[Callable
                     reset_code(code)
             counters.clear()
             counters.update(counted)
+
+
+@contextlib.contextmanager
+def own_random_state() -> Iterator[None]:
+    """Models draw from Python's and NumPy's generators too, to drop layers and to mask."""
+    numpy = sys.modules.get("numpy")
+    devices = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
+    with contextlib.ExitStack() as restore, torch.random.fork_rng(devices):
+        restore.callback(random.setstate, random.getstate())
+        if numpy:
+            restore.callback(numpy.random.set_state, numpy.random.get_state())
+        yield
 
 
 def storage_of(tensor: torch.Tensor) -> tuple[int, int]:
@@ -110,3 +137,9 @@ def boxed(function: Callable[[list[Any]], Any]) -> Callable[[list[Any]], Any]:
 
     call._boxed_call = True  # type: ignore[attr-defined]
     return call
+
+
+def run_eagerly(module: fx.GraphModule, examples: Any, **options: Any) -> Callable[..., Any]:
+    """Stands in for Inductor's code generation."""
+    # Through `data`: a kernel's write to an input does not count as a new version of it.
+    return boxed(lambda args: module(*(x.data if torch.is_tensor(x) else x for x in args)))

@@ -1,102 +1,86 @@
-"""The `fp8-compile` command."""
+"""The `fp8-compile` command.
+
+It exits with 0 if all is well, 1 if the answer is no, and 2 if it was given something wrong.
+"""
 
 import argparse
-import dataclasses
+import contextlib
 import json
 import sys
 from collections.abc import Sequence
-from importlib import metadata
-from typing import Any
-
-import torch
-from rich.console import Console
-from rich.table import Table
+from pathlib import Path
 
 from fp8_compile import __version__
-from fp8_compile.diagnostics.calibrate import calibrate
-from fp8_compile.numerics.formats import format_for
-from fp8_compile.numerics.layouts import Layout
-from fp8_compile.numerics.recipes import RECIPE_NAMES, Recipe
-from fp8_compile.roofline import save_calibration
-from fp8_compile.targets import TARGETS, Target, detect, route
+from fp8_compile.advice.advise import DEFAULT_FLOOR_DB, DEFAULT_RESERVE
+from fp8_compile.cli import machine, models
+from fp8_compile.errors import Fp8Error
+from fp8_compile.numerics.recipes import RECIPE_NAMES
+from fp8_compile.targets import TARGETS
+
+_COMMANDS = {
+    "explain": (models.explain, "show what a GPU would run for a model, from its shapes alone"),
+    "advise": (models.advise, "measure a model on a batch, and choose a recipe for each GEMM"),
+    "doctor": (machine.doctor, "say what this machine runs natively, and check its results"),
+    "targets": (machine.targets, "say which GEMM each recipe runs on each GPU that explain knows"),
+    "calibrate": (machine.calibrate, "time this GPU, and use its rates in the speed model"),
+}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(
-        prog="fp8-compile", description='Tools for torch.compile(model, backend="fp8").'
-    )
-    parser.add_argument("--version", action="version", version=f"fp8-compile {__version__}")
-    commands = parser.add_subparsers(dest="command")
-    for name, text in (
-        ("doctor", "say which GEMM each recipe runs on this machine"),
-        ("targets", "say the same for each GPU that explain() knows"),
-        ("calibrate", "time this GPU, and use its rates in the speed model from now on"),
-    ):
-        command = commands.add_parser(name, help=text, description=text)
-        command.add_argument("--json", action="store_true", help="print JSON")
+    parser = _parser()
     given = parser.parse_args(arguments)
     if given.command is None:
         parser.print_help()
         return 0
-    if given.command == "calibrate":
-        return _calibrate(given.json)
-    targets = _local_targets() if given.command == "doctor" else list(TARGETS.values())
-    facts = {"versions": _versions(), "targets": [_describe(target) for target in targets]}
-    if given.json:
-        print(json.dumps(facts, indent=2))
-    else:
-        _show(facts)
-    return 0
+    try:
+        with contextlib.redirect_stdout(sys.stderr):  # whatever the user's model prints
+            outcome = _COMMANDS[given.command][0](given)
+    except Fp8Error as error:
+        print(f"fp8-compile: {' '.join(str(error).split())}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130
+    if outcome.data is not None:
+        print(json.dumps(outcome.data, indent=2, allow_nan=False) if given.json else outcome.text)
+    if outcome.failure:
+        print(f"fp8-compile: {outcome.failure}", file=sys.stderr)
+    return int(bool(outcome.failure))
 
 
-def _calibrate(as_json: bool) -> int:
-    if not _local_targets()[0].native:
-        print("calibrate needs a GPU with FP8 units, and found none.", file=sys.stderr)
-        return 1
-    measured = calibrate(torch.device("cuda", 0))
-    path = save_calibration(measured)
-    text = (
-        f"Timed on {measured.name}: {measured.bf16_rate / 1e12:.0f} bfloat16 and "
-        f"{measured.fp8_rate / 1e12:.0f} FP8 TFLOP/s, {measured.bandwidth / 1e12:.2f} TB/s, "
-        f"{measured.launch_seconds * 1e6:.1f} us a launch. Saved in {path}."
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="fp8-compile", description='Tools for torch.compile(model, backend="fp8").'
     )
-    print(json.dumps(dataclasses.asdict(measured), indent=2) if as_json else text)
-    return 0
+    parser.add_argument("--version", action="version", version=f"fp8-compile {__version__}")
+    subparsers, commands = parser.add_subparsers(dest="command"), {}
+    for name, (_, text) in _COMMANDS.items():
+        commands[name] = subparsers.add_parser(name, help=text, description=text)
+        commands[name].add_argument("--json", action="store_true", help="print JSON")
+    for name, length in (("explain", 4096), ("advise", 512)):
+        add = commands[name].add_argument
+        add("model", help="a Hugging Face name, a folder, or module:factory")
+        add("--target", choices=TARGETS, default="h100", help="default: h100")
+        add("--options", type=Path, metavar="FILE", help="the backend's options, as JSON")
+        add("--batch-size", type=_positive, metavar="N", help="default: 2")
+        add("--length", type=_positive, metavar="N", help=f"tokens a row; default: up to {length}")
+        add("--inference", action="store_true", help="the forward pass alone")
+        add("--html", type=Path, metavar="FILE", help="write the report as a page")
+        commands[name].set_defaults(usual_length=length)
+    add = commands["explain"].add_argument
+    add("--recipe", choices=[*RECIPE_NAMES, "current"], help="default: tensorwise")
+    add("--layers", type=_positive, metavar="N", help="only the first N blocks, which is quicker")
+    add = commands["advise"].add_argument
+    add("--text", type=Path, metavar="FILE", help="to measure on; default: Python's documentation")
+    add("--min-sqnr-db", type=float, metavar="DB", help=f"default: {DEFAULT_FLOOR_DB:g}")
+    add(
+        "--reserve", type=float, metavar="SHARE", help="of the FLOPs, to keep in high precision "
+        f"where the loss is most sensitive; default: {DEFAULT_RESERVE:g}, or 0 with --min-sqnr-db",
+    )  # fmt: skip
+    add("--output", "-o", type=Path, metavar="FILE", help="write the advised options as JSON")
+    return parser
 
 
-def _local_targets() -> list[Target]:
-    gpus = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
-    return [detect(device) for device in gpus or [torch.device("cpu")]]
-
-
-def _versions() -> dict[str, str | None]:
-    triton = next(iter(metadata.packages_distributions().get("triton", [])), None)
-    return {
-        "fp8_compile": __version__,
-        "torch": str(torch.__version__),
-        "triton": triton and metadata.version(triton),
-    }
-
-
-def _describe(target: Target) -> dict[str, Any]:
-    kernels = {}
-    for name in RECIPE_NAMES:
-        a, b = (
-            Layout(format_for(cast.format, target.flavor or "ocp"), cast.granularity, "exact")
-            for cast in Recipe.named(name).casts("output").values()
-            if cast
-        )
-        kernels[name] = route(target, a, b, torch.bfloat16).kernel
-    return {"name": target.name, "arch": target.arch, "flavor": target.flavor, "gemms": kernels}
-
-
-def _show(facts: dict[str, Any]) -> None:
-    targets = facts["targets"]
-    table = Table("", *(target["name"] for target in targets), box=None, pad_edge=False)
-    table.add_row("architecture", *(target["arch"] for target in targets))
-    table.add_row("native flavor", *(target["flavor"] or "none" for target in targets))
-    for name in RECIPE_NAMES:
-        table.add_row(name, *(target["gemms"][name] for target in targets))
-    console = Console(highlight=False)
-    console.print(", ".join(f"{name} {v or 'missing'}" for name, v in facts["versions"].items()))
-    console.print(table)
+def _positive(text: str) -> int:
+    if not text.isdecimal() or not int(text):
+        raise argparse.ArgumentTypeError(f"must be a whole number above zero, not {text!r}")
+    return int(text)

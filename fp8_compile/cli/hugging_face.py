@@ -1,32 +1,125 @@
 """Hugging Face models by name or folder, and batches that fit them."""
 
+import codecs
+import math
 import os
+import sys
+from argparse import Namespace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from fp8_compile.errors import ConfigError, optional_package
+from fp8_compile.errors import ConfigError, Fp8Error, optional_package
 
 _SAMPLES_A_TOKEN = 320  # of a speech model that reads the waveform
+_LONGEST_TOKEN = 64  # in characters, on average
 
 
-def config_of(name: str) -> Any:
+def without_weights(given: Namespace) -> tuple[nn.Module, dict[str, Any]]:
+    """On the meta device in bfloat16, from the config alone."""
+    config = _config(given.model)
+    if given.layers:
+        _keep_layers(config.get_text_config(), given.layers)
+    with torch.device("meta"):
+        model = _class(config)(config).bfloat16().train(not given.inference)
+        return model, random_batch(model, *_batch_shape(given, config))
+
+
+def pretrained(given: Namespace) -> tuple[nn.Module, dict[str, Any]]:
+    """With a batch of real text, and its labels if the model predicts text."""
+    transformers, config = _transformers(), _config(given.model)
+    kind, shape = _class(config), _batch_shape(given, config)
+    if kind.main_input_name != "input_ids":
+        raise ConfigError(
+            f"{given.model} takes {kind.main_input_name}, and advise needs real ones. "
+            "Give module:factory, which returns the model and a batch."
+        )
+    try:
+        text = _decoded(given.text.read_bytes()) if given.text else sample_text()
+    except (OSError, UnicodeError) as error:
+        raise ConfigError(f"Cannot read {given.text}: {error}. Give a text file.") from error
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(given.model, trust_remote_code=False)
+        model, problems = kind.from_pretrained(
+            given.model, config=config, dtype=torch.float32, output_loading_info=True
+        )
+    except (OSError, ValueError) as error:
+        raise ConfigError(
+            f"Cannot load the weights and tokenizer of {given.model!r}: {_first_line(error)}. "
+            "advise needs both; explain needs neither."
+        ) from error
+    if missing := problems["missing_keys"]:
+        raise ConfigError(f"{given.model} lacks {min(missing)}. Give a complete checkpoint.")
+    count = math.prod(shape)
+    tokens = tokenizer(text[: _LONGEST_TOKEN * count], verbose=False)["input_ids"]
+    if len(tokens) < count:
+        raise ConfigError(
+            f"The text has {len(tokens)} tokens, and the batch needs {count}. Check the tokenizer, "
+            "give more text, or lower --length or --batch-size."
+        )
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    batch = {"input_ids": torch.tensor(tokens[:count], device=device).view(shape)}
+    if model.get_output_embeddings() is not None:
+        batch["labels"] = batch["input_ids"]
+    elif config.is_encoder_decoder:
+        batch["decoder_input_ids"] = batch["input_ids"]
+    return model.to(device), batch
+
+
+def _decoded(text: bytes) -> str:
+    is_utf16 = text.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    return text.decode("utf-16" if is_utf16 else "utf-8-sig").replace("\r\n", "\n")
+
+
+def _transformers() -> Any:
     transformers = optional_package("transformers", "A model name or folder")
+    transformers.logging.disable_progress_bar()  # it would run through ours
+    return transformers
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0].rstrip(". ")
+
+
+def _batch_shape(given: Namespace, config: Any) -> tuple[int, int]:
+    text = config.get_text_config()
+    names = ("max_position_embeddings", "max_target_positions")
+    limit = next(filter(None, (getattr(text, name, None) for name in names)), sys.maxsize)
+    if given.length and given.length > limit:
+        raise ConfigError(f"{given.model} has {limit} positions. Lower --length.")
+    length = given.length or min(given.usual_length, limit)
+    # RoBERTa and its like cannot use their last two positions.
+    return given.batch_size or 2, length if given.length else length // 8 * 8 or length
+
+
+def _keep_layers(config: Any, count: int) -> None:
+    if not hasattr(config, "num_hidden_layers"):
+        raise ConfigError("This model's config has no num_hidden_layers. Leave out --layers.")
+    for name in ("num_hidden_layers", "decoder_layers", "num_decoder_layers"):
+        if isinstance(layers := getattr(config, name, None), int):
+            setattr(config, name, min(layers, count))
+
+
+def _config(name: str) -> Any:
     is_path = os.path.exists(name) or name.startswith((".", "/", "~")) or name.count("/") > 1
     if is_path and not os.path.isfile(os.path.join(name, "config.json")):
         raise ConfigError(f"{name} is not a folder with a config.json. Give the model's folder.")
     try:
-        return transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-    except (OSError, ValueError) as error:
+        config = _transformers().AutoConfig.from_pretrained(name, trust_remote_code=False)
+    except Fp8Error:
+        raise
+    except Exception as error:  # from the hub, the JSON parser and each config's own checks
         raise ConfigError(
-            f"Cannot read the config of {name!r}: {str(error).splitlines()[0].rstrip('. ')}. "
+            f"Cannot read the config of {name!r}: {_first_line(error)}. "
             "Give a Hugging Face name, a folder or module:factory."
         ) from error
+    config.get_text_config().use_cache = False
+    return config
 
 
-def model_class(config: Any) -> Any:
-    transformers = optional_package("transformers", "A model name or folder")
+def _class(config: Any) -> Any:
+    transformers = _transformers()
     for name in config.architectures or ():
         if hasattr(transformers, name):
             return getattr(transformers, name)
@@ -60,3 +153,12 @@ def random_batch(model: nn.Module, batch_size: int, length: int) -> dict[str, Te
         batch["decoder_input_ids"] = tokens(length)
     dtype = next(model.parameters()).dtype
     return {key: x.to(dtype) if x.is_floating_point() else x for key, x in batch.items()}
+
+
+def sample_text() -> str:
+    """Python's own documentation: real text that every machine has."""
+    from pydoc_data.topics import topics
+
+    # Topics quote each other.
+    paragraphs = dict.fromkeys(p for name in sorted(topics) for p in topics[name].split("\n\n"))
+    return "\n\n".join(paragraphs)

@@ -5,7 +5,7 @@ import logging
 import math
 from collections.abc import Hashable, Sequence
 
-from fp8_compile.diagnostics.report import Ledger
+from fp8_compile.diagnostics.ledger import Ledger
 from fp8_compile.diagnostics.trend import Point
 from fp8_compile.numerics.accuracy import Measurement
 

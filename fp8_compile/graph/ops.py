@@ -189,6 +189,8 @@ class Listener(Protocol):
 
     def receive(self, index: int, measurement: Measurement) -> None: ...
 
+    def inspect(self, index: int, *tensors: Tensor | None) -> None: ...
+
 
 # A ticket holds the key of a listener here, and whether to measure forward and backward.
 LISTENERS: WeakValueDictionary[int, Listener] = WeakValueDictionary()
@@ -237,4 +239,17 @@ def probe(
         parts = iter(quantized)
         cast = [(next(parts), next(parts), Layout.parse(t)) if t else None for t in layouts]
         listener.receive(index, measure(result, bias, exact, cast))
+    return ticket.clone()
+
+
+@define(
+    "(Tensor ticket, int index, bool backward, Tensor left, Tensor right, Tensor? ends,"
+    " Tensor? gradient) -> Tensor",
+    first_like,
+    ON_HOST,
+)
+def survey(ticket: Tensor, index: int, backward: bool, *tensors: Tensor | None) -> Tensor:
+    """Show the operands of GEMM number `index`, if the ticket asks for it. Hands the ticket on."""
+    if listener := listening(ticket, backward):
+        listener.inspect(index, *tensors)
     return ticket.clone()

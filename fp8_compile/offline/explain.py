@@ -11,6 +11,7 @@ from torch import fx, nn
 
 from fp8_compile._torch import absent_gpu, dynamo, inductor, nodes, sandbox
 from fp8_compile.config import Config, parse_options
+from fp8_compile.diagnostics import page
 from fp8_compile.diagnostics.report import Report
 from fp8_compile.errors import Fp8Error, require_choice
 from fp8_compile.graph.printer import format_graph
@@ -51,10 +52,19 @@ class Explanation:
         """The same for the model unconverted. It is generated when first asked for."""
         return self._unconverted() if self._unconverted else self
 
+    def to_html(self) -> str:
+        return self.report.to_html(self)
+
+    def _repr_html_(self) -> str:
+        return page.framed(self.to_html())
+
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_unconverted": None}
 
     def __str__(self) -> str:
+        return f"{self.report}\n\n{self._figures()}" if self.report.gemms else self._figures()
+
+    def _figures(self) -> str:
         figures = (
             f"On {self.target}, counted from generated code: {self.launches} launches moving "
             f"{self.traffic_bytes / MIB:.0f} MiB besides GEMMs and attention; "
@@ -64,8 +74,7 @@ class Explanation:
         if self._unconverted and self.modelled_seconds:
             speedup = self.baseline.modelled_seconds / self.modelled_seconds
             figures += f", {speedup:.2f}x the speed of the model unconverted"
-        figures += "."
-        return f"{self.report}\n\n{figures}" if self.report.gemms else figures
+        return f"{figures}."
 
 
 def explain(

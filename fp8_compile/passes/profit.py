@@ -5,7 +5,6 @@ from collections import defaultdict
 from dataclasses import replace
 from typing import Any
 
-import torch
 from torch import fx
 
 from fp8_compile._torch.nodes import size_hint, value
@@ -13,10 +12,9 @@ from fp8_compile.graph import gemms
 from fp8_compile.graph.held import find_held
 from fp8_compile.graph.matches import Match, matches
 from fp8_compile.graph.plan import Plan
-from fp8_compile.numerics.layouts import Layout
 from fp8_compile.numerics.recipes import Recipe
 from fp8_compile.roofline import Linear, Roofline, linear_seconds
-from fp8_compile.targets import EMULATED, TARGETS, grouped_kernel, route
+from fp8_compile.targets import TARGETS, kernel_for
 
 _MOST_TOKENS = 2**24
 
@@ -43,11 +41,12 @@ def _price(node: fx.Node, by_gemm: dict[str, Match], plan: Plan, roofline: Roofl
     tokens = value(gemms.factors(node)[1 - side]).numel() // depth if size_hint(depth) else 0
     linear = Linear(
         size_hint(tokens), size_hint(depth), size_hint(width), tuple(by_gemm),
-        result.element_size(),        weight_is_fp8=find_held(weight) is not None,
+        result.element_size(), weight_is_fp8=find_held(weight) is not None,
         experts=size_hint(value(weight).shape[0]) if forward.is_grouped else 1,
     )  # fmt: skip
+    target = plan.target if plan.target.native else TARGETS.get(roofline.name, TARGETS["h100"])
     kernels = {
-        gemm: _kernel(recipe, gemm, plan, roofline, result.dtype, forward.is_grouped)
+        gemm: kernel_for(target, recipe, gemm, result.dtype, forward.is_grouped)
         for gemm, match in by_gemm.items()
         if match.reason is None
     }
@@ -61,16 +60,6 @@ def _price(node: fx.Node, by_gemm: dict[str, Match], plan: Plan, roofline: Roofl
     bf16 = linear_seconds(roofline, replace(linear, itemsize=2), recipe, {})
     for gemm, match in by_gemm.items():
         match.modelled = ours[gemm], bf16[gemm]
-
-
-def _kernel(
-    recipe: Recipe, gemm: str, plan: Plan, roofline: Roofline, dtype: torch.dtype, is_grouped: bool
-) -> str:
-    a, b = (cast and Layout.of(cast, recipe, plan.flavor) for cast in recipe.casts(gemm).values())
-    if not (isinstance(a, Layout) and isinstance(b, Layout)):
-        return EMULATED
-    target = plan.target if plan.target.native else TARGETS.get(roofline.name, TARGETS["h100"])
-    return grouped_kernel(target, a, b, dtype) if is_grouped else route(target, a, b, dtype).kernel
 
 
 def _best(

@@ -10,7 +10,7 @@ from torch import nn
 
 from fp8_compile._torch import dynamo
 from fp8_compile.config import Config
-from fp8_compile.diagnostics.report import GemmRecord, modelled_speedup
+from fp8_compile.diagnostics.records import GemmRecord, modelled_speedup
 from fp8_compile.errors import Fp8Warning, nearest
 from fp8_compile.runtime.layers import uncompiled_weights
 from fp8_compile.runtime.names import Name

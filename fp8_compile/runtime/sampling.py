@@ -46,3 +46,7 @@ class Sampler:
 
     def receive(self, index: int, measurement: Measurement) -> None:
         sqnr.add(self.session.ledger, *self.gemms[index], measurement, self.steps)
+
+    def inspect(self, index: int, *tensors: Tensor | None) -> None:
+        assert self.session.surveyor
+        self.session.surveyor(*self.gemms[index], *tensors)

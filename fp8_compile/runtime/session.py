@@ -1,12 +1,18 @@
 """What the backend remembers across graphs: the report, and what the user has been told."""
 
-from fp8_compile.diagnostics.report import Ledger, Report
+from collections.abc import Callable
+
+from fp8_compile.diagnostics.ledger import Ledger
+from fp8_compile.diagnostics.report import Report
 from fp8_compile.runtime.notices import Notices
 
 
 class Session:
-    def __init__(self, is_real_run: bool = True) -> None:
+    def __init__(
+        self, is_real_run: bool = True, surveyor: Callable[..., None] | None = None
+    ) -> None:
         self.is_real_run = is_real_run
+        self.surveyor = surveyor  # is shown the operands that the survey pass finds
         self.epoch = 0  # moves on when what compiled graphs have looked up may be out of date
         self.clear()
 

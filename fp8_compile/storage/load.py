@@ -41,7 +41,8 @@ def load_safetensors(model: nn.Module, folder: str | os.PathLike[str]) -> dict[s
             "checkpoint of this model."
         ) from error
     model.load_state_dict(plain, strict=False)
-    slots, keys = defaultdict(list), {}
+    slots = defaultdict(list)
+    keys: dict[int, str] = {}
     for path, module, attribute, weight in names.slots(model):
         slots[id(weight)].append((module, attribute))
         keys |= {id(weight): path} if path in held else {}

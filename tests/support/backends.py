@@ -6,7 +6,7 @@ import torch
 
 from fp8_compile import Delayed, Recipe
 from fp8_compile._torch import absent_gpu, output_code
-from fp8_compile._torch.sandbox import boxed
+from fp8_compile._torch.sandbox import boxed, run_eagerly
 from fp8_compile.config import parse_options
 from fp8_compile.offline.chips import CHIPS
 from fp8_compile.pipeline import Compiler
@@ -33,11 +33,6 @@ def backend_for(inner_compile, options, target=None, timer=None):
     return lambda module, examples: CompiledGraph(
         module, examples, config, lambda _: compiler, session.current, target
     )
-
-
-def run_eagerly(module, examples, **_):
-    # Through `data`: a kernel's write to an input does not count as a new version of it.
-    return boxed(lambda args: module(*(x.data if torch.is_tensor(x) else x for x in args)))
 
 
 def quick_backend(graphs=None, **options):

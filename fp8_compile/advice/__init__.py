@@ -1,0 +1,1 @@
+"""`advise`: measuring a model on a batch, and choosing recipes for it."""

@@ -1,0 +1,194 @@
+"""`advise`: the cheapest recipe for each layer and GEMM that is accurate enough on a batch."""
+
+import dataclasses
+import glob
+import json
+import math
+from collections import Counter, defaultdict
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor, nn
+
+from fp8_compile.advice import choose
+from fp8_compile.advice.choose import Choice, Layers, Prices, everywhere, priced_as, recipe_of
+from fp8_compile.advice.survey import CANDIDATES, Site, Survey, Trial, site_of
+from fp8_compile.config import JSON_VERSION, Config, parse_options
+from fp8_compile.diagnostics.records import GemmRecord
+from fp8_compile.diagnostics.report import Report
+from fp8_compile.errors import ConfigError, require_choice
+from fp8_compile.numerics.recipes import Recipe, as_recipe, recipe_to_data
+from fp8_compile.roofline import roofline_for
+from fp8_compile.runtime.names import require_module
+from fp8_compile.targets import TARGETS
+
+DEFAULT_FLOOR_DB = 20.0
+DEFAULT_RESERVE = 0.1
+HIGH_PRECISION = "high precision"
+
+
+@dataclass(frozen=True)
+class Advice:
+    options: dict[str, Any]  # plain data, for torch.compile
+    target: str
+    min_sqnr_db: float
+    report: Report  # each GEMM as advised
+    sqnr_db: dict[Site, dict[str, float]] = field(repr=False)  # of each GEMM, under each recipe
+    fp8_share: float  # of the FLOPs of the GEMMs that were measured
+    loss_sqnr_db: float | None  # estimated, of one token's loss; None without a backward pass
+    # Of those GEMMs, at a size where FP8 pays: as "advised", and with one recipe everywhere.
+    modelled_seconds: dict[str, float]
+
+    def to_json(self) -> str:
+        """The options. `json.loads` of this goes straight into `torch.compile`."""
+        return json.dumps({"version": JSON_VERSION} | self.options, indent=2)
+
+    def __str__(self) -> str:
+        measured = [each for each in self.report.gemms if site_of(each) in self.sqnr_db]
+        counts = Counter(each.recipe or HIGH_PRECISION for each in measured).most_common()
+        seconds = self.modelled_seconds
+        speeds = (f"{name} {seconds[HIGH_PRECISION] / x:.2f}x" for name, x in seconds.items())
+        lines = [
+            f"For {self.target}, at {self.min_sqnr_db:g} dB or more: "
+            + ", ".join(f"{count} GEMMs {name}" for name, count in counts) + ".",
+            f"{self.fp8_share:.1%} of their FLOPs are in FP8.",
+            f"Modelled, not timed, at a size where FP8 pays: {', '.join(speeds)}.",
+        ]  # fmt: skip
+        if self.loss_sqnr_db is None:
+            lines.append("There was no loss, so no gradient was measured.")
+        else:
+            lines.append(f"A token's loss is estimated to keep {self.loss_sqnr_db:.1f} dB of SQNR.")
+        return "\n".join(lines)
+
+    __repr__ = __str__
+
+    def _repr_html_(self) -> str:
+        return self.report._repr_html_()
+
+
+def advise(
+    model: nn.Module,
+    *inputs: Any,
+    target: str = "h100",
+    loss_fn: Callable[[Any], Tensor] | None = None,
+    options: Mapping[str, Any] | Config | None = None,
+    min_sqnr_db: float | None = None,
+    reserve: float | None = None,
+    kwargs: Mapping[str, Any] | None = None,
+) -> Advice:
+    """Run `model(*inputs, **kwargs)` on a copy, and choose recipes for `target`. Needs no GPU.
+
+    The backward pass is measured too if there is a loss: `loss_fn(output)`, the output's `loss`,
+    or a scalar output. Up to `reserve` of the FLOPs then stay in high precision where the loss is
+    most sensitive. The defaults are 20 dB and 0.1, but a floor that is given has no reserve.
+    """
+    model = require_module(model, "advise")
+    require_choice("target", target, TARGETS)
+    config, settings = parse_options(options)
+    if reserve is None:
+        reserve = DEFAULT_RESERVE if min_sqnr_db is None else 0.0
+    floor = DEFAULT_FLOOR_DB if min_sqnr_db is None else min_sqnr_db
+    _check(model, loss_fn, floor, reserve)
+    chip = TARGETS[target].configured(config.flavor, None)
+    survey = Survey(config)
+    survey.run(model, inputs, kwargs or {}, loss_fn)
+    found = survey.session.report()
+    layers: dict[str, dict[str, Trial]] = defaultdict(dict)
+    for (parameter, gemm), trial in survey.trials.items():
+        layers[parameter][gemm] = trial
+    if not layers:
+        reasons = "; ".join(dict.fromkeys(str(each.reason) for each in found.gemms))
+        raise ConfigError(
+            f"There is nothing to advise on: {reasons or 'no matrix multiplication was compiled'}. "
+            "Check the batch, and the skip and only options."
+        )
+
+    prices = Prices(chip, roofline_for(chip))
+    choices = {name: choose.choose(prices, trials, floor) for name, trials in layers.items()}
+    spared = choose.spare_the_loss(prices, layers, choices, floor, survey.loss, reserve)
+    choices |= spared
+    has_gradients = any(gemm != "output" for _, gemm in survey.trials)
+    records = []
+    for each in found.gemms:  # also those of backward graphs that never ran
+        name, gemm = site_of(each)
+        if each.converted and (name, gemm) in survey.trials:
+            is_spared = name in spared
+            records.append(_as_advised(each, layers[name], choices[name], prices, floor, is_spared))
+        elif not each.converted and (has_gradients or gemm == "output"):
+            records.append(each)
+    noise = sum(choose.loss_noises(layers, choices).values())
+    return Advice(
+        _options(config, choices) | settings,
+        target,
+        floor,
+        dataclasses.replace(found, gemms=records),
+        {site: trial.sqnr_db for site, trial in survey.trials.items()},
+        choose.fp8_share(layers, choices),
+        choose.loss_sqnr_db(survey.loss, noise) if has_gradients else None,
+        _totals(prices, layers, choices),
+    )
+
+
+def _is_number(value: object) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value)
+
+
+def _check(model: nn.Module, loss_fn: object, floor: float, reserve: float) -> None:
+    if not _is_number(floor):
+        raise ConfigError(f"min_sqnr_db must be a number of decibels, such as 20, not {floor!r}.")
+    if not (_is_number(reserve) and 0 <= reserve <= 1):
+        raise ConfigError(f"reserve must be a share from 0 to 1, such as 0.1, not {reserve!r}.")
+    if loss_fn is not None and not callable(loss_fn):
+        raise ConfigError(f"loss_fn must be a function of the model's output, not {loss_fn!r}.")
+    if any(weight.is_meta for weight in model.parameters()):
+        raise ConfigError(
+            "advise() measures values, and the meta device has none. Load the weights."
+        )
+
+
+def _as_advised(
+    record: GemmRecord,
+    trials: dict[str, Trial],
+    choice: Choice,
+    prices: Prices,
+    floor: float,
+    is_spared: bool,
+) -> GemmRecord:
+    name, sqnrs = dict(choice)[record.gemm], trials[record.gemm].sqnr_db
+    if name:
+        kernel = prices.kernel(priced_as(trials), record.gemm, name)
+        return dataclasses.replace(record, recipe=name, kernel=kernel, sqnr_db=sqnrs[name])
+    best = max(sqnrs.values())
+    reason = f"no recipe reaches {floor:g} dB; the best gives {best:.1f}"
+    if is_spared and record.gemm == "output":
+        reason = "the loss is sensitive to its rounding"
+    elif best >= floor:
+        reason = f"the recipes that reach {floor:g} dB are modelled to be slower than bfloat16"
+    return dataclasses.replace(record, converted=False, recipe=None, reason=reason)
+
+
+def _options(config: Config, choices: dict[str, Choice]) -> dict[str, Any]:
+    """Every measured layer is listed, so the given recipes are left with those that did not run."""
+    delayed = as_recipe(config.recipe).delayed
+    recipes: dict[str, Recipe | str] = {}
+    for parameter, choice in choices.items():
+        recipe = recipe_of(choice)
+        if delayed and recipe.name == "tensorwise":
+            recipe = dataclasses.replace(recipe, delayed=delayed)
+        recipes[glob.escape(parameter)] = recipe
+    for pattern, given in config.layer_recipes:
+        recipes.setdefault(pattern, given)
+    options: dict[str, Any] = json.loads(config.to_json())
+    del options["version"]
+    return options | {"layer_recipes": {key: recipe_to_data(x) for key, x in recipes.items()}}
+
+
+def _totals(prices: Prices, layers: Layers, choices: dict[str, Choice]) -> dict[str, float]:
+    totals: dict[str, float] = defaultdict(float)
+    for parameter, trials in layers.items():
+        linear = priced_as(trials)
+        ways = {"advised": choices[parameter]} | {n: everywhere(n, linear) for n in CANDIDATES}
+        for name, choice in (ways | {HIGH_PRECISION: everywhere(None, linear)}).items():
+            totals[name] += sum(prices.seconds(linear, choice).values())
+    return dict(totals)

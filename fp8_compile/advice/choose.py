@@ -1,0 +1,116 @@
+"""The cheapest recipes by the speed model, and the layers that the loss cannot spare."""
+
+import functools
+import itertools
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import torch
+
+from fp8_compile.advice.survey import CANDIDATES, Trial
+from fp8_compile.numerics.recipes import GEMMS, Recipe
+from fp8_compile.roofline import Linear, Roofline, linear_seconds
+from fp8_compile.targets import Target, kernel_for
+
+# A laptop's batch is far smaller than a GPU's, and at its size launches would decide the order.
+LEAST_TOKENS, LEAST_FEATURES = 16384, 4096
+Choice = tuple[tuple[str, str | None], ...]  # for each GEMM a recipe's name, or high precision
+Layers = Mapping[str, Mapping[str, Trial]]  # by parameter and GEMM
+LOSS_FLOOR_DB = 30.0
+
+
+@dataclass(frozen=True)
+class Prices:
+    target: Target
+    roofline: Roofline
+
+    def seconds(self, linear: Linear, choice: Choice) -> dict[str, float]:
+        kernels = {gemm: self.kernel(linear, gemm, name) for gemm, name in choice if name}
+        return linear_seconds(self.roofline, linear, recipe_of(choice), kernels)
+
+    def kernel(self, linear: Linear, gemm: str, name: str) -> str:
+        return kernel_for(self.target, CANDIDATES[name], gemm, torch.bfloat16, linear.experts > 1)
+
+
+def priced_as(trials: Mapping[str, Trial]) -> Linear:
+    tokens, depth, width = trials["output"].shape
+    experts, gemms = trials["output"].experts, tuple(gemm for gemm in GEMMS if gemm in trials)
+    features = max(depth, LEAST_FEATURES), max(width, LEAST_FEATURES)
+    return Linear(max(tokens, LEAST_TOKENS * experts), *features, gemms, experts=experts)
+
+
+def everywhere(name: str | None, linear: Linear) -> Choice:
+    return tuple((g, name if name and getattr(CANDIDATES[name], g) else None) for g in linear.gemms)
+
+
+def choose(
+    prices: Prices, trials: Mapping[str, Trial], min_sqnr_db: float, keeps_output: bool = False
+) -> Choice:
+    linear = priced_as(trials)
+    allowed = tuple(
+        (*(name for name, sqnr in trials[gemm].sqnr_db.items() if sqnr >= min_sqnr_db), None)
+        for gemm in linear.gemms
+    )
+    return _cheapest(prices, linear, ((None,), *allowed[1:]) if keeps_output else allowed)
+
+
+def fp8_share(layers: Layers, choices: Mapping[str, Choice]) -> float:
+    work = [(layers[key][gemm].flops, name) for key in layers for gemm, name in choices[key]]
+    return sum(flops for flops, name in work if name) / sum(flops for flops, _ in work)
+
+
+def loss_noises(layers: Layers, choices: Mapping[str, Choice]) -> dict[str, float]:
+    return {
+        key: trials["output"].loss_noise.get(dict(choices[key])["output"] or "", 0.0)
+        for key, trials in layers.items()
+    }
+
+
+def loss_sqnr_db(loss: float, noise: float) -> float:
+    if not noise:
+        return math.inf
+    return 10 * math.log10(loss**2 / noise) if loss else -math.inf
+
+
+def spare_the_loss(
+    prices: Prices,
+    layers: Layers,
+    choices: Mapping[str, Choice],
+    min_sqnr_db: float,
+    loss: float,
+    reserve: float,
+) -> dict[str, Choice]:
+    """New choices for the layers whose output GEMM adds most noise to the loss for its FLOPs."""
+    noises = loss_noises(layers, choices)
+    changed: dict[str, Choice] = {}
+    left = sum(noises.values())
+    for key in sorted(layers, key=lambda key: -noises[key] / layers[key]["output"].flops):
+        if not noises[key] or loss_sqnr_db(loss, max(left, 0)) >= LOSS_FLOOR_DB:
+            break
+        kept = choose(prices, layers[key], min_sqnr_db, keeps_output=True)
+        if fp8_share(layers, {**choices, **changed, key: kept}) >= 1 - reserve:
+            changed[key] = kept
+            left -= noises[key]
+    return changed
+
+
+@functools.lru_cache(maxsize=256)
+def _cheapest(
+    prices: Prices, linear: Linear, allowed: tuple[tuple[str | None, ...], ...]
+) -> Choice:
+    """A layer's GEMMs share casts, so they are chosen together."""
+    choices = [
+        tuple(zip(linear.gemms, names, strict=True)) for names in itertools.product(*allowed)
+    ]
+    return min(choices, key=lambda choice: sum(prices.seconds(linear, choice).values()))
+
+
+@functools.cache
+def recipe_of(choice: Choice) -> Recipe:
+    """A GEMM that was not measured follows the output GEMM."""
+    names = dict.fromkeys(GEMMS, dict(choice)["output"]) | dict(choice)
+    output, grad_input, grad_weight = (
+        getattr(CANDIDATES[name], gemm) if name else None for gemm, name in names.items()
+    )
+    return Recipe(output, grad_input, grad_weight)

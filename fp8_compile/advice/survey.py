@@ -1,0 +1,158 @@
+"""Running a copy of the model in high precision, and trying each recipe on each GEMM's operands."""
+
+import logging
+import math
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+
+from fp8_compile import pipeline
+from fp8_compile._torch import nodes, sandbox
+from fp8_compile.config import Config
+from fp8_compile.diagnostics.records import GemmRecord
+from fp8_compile.errors import ConfigError
+from fp8_compile.numerics import trials
+from fp8_compile.numerics.layouts import Layout
+from fp8_compile.numerics.recipes import OPERANDS, RECIPE_NAMES, Recipe
+from fp8_compile.runtime.compiled import CompiledGraph
+from fp8_compile.runtime.session import Session
+
+log = logging.getLogger("fp8_compile.advice")
+# On one batch, delayed scaling has no history, and is tensorwise.
+CANDIDATES = {name: Recipe.named(name) for name in RECIPE_NAMES if name != "delayed"}
+Site = tuple[str, str]  # a parameter's name, and one of its GEMMs
+Operands = list[tuple[Tensor, Tensor]]  # of each expert's `a @ b.T`
+
+
+@dataclass
+class Trial:
+    """One GEMM of one weight, over all of its calls."""
+
+    shape: tuple[int, int, int]  # for the output GEMM: tokens, inputs and outputs
+    experts: int
+    flops: int = 0
+    sqnr_db: dict[str, float] = field(default_factory=dict)  # by recipe, in the worst call
+    # Of an output GEMM, by recipe: the variance that it adds to the loss of a single token.
+    loss_noise: dict[str, float] = field(default_factory=dict)
+
+
+class Survey:
+    def __init__(self, config: Config) -> None:
+        self.config = replace(
+            config, recipe="tensorwise", layer_recipes=(), debug_sqnr=True, emulate=True,
+            policy="all",
+        )  # fmt: skip
+        self.session = Session(is_real_run=False, surveyor=self._inspect)
+        self.trials: dict[Site, Trial] = {}
+        self.loss = 0.0
+
+    def run(
+        self,
+        model: nn.Module,
+        inputs: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        loss_fn: Callable[[Any], Tensor] | None,
+    ) -> None:
+        model, inputs, kwargs = sandbox.cloned(model, inputs, dict(kwargs))
+        with sandbox.isolated(model, self._backend) as call:
+            output = call(*inputs, **kwargs)
+            loss = _checked(loss_fn(output)) if loss_fn else _own_loss(output)
+            leaves = [*model.parameters(), *nodes.tree_leaves((inputs, kwargs))]
+            wanted = [x for x in leaves if isinstance(x, Tensor) and x.requires_grad]
+            if loss is not None and loss.requires_grad and wanted:
+                # Not `backward`, which would reach the parameters that `loss_fn` has of its own.
+                torch.autograd.grad(loss, wanted, allow_unused=True)
+                self.loss = loss.item()
+
+    def _backend(self, module: fx.GraphModule, examples: Sequence[Any]) -> CompiledGraph:
+        settings = {"pattern_matcher": False, "shape_padding": False}
+        compiler = pipeline.Compiler(settings, sandbox.run_eagerly, joint=pipeline.SURVEY_PASSES)
+        return CompiledGraph(module, examples, self.config, lambda _: compiler, self.session)
+
+    def _inspect(
+        self,
+        key: Hashable,
+        roles: Sequence[str],
+        left: Tensor,
+        right: Tensor,
+        ends: Tensor | None,
+        gradient: Tensor | None,
+    ) -> None:
+        record = self.session.ledger.records[key]
+        is_flipped = tuple(roles) != OPERANDS[record.gemm]
+        products = [pair[:: -1 if is_flipped else 1] for pair in trials.products(left, right, ends)]
+        operands = [(a, b) for a, b in products if a.numel() and b.numel()]
+        if not operands:
+            return
+        width, depth = operands[0][1].shape
+        shape = sum(len(a) for a, _ in operands), depth, width
+        trial = self.trials.setdefault(site_of(record), Trial(shape, len(products)))
+        if gradient is None:
+            self._measure(record, trial, operands)
+        # A hand-written backward pass may have been matched with another call of its layer.
+        elif gradient.shape[1] == width and len(gradient) >= shape[0]:
+            self._weigh(trial, operands, gradient[: shape[0]])
+
+    def _measure(self, record: GemmRecord, trial: Trial, operands: Operands) -> None:
+        pairs = self._pairs(record.gemm)
+        distinct = list(dict.fromkeys(pairs.values()))
+        powers = [trials.powers(a, b, distinct, record.gemm == "output") for a, b in operands]
+        found = dict(zip(distinct, trials.sqnrs_db(torch.stack(powers).sum(0)), strict=True))
+        _require_finite(record, found.values())
+        trial.flops += sum(2 * a.numel() * len(b) for a, b in operands)
+        for name, pair in pairs.items():
+            trial.sqnr_db[name] = min(found[pair], trial.sqnr_db.get(name, math.inf))
+        log.debug("Measured %d GEMMs", len(self.trials))
+
+    def _weigh(self, trial: Trial, operands: Operands, gradient: Tensor) -> None:
+        pairs = self._pairs("output")
+        distinct = list(dict.fromkeys(pairs.values()))
+        parts = zip(operands, gradient.split([len(a) for a, _ in operands]), strict=True)
+        noises = torch.stack([trials.loss_noises(a, b, distinct, g) for (a, b), g in parts]).sum(0)
+        for name, pair in pairs.items():
+            # As a mean over tokens, the loss moves by a token's change over their number.
+            noise = len(gradient) * float(noises[distinct.index(pair)])
+            trial.loss_noise[name] = trial.loss_noise.get(name, 0.0) + noise
+
+    def _pairs(self, gemm: str) -> dict[str, trials.Pair]:
+        pairs = {}
+        for name, recipe in CANDIDATES.items():
+            a, b = recipe.casts(gemm).values()
+            if a and b:
+                flavor = self.config.flavor
+                pairs[name] = Layout.of(a, recipe, flavor), Layout.of(b, recipe, flavor)
+        return pairs
+
+
+def site_of(record: GemmRecord) -> Site:
+    return record.parameter or "", record.gemm
+
+
+def _require_finite(record: GemmRecord, sqnrs: Any) -> None:
+    if any(map(math.isnan, sqnrs)):
+        raise ConfigError(
+            f"The {record.gemm} GEMM of {record.parameter!r} gets a NaN or an infinity in high "
+            "precision. Give advise() a batch on which the model and its gradients are finite."
+        )
+
+
+def _own_loss(output: Any) -> Tensor | None:
+    loss = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", output)
+    return loss if isinstance(loss, Tensor) and loss.dim() == 0 else None
+
+
+def _checked(loss: Any) -> Tensor:
+    if not isinstance(loss, Tensor) or loss.numel() != 1:
+        found = tuple(loss.shape) if isinstance(loss, Tensor) else type(loss).__name__
+        raise ConfigError(
+            f"loss_fn must turn the model's output into a scalar tensor, not {found}."
+        )
+    if not loss.requires_grad:
+        raise ConfigError(
+            "The result of loss_fn needs no gradient, so there is no backward pass to measure. "
+            "Call advise() outside torch.no_grad(), on trainable weights, or give no loss_fn."
+        )
+    return loss

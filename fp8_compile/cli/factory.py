@@ -1,0 +1,45 @@
+"""Models that the user's own function makes, named as `module:factory`."""
+
+import importlib
+import os
+import re
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+from torch import nn
+
+from fp8_compile.errors import ConfigError
+
+Workload = tuple[nn.Module, tuple[Any, ...], dict[str, Any]]  # a model and its arguments
+
+
+def is_factory(name: str) -> bool:
+    return bool(re.fullmatch(r".+:[^\W\d]\w*", name)) and not os.path.exists(name)
+
+
+def make(name: str) -> Workload:
+    path, _, function = name.rpartition(":")
+    folder, module_name = os.path.split(path.removesuffix(".py"))
+    if path.endswith(".py") and not os.path.isfile(path):
+        raise ConfigError(f"There is no file {path}. Give module:factory or file.py:factory.")
+    sys.path.insert(0, os.path.abspath(folder))  # as `python -m` does
+    try:
+        module = importlib.import_module(module_name.lstrip(".") or path)
+    except ModuleNotFoundError as error:
+        raise ConfigError(
+            f"Cannot import {module_name}: {error}. Run this from the folder that holds it."
+        ) from error
+    if not callable(factory := getattr(module, function, None)):
+        raise ConfigError(f"{module_name} has no function {function}. Give module:factory.")
+    made = factory()
+    model, *inputs = made if isinstance(made, tuple) and made else [made]
+    if not isinstance(model, nn.Module) or not inputs:
+        raise ConfigError(
+            f"{name} must return the model and its inputs, as in `return model, x`. "
+            f"It returned {type(made).__name__}."
+        )
+    if len(inputs) == 1 and isinstance(inputs[0], tuple):
+        inputs = list(inputs[0])
+    kwargs = dict(inputs.pop()) if inputs and isinstance(inputs[-1], Mapping) else {}
+    return model, tuple(inputs), kwargs

@@ -1,0 +1,58 @@
+"""What a command hands back, and its progress meanwhile."""
+
+import contextlib
+import io
+import logging
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from rich.console import Console
+from rich.markup import escape
+from rich.progress import Progress, SpinnerColumn, TimeElapsedColumn
+
+JSON_VERSION = 1
+_WIDTH_OF_A_FILE = 160
+
+
+@dataclass(frozen=True)
+class Outcome:
+    data: dict[str, Any] | None
+    text: str = ""
+    failure: str | None = None
+
+
+def as_text(*renderables: Any) -> str:
+    """Laid out for the terminal, if there is one."""
+    terminal, text = Console(stderr=True), io.StringIO()
+    width = terminal.width if terminal.is_terminal else _WIDTH_OF_A_FILE
+    console = Console(file=text, width=width, color_system=None, markup=False, emoji=False)
+    for each in renderables:
+        console.print(each, soft_wrap=isinstance(each, str))
+    return "\n".join(line.rstrip() for line in text.getvalue().splitlines())
+
+
+@contextlib.contextmanager
+def working(task: str) -> Iterator[None]:
+    """A spinner with the time so far and `advise`'s count, or one line if there is no terminal."""
+    console = Console(stderr=True)
+    if not console.is_terminal:
+        console.out(f"{task}...")
+        yield
+        return
+    columns = SpinnerColumn(), "{task.description}", TimeElapsedColumn()
+    log = logging.getLogger("fp8_compile.advice")
+    with Progress(*columns, console=console, transient=True) as progress:
+        line = progress.add_task(escape(task))
+
+        def show(record: logging.LogRecord) -> bool:
+            progress.update(line, description=escape(record.getMessage()))
+            return False
+
+        log.setLevel(logging.DEBUG)
+        log.addFilter(show)
+        try:
+            yield
+        finally:
+            log.removeFilter(show)
+            log.setLevel(logging.NOTSET)

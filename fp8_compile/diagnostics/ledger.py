@@ -1,0 +1,33 @@
+"""The live records, from which reports are taken."""
+
+import dataclasses
+from collections import defaultdict
+from collections.abc import Hashable
+
+from fp8_compile.diagnostics.records import GemmRecord
+from fp8_compile.diagnostics.report import Report
+from fp8_compile.diagnostics.trend import Trend
+
+
+class Ledger:
+    """A key names one GEMM of one layer instance."""
+
+    def __init__(self) -> None:
+        self.records: dict[Hashable, GemmRecord] = {}
+        self.trends: defaultdict[Hashable, Trend] = defaultdict(Trend)
+
+    def enter(self, key: Hashable, record: GemmRecord) -> None:
+        """Add or refresh a record. Its measurements carry over while it runs the same way."""
+        old = self.records.get(key)
+        if old and (old.recipe, old.kernel) == (record.recipe, record.kernel):
+            names: tuple[str, ...] = ("fqn", "parameter", "shape", "reason", "gathers", "storage")
+            names += ("modelled_on", "modelled_seconds", "modelled_bf16_seconds")
+            record = dataclasses.replace(old, **{name: getattr(record, name) for name in names})
+        else:
+            self.trends.pop(key, None)
+        self.records[key] = record
+
+    def report(self, uncompiled: list[str]) -> Report:
+        keys = enumerate(self.records)
+        trends = {index: list(self.trends[key].points) for index, key in keys if key in self.trends}
+        return Report(list(self.records.values()), uncompiled=uncompiled, _trends=trends)

@@ -1,0 +1,144 @@
+"""The report as one HTML page that needs no other file."""
+
+from __future__ import annotations
+
+import html
+import math
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any, Protocol
+
+import jinja2
+
+from fp8_compile.diagnostics.records import (
+    UNCOMPILED,
+    GemmRecord,
+    by_layer,
+    modelled_speedup,
+    notes,
+)
+from fp8_compile.diagnostics.trend import Point
+from fp8_compile.numerics.recipes import GEMMS
+
+# Orange to blue, which stays readable with colour blindness.
+_COLOURS = {10: (230, 97, 60), 18: (253, 200, 120), 24: (222, 235, 240), 30: (110, 175, 220)}
+
+
+class Explained(Protocol):
+    @property
+    def baseline(self) -> Any: ...
+
+
+def render(
+    records: Sequence[GemmRecord],
+    uncompiled: Sequence[str],
+    trends: Mapping[int, list[Point]],
+    explanation: Explained | None,
+) -> str:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader(__name__, ""),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    trend_of = {id(records[position]): points for position, points in trends.items()}
+    layers = by_layer(records)
+    measured = [record for record in records if _sqnr(record) is not None]
+    page = environment.get_template("page.html.jinja").render(
+        records=records,
+        converted=sum(record.converted for record in records),
+        coverage=_coverage(records),
+        uncompiled=uncompiled,
+        uncompiled_means=UNCOMPILED,
+        gemms=GEMMS,
+        layers=[_row(layer) for layer in layers],
+        worst=_cell(min(measured, key=_rank)) if measured else None,
+        scale={sqnr: _colour(sqnr) for sqnr in range(10, 31, 4)},
+        trends=[
+            [[_rounded(p) for p in trend_of.get(id(layer.get(gemm)), ())] for gemm in GEMMS]
+            for layer in (layers if trends else ())
+        ],
+        chip=next((record.modelled_on for record in records if record.modelled_on), None),
+        comparisons=_comparisons(records, explanation),
+        explanation=explanation,
+    )
+    return page.encode(
+        "ascii", "xmlcharrefreplace"
+    ).decode()  # right in whatever encoding it is saved
+
+
+def framed(page: str) -> str:
+    """For a notebook, whose own styles and scripts the page must not touch."""
+    style = "width:100%;height:760px;border:0"
+    return f'<iframe sandbox="allow-scripts" style="{style}" srcdoc="{html.escape(page)}"></iframe>'
+
+
+def _coverage(records: Sequence[GemmRecord]) -> list[tuple[bool, str, int]]:
+    counts = Counter((r.converted, r.reason or f"{r.recipe} ({r.kernel})") for r in records)
+    ordered = sorted(counts.items(), key=lambda item: (not item[0][0], -item[1]))
+    return [(converted, text, count) for (converted, text), count in ordered]
+
+
+def _sqnr(record: GemmRecord) -> float | None:
+    return record.sqnr_db if record.worst_sqnr_db is None else record.worst_sqnr_db
+
+
+def _rank(record: GemmRecord) -> float:
+    """Lower is worse."""
+    sqnr = _sqnr(record)
+    return 1000 if sqnr is None else -1000 if math.isnan(sqnr) else max(-999, min(sqnr, 999))
+
+
+def _colour(sqnr: float) -> str:
+    stops = list(_COLOURS)
+    sqnr = max(stops[0], min(sqnr, stops[-1]))
+    high = next(stop for stop in stops[1:] if stop >= sqnr)
+    low = stops[stops.index(high) - 1]
+    part = (sqnr - low) / (high - low)
+    channels = zip(_COLOURS[low], _COLOURS[high], strict=True)
+    return "#" + "".join(f"{round(a + (b - a) * part):02x}" for a, b in channels)
+
+
+def _cell(record: GemmRecord | None) -> dict[str, Any]:
+    if record is None:
+        return {"kind": "absent", "text": "", "colour": None}
+    if not record.converted or (sqnr := _sqnr(record)) is None:
+        kind, text = ("fp8", "FP8") if record.converted else ("kept", "no")
+        return {"kind": kind, "text": text, "colour": None}
+    colour = _colour(_rank(record))
+    return {"kind": "", "text": f"{sqnr:.1f}", "colour": colour, "record": record}
+
+
+def _row(layer: dict[str, GemmRecord]) -> dict[str, Any]:
+    first = next(iter(layer.values()))
+    shares = [share for record in layer.values() for share in record.underflow.values()]
+    return {
+        "name": first.label,
+        "shape": " x ".join(map(str, first.shape)),
+        "cells": [_cell(layer.get(gemm)) for gemm in GEMMS],
+        "rank": min(map(_rank, layer.values())),
+        "underflow": f"{max(shares):.2%}" if shares else "",
+        "speedup": f"{speedup:.2f}x" if (speedup := modelled_speedup(layer.values())) else "",
+        "notes": notes(layer.values()),
+    }
+
+
+def _rounded(point: Point) -> tuple[int, float, float]:
+    return point.step, round(point.sqnr_db, 1), float(f"{100 * point.underflow:.3g}")
+
+
+def _comparisons(records: Sequence[GemmRecord], explanation: Any) -> list[tuple[Any, ...]]:
+    """What is compared, how it was found, its unit, and our figure and the unconverted model's."""
+    ours = 1e3 * sum(record.modelled_seconds or 0 for record in records)
+    theirs = 1e3 * sum(record.modelled_bf16_seconds or 0 for record in records)
+    rows = [("Linear layers, against bfloat16", "modelled", "ms", ours, theirs)] if ours else []
+    for what, how, unit, name, factor in (
+        ("Whole step", "modelled", "ms", "modelled_seconds", 1e3),
+        ("Saved for backward", "counted", "MiB", "saved_bytes", 2**-20),
+        ("Traffic besides GEMMs and attention", "counted", "MiB", "traffic_bytes", 2**-20),
+    ):
+        if explanation:
+            ours, theirs = (factor * getattr(x, name) for x in (explanation, explanation.baseline))
+            rows.append((what, how, unit, ours, theirs))
+    return rows

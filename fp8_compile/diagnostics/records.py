@@ -1,0 +1,64 @@
+"""What became of one GEMM of one layer."""
+
+import dataclasses
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field
+
+UNCOMPILED = "have not run, or ran outside compiled code"
+
+
+@dataclass(frozen=True)
+class GemmRecord:
+    fqn: str
+    gemm: str  # "output", "grad_input" or "grad_weight"
+    shape: tuple[int | str, ...]  # rows, contraction, columns
+    converted: bool
+    reason: str | None = None  # why it was not converted
+    parameter: str | None = None
+    recipe: str | None = None
+    kernel: str | None = None  # "vendor", "triton" or "emulated"
+    gathers: dict[str, str] = field(default_factory=dict)  # how each gathered operand travels
+    # The rest need debug_sqnr.
+    samples: int = 0
+    sqnr_db: float | None = None  # the latest
+    mean_sqnr_db: float | None = None
+    worst_sqnr_db: float | None = None
+    underflow: dict[str, float] = field(default_factory=dict)  # mean share of each operand
+    saturation: dict[str, float] = field(default_factory=dict)
+    _: dataclasses.KW_ONLY
+    storage: str | None = None  # how a weight that is stored in FP8 is used
+    # From the roofline model, not timed. A GEMM's time includes its share of the casts.
+    modelled_on: str | None = None
+    modelled_seconds: float | None = None
+    modelled_bf16_seconds: float | None = None
+
+    @property
+    def label(self) -> str:
+        return self.fqn or self.parameter or "(model)"
+
+
+def modelled_speedup(records: Iterable[GemmRecord]) -> float | None:
+    pairs = [(each.modelled_seconds or 0, each.modelled_bf16_seconds or 0) for each in records]
+    ours, bf16 = (sum(pair[side] for pair in pairs) for side in (0, 1))
+    return bf16 / ours if ours else None
+
+
+def by_layer(records: Iterable[GemmRecord]) -> list[dict[str, GemmRecord]]:
+    layers: list[dict[str, GemmRecord]] = []
+    open_rows: dict[tuple[str, str | None], dict[str, GemmRecord]] = {}
+    for record in records:
+        key = record.fqn, record.parameter
+        is_second_gradient = record.parameter is None and record.gemm != "output"
+        if key not in open_rows or (record.gemm in open_rows[key] and not is_second_gradient):
+            layers.append({})
+            open_rows[key] = layers[-1]
+        open_rows[key][record.gemm] = record
+    return layers
+
+
+def notes(layer: Collection[GemmRecord]) -> str:
+    said = [record.reason or f"{record.recipe} ({record.kernel})" for record in layer]
+    for record in layer:
+        said += [f"{role} gathered in {how}" for role, how in record.gathers.items()]
+        said += [f"{record.gemm}: weight {record.storage}"] if record.storage else []
+    return "; ".join(dict.fromkeys(said))

@@ -1,0 +1,71 @@
+"""What one GEMM would lose under each of several pairs of casts."""
+
+import functools
+from collections.abc import Iterable, Iterator
+
+import torch
+from torch import Tensor
+
+from fp8_compile._torch import blas
+from fp8_compile.numerics.layouts import Layout
+from fp8_compile.numerics.stored import Stored
+from fp8_compile.numerics.tiles import Tiling
+
+Pair = tuple[Layout, Layout]
+
+
+def products(left: Tensor, right: Tensor, ends: Tensor | None) -> Iterator[tuple[Tensor, Tensor]]:
+    """The `a` and `b` of each `a @ b.T` in a plain, batched or grouped `left @ right`."""
+    if ends is None:
+        yield from zip(*(x if x.dim() == 3 else [x] for x in (left, right.mT)), strict=True)
+        return
+    stops = ends.tolist()
+    for index, group in enumerate(map(slice, [0, *stops], stops)):
+        if right.dim() == 3:
+            yield left[group], right[index].t()
+        elif left.dim() == 3:
+            yield left[index], right.t()[group]
+        else:
+            yield left[:, group], right.t()[:, group]
+
+
+def rounded(x: Tensor, layout: Layout) -> Tensor:
+    """The values that a GEMM sees, for an operand whose rows run along the contraction."""
+    return Stored.of(x, Tiling(layout)).values().contiguous()
+
+
+def _errors(a: Tensor, b: Tensor, pairs: Iterable[Pair]) -> tuple[Tensor, Iterator[Tensor]]:
+    """`a @ b.T`, and what each pair of casts adds to it."""
+    operands = [x.float().contiguous() for x in (a, b)]
+    cast = functools.cache(lambda side, layout: rounded(operands[side], layout))
+    exact = blas.linear(*operands)
+    return exact, (blas.linear(cast(0, x), cast(1, y)).sub_(exact) for x, y in pairs)
+
+
+def loss_noises(a: Tensor, b: Tensor, pairs: Iterable[Pair], gradient: Tensor) -> Tensor:
+    """For each pair, the summed squares of how far each row's error moves the loss."""
+    moves = [(error * gradient).sum(1) for error in _errors(a, b, pairs)[1]]
+    return _row_powers(torch.stack(moves))
+
+
+def powers(a: Tensor, b: Tensor, pairs: Iterable[Pair], by_token: bool) -> Tensor:
+    """The power of `a @ b.T`, and then that of each pair's error.
+
+    A second column has the same with each row of `a` scaled to unit length, if `by_token`. A few
+    huge tokens can otherwise drown the error in all the rest.
+    """
+    exact, errors = _errors(a, b, pairs)
+    by_row = torch.stack([_row_powers(exact), *map(_row_powers, errors)])
+    lengths = _row_powers(a)
+    weights = torch.where(lengths > 0, 1 / lengths, 0) if by_token else torch.ones_like(lengths)
+    return torch.stack([by_row.sum(1), (by_row * weights).sum(1)], 1)
+
+
+def _row_powers(x: Tensor) -> Tensor:
+    return torch.linalg.vector_norm(x, dim=1, dtype=torch.float64).square()
+
+
+def sqnrs_db(summed_powers: Tensor) -> list[float]:
+    """For each pair, the lower of the two that `powers` allows."""
+    signal, noise = summed_powers[0], summed_powers[1:]
+    return torch.where(noise == 0, torch.inf, 10 * torch.log10(signal / noise)).amin(1).tolist()
