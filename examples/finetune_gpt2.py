@@ -2,9 +2,11 @@
 
 import argparse
 import copy
+import logging
 import statistics
 import sys
 import time
+from pathlib import Path
 from pydoc_data.topics import topics
 
 import torch
@@ -44,6 +46,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=20)
     parser.add_argument("--batch-size", type=int, default=4)
     parser.add_argument("--length", type=int, default=128)
+    parser.add_argument("--html", type=Path, help="measure each step, and write the report here")
     args = parser.parse_args()
     try:
         options = dict(fp8_compile.Config(recipe=args.recipe, flavor=args.flavor))
@@ -58,8 +61,11 @@ def main() -> None:
     model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32).to(device).eval()
 
     exact = train(copy.deepcopy(model), data, "float32", console)
-    model = torch.compile(model, backend="fp8", options=options)
-    fp8 = train(model, data, f"{args.recipe} (the first step compiles)", console)
+    logging.getLogger("fp8_compile.sqnr").setLevel(logging.WARNING)  # the page shows it better
+    compiled = torch.compile(
+        model, backend="fp8", options=options | {"debug_sqnr": bool(args.html)}
+    )
+    fp8 = train(compiled, data, f"{args.recipe} (the first step compiles)", console)
 
     report = fp8_compile.report()
     print(report)
@@ -73,6 +79,11 @@ def main() -> None:
     print(f"{sum(gemm.converted for gemm in blocks)} of {len(blocks)} block GEMMs in FP8.")
     print(f"Mean loss {means[1] / means[0] - 1:+.2%} against float32.")
     print(f"Took {time.perf_counter() - start:.0f} s on {device}.")
+    if args.html:
+        tokens = data.new_zeros(32, model.config.max_position_embeddings)  # a GPU's batch
+        target, batch = "h100" if args.flavor == "ocp" else "mi300x", {"use_cache": False}
+        explained = fp8_compile.explain(model, tokens, target=target, options=options, kwargs=batch)
+        args.html.write_text(report.to_html(explained))
 
 
 if __name__ == "__main__":

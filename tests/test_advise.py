@@ -72,6 +72,9 @@ def test_the_cheapest_recipe_that_meets_the_floor_goes_through_json_into_compile
         quick(model, **options | {"emulate": True, "debug_sqnr": True})(plain, loud, cancelling)
     ran = fp8_compile.report()
     assert recipes(ran) == recipes(advice.report)
+    assert [gemm.modelled_bf16_seconds for gemm in advice.report.gemms] == pytest.approx(
+        [gemm.modelled_bf16_seconds for gemm in ran.gemms]
+    )
     assert all(gemm.sqnr_db >= 20 for gemm in ran.gemms if gemm.converted)
 
 

@@ -13,9 +13,9 @@ from torch import Tensor, nn
 
 from fp8_compile.advice import choose
 from fp8_compile.advice.choose import Choice, Layers, Prices, everywhere, priced_as, recipe_of
+from fp8_compile.advice.records import as_advised
 from fp8_compile.advice.survey import CANDIDATES, Site, Survey, Trial, site_of
 from fp8_compile.config import JSON_VERSION, Config, parse_options
-from fp8_compile.diagnostics.records import GemmRecord
 from fp8_compile.diagnostics.report import Report
 from fp8_compile.errors import ConfigError, require_choice
 from fp8_compile.numerics.recipes import Recipe, as_recipe, recipe_to_data
@@ -109,14 +109,7 @@ def advise(
     spared = choose.spare_the_loss(prices, layers, choices, floor, survey.loss, reserve)
     choices |= spared
     has_gradients = any(gemm != "output" for _, gemm in survey.trials)
-    records = []
-    for each in found.gemms:  # also those of backward graphs that never ran
-        name, gemm = site_of(each)
-        if each.converted and (name, gemm) in survey.trials:
-            is_spared = name in spared
-            records.append(_as_advised(each, layers[name], choices[name], prices, floor, is_spared))
-        elif not each.converted and (has_gradients or gemm == "output"):
-            records.append(each)
+    records = list(as_advised(found.gemms, layers, choices, spared, prices, floor))
     noise = sum(choose.loss_noises(layers, choices).values())
     return Advice(
         _options(config, choices) | settings,
@@ -145,27 +138,6 @@ def _check(model: nn.Module, loss_fn: object, floor: float, reserve: float) -> N
         raise ConfigError(
             "advise() measures values, and the meta device has none. Load the weights."
         )
-
-
-def _as_advised(
-    record: GemmRecord,
-    trials: dict[str, Trial],
-    choice: Choice,
-    prices: Prices,
-    floor: float,
-    is_spared: bool,
-) -> GemmRecord:
-    name, sqnrs = dict(choice)[record.gemm], trials[record.gemm].sqnr_db
-    if name:
-        kernel = prices.kernel(priced_as(trials), record.gemm, name)
-        return dataclasses.replace(record, recipe=name, kernel=kernel, sqnr_db=sqnrs[name])
-    best = max(sqnrs.values())
-    reason = f"no recipe reaches {floor:g} dB; the best gives {best:.1f}"
-    if is_spared and record.gemm == "output":
-        reason = "the loss is sensitive to its rounding"
-    elif best >= floor:
-        reason = f"the recipes that reach {floor:g} dB are modelled to be slower than bfloat16"
-    return dataclasses.replace(record, converted=False, recipe=None, reason=reason)
 
 
 def _options(config: Config, choices: dict[str, Choice]) -> dict[str, Any]:

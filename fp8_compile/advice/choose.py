@@ -4,7 +4,7 @@ import functools
 import itertools
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -33,11 +33,19 @@ class Prices:
         return kernel_for(self.target, CANDIDATES[name], gemm, torch.bfloat16, linear.experts > 1)
 
 
+def as_run(trials: Mapping[str, Trial]) -> Linear:
+    gemms = tuple(gemm for gemm in GEMMS if gemm in trials)
+    return Linear(*trials["output"].shape, gemms, experts=trials["output"].experts)
+
+
 def priced_as(trials: Mapping[str, Trial]) -> Linear:
-    tokens, depth, width = trials["output"].shape
-    experts, gemms = trials["output"].experts, tuple(gemm for gemm in GEMMS if gemm in trials)
-    features = max(depth, LEAST_FEATURES), max(width, LEAST_FEATURES)
-    return Linear(max(tokens, LEAST_TOKENS * experts), *features, gemms, experts=experts)
+    small = as_run(trials)
+    return replace(
+        small,
+        tokens=max(small.tokens, LEAST_TOKENS * small.experts),
+        depth=max(small.depth, LEAST_FEATURES),
+        width=max(small.width, LEAST_FEATURES),
+    )
 
 
 def everywhere(name: str | None, linear: Linear) -> Choice:

@@ -1,12 +1,14 @@
 """The `fp8-compile` command.
 
-It exits with 0 if all is well, 1 if the answer is no, and 2 if it was given something wrong.
+It exits with 0 if all is well, 1 if the answer is no, 2 if it was given something wrong, and 3 if
+the model's code or ours raised.
 """
 
 import argparse
 import contextlib
 import json
 import sys
+import traceback
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -40,6 +42,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 2
     except KeyboardInterrupt:
         return 130
+    except Exception:
+        traceback.print_exc()
+        return 3
     if outcome.data is not None:
         print(json.dumps(outcome.data, indent=2, allow_nan=False) if given.json else outcome.text)
     if outcome.failure:

@@ -124,15 +124,16 @@ class Notices:
         }
         paths = tuple(dict.fromkeys(name.module or name.parameter for name in names))
         for option, patterns in options.items():
-            for pattern in patterns:
-                if first_match([pattern], names) is None:
-                    self._warn_once(
-                        (option, pattern, paths),
-                        f"The {option} pattern {pattern!r} matches no layer. Patterns are globs on "
-                        f"whole paths, such as {nearest(pattern, paths, cutoff=0)!r}. If the model "
-                        "is compiled block by block, call fp8_compile.register(model) first, so "
-                        "that layers have their full paths.",
-                    )
+            if idle := [each for each in patterns if first_match([each], names) is None]:
+                listed = ", ".join(map(repr, idle[1:4])) + ", ..." * (len(idle) > 4)
+                more = f", nor do {len(idle) - 1} more ({listed})" if listed else ""
+                self._warn_once(
+                    (option, *idle, paths),
+                    f"The {option} pattern {idle[0]!r} matches no layer{more}. Patterns are globs "
+                    f"on whole paths, such as {nearest(idle[0], paths, cutoff=0)!r}. If the model "
+                    "is compiled block by block, call fp8_compile.register(model) first, so "
+                    "that layers have their full paths.",
+                )
 
     def _warn_once(self, topic: Hashable, message: str) -> None:
         if topic not in self._said:

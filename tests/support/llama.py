@@ -12,3 +12,10 @@ def tiny_llama(**changes):
 
 def tokens(rows, length=16):
     return torch.randint(3, 256, (rows, length), generator=torch.Generator().manual_seed(1))
+
+
+def saved_llama(folder, **changes):
+    """A folder as the hub would give it, with a tokenizer that reads a byte a token."""
+    tiny_llama(vocab_size=384, **changes).save_pretrained(folder)
+    transformers.ByT5Tokenizer().save_pretrained(folder)
+    return str(folder)

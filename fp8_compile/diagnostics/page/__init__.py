@@ -28,6 +28,9 @@ class Explained(Protocol):
     @property
     def baseline(self) -> Any: ...
 
+    @property
+    def report(self) -> Any: ...
+
 
 def render(
     records: Sequence[GemmRecord],
@@ -44,6 +47,7 @@ def render(
     )
     trend_of = {id(records[position]): points for position, points in trends.items()}
     layers = by_layer(records)
+    priced = explanation.report.gemms if explanation else records
     measured = [record for record in records if _sqnr(record) is not None]
     page = environment.get_template("page.html.jinja").render(
         records=records,
@@ -59,13 +63,12 @@ def render(
             [[_rounded(p) for p in trend_of.get(id(layer.get(gemm)), ())] for gemm in GEMMS]
             for layer in (layers if trends else ())
         ],
-        chip=next((record.modelled_on for record in records if record.modelled_on), None),
-        comparisons=_comparisons(records, explanation),
+        chip=next((record.modelled_on for record in priced if record.modelled_on), None),
+        comparisons=_comparisons(priced, explanation),
         explanation=explanation,
     )
-    return page.encode(
-        "ascii", "xmlcharrefreplace"
-    ).decode()  # right in whatever encoding it is saved
+    # As ASCII it is right in whatever encoding it is saved.
+    return page.encode("ascii", "xmlcharrefreplace").decode()
 
 
 def framed(page: str) -> str:

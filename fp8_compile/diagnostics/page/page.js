@@ -54,7 +54,7 @@ function worstAtEachStep(layers, column, worse) {
 
 // Without an index, all layers.
 function select(index) {
-  for (const each of document.querySelectorAll("[data-layer]")) {
+  for (const each of [...byId("map").children, ...rows]) {
     each.classList.toggle("selected", each.dataset.layer === index);
   }
   if (!TRENDS.length) return;
@@ -76,6 +76,10 @@ function arrange() {
 function pick(event) {
   const index = event.target.closest("[data-layer]")?.dataset.layer;
   if (!index) return;
+  if (!rows[index].isConnected) {
+    byId("filter").value = "";
+    arrange();
+  }
   select(index);
   const box = byId("layers").parentElement;
   if (event.currentTarget.id === "map") box.scrollTop = rows[index].offsetTop - box.clientHeight / 3;

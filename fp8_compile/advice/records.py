@@ -1,0 +1,63 @@
+"""The survey's records, rewritten to say what the advised options would do on the target."""
+
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from dataclasses import replace
+
+from fp8_compile.advice.choose import Choice, Layers, Prices, as_run, everywhere
+from fp8_compile.advice.survey import site_of
+from fp8_compile.diagnostics.records import GemmRecord
+from fp8_compile.roofline import Linear
+
+
+def as_advised(
+    records: Iterable[GemmRecord],
+    layers: Layers,
+    choices: Mapping[str, Choice],
+    spared: Collection[str],
+    prices: Prices,
+    floor: float,
+) -> Iterator[GemmRecord]:
+    """Those of backward graphs that never ran are left out."""
+    has_gradients = any(len(trials) > 1 for trials in layers.values())
+    for record in records:
+        layer, gemm = site_of(record)
+        if not record.converted:
+            if has_gradients or gemm == "output":
+                yield _kept(record, prices)
+        elif gemm in layers.get(layer, ()):
+            linear, choice = as_run(layers[layer]), choices[layer]
+            name, sqnrs = dict(choice)[gemm], layers[layer][gemm].sqnr_db
+            record = _priced(record, prices, linear, choice, gemm)
+            if name:
+                kernel = prices.kernel(linear, gemm, name)
+                yield replace(record, recipe=name, kernel=kernel, sqnr_db=sqnrs[name])
+            else:
+                reason = _reason(max(sqnrs.values()), floor, gemm == "output" and layer in spared)
+                yield replace(record, converted=False, recipe=None, kernel=None, reason=reason)
+
+
+def _reason(best: float, floor: float, is_spared: bool) -> str:
+    if is_spared:
+        return "the loss is sensitive to its rounding"
+    if best >= floor:
+        return f"the recipes that reach {floor:g} dB are modelled to be slower than bfloat16"
+    return f"no recipe reaches {floor:g} dB; the best gives {best:.1f}"
+
+
+def _kept(record: GemmRecord, prices: Prices) -> GemmRecord:
+    sizes = [size for size in record.shape if isinstance(size, int)]
+    if record.modelled_seconds is None or len(sizes) != 3:
+        return replace(record, modelled_on=None, modelled_seconds=None, modelled_bf16_seconds=None)
+    linear = Linear(sizes[0], sizes[1], sizes[2], ("output",))
+    return _priced(record, prices, linear, everywhere(None, linear), "output")
+
+
+def _priced(
+    record: GemmRecord, prices: Prices, linear: Linear, choice: Choice, gemm: str
+) -> GemmRecord:
+    return replace(
+        record,
+        modelled_on=prices.roofline.name,
+        modelled_seconds=prices.seconds(linear, choice)[gemm],
+        modelled_bf16_seconds=prices.seconds(linear, everywhere(None, linear))[gemm],
+    )
