@@ -16,6 +16,7 @@ from benchmarks.models import FeedForward
 from benchmarks.wire import Wire, counting
 from fp8_compile.numerics.recipes import RECIPE_NAMES
 
+# torchao goes last, because importing it changes Inductor for the whole process.
 WAYS = ["bfloat16", *RECIPE_NAMES, "stored", "torchao", "torchao, precomputed"]
 DIM, HIDDEN, BLOCKS = 1024, 3584, 2
 
@@ -65,7 +66,6 @@ def run(rank: int, directory: str, ways: list[str]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    # torchao goes last, because importing it changes Inductor for the whole process.
     parser.add_argument("--only", choices=WAYS, action="append")
     ways = parser.parse_args().only or WAYS
     print("| | Gathered, of bfloat16's | All-gathers | Amax all-reduces |\n|---|---|---|---|")

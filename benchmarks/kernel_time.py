@@ -15,7 +15,6 @@ from benchmarks.step_time import compiled
 from fp8_compile import pipeline
 from fp8_compile.diagnostics.calibrate import seconds
 from fp8_compile.graph import ops
-from fp8_compile.graph.plan import Plan
 from fp8_compile.numerics.formats import format_for
 from fp8_compile.numerics.layouts import Layout, join_layouts
 from fp8_compile.numerics.recipes import SCALE_BLOCKS
@@ -28,13 +27,10 @@ def casts(device: torch.device, size: int) -> Iterator[dict[str, Any]]:
     target, x = detect(device), torch.randn(size, size, dtype=torch.bfloat16, device=device)
     copy = torch.empty_like(x)
     copy_seconds = seconds(lambda: copy.copy_(x), device)
-    plan = Plan.for_operators(target)
-    backend = functools.partial(
-        pipeline.compile_operators, plan=plan, compiler=pipeline.Compiler({})
-    )
+    backend = pipeline.operator_backend(target)
     for granularity in SCALE_BLOCKS:
         rounding = "ceil" if granularity == "mx" else "pow2"
-        layout = Layout(format_for("e4m3", plan.flavor), granularity, rounding)
+        layout = Layout(format_for("e4m3", target.usual_flavor), granularity, rounding)
         scale = torch.ones([size] if granularity == "row" else [], device=device)
         scales = [] if layout.has_block_scales else [scale, scale]
         layouts = join_layouts([layout, replace(layout, transposed=True)])

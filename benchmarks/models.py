@@ -1,4 +1,4 @@
-"""The models that the benchmarks run, and the three ways of running them that they compare."""
+"""The models that the benchmarks run, and torchao's conversion of them."""
 
 import torch
 import torch.nn.functional as F
@@ -67,8 +67,8 @@ def with_torchao(model: nn.Module, recipe: str, emulate: bool = False) -> nn.Mod
     return convert_to_float8_training(model, config=config)
 
 
-def stock_model(name: str, layers: int = 2, **sizes: int) -> tuple[nn.Module, Tensor]:
-    """A Hugging Face model without its head, at the width of a well-known size, and a batch."""
+def stock_model(name: str) -> tuple[nn.Module, Tensor]:
+    """Two layers of a well-known Hugging Face model, without its head, and a batch."""
     import transformers as hf
 
     if name == "vit":
@@ -76,13 +76,13 @@ def stock_model(name: str, layers: int = 2, **sizes: int) -> tuple[nn.Module, Te
             hidden_size=1024,
             intermediate_size=4096,
             num_attention_heads=16,
-            num_hidden_layers=layers,
+            num_hidden_layers=2,
         )
         images = torch.zeros(64, 3, 224, 224, dtype=torch.bfloat16)
         return hf.ViTModel(config, add_pooling_layer=False).bfloat16(), images
     if name == "gpt2":
-        config = hf.GPT2Config(n_embd=1600, n_head=25, n_layer=layers, use_cache=False)
+        config = hf.GPT2Config(n_embd=1600, n_head=25, n_layer=2, use_cache=False)
         return hf.GPT2Model(config).bfloat16().eval(), torch.zeros(8, 1024, dtype=torch.long)
-    sizes = {"hidden_size": 4096, "intermediate_size": 14336, "num_key_value_heads": 8} | sizes
-    config = hf.LlamaConfig(num_hidden_layers=layers, use_cache=False, **sizes)
+    sizes = {"hidden_size": 4096, "intermediate_size": 14336, "num_key_value_heads": 8}
+    config = hf.LlamaConfig(num_hidden_layers=2, use_cache=False, **sizes)
     return hf.LlamaModel(config).bfloat16(), torch.zeros(1, 8192, dtype=torch.long)

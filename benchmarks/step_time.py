@@ -6,7 +6,6 @@
 import argparse
 import json
 import statistics
-import time
 from collections.abc import Callable
 
 import torch
@@ -14,6 +13,7 @@ from torch import Tensor, nn
 
 from benchmarks.models import Block, FeedForward, with_torchao
 from fp8_compile.backend import fp8
+from fp8_compile.diagnostics.calibrate import mean_seconds
 from fp8_compile.numerics.accuracy import sqnr_db
 from fp8_compile.targets import detect
 
@@ -28,22 +28,12 @@ WORKLOADS: dict[str, tuple[Callable[[], nn.Module], tuple[int, ...], torch.dtype
 def compiled(model: nn.Module, library: str, recipe: str, device: torch.device) -> nn.Module:
     target = detect(device)
     if library == "fp8_compile":
-        options = {"recipe": recipe, "flavor": target.flavor or "ocp", "emulate": not target.native}
+        options = {"recipe": recipe, "flavor": target.usual_flavor, "emulate": not target.native}
         # The function rather than its name, so that a checkout needs no installing.
         return torch.compile(model, backend=fp8, options=options)
     if library == "torchao":
         model = with_torchao(model, recipe, emulate=not target.native)
     return torch.compile(model)
-
-
-def seconds(step: Callable[[], object], device: torch.device, calls: int = 1) -> float:
-    synchronize = torch.get_device_module(device).synchronize
-    synchronize()
-    start = time.perf_counter()
-    for _ in range(calls):
-        step()
-    synchronize()
-    return (time.perf_counter() - start) / calls
 
 
 def measure(workload: str, way: str, device: torch.device, rounds: int) -> dict[str, float]:
@@ -63,9 +53,9 @@ def measure(workload: str, way: str, device: torch.device, rounds: int) -> dict[
         torch.autograd.grad(output, [x, *model.parameters()], grad)
         return output.detach()
 
-    first = seconds(step, device)
-    seconds(step, device, calls=3)
-    times = [seconds(step, device, calls=3) for _ in range(rounds)]
+    first = mean_seconds(step, device)
+    mean_seconds(step, device, calls=3)
+    times = [mean_seconds(step, device, calls=3) for _ in range(rounds)]
     return {
         "step_ms": 1000 * statistics.median(times),
         "fastest_step_ms": 1000 * min(times),

@@ -61,4 +61,4 @@ def reset() -> None:
 def register(model: nn.Module) -> None:
     """Give the layers of a model that is compiled block by block their full paths."""
     _names.add_root(_names.require_module(model, "register"))
-    _session.current.epoch += 1
+    _session.current.invalidate()

@@ -104,15 +104,19 @@ class Config:
 
     @classmethod
     def from_json(cls, text: str | bytes) -> Config:
-        try:
-            text = text.removeprefix("\ufeff") if isinstance(text, str) else text
-            data = json.loads(text, object_pairs_hook=_without_repeats)
-        except (json.JSONDecodeError, UnicodeDecodeError, TypeError) as error:
-            raise ConfigError(
-                f"This is not a JSON config: {error}. Pass the text that Config.to_json() gives."
-            ) from error
-        _check_version(data.pop("version", None) if isinstance(data, dict) else None)
-        return cls(**data)
+        return cls(**options_from_json(text))
+
+
+def options_from_json(text: str | bytes) -> dict[str, Any]:
+    try:
+        text = text.removeprefix("\ufeff") if isinstance(text, str) else text
+        data = json.loads(text, object_pairs_hook=_without_repeats)
+    except (json.JSONDecodeError, UnicodeDecodeError, TypeError) as error:
+        raise ConfigError(
+            f"This is not a JSON config: {error}. Pass the text that Config.to_json() gives."
+        ) from error
+    _check_version(data.pop("version", None) if isinstance(data, dict) else None)
+    return data
 
 
 def _check_version(version: object) -> None:

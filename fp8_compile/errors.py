@@ -54,5 +54,5 @@ def optional_package(name: str, needed_by: str) -> Any:
     try:
         return importlib.import_module(name)
     except ModuleNotFoundError as error:
-        package = name.partition(".")[0]
+        package = (error.name or name).partition(".")[0]
         raise Fp8Error(f"{needed_by} needs {package}: pip install {package}") from error

@@ -1,14 +1,13 @@
 """Writing files that other processes may be reading."""
 
 import json
-import os
-import tempfile
+import uuid
 from pathlib import Path
 
 
 def write_json(path: Path, data: object) -> None:
     """The file appears whole or not at all."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.NamedTemporaryFile("w", dir=path.parent, delete=False) as file:
-        json.dump(data, file, indent=2)
-    os.replace(file.name, path)
+    draft = path.with_name(uuid.uuid4().hex)  # tempfile's would be closed to other users
+    draft.write_text(json.dumps(data, indent=2))
+    draft.replace(path)

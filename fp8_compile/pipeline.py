@@ -40,6 +40,7 @@ from fp8_compile.passes import (
     tune,
     verify,
 )
+from fp8_compile.targets import Target
 
 log = logging.getLogger("fp8_compile")
 Pass = Callable[[fx.Graph, Plan], None]
@@ -120,6 +121,11 @@ def compile_operators(
     )
 
 
+def operator_backend(target: Target, compiler: Compiler | None = None) -> Callable[..., Any]:
+    plan = Plan.for_operators(target)
+    return functools.partial(compile_operators, plan=plan, compiler=compiler or Compiler({}))
+
+
 def compile_graph(
     module: fx.GraphModule, inputs: Sequence[Any], plan: Plan, compiler: Compiler
 ) -> tuple[Callable[..., Any], list[Finding]]:
@@ -143,7 +149,8 @@ def compile_graph(
         matches.detach_all(graph)
 
     def run_inductor() -> Callable[..., Any]:
-        added = [(f"fp8_{name}", name[-1].isdigit()) for name in plan.added_inputs]
+        state = set(plan.state_inputs)
+        added = [(f"fp8_{name}", name in state) for name in plan.added_inputs]
         return inductor.compile_graph(
             dynamo.copy_with_inputs(module, added),
             inputs,

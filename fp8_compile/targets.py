@@ -28,6 +28,10 @@ class Target:
         return self.flavor is not None
 
     @property
+    def usual_flavor(self) -> str:
+        return self.flavor or "ocp"
+
+    @property
     def is_amd(self) -> bool:
         return self.arch.startswith("gfx")
 
@@ -134,7 +138,11 @@ def alignments(kernel: str, a: Layout, b: Layout) -> tuple[int, int, int]:
     if kernel == VENDOR and "1x128" in pair:
         # cuBLAS reads float32 scales 16 bytes at a time, and torch allows no gaps between them.
         return 4, 16, 512 if "128x128" in pair else 128
-    return 1, 16, max([16, *(side.block[1] for side in (a, b) if side.has_block_scales)])
+    return 1, 16, contraction_multiple(a, b)
+
+
+def contraction_multiple(a: Layout, b: Layout) -> int:
+    return max([16, *(side.block[1] for side in (a, b) if side.has_block_scales)])
 
 
 def route(target: Target, a: Layout, b: Layout, out_dtype: torch.dtype) -> Route:
@@ -158,7 +166,7 @@ def kernel_for(
     first, second = recipe.casts(gemm).values()
     if not (first and second):
         return EMULATED
-    a, b = (Layout.of(cast, recipe, target.flavor or "ocp") for cast in (first, second))
+    a, b = (Layout.of(cast, recipe, target.usual_flavor) for cast in (first, second))
     if is_grouped:
         return grouped_kernel(target, a, b, out_dtype)
     return route(target, a, b, out_dtype).kernel

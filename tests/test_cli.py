@@ -95,7 +95,8 @@ def test_explain_needs_only_the_config_of_an_8b_model(run, tmp_path):
 
 
 def test_explain_takes_a_factory_and_options(run, tmp_path):
-    (tmp_path / "options.json").write_text(fp8_compile.Config(recipe="rowwise").to_json())
+    options = {"version": 1, "recipe": "rowwise", "epilogue_fusion": False}
+    (tmp_path / "options.json").write_text(json.dumps(options))
     code, found, _ = run("explain factories:layer --options options.json --inference --json")
     assert code == 0
     assert [(gemm["gemm"], gemm["recipe"]) for gemm in found["gemms"]] == [("output", "rowwise")]
@@ -130,6 +131,7 @@ def test_advise_writes_options_that_compile_takes(run, tmp_path):
         ("explain ./absent", "not a folder with a config.json"),
         ("explain broken", "Cannot read the config of 'broken'"),
         ("explain absent:make", "Cannot import absent"),
+        ("explain needy:make", "Install absent"),
         ("explain absent.py:make", "There is no file absent.py"),
         ("explain factories:absent", "has no function absent"),
         ("explain factories:no_inputs", "must return the model and its inputs"),
@@ -144,6 +146,7 @@ def test_advise_writes_options_that_compile_takes(run, tmp_path):
 )
 def test_a_wrong_name_or_file_gets_one_line(run, tmp_path, line, message):
     transformers.LlamaConfig().save_pretrained("bare")
+    (tmp_path / "needy.py").write_text("import absent")
     (tmp_path / "broken").mkdir()
     (tmp_path / "broken/config.json").write_text("{")
     code, out, errors = run(line)

@@ -1,5 +1,6 @@
 """explain(): its figures, the models it takes, and that it leaves no trace."""
 
+import pickle
 import subprocess
 import sys
 from importlib.util import find_spec
@@ -191,3 +192,9 @@ def test_errors(model, arguments, message):
     with pytest.raises(fp8_compile.Fp8Error, match=message):
         fp8_compile.explain(model, torch.empty(4, 4), **arguments)
     assert not torch.cuda.is_available() or torch.cuda.device_count()
+
+
+def test_a_copy_keeps_its_baseline():
+    found = fp8_compile.explain(torch.nn.Linear(64, 64), torch.empty(32, 64))
+    copied = pickle.loads(pickle.dumps(found))
+    assert copied.baseline.launches == found.baseline.launches != found.launches

@@ -14,6 +14,7 @@ from fp8_compile import Fp8Error, export_safetensors, load_safetensors, quantize
 from fp8_compile.numerics.accuracy import sqnr_db
 from tests.support.backends import quick
 from tests.support.llama import tiny_llama, tokens
+from tests.support.ranks import fake_ranks
 
 MIXED = {"recipe": "rowwise", "layer_recipes": {"*.mlp": "blockwise", "*.o_proj": "mxfp8"}}
 OPTIONS = [{"recipe": name} for name in ("tensorwise", "rowwise", "blockwise", "mxfp8")] + [MIXED]
@@ -111,6 +112,29 @@ def test_a_checkpoint_that_compressed_tensors_wrote(tmp_path):
 
 def mlp(width=40):
     return nn.Sequential(nn.Linear(64, width), nn.ReLU(), nn.Linear(width, 8))
+
+
+def test_a_second_checkpoint_replaces_the_first(tmp_path):
+    model = quantize_parameters(mlp())
+    for recipe in ("rowwise", "tensorwise"):
+        other = quantize_parameters(mlp(), {"recipe": recipe})
+        export_safetensors(other, tmp_path / recipe)
+        load_safetensors(model, tmp_path / recipe)
+        assert_same(values(other), values(model))
+
+
+def test_the_wrappers_of_ddp_and_compile_leave_no_trace(tmp_path):
+    plain, other = quantize_parameters(mlp()), mlp()
+
+    def wrapped(model):
+        inner = nn.Sequential(torch.compile(model[0]), *model[1:])
+        return nn.parallel.DistributedDataParallel(inner, init_sync=False)
+
+    with fake_ranks(2):
+        export_safetensors(wrapped(plain), tmp_path)
+        load_safetensors(wrapped(other), tmp_path)
+    assert_same(values(plain), values(other))
+    assert {key[:2] for key in load_file(tmp_path / "model.safetensors")} == {"0.", "2."}
 
 
 def test_what_the_layout_cannot_hold_is_said(tmp_path):

@@ -14,7 +14,6 @@ from fp8_compile import pipeline
 from fp8_compile._torch import absent_gpu, output_code
 from fp8_compile._torch.sandbox import run_eagerly
 from fp8_compile.graph import ops
-from fp8_compile.graph.plan import Plan
 from fp8_compile.numerics.formats import FORMATS
 from fp8_compile.numerics.layouts import Layout, join_layouts
 from fp8_compile.offline.chips import CHIPS
@@ -56,9 +55,7 @@ def generated_cast(x, layouts, target):
         return run_eagerly(module, examples)
 
     compiler = pipeline.Compiler({"pattern_matcher": False}, generate)
-    plan = Plan.for_operators(TARGETS[target])
-    backend = functools.partial(pipeline.compile_operators, plan=plan, compiler=compiler)
-    torch.compile(cast, backend=backend)(x, given)
+    torch.compile(cast, backend=pipeline.operator_backend(TARGETS[target], compiler))(x, given)
     counts = [
         len(interpreter.load_kernel(*kernel, CHIPS[target]).configs)
         for kernel in our_kernels(codes[0]).values()

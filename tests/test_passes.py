@@ -297,7 +297,7 @@ mm_0: f32[8, 8] = mm(f32[8, 16], f32[16, 8])""",
 
 def test_probe(after):
     def probes(graph):
-        found = [n for n in graph.nodes if n.target in (ops.probe, ops.keep_for_probe)]
+        found = [n for n in graph.nodes if n.target in (probes.probe, probes.keep_for_probe)]
         return "\n".join(
             f"{n.target.__name__} {n.meta['partitioner_tag']} {n.args[-1] if len(n.args) > 2 else ''}".strip()
             for n in found

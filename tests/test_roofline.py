@@ -11,6 +11,7 @@ from torch import nn
 import fp8_compile
 from benchmarks.roofline import errors
 from fp8_compile import Fp8Error, Fp8Warning, cli, roofline
+from fp8_compile.calibration import calibration_file, roofline_for, save_calibration
 from fp8_compile.diagnostics.calibrate import calibrate
 from fp8_compile.targets import TARGETS, Target
 from tests.support.backends import Interpreted, quick, quick_backend
@@ -51,13 +52,13 @@ def test_profitable_goes_by_the_token_count():
 @pytest.fixture
 def calibration(tmp_path, monkeypatch):
     monkeypatch.setenv("FP8_COMPILE_CALIBRATION", str(tmp_path / "new" / "rates.json"))
-    return roofline.calibration_file()
+    return calibration_file()
 
 
 @pytest.mark.core
 def test_a_dynamic_graph_is_compiled_again_only_where_the_choice_changes(calibration):
     # A chip on which a 64-wide layer starts to pay at some hundreds of tokens.
-    roofline.save_calibration(roofline.Roofline("h100", 1e9, 1e11, 1e12, 3e-3))
+    save_calibration(roofline.Roofline("h100", 1e9, 1e11, 1e12, 3e-3))
     layer, graphs, converted = nn.Linear(64, 64, bias=False).bfloat16(), [], []
     compiled = torch.compile(
         layer, backend=quick_backend(graphs, policy="profitable"), dynamic=True
@@ -87,11 +88,11 @@ def test_calibration_replaces_one_devices_constants(calibration):
     assert all(value > 0 for value in dataclasses.astuple(measured)[1:])
     other = dataclasses.replace(H100, name="RTX 9000", bandwidth=1e12)
     for each in (other, measured):
-        roofline.save_calibration(each)
-    assert roofline.roofline_for(Target("NVIDIA H100 PCIe", "sm90", "ocp")) == measured
-    assert roofline.roofline_for(Target("RTX 9000", "sm89", "ocp")) == other
-    assert roofline.roofline_for(Target("RTX 4090", "sm89", "ocp")).name == "l40s"
-    assert roofline.roofline_for(TARGETS["b200"]) == roofline.PRESETS["b200"]
+        save_calibration(each)
+    assert roofline_for(Target("NVIDIA H100 PCIe", "sm90", "ocp")) == measured
+    assert roofline_for(Target("RTX 9000", "sm89", "ocp")) == other
+    assert roofline_for(Target("RTX 4090", "sm89", "ocp")).name == "l40s"
+    assert roofline_for(TARGETS["b200"]) == roofline.PRESETS["b200"]
 
 
 @pytest.mark.parametrize(
@@ -106,7 +107,7 @@ def test_a_bad_calibration_names_the_file(calibration, text, message):
     calibration.parent.mkdir()
     calibration.write_text(text)
     with pytest.raises(Fp8Error, match=rf"rates.json .*{message}"):
-        roofline.roofline_for(TARGETS["h100"])
+        roofline_for(TARGETS["h100"])
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="is about machines without a GPU")

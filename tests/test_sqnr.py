@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 import fp8_compile
 from benchmarks.models import FeedForward
-from fp8_compile.graph import ops
+from fp8_compile.graph import ops, probes
 from fp8_compile.numerics import accuracy
 from tests.support import oracle
 from tests.support.backends import quick, quick_backend, real, step
@@ -78,13 +78,15 @@ def test_off_it_adds_no_node():
     quick(layer, graphs=graphs)(torch.randn(8, 32)).sum().backward()
     targets = {node.target for graph in graphs for node in graph.graph.nodes}
     assert ops.scaled_mm in targets
-    assert not targets & {ops.probe, ops.keep_for_probe, torch.ops.aten.mm.default}
+    assert not targets & {probes.probe, probes.keep_for_probe, torch.ops.aten.mm.default}
 
 
 @pytest.mark.parametrize("reentrant", [None, False, True])
 def test_every_third_step_runs_the_reference(reentrant, monkeypatch):
     measured = []
-    monkeypatch.setattr(ops, "measure", lambda *args: measured.append(1) or accuracy.measure(*args))
+    monkeypatch.setattr(
+        probes, "measure", lambda *args: measured.append(1) or accuracy.measure(*args)
+    )
     model, counts = nn.Sequential(nn.Tanh(), nn.Linear(32, 32)), []
     compiled = quick(model, debug_sqnr=3)
     for _ in range(7):

@@ -290,3 +290,16 @@ def test_weights_loaded_into_the_model_replace_stale_masters():
     optimizer.param_groups[0]["lr"] = 0.0
     optimizer.step()
     assert oracle.sqnr(loaded, model[0].weight.dequantize()) > 60
+
+
+def test_an_optimizer_keeps_its_parameters_or_the_user_is_told():
+    model = mlp()
+    optimizer = torch.optim.SGD(model.parameters())
+    fp8_compile.state_dict(model)
+    quantize_parameters(model)
+    assert optimizer.param_groups[0]["params"][0] is model[0].weight
+
+    model = mlp()
+    quick(model)(torch.randn(8, 40))
+    with pytest.warns(Fp8Warning, match="make it again"):
+        quantize_parameters(model)

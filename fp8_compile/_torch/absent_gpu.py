@@ -20,6 +20,8 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_map
 
+from fp8_compile._torch.nodes import first_computation
+
 GPU = torch.device("cuda", 0)
 
 # These remember facts about the device, in caches or at import. So they are imported before the
@@ -110,7 +112,7 @@ def _on_gpu(module: fx.GraphModule, inputs: list[Any]) -> tuple[fx.GraphModule, 
     constants: list[torch.Tensor] = []
     for node in module.graph.find_nodes(op="get_attr"):
         if isinstance(constant := getattr(module, node.target), torch.Tensor):
-            first = next(each for each in module.graph.nodes if each.op != "placeholder")
+            first = first_computation(module.graph)
             with module.graph.inserting_before(first):
                 placeholder = module.graph.placeholder(f"constant_{len(constants)}")
             placeholder.meta["val"] = constant

@@ -19,7 +19,7 @@ from torch._guards import TracingContext, detect_fake_mode, tracing
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, StatelessSymbolicContext
 
-from fp8_compile._torch.nodes import module_path
+from fp8_compile._torch.nodes import first_computation, module_path
 
 
 @dataclass(frozen=True)
@@ -100,7 +100,7 @@ def copy_with_inputs(module: fx.GraphModule, extra: Sequence[tuple[str, bool]]) 
     placeholders = graph.find_nodes(op="placeholder")
     for new, old in zip(placeholders, module.graph.find_nodes(op="placeholder"), strict=True):
         new._dynamo_source = getattr(old, "_dynamo_source", None)
-    with graph.inserting_before(next(node for node in graph.nodes if node.op != "placeholder")):
+    with graph.inserting_before(first_computation(graph)):
         for name, is_static in extra:
             node: Any = graph.placeholder(name)
             node._dynamo_source = None

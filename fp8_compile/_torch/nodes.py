@@ -50,6 +50,15 @@ def trace(function: Callable[..., Any], tensors: Sequence[torch.Tensor]) -> fx.G
     return graph
 
 
+def first_computation(graph: fx.Graph) -> fx.Node:
+    return next(node for node in graph.nodes if node.op != "placeholder")
+
+
+def is_gradient_input(node: fx.Node) -> bool:
+    """Of a backward graph, as opposed to what the forward pass saved."""
+    return node.name.startswith("tangents")
+
+
 def input_index(placeholder: fx.Node) -> int | None:
     """Which input of Dynamo's graph a placeholder comes from. None for a gradient."""
     description = placeholder.meta.get("desc")

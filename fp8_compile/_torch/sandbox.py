@@ -19,12 +19,10 @@ from torch._dynamo.eval_frame import _debug_get_cache_entry_list, reset_code
 from torch._dynamo.utils import counters
 from torch._inductor import config as inductor_config
 from torch._subclasses import fake_tensor
-from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
 from fp8_compile._torch.wrapper import LazyMatrix
 
-real_tensors = _disable_current_modes
 NEEDS_REAL_VALUES = (
     fake_tensor.DataDependentOutputException,
     fake_tensor.DynamicOutputShapeException,

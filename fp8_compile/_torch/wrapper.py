@@ -27,11 +27,15 @@ def is_traced(tensor: Tensor) -> bool:
     return type(tensor) is not Tensor
 
 
+def named_arguments(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+    return dict(zip((each.name for each in op._schema.arguments), args, strict=False)) | kwargs
+
+
 def written_by(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
     """The tensors that a call changes. c10d's schemas do not say, so there it may be any."""
     if op.namespace == "c10d":
         return tree_leaves(args)
-    given = dict(zip((each.name for each in op._schema.arguments), args, strict=False)) | kwargs
+    given = named_arguments(op, args, kwargs)
     written = [a.name for a in op._schema.arguments if a.alias_info and a.alias_info.is_write]
     return tree_leaves([given.get(name) for name in written])
 
@@ -68,8 +72,8 @@ class LazyMatrix(Tensor):
 
     @classmethod
     def handle(cls, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        """The result of an operator that needs more than the values."""
-        return NOT_HANDLED
+        """The result of an operator that needs more than the values, else NOT_HANDLED."""
+        raise NotImplementedError
 
     def dequantize(self) -> Tensor:
         """The values, as a plain tensor."""

@@ -12,14 +12,14 @@ from typing import Any
 from torch import Tensor, nn
 
 from fp8_compile.advice import choose
-from fp8_compile.advice.choose import Choice, Layers, Prices, everywhere, priced_as, recipe_of
+from fp8_compile.advice.choose import Prices, Selection, Trials, everywhere, priced_as, recipe_of
 from fp8_compile.advice.records import as_advised
 from fp8_compile.advice.survey import CANDIDATES, Site, Survey, Trial, site_of
+from fp8_compile.calibration import roofline_for
 from fp8_compile.config import JSON_VERSION, Config, parse_options
 from fp8_compile.diagnostics.report import Report
 from fp8_compile.errors import ConfigError, require_choice
 from fp8_compile.numerics.recipes import Recipe, as_recipe, recipe_to_data
-from fp8_compile.roofline import roofline_for
 from fp8_compile.runtime.names import require_module
 from fp8_compile.targets import TARGETS
 
@@ -140,7 +140,7 @@ def _check(model: nn.Module, loss_fn: object, floor: float, reserve: float) -> N
         )
 
 
-def _options(config: Config, choices: dict[str, Choice]) -> dict[str, Any]:
+def _options(config: Config, choices: dict[str, Selection]) -> dict[str, Any]:
     """Every measured layer is listed, so the given recipes are left with those that did not run."""
     delayed = as_recipe(config.recipe).delayed
     recipes: dict[str, Recipe | str] = {}
@@ -156,7 +156,7 @@ def _options(config: Config, choices: dict[str, Choice]) -> dict[str, Any]:
     return options | {"layer_recipes": {key: recipe_to_data(x) for key, x in recipes.items()}}
 
 
-def _totals(prices: Prices, layers: Layers, choices: dict[str, Choice]) -> dict[str, float]:
+def _totals(prices: Prices, layers: Trials, choices: dict[str, Selection]) -> dict[str, float]:
     totals: dict[str, float] = defaultdict(float)
     for parameter, trials in layers.items():
         linear = priced_as(trials)

@@ -15,8 +15,8 @@ from fp8_compile.targets import Target, kernel_for
 
 # A laptop's batch is far smaller than a GPU's, and at its size launches would decide the order.
 LEAST_TOKENS, LEAST_FEATURES = 16384, 4096
-Choice = tuple[tuple[str, str | None], ...]  # for each GEMM a recipe's name, or high precision
-Layers = Mapping[str, Mapping[str, Trial]]  # by parameter and GEMM
+Selection = tuple[tuple[str, str | None], ...]  # for each GEMM a recipe's name, or high precision
+Trials = Mapping[str, Mapping[str, Trial]]  # by parameter and GEMM
 LOSS_FLOOR_DB = 30.0
 
 
@@ -25,7 +25,7 @@ class Prices:
     target: Target
     roofline: Roofline
 
-    def seconds(self, linear: Linear, choice: Choice) -> dict[str, float]:
+    def seconds(self, linear: Linear, choice: Selection) -> dict[str, float]:
         kernels = {gemm: self.kernel(linear, gemm, name) for gemm, name in choice if name}
         return linear_seconds(self.roofline, linear, recipe_of(choice), kernels)
 
@@ -48,13 +48,13 @@ def priced_as(trials: Mapping[str, Trial]) -> Linear:
     )
 
 
-def everywhere(name: str | None, linear: Linear) -> Choice:
+def everywhere(name: str | None, linear: Linear) -> Selection:
     return tuple((g, name if name and getattr(CANDIDATES[name], g) else None) for g in linear.gemms)
 
 
 def choose(
     prices: Prices, trials: Mapping[str, Trial], min_sqnr_db: float, keeps_output: bool = False
-) -> Choice:
+) -> Selection:
     linear = priced_as(trials)
     allowed = tuple(
         (*(name for name, sqnr in trials[gemm].sqnr_db.items() if sqnr >= min_sqnr_db), None)
@@ -63,12 +63,12 @@ def choose(
     return _cheapest(prices, linear, ((None,), *allowed[1:]) if keeps_output else allowed)
 
 
-def fp8_share(layers: Layers, choices: Mapping[str, Choice]) -> float:
+def fp8_share(layers: Trials, choices: Mapping[str, Selection]) -> float:
     work = [(layers[key][gemm].flops, name) for key in layers for gemm, name in choices[key]]
     return sum(flops for flops, name in work if name) / sum(flops for flops, _ in work)
 
 
-def loss_noises(layers: Layers, choices: Mapping[str, Choice]) -> dict[str, float]:
+def loss_noises(layers: Trials, choices: Mapping[str, Selection]) -> dict[str, float]:
     return {
         key: trials["output"].loss_noise.get(dict(choices[key])["output"] or "", 0.0)
         for key, trials in layers.items()
@@ -83,15 +83,15 @@ def loss_sqnr_db(loss: float, noise: float) -> float:
 
 def spare_the_loss(
     prices: Prices,
-    layers: Layers,
-    choices: Mapping[str, Choice],
+    layers: Trials,
+    choices: Mapping[str, Selection],
     min_sqnr_db: float,
     loss: float,
     reserve: float,
-) -> dict[str, Choice]:
+) -> dict[str, Selection]:
     """New choices for the layers whose output GEMM adds most noise to the loss for its FLOPs."""
     noises = loss_noises(layers, choices)
-    changed: dict[str, Choice] = {}
+    changed: dict[str, Selection] = {}
     left = sum(noises.values())
     for key in sorted(layers, key=lambda key: -noises[key] / layers[key]["output"].flops):
         if not noises[key] or loss_sqnr_db(loss, max(left, 0)) >= LOSS_FLOOR_DB:
@@ -106,7 +106,7 @@ def spare_the_loss(
 @functools.lru_cache(maxsize=256)
 def _cheapest(
     prices: Prices, linear: Linear, allowed: tuple[tuple[str | None, ...], ...]
-) -> Choice:
+) -> Selection:
     """A layer's GEMMs share casts, so they are chosen together."""
     choices = [
         tuple(zip(linear.gemms, names, strict=True)) for names in itertools.product(*allowed)
@@ -115,7 +115,7 @@ def _cheapest(
 
 
 @functools.cache
-def recipe_of(choice: Choice) -> Recipe:
+def recipe_of(choice: Selection) -> Recipe:
     """A GEMM that was not measured follows the output GEMM."""
     names = dict.fromkeys(GEMMS, dict(choice)["output"]) | dict(choice)
     output, grad_input, grad_weight = (

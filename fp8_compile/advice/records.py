@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
 
-from fp8_compile.advice.choose import Choice, Layers, Prices, as_run, everywhere
+from fp8_compile.advice.choose import Prices, Selection, Trials, as_run, everywhere
 from fp8_compile.advice.survey import site_of
 from fp8_compile.diagnostics.records import GemmRecord
 from fp8_compile.roofline import Linear
@@ -11,8 +11,8 @@ from fp8_compile.roofline import Linear
 
 def as_advised(
     records: Iterable[GemmRecord],
-    layers: Layers,
-    choices: Mapping[str, Choice],
+    layers: Trials,
+    choices: Mapping[str, Selection],
     spared: Collection[str],
     prices: Prices,
     floor: float,
@@ -53,7 +53,7 @@ def _kept(record: GemmRecord, prices: Prices) -> GemmRecord:
 
 
 def _priced(
-    record: GemmRecord, prices: Prices, linear: Linear, choice: Choice, gemm: str
+    record: GemmRecord, prices: Prices, linear: Linear, choice: Selection, gemm: str
 ) -> GemmRecord:
     return replace(
         record,

@@ -1,6 +1,5 @@
 """What this machine computes, against the plain-torch reference on the CPU."""
 
-import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
@@ -11,7 +10,6 @@ from fp8_compile import pipeline
 from fp8_compile.backend import fp8
 from fp8_compile.config import Config
 from fp8_compile.graph import ops
-from fp8_compile.graph.plan import Plan
 from fp8_compile.numerics import trials
 from fp8_compile.numerics.accuracy import sqnr_db
 from fp8_compile.numerics.formats import format_for
@@ -51,10 +49,9 @@ def casts(device: torch.device) -> Results:
     target, scale = detect(device), torch.tensor(0.7391)
     x = torch.arange(-(2**15), 2**15).to(torch.int16).view(torch.bfloat16).nan_to_num(0, 0, 0)
     x = x.reshape(256, 256)[:250, 3:]
-    plan, compiler = Plan.for_operators(target), pipeline.Compiler({})
-    backend = functools.partial(pipeline.compile_operators, plan=plan, compiler=compiler)
+    backend = pipeline.operator_backend(target)
     for family in ("e4m3", "e5m2"):
-        format = format_for(family, target.flavor or "ocp")
+        format = format_for(family, target.usual_flavor)
         layouts = [
             join_layouts([Layout(format, *scaling, flip, (128, 128)) for flip in (False, True)])
             for scaling in _SCALINGS
@@ -73,7 +70,7 @@ def _cast(x: Tensor, scale: Tensor, layouts: list[str]) -> list[Tensor]:
 def gemms(device: torch.device) -> Results:
     """All three GEMMs of a layer under each recipe, at sizes that need padding."""
     target, random = detect(device), torch.Generator().manual_seed(0)
-    flavor = target.flavor or "ocp"
+    flavor = target.usual_flavor
     x, weight, grad = (
         torch.randn(shape, generator=random).bfloat16()
         for shape in ((150, 267), (144, 267), (150, 144))

@@ -27,9 +27,9 @@ def make(name: str) -> Workload:
     try:
         module = importlib.import_module(module_name.lstrip(".") or path)
     except ModuleNotFoundError as error:
-        raise ConfigError(
-            f"Cannot import {module_name}: {error}. Run this from the folder that holds it."
-        ) from error
+        is_own = f"{module_name}.".startswith(f"{error.name}.")
+        remedy = "Run this from the folder that holds it" if is_own else f"Install {error.name}"
+        raise ConfigError(f"Cannot import {module_name}: {error}. {remedy}.") from error
     if not callable(factory := getattr(module, function, None)):
         raise ConfigError(f"{module_name} has no function {function}. Give module:factory.")
     made = factory()

@@ -9,11 +9,11 @@ import torch
 from rich.table import Table
 
 from fp8_compile import __version__
+from fp8_compile.calibration import save_calibration
 from fp8_compile.cli import checks
 from fp8_compile.cli.terminal import JSON_VERSION, Outcome, as_text, working
-from fp8_compile.diagnostics import calibrate as calibration
+from fp8_compile.diagnostics.calibrate import calibrate as time_rates
 from fp8_compile.numerics.recipes import RECIPE_NAMES, Recipe
-from fp8_compile.roofline import save_calibration
 from fp8_compile.targets import TARGETS, Target, detect, kernel_for
 
 
@@ -45,7 +45,7 @@ def calibrate(given: Namespace) -> Outcome:
     if not detect(device).native:
         return Outcome(None, failure="calibrate needs a GPU with FP8 units, and found none.")
     with working("Timing"):
-        measured = calibration.calibrate(device)
+        measured = time_rates(device)
     path = save_calibration(measured)
     return Outcome(
         dataclasses.asdict(measured),

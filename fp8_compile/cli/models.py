@@ -15,10 +15,11 @@ import torch
 import fp8_compile
 from fp8_compile.cli import factory, hugging_face
 from fp8_compile.cli.terminal import JSON_VERSION, Outcome, as_text, working
-from fp8_compile.config import Config
+from fp8_compile.config import options_from_json, parse_options
 from fp8_compile.diagnostics.records import GemmRecord
-from fp8_compile.diagnostics.report import Report
+from fp8_compile.diagnostics.report import Report, table_of
 from fp8_compile.errors import ConfigError
+from fp8_compile.offline.explain import figures
 from fp8_compile.targets import TARGETS
 
 _FIGURES = ("launches", "traffic_bytes", "saved_bytes", "modelled_seconds")
@@ -43,7 +44,7 @@ def explain(given: Namespace) -> Outcome:
     data = {"version": JSON_VERSION, "target": given.target}
     data |= {name: getattr(found, name) for name in _FIGURES}
     data["baseline"] = {name: getattr(baseline, name) for name in _FIGURES}
-    return _outcome(found.report, data, found._figures())
+    return _outcome(found.report, data, figures(found))
 
 
 def advise(given: Namespace) -> Outcome:
@@ -85,11 +86,12 @@ def _options(given: Namespace) -> dict[str, Any]:
     if not given.options:
         return {"flavor": TARGETS[given.target].flavor}
     try:
-        return dict(Config.from_json(given.options.read_bytes()))
+        config, settings = parse_options(options_from_json(given.options.read_bytes()))
     except OSError as error:
         raise ConfigError(f"Cannot read {given.options}: {error.strerror}.") from error
     except ConfigError as error:
         raise ConfigError(f"{given.options}: {error}") from error
+    return dict(config) | settings
 
 
 def _check_outputs(*paths: Path | None) -> None:
@@ -105,7 +107,7 @@ def _outcome(report: Report, data: dict[str, Any], summary: str) -> Outcome:
     rows = [json.loads(line) for line in report.to_jsonl().splitlines()]
     data |= {"gemms": rows, "uncompiled": report.uncompiled}
     failure = None if any(record.converted for record in report.gemms) else _NOTHING
-    return Outcome(data, as_text(report._table(_folded(report.gemms)), summary), failure)
+    return Outcome(data, as_text(table_of(report, _folded(report.gemms)), summary), failure)
 
 
 def _folded(records: list[GemmRecord]) -> list[GemmRecord]:

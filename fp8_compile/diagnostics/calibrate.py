@@ -13,23 +13,25 @@ from fp8_compile.targets import detect
 _GRAPHED_LAUNCHES = 200
 
 
+def mean_seconds(work: Callable[[], object], device: torch.device, calls: int = 1) -> float:
+    synchronize = torch.get_device_module(device).synchronize
+    synchronize(device)
+    start = time.perf_counter()
+    for _ in range(calls):
+        work()
+    synchronize(device)
+    return (time.perf_counter() - start) / calls
+
+
 def seconds(work: Callable[[], object], device: torch.device, calls: int = 10) -> float:
     """The median of five rounds, after one to warm up."""
-    synchronize, rounds = torch.get_device_module(device).synchronize, []
-    for _ in range(6):
-        synchronize(device)
-        start = time.perf_counter()
-        for _ in range(calls):
-            work()
-        synchronize(device)
-        rounds.append((time.perf_counter() - start) / calls)
-    return statistics.median(rounds[1:])
+    return statistics.median([mean_seconds(work, device, calls) for _ in range(6)][1:])
 
 
 def calibrate(device: torch.device, size: int = 8192) -> Roofline:
     target = detect(device)
     a, b = (torch.randn(size, size, dtype=torch.bfloat16, device=device) for _ in range(2))
-    a8, b8 = (x.to(format_for("e4m3", target.flavor or "ocp").dtype) for x in (a, b))
+    a8, b8 = (x.to(format_for("e4m3", target.usual_flavor).dtype) for x in (a, b))
     one = torch.ones([], device=device)
     source = torch.zeros(16 * size * size, dtype=torch.uint8, device=device)  # beyond any cache
     copy = torch.empty_like(source)

@@ -56,8 +56,16 @@ def by_layer(records: Iterable[GemmRecord]) -> list[dict[str, GemmRecord]]:
     return layers
 
 
+def shape_text(record: GemmRecord) -> str:
+    return " x ".join(map(str, record.shape))
+
+
+def verdict(record: GemmRecord) -> str:
+    return record.reason or f"{record.recipe} ({record.kernel})"
+
+
 def notes(layer: Collection[GemmRecord]) -> str:
-    said = [record.reason or f"{record.recipe} ({record.kernel})" for record in layer]
+    said = [verdict(record) for record in layer]
     for record in layer:
         said += [f"{role} gathered in {how}" for role, how in record.gathers.items()]
         said += [f"{record.gemm}: weight {record.storage}"] if record.storage else []

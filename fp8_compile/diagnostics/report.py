@@ -17,12 +17,15 @@ from fp8_compile.diagnostics.records import (
     by_layer,
     modelled_speedup,
     notes,
+    shape_text,
 )
 from fp8_compile.diagnostics.trend import Point
 from fp8_compile.numerics.recipes import GEMMS
 
 if TYPE_CHECKING:
     from rich.table import Table
+
+    from fp8_compile.offline.explain import Explanation
 
 JSON_VERSION = 1
 
@@ -66,7 +69,7 @@ class Report:
                         scalars[f"fp8/{kind}/{path}/{role}"] = share
         return scalars
 
-    def to_html(self, explanation: page.Explained | None = None) -> str:
+    def to_html(self, explanation: Explanation | None = None) -> str:
         """One self-contained page. An `explanation` adds the step's memory and generated code."""
         return page.render(self.gemms, self.uncompiled, self._trends, explanation)
 
@@ -74,37 +77,7 @@ class Report:
         return page.framed(self.to_html())
 
     def __rich__(self) -> Table:
-        return self._table(self.gemms)
-
-    def _table(self, rows: list[GemmRecord]) -> Table:
-        # Imported here, because training that prints no report has no use for rich.
-        from rich import box
-        from rich.table import Table
-        from rich.text import Text
-
-        converted = sum(record.converted for record in self.gemms)
-        title = f"{converted} of {len(self.gemms)} GEMMs in FP8"
-        if speedup := self.modelled_speedup:
-            chip = next(record.modelled_on for record in self.gemms if record.modelled_on)
-            title += f"\nLinear layers modelled at {speedup:.2f}x bfloat16's speed on {chip}"
-        table = Table(title=title, title_justify="left", box=box.SIMPLE_HEAD, pad_edge=False)
-        for heading in ("layer", "M x K x N", *GEMMS, "modelled", "recipe (kernel), or reason"):
-            table.add_column(heading, overflow="fold")
-        for layer in by_layer(rows):
-            first = next(iter(layer.values()))
-            cells = [
-                first.label,
-                " x ".join(map(str, first.shape)),
-                *(_outcome(layer.get(gemm)) for gemm in GEMMS),
-                f"{speedup:.2f}x" if (speedup := modelled_speedup(layer.values())) else "-",
-                notes(layer.values()),
-            ]
-            table.add_row(*map(Text, cells))  # as Text, so that no name is read as markup
-        if self.uncompiled:
-            names = ", ".join(self.uncompiled[:3]) + ", ..." * (len(self.uncompiled) > 3)
-            table.caption = Text(f"{len(self.uncompiled)} more weights {UNCOMPILED}: {names}")
-            table.caption_justify = "left"
-        return table
+        return table_of(self, self.gemms)
 
     def __str__(self) -> str:
         from rich.console import Console
@@ -114,6 +87,37 @@ class Report:
         return "\n".join(line.rstrip() for line in text.getvalue().splitlines()).strip()
 
     __repr__ = __str__
+
+
+def table_of(report: Report, rows: list[GemmRecord]) -> Table:
+    # Imported here, because training that prints no report has no use for rich.
+    from rich import box
+    from rich.table import Table
+    from rich.text import Text
+
+    converted = sum(record.converted for record in report.gemms)
+    title = f"{converted} of {len(report.gemms)} GEMMs in FP8"
+    if speedup := report.modelled_speedup:
+        chip = next(record.modelled_on for record in report.gemms if record.modelled_on)
+        title += f"\nLinear layers modelled at {speedup:.2f}x bfloat16's speed on {chip}"
+    table = Table(title=title, title_justify="left", box=box.SIMPLE_HEAD, pad_edge=False)
+    for heading in ("layer", "M x K x N", *GEMMS, "modelled", "recipe (kernel), or reason"):
+        table.add_column(heading, overflow="fold")
+    for layer in by_layer(rows):
+        first = next(iter(layer.values()))
+        cells = [
+            first.label,
+            shape_text(first),
+            *(_outcome(layer.get(gemm)) for gemm in GEMMS),
+            f"{speedup:.2f}x" if (speedup := modelled_speedup(layer.values())) else "-",
+            notes(layer.values()),
+        ]
+        table.add_row(*map(Text, cells))  # as Text, so that no name is read as markup
+    if report.uncompiled:
+        names = ", ".join(report.uncompiled[:3]) + ", ..." * (len(report.uncompiled) > 3)
+        table.caption = Text(f"{len(report.uncompiled)} more weights {UNCOMPILED}: {names}")
+        table.caption_justify = "left"
+    return table
 
 
 def _is_not_finite(value: object) -> bool:

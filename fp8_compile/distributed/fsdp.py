@@ -14,6 +14,7 @@ from fp8_compile.config import Config, parse_options
 from fp8_compile.distributed import amaxes
 from fp8_compile.distributed.source import Source
 from fp8_compile.errors import ConfigError, Fp8Warning
+from fp8_compile.graph.plan import GATHER_IS_OFF
 from fp8_compile.runtime import names, session
 from fp8_compile.runtime.layers import layer_of
 from fp8_compile.runtime.planning import foresee
@@ -44,7 +45,7 @@ def enable_fp8_all_gather(
         return
     _enabled[model] = config
     names.add_root(model)
-    session.current.epoch += 1
+    session.current.invalidate()
     steps = _Steps(config)
     model.register_forward_pre_hook(torch.compiler.disable(steps.begin), prepend=True)
     model.register_forward_hook(torch.compiler.disable(steps.end), always_call=True)
@@ -70,7 +71,7 @@ class _Steps:
             source.managed.attach(source.before_gather, source.after_gather)
             if not source.is_exact and (reason := source.why_not_fp8()):
                 source.is_exact, source.layer.plain_gather = True, reason
-                session.current.epoch += 1
+                session.current.invalidate()
             source.agreed, source.is_in_step = {}, True
             if not source.is_exact:
                 trains = source.managed.reshards and bool(source.guessed[True])
@@ -117,12 +118,12 @@ class _Steps:
                 managed.attach(source.before_gather, source.after_gather)
                 managed.forget_unsharded()
                 sources.append(source)
-        session.current.epoch += 1
+        session.current.invalidate()
         return sources
 
     def _objection(self, managed: fsdp.Managed) -> str | None:
         if not self.config.all_gather:
-            return "all_gather is False"
+            return GATHER_IS_OFF
         if self.config.debug_sqnr:
             return "debug_sqnr needs the gathered value"
         if managed.is_offloaded:

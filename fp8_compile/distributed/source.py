@@ -17,13 +17,12 @@ from fp8_compile._torch import dynamo, fsdp
 from fp8_compile.distributed import amaxes
 from fp8_compile.distributed.gathered import GatheredWeight
 from fp8_compile.graph import ops, weight_ops
+from fp8_compile.graph.plan import ALSO_READ_EXACTLY, NO_SMALLER
 from fp8_compile.numerics import history, shards
 from fp8_compile.numerics.layouts import Layout
 from fp8_compile.numerics.recipes import ROLES, Delayed, Recipe
 from fp8_compile.numerics.tiles import Tiling
 from fp8_compile.runtime.layers import layer_of
-
-NO_SMALLER = "its FP8 copies together are no smaller"
 
 
 @dataclass(frozen=True)
@@ -84,7 +83,7 @@ class Source:
 
     def why_not_fp8(self) -> str | None:
         if self.was_read_exactly:
-            return "another consumer needs the gathered value"
+            return ALSO_READ_EXACTLY
         gathers = [self.needs(backward) for backward in (False, True)[: 1 + self.managed.reshards]]
         if not all(gathers):
             return "a GEMM takes it in high precision"
@@ -128,7 +127,7 @@ class Source:
             parts = own.flatten().view(torch.uint8), tiling.cast(values, own).flatten()
             return torch.cat(parts), None
         past, current = self.agreed[need][0], self.agreed[need][-1]
-        used = torch.where(past > 0, past, current) if need.delayed else current
+        used = history.past_or_current(past, current) if need.delayed else current
         margin = need.delayed.margin if need.delayed else 0
         data = tiling.cast(values, tiling.within(used, len(values)), margin)
         return data.flatten(), torch.stack([used, current])

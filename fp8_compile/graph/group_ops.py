@@ -5,9 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fp8_compile.graph.ops import ON_HOST, as_float8, define, first_like, listening
+from fp8_compile.graph.ops import as_float8, define, first_like
 from fp8_compile.numerics import groups
-from fp8_compile.numerics.accuracy import Measurement, sqnr_db
 from fp8_compile.numerics.layouts import Layout, parse_layouts
 
 
@@ -81,18 +80,3 @@ def scaled_grouped_mm(
     a_layout, b_layout = parse_layouts(layouts)
     operands = [(a, a_descales, a_layout), (b, b_descales, b_layout)]
     return groups.scaled_product(operands, ends, form, out_dtype)
-
-
-@define(
-    "(Tensor ticket, int index, bool backward, Tensor[] tensors) -> Tensor", first_like, ON_HOST
-)
-def probe_grouped(ticket: Tensor, index: int, backward: bool, tensors: list[Tensor]) -> Tensor:
-    """`probe` for a result and its arguments. It does not count what underflows or saturates."""
-    if listener := listening(ticket, backward):
-        result, a, b, *ends = tensors
-        with torch.autocast(a.device.type, enabled=False):
-            exact = groups.product(a.float(), b.float(), *ends) if ends else a.float() @ b.float()
-        rows = int(ends[0][-1]) if result.dim() == 2 else None  # torch leaves the rest undefined
-        sqnr = sqnr_db(exact[:rows], result[:rows].float())
-        listener.receive(index, Measurement(sqnr, (None, None), (None, None)))
-    return ticket.clone()

@@ -23,7 +23,7 @@ class Histories:
         self.observed: dict[int, dict[str, dict[fx.Node, None]]] = defaultdict(
             lambda: defaultdict(dict)
         )
-        first = next(node for node in graph.nodes if node.op != "placeholder")
+        first = nodes.first_computation(graph)
         for _, match in conversions(graph):
             if match.recipe and match.recipe.delayed:
                 self._read(first, match.weights[0], match.recipe.delayed)

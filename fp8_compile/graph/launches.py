@@ -44,7 +44,7 @@ def _pasts(past: fx.Node) -> list[fx.Node]:
 
 
 def _made_from(scale: fx.Node) -> list[fx.Node]:
-    """The amax behind a scale, then any pasts that take its place. None for a saved scale."""
+    """The amax behind a scale, then any pasts that take its place. Nothing for a saved scale."""
     if scale.target is not ops.scale:
         return []
     amax = argument(scale)

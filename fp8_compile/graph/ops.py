@@ -1,15 +1,13 @@
 """The `fp8` operators. Each runs its plain-torch reference unless it is lowered to a kernel."""
 
 from collections.abc import Callable
-from typing import Any, Protocol
-from weakref import WeakValueDictionary
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from fp8_compile.numerics import history, reference
-from fp8_compile.numerics.accuracy import Measurement, measure
 from fp8_compile.numerics.formats import FORMATS
 from fp8_compile.numerics.layouts import Layout, parse_layouts, round_up
 from fp8_compile.numerics.recipes import Delayed
@@ -19,6 +17,7 @@ _library = torch.library.Library("fp8", "DEF")
 # The plain-torch body of each operator, which `lower` inlines where Inductor can do the work.
 BODIES: dict[Any, Callable[..., Any]] = {}
 BY_INDUCTOR = "fp8_by_inductor"  # marks a node whose own kernel was timed, and lost to Inductor's
+ON_HOST = (torch.Tag.cudagraph_unsafe,)
 
 
 def define(
@@ -168,12 +167,12 @@ def past_amaxes(past: Tensor, length: int, algorithm: str) -> Tensor:
 @define("(Tensor x, Tensor past) -> Tensor", lambda x, past: _amax_like(x, None))
 def delayed_amax(x: Tensor, past: Tensor) -> Tensor:
     """`past`, or the amax of `x` if there is no history yet."""
-    return torch.where(past > 0, past, reference.amax(x, None))
+    return history.past_or_current(past, reference.amax(x, None))
 
 
 @define("(Tensor past, Tensor current) -> Tensor", first_like)
 def past_or_current(past: Tensor, current: Tensor) -> Tensor:
-    return torch.where(past > 0, past, current)
+    return history.past_or_current(past, current)
 
 
 @define("(Tensor pending, Tensor[] amaxes, int[] rows) -> Tensor", first_like)
@@ -182,74 +181,3 @@ def record(pending: Tensor, amaxes: list[Tensor], rows: list[int]) -> Tensor:
     for observed, row in zip(amaxes, rows, strict=True):
         pending = history.record(pending, torch.where(slots == row, observed, 0.0))
     return pending
-
-
-class Listener(Protocol):
-    def saw_backward(self) -> None: ...
-
-    def receive(self, index: int, measurement: Measurement) -> None: ...
-
-    def inspect(self, index: int, *tensors: Tensor | None) -> None: ...
-
-
-# A ticket holds the key of a listener here, and whether to measure forward and backward.
-LISTENERS: WeakValueDictionary[int, Listener] = WeakValueDictionary()
-ON_HOST = (torch.Tag.cudagraph_unsafe,)
-
-
-def listening(ticket: Tensor, backward: bool) -> Listener | None:
-    """Who wants this GEMM measured, if anyone does."""
-    identity, *wanted = ticket.tolist()
-    listener = LISTENERS.get(identity)
-    if listener and backward:
-        listener.saw_backward()
-    return listener if wanted[backward] else None
-
-
-@define(
-    "(Tensor ticket, Tensor x) -> (Tensor, Tensor)",
-    lambda ticket, x: (torch.empty_like(ticket), torch.empty_like(x)),
-    ON_HOST,
-)
-def keep_for_probe(ticket: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
-    """A copy of `x` for a probe in the backward pass; left unwritten if that will not measure."""
-    return ticket.clone(), x.clone() if ticket[2] else torch.empty_like(x)
-
-
-@define(
-    "(Tensor ticket, int index, bool backward, Tensor result, Tensor? bias, Tensor[] operands,"
-    " int[] transposed, Tensor[] quantized, str[] layouts) -> Tensor",
-    first_like,
-    ON_HOST,
-)
-def probe(
-    ticket: Tensor,
-    index: int,
-    backward: bool,
-    result: Tensor,
-    bias: Tensor | None,
-    operands: list[Tensor],
-    transposed: list[int],
-    quantized: list[Tensor],
-    layouts: list[str],
-) -> Tensor:
-    """Measure GEMM number `index` if the ticket asks for it. Hands the ticket on."""
-    if listener := listening(ticket, backward):
-        exact = [x.t() if flip else x for x, flip in zip(operands, transposed, strict=True)]
-        parts = iter(quantized)
-        cast = [(next(parts), next(parts), Layout.parse(t)) if t else None for t in layouts]
-        listener.receive(index, measure(result, bias, exact, cast))
-    return ticket.clone()
-
-
-@define(
-    "(Tensor ticket, int index, bool backward, Tensor left, Tensor right, Tensor? ends,"
-    " Tensor? gradient) -> Tensor",
-    first_like,
-    ON_HOST,
-)
-def survey(ticket: Tensor, index: int, backward: bool, *tensors: Tensor | None) -> Tensor:
-    """Show the operands of GEMM number `index`, if the ticket asks for it. Hands the ticket on."""
-    if listener := listening(ticket, backward):
-        listener.inspect(index, *tensors)
-    return ticket.clone()

@@ -15,6 +15,9 @@ MOST_LABELS = 16  # an embedding this small holds classes or segments, not token
 HEAD = "vocabulary head; set convert_head=True to convert it"
 NOT_LISTED = "matches no pattern in only"
 ROUTER = "feeds topk, as an expert router does; set convert_head=True to convert it"
+GATHER_IS_OFF = "all_gather is False"
+ALSO_READ_EXACTLY = "another consumer needs the gathered value"
+NO_SMALLER = "its FP8 copies together are no smaller"
 
 
 @dataclass(frozen=True)
@@ -58,7 +61,11 @@ class Plan:
     @staticmethod
     def for_operators(target: Target) -> "Plan":
         """For a graph that has our operators in it already."""
-        return Plan(target, target.flavor or "ocp", False, False, False, 0, (), ())
+        return Plan(target, target.usual_flavor, False, False, False, 0, (), ())
+
+    @property
+    def module_state(self) -> set[int]:
+        return {*dict(self.weights), *self.constants}
 
     @property
     def delayed_weights(self) -> list[int]:
@@ -69,7 +76,12 @@ class Plan:
         ]
 
     @property
+    def state_inputs(self) -> list[str]:
+        """The added inputs that are updated in place, and keep their address."""
+        return [f"{part}_{i}" for i in self.delayed_weights for part in ("history", "pending")]
+
+    @property
     def added_inputs(self) -> list[str]:
         """The inputs that we append to the graph's own, in order."""
-        names = [f"{part}_{i}" for i in self.delayed_weights for part in ("history", "pending")]
+        names = self.state_inputs
         return names + ["new_step"] * bool(names) + ["ticket"] * self.debug_sqnr

@@ -28,5 +28,12 @@ def advance(history: Tensor, pending: Tensor, new_step: Tensor) -> tuple[Tensor,
 
 def past_amaxes(history: Tensor, delayed: Delayed) -> Tensor:
     """The amax that each operand's scale comes from; zero where there is no history."""
-    window = delayed.history if delayed.algorithm == "max" else 1
-    return history[:, :window].amax(dim=1)
+    return history[:, : window(delayed.history, delayed.algorithm)].amax(dim=1)
+
+
+def window(length: int, algorithm: str) -> int:
+    return length if algorithm == "max" else 1
+
+
+def past_or_current(past: Tensor, current: Tensor) -> Tensor:
+    return torch.where(past > 0, past, current)

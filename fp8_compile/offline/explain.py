@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import fx, nn
 
-from fp8_compile._torch import absent_gpu, dynamo, inductor, nodes, sandbox
+from fp8_compile._torch import absent_gpu, dynamo, inductor, nodes, sandbox, wrapper
+from fp8_compile.calibration import roofline_for
 from fp8_compile.config import Config, parse_options
 from fp8_compile.diagnostics import page
 from fp8_compile.diagnostics.report import Report
@@ -19,7 +20,6 @@ from fp8_compile.offline.attention import gpu_attention
 from fp8_compile.offline.chips import CHIPS, MIB
 from fp8_compile.offline.launches import Launch, replay
 from fp8_compile.pipeline import Compiler
-from fp8_compile.roofline import roofline_for
 from fp8_compile.runtime.compiled import CompiledGraph
 from fp8_compile.runtime.names import require_module
 from fp8_compile.runtime.planning import Layers
@@ -59,22 +59,24 @@ class Explanation:
         return page.framed(self.to_html())
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_unconverted": None}
+        baseline = {"baseline": self.baseline} if self._unconverted else {}
+        return vars(self) | baseline | {"_unconverted": None}
 
     def __str__(self) -> str:
-        return f"{self.report}\n\n{self._figures()}" if self.report.gemms else self._figures()
+        return f"{self.report}\n\n{figures(self)}" if self.report.gemms else figures(self)
 
-    def _figures(self) -> str:
-        figures = (
-            f"On {self.target}, counted from generated code: {self.launches} launches moving "
-            f"{self.traffic_bytes / MIB:.0f} MiB besides GEMMs and attention; "
-            f"{self.saved_bytes / MIB:.0f} MiB saved for backward.\n"
-            f"Modelled, not timed: {1000 * self.modelled_seconds:.3g} ms"
-        )
-        if self._unconverted and self.modelled_seconds:
-            speedup = self.baseline.modelled_seconds / self.modelled_seconds
-            figures += f", {speedup:.2f}x the speed of the model unconverted"
-        return f"{figures}."
+
+def figures(found: Explanation) -> str:
+    text = (
+        f"On {found.target}, counted from generated code: {found.launches} launches moving "
+        f"{found.traffic_bytes / MIB:.0f} MiB besides GEMMs and attention; "
+        f"{found.saved_bytes / MIB:.0f} MiB saved for backward.\n"
+        f"Modelled, not timed: {1000 * found.modelled_seconds:.3g} ms"
+    )
+    if found.modelled_seconds and found.baseline is not found:
+        speedup = found.baseline.modelled_seconds / found.modelled_seconds
+        text += f", {speedup:.2f}x the speed of the model unconverted"
+    return f"{text}."
 
 
 def explain(
@@ -191,7 +193,7 @@ class _Generator:
         memory = {node: sandbox.storage_of(nodes.value(node)) for node in tensors}
         is_backward = options.get("is_backward", False)
         if is_backward:
-            saved = {memory[node] for node in tensors if not node.name.startswith("tangents")}
+            saved = {memory[node] for node in tensors if not nodes.is_gradient_input(node)}
             self.step.saved_bytes = sum(size for _, size in saved - self.parameter_memory)
         else:
             self.step = _Step()
@@ -204,7 +206,7 @@ class _Generator:
         code, constants = absent_gpu.generate(
             module, examples, CHIPS[self.recorder.target], **options
         )
-        with sandbox.real_tensors():
+        with wrapper.untraced():
             inputs = [_empty_like(x, "meta") for x in (*map(nodes.value, placeholders), *constants)]
             step.launches += replay(code, inputs) if code else []
         self.recorder.codes.append(_Code(code, is_backward))

@@ -22,7 +22,6 @@ _COMPUTE = re.compile(r"mm(_v2)?$|attention|convolution")
 
 @dataclass(frozen=True)
 class Launch:
-    name: str
     is_compute: bool  # a GEMM, attention or convolution, whose time is not set by its bytes
     read_bytes: int
     written_bytes: int
@@ -67,7 +66,7 @@ def replay(code: str, inputs: list[Any]) -> list[Launch]:
         def launch(*arguments: Any, **options: Any) -> None:
             given = dict(zip(parameters, arguments, strict=False))
             ins, outs = (_bytes([given.get(p) for p in group]) for group in (read, written))
-            launches.append(Launch(name, "tl.dot(" in source, ins, outs, triton_work(name, given)))
+            launches.append(Launch("tl.dot(" in source, ins, outs, triton_work(name, given)))
 
         return launch
 
@@ -83,7 +82,7 @@ def replay(code: str, inputs: list[Any]) -> list[Launch]:
                 is_compute = bool(_COMPUTE.search(name))
                 work = library_work(op, args, kwargs, result) if is_compute else None
                 moved = _bytes([args, kwargs]), _bytes(result)
-                launches.append(Launch(name, is_compute, *moved, work))
+                launches.append(Launch(is_compute, *moved, work))
             return result
 
     call = output_code.load(code, "meta", triton_kernel)

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch.utils.flop_counter import flop_registry
 
+from fp8_compile._torch.wrapper import named_arguments
 from fp8_compile.roofline import Work
 from fp8_compile.targets import TRITON
 
@@ -19,7 +20,7 @@ def library_work(op: Any, args: Any, kwargs: dict[str, Any], result: Any) -> Wor
     name, first = op.overloadpacket.__name__, args[0]
     if "attention" in name:
         query, key = args[1:3] if "backward" in name else args[:2]
-        given = dict(zip((each.name for each in op._schema.arguments), args, strict=False)) | kwargs
+        given = named_arguments(op, args, kwargs)
         # Two products forward and five backward, of which a causal mask skips half.
         products = (5 if "backward" in name else 2) / (2 if given.get("is_causal") else 1)
         return Work(2 * products * query.numel() * key.shape[-2], query.element_size())

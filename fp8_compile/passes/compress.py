@@ -26,7 +26,7 @@ def run(graph: fx.Graph, plan: Plan) -> None:
         if match.roles and match.gemm == "output" and not nodes.is_recomputed(gemm):
             found = pointwise.region(gemms.factors(gemm)[match.roles.index("input")])[1]
             roots |= {root: None for root in found if _is_worth_it(root, converted)}
-    parameters = {*dict(plan.weights), *plan.constants}
+    parameters = plan.module_state
     roots = {root: None for root in roots if nodes.input_index(root) not in parameters}
     rewriter = _Rewriter(roots, plan)
     for node in [node for node in graph.nodes if nodes.is_backward(node)]:

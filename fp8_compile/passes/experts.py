@@ -23,7 +23,7 @@ from fp8_compile.graph.matches import Match, attach, matches
 from fp8_compile.graph.plan import Plan
 from fp8_compile.numerics.groups import SIDE_BY_SIDE, STACKED, SUMMED
 from fp8_compile.numerics.layouts import Layout, join_layouts, round_up
-from fp8_compile.targets import grouped_kernel
+from fp8_compile.targets import contraction_multiple, grouped_kernel
 
 
 def run(graph: fx.Graph, plan: Plan) -> None:
@@ -53,7 +53,7 @@ class _Rewrite:
             self.factors, roles = [self._transposed(f) for f in self.factors[::-1]], roles[::-1]
         casts: Any = match.recipe.casts(match.gemm)
         self.layouts = [Layout.of(casts[role], match.recipe, plan.flavor) for role in roles]
-        self.multiple = max([16, *(x.block[1] for x in self.layouts if x.has_block_scales)])
+        self.multiple = contraction_multiple(*self.layouts)
         a, b = self.layouts
         match.kernel = grouped_kernel(plan.target, a, b, value(self.node).dtype)
 

@@ -17,6 +17,7 @@ from fp8_compile.graph import ops
 from fp8_compile.graph.builder import Builder, Order, replace
 from fp8_compile.graph.gemms import argument
 from fp8_compile.graph.plan import Plan
+from fp8_compile.numerics.layouts import Layout, join_layouts, parse_layouts
 
 # More copies than this in one kernel would spill registers.
 _MOST_LAYOUTS = 2
@@ -38,7 +39,7 @@ def _merge_casts(graph: fx.Graph, casts: list[fx.Node]) -> None:
     order = Order(graph)
     groups = defaultdict(list)
     for cast in casts:
-        if "," not in str(cast.args[2]):
+        if len(parse_layouts(str(cast.args[2]))) == 1:
             groups[argument(cast), nodes.is_pinned_backward(cast)].append(cast)
     for (source, _), siblings in groups.items():
         for start in range(0, len(siblings) - 1, _MOST_LAYOUTS):
@@ -47,7 +48,7 @@ def _merge_casts(graph: fx.Graph, casts: list[fx.Node]) -> None:
             for scale in scales:
                 order.hoist(scale, before=group[0])
             builder = Builder(group[0])
-            layouts = ", ".join(cast.args[2] for cast in group)
+            layouts = join_layouts([Layout.parse(cast.args[2]) for cast in group])
             results = builder.unpack(builder.call(ops.cast, source, scales, layouts))
             for cast in group:
                 count = len(nodes.value(cast))

@@ -15,13 +15,14 @@ from typing import Any
 from torch import Tensor, fx
 
 from fp8_compile._torch import collectives, nodes
-from fp8_compile._torch.nodes import value
+from fp8_compile._torch.nodes import first_computation, value
 from fp8_compile.graph import gather_ops, ops
 from fp8_compile.graph.builder import Builder, Order, replace
 from fp8_compile.graph.gathers import Gather, find_gather, readers, sharding_of
 from fp8_compile.graph.gemms import CONVERT, argument
 from fp8_compile.graph.matches import Match, Operand, conversions
-from fp8_compile.graph.plan import Plan
+from fp8_compile.graph.plan import ALSO_READ_EXACTLY, GATHER_IS_OFF, NO_SMALLER, Plan
+from fp8_compile.graph.producers import READERS
 from fp8_compile.numerics.layouts import Layout
 from fp8_compile.numerics.shards import Sharding
 
@@ -59,7 +60,7 @@ def run(graph: fx.Graph, plan: Plan) -> None:
     for source, uses in by_source.items():
         if gather := find_gather(source):
             _keep_resharding(gather)
-            outcome = _consider(gather, uses) if plan.all_gather else "all_gather is False"
+            outcome = _consider(gather, uses) if plan.all_gather else GATHER_IS_OFF
             for _, match, operand in uses:
                 verdict = f"high precision: {outcome}" if isinstance(outcome, str) else "FP8"
                 match.gathers[operand.role] = verdict
@@ -81,9 +82,8 @@ def _keep_resharding(gather: Gather) -> None:
 
 def _consider(gather: Gather, uses: list[Use]) -> Rewrite | str:
     """The rewrite, or the reason to leave the gather alone."""
-    ours = (ops.cast, ops.amax, ops.delayed_amax)
-    if any(n.target not in ours or argument(n) is not gather.matrix for n in readers(gather)):
-        return "another consumer needs the gathered value"
+    if any(n.target not in READERS or argument(n) is not gather.matrix for n in readers(gather)):
+        return ALSO_READ_EXACTLY
     sharding = sharding_of(gather)
     if sharding is None or not isinstance(gather.collective.args[2], str):
         return "its shards are not whole rows or columns of the operand"
@@ -96,7 +96,7 @@ def _consider(gather: Gather, uses: list[Use]) -> Rewrite | str:
     sent = sum(len(payload.passes) for payload in payloads.values())
     repeats = len(set().union(*(payload.passes for payload in payloads.values())))
     if sent >= repeats * value(gather.shard).element_size():
-        return "its FP8 copies together are no smaller"
+        return NO_SMALLER
     return Rewrite(gather, sharding, list(payloads.values()), uses)
 
 
@@ -112,7 +112,7 @@ def _rewrite(graph: fx.Graph, rewrites: list[Rewrite]) -> None:
     rewrites.sort(key=lambda rewrite: order[rewrite.gather.collective])
     ranks: dict[Any, fx.Node] = {}
     together, by_collective = defaultdict(list), defaultdict(list)
-    first = next(node for node in graph.nodes if node.op != "placeholder")
+    first = first_computation(graph)
     for rewrite in rewrites:
         gather, group = rewrite.gather, rewrite.gather.collective.args[2]
         if group not in ranks:

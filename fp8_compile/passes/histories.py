@@ -12,6 +12,7 @@ from fp8_compile.graph import kernel_ops, ops
 from fp8_compile.graph.builder import Builder, replace
 from fp8_compile.graph.gemms import aten
 from fp8_compile.graph.plan import Plan
+from fp8_compile.numerics.history import window
 from fp8_compile.numerics.recipes import ROLES
 
 _MOST_LAYERS = 8  # the kernels have code for each
@@ -50,8 +51,8 @@ def _erase(node: fx.Node) -> None:
 
 def _advance(advances: list[fx.Node]) -> None:
     builder = Builder(advances[0])
-    reads = [_uses(node, ops.past_amaxes)[0] for node in advances]
-    windows = [read.args[1] if read.args[2] == "max" else 1 for read in reads]
+    reads: list[Any] = [_uses(node, ops.past_amaxes)[0] for node in advances]
+    windows = [window(*read.args[1:]) for read in reads]
     histories, pendings, flags = map(list, zip(*(node.args for node in advances), strict=True))
     node = builder.call(kernel_ops.advance_all, histories, pendings, flags[0], windows)
     for read, past, advance in zip(reads, builder.unpack(node), advances, strict=True):

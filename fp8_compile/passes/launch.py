@@ -39,7 +39,7 @@ def run(graph: fx.Graph, plan: Plan) -> None:
         for anchor, groups in _batches(graph, tasks):
             builder, device = Builder(anchor, traces), value(argument(anchor)).device
             if device not in zeros:
-                start = Builder(next(n for n in graph.nodes if n.op != "placeholder"), like=anchor)
+                start = Builder(nodes.first_computation(graph), like=anchor)
                 zeros[device] = start.call(
                     aten.full.default, [1], 0.0, dtype=torch.float32, device=device
                 )

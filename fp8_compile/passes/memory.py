@@ -35,10 +35,10 @@ def run(graph: fx.Graph, plan: Plan) -> None:
         for role, factor in zip(match.roles or (), gemms.factors(gemm), strict=True):
             source = values.canonical(gemms.strip_transposes(factor)[0])
             assert match.recipe
+            # Gradients, which are never saved, are backward nodes.
             is_saved = not (nodes.is_backward(source) or nodes.is_recomputed(source))
             if is_saved and match.forward and match.recipe.casts(match.gemm)[role]:
                 uses[source, role].append(match)
-    # Gradients, which are never saved, are backward nodes.
     excess, copies = 0, []
     at_hand = _AtHand(plan, set(converted))
     for (source, role), matches in uses.items():
@@ -86,7 +86,7 @@ def _enough(copies: list[Copy], excess: int) -> list[Copy]:
 
 class _AtHand:
     def __init__(self, plan: Plan, converted: set[fx.Node]) -> None:
-        self.parameters = {*dict(plan.weights), *plan.constants}
+        self.parameters = plan.module_state
         self.converted = converted
 
     def __call__(self, node: fx.Node) -> bool:

@@ -1,23 +1,20 @@
-"""For `debug_sqnr`: follow each FP8 GEMM with a node that compares it with high precision.
+"""For `debug_sqnr`: follow each FP8 GEMM with a node that compares it with high precision."""
 
-The probes of each direction hand a ticket from one to the next, and the last is written back to
-the ticket input, which keeps them all alive.
-"""
+from typing import Any
 
 from torch import fx
 
 from fp8_compile._torch import nodes
-from fp8_compile.graph import group_ops, ops
-from fp8_compile.graph.builder import Builder, write_input
-from fp8_compile.graph.matches import Match, Operand, added_inputs, conversions, matches
+from fp8_compile.graph import probes
+from fp8_compile.graph.builder import Builder
+from fp8_compile.graph.matches import Match, Operand, conversions, matches
 from fp8_compile.graph.plan import Plan
 
 
 def run(graph: fx.Graph, plan: Plan) -> None:
     if not plan.debug_sqnr:
         return
-    ticket = added_inputs(graph, plan)["ticket"]
-    last = {False: ticket, True: ticket}
+    tickets = probes.Tickets(graph, plan)
     selected = dict(conversions(graph))
     grouped = {match.exact[0]: match for _, match in matches(graph) if match.exact}
     to_keep = {
@@ -32,22 +29,19 @@ def run(graph: fx.Graph, plan: Plan) -> None:
             continue
         backward, builder = nodes.is_backward(node), Builder(node.next, like=node)
         if node in to_keep:
-            keep = builder.call(ops.keep_for_probe, last[False], node)
-            last[False], kept[node] = builder.unpack(keep)
-            for each in (keep, last[False], kept[node]):
+            keep = builder.call(probes.keep_for_probe, tickets.last[False], node)
+            tickets.last[False], kept[node] = builder.unpack(keep)
+            for each in (keep, tickets.last[False], kept[node]):
                 nodes.save(each)
         if match := selected.get(node):
             sources = [operand.source for operand in match.operands]
             exact = [kept.get(source, source) for source in sources] if backward else sources
-            last[backward] = _probe(builder, node, match, last[backward], exact)
-            nodes.pin(last[backward], backward=backward)
-        elif node in grouped:
-            arguments = last[backward], grouped[node].index, backward, grouped[node].exact
-            last[backward] = builder.call(group_ops.probe_grouped, *arguments)
-            nodes.pin(last[backward], backward=backward)
-    for backward, final in last.items():
-        if final is not ticket:
-            write_input(graph, ticket, final, backward=backward)
+            tickets.append(
+                builder, probes.probe, match.index, backward, *_shown(node, match, exact)
+            )
+        elif match := grouped.get(node):
+            tickets.append(builder, probes.probe_grouped, match.index, backward, match.exact)
+    tickets.write_back()
 
 
 def _needs_a_copy(operand: Operand) -> bool:
@@ -59,12 +53,10 @@ def _needs_a_copy(operand: Operand) -> bool:
     return operand.role == "input" and not is_at_hand
 
 
-def _probe(
-    builder: Builder, result: fx.Node, match: Match, ticket: fx.Node, exact: list[fx.Node]
-) -> fx.Node:
+def _shown(result: fx.Node, match: Match, exact: list[fx.Node]) -> tuple[Any, ...]:
     cast = [operand for operand in match.operands if operand.layout]
-    return builder.call(
-        ops.probe, ticket, match.index, nodes.is_backward(result), result, match.bias, exact,
+    return (
+        result, match.bias, exact,
         [int(operand.transposed) for operand in match.operands],
         [node for operand in cast for node in (operand.data, operand.descales)],
         [str(operand.layout or "") for operand in match.operands],

@@ -6,15 +6,14 @@ An output GEMM is shown again in the backward pass, with the gradient of its res
 from torch import Tensor, fx
 
 from fp8_compile._torch import nodes
-from fp8_compile.graph import gemms, ops
-from fp8_compile.graph.builder import Builder, write_input
-from fp8_compile.graph.matches import Match, added_inputs, matches
+from fp8_compile.graph import gemms, probes
+from fp8_compile.graph.builder import Builder
+from fp8_compile.graph.matches import Match, matches
 from fp8_compile.graph.plan import Plan
 
 
 def run(graph: fx.Graph, plan: Plan) -> None:
-    ticket = added_inputs(graph, plan)["ticket"]
-    last = {False: ticket, True: ticket}
+    tickets = probes.Tickets(graph, plan)
     without_gradient: dict[Match | None, fx.Node] = {}
     for node, match in matches(graph):
         if match.reason:
@@ -27,12 +26,9 @@ def run(graph: fx.Graph, plan: Plan) -> None:
             shown.append((match.forward, output, _gradient(builder, node, match)))
         for each, gemm, gradient in shown:
             ends = gemms.group_ends(gemm) if gemms.family(gemm) in gemms.GROUPED else None
-            arguments = each.index, backward, *gemms.factors(gemm), ends, gradient
-            last[backward] = builder.call(ops.survey, last[backward], *arguments)
-            nodes.pin(last[backward], backward=backward)
-    for backward, final in last.items():
-        if final is not ticket:
-            write_input(graph, ticket, final, backward=backward)
+            tensors = *gemms.factors(gemm), ends, gradient
+            tickets.append(builder, probes.survey, each.index, backward, *tensors)
+    tickets.write_back()
 
 
 def _gradient(builder: Builder, node: fx.Node, match: Match) -> fx.Node:

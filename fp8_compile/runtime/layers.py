@@ -51,6 +51,12 @@ def layer_of(weight: Tensor, slot: tuple[nn.Module, str] | None = None) -> Layer
     return layer
 
 
+def release(weight: Tensor, slot: tuple[nn.Module, str]) -> None:
+    """Leave the layer with its slot alone: a weak reference would make `swap_tensors` refuse."""
+    layer_of(weight, slot)
+    del _by_weight[weight]
+
+
 def uncompiled_weights(model: nn.Module) -> list[str]:
     """The weights of linear layers and of experts that no graph has taken."""
     return [

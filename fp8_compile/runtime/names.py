@@ -37,6 +37,11 @@ def require_module(model: object, function: str) -> nn.Module:
     return dynamo.unwrap_compiled(model)
 
 
+def without_ddp(model: nn.Module) -> nn.Module:
+    is_wrapped = isinstance(model, DistributedDataParallel)
+    return dynamo.unwrap_compiled(model.get_submodule("module")) if is_wrapped else model
+
+
 def add_root(model: nn.Module) -> None:
     _registered[model] = None
 
@@ -50,7 +55,7 @@ def slots(module: nn.Module, path: str = "") -> Iterator[tuple[str, nn.Module, s
     for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
         if not nn.parameter.is_lazy(parameter) and parameter.dim() >= 2:
             yield path + name, module, name, parameter
-    for name, child in module._modules.items():
+    for name, child in module._modules.items():  # named_children would drop repeats
         if child is not None:
             is_wrapper = name in _WRAPPERS or isinstance(module, DistributedDataParallel)
             yield from slots(child, path if is_wrapper else f"{path}{name}.")
@@ -97,7 +102,7 @@ class Directory:
         return {
             module
             for parent in self.model.modules()
-            if "experts" in parent._modules
+            if "experts" in dict(parent.named_children())
             for name, child in parent.named_children()
             if name in ("gate", "router")
             for module in child.modules()

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from fp8_compile._torch import fsdp
 from fp8_compile._torch.dynamo import Input
+from fp8_compile.calibration import roofline_for
 from fp8_compile.config import Config
 from fp8_compile.graph.plan import (
     CONVERTIBLE,
@@ -21,7 +22,6 @@ from fp8_compile.graph.plan import (
     choose,
 )
 from fp8_compile.numerics.recipes import as_recipe
-from fp8_compile.roofline import roofline_for
 from fp8_compile.runtime.names import Directory, Name, directories, without_wrappers
 from fp8_compile.targets import Target, detect
 
@@ -65,19 +65,19 @@ def plan_layers(
 ) -> Layers:
     """`target` stands in for the device that the weights are on."""
     weights = {i: arguments[i] for i, described in enumerate(inputs) if described.is_weight}
-    known = directories(list(weights.values()))
+    models = directories(list(weights.values()))
     devices = [weight.device for weight in weights.values()]
     device = max(devices, key=lambda each: each.type != "cpu", default=None)
     names, choices, prefix = {}, [], None
     for index, weight in weights.items():
         relative = Name(without_wrappers(inputs[index].path))
-        spellings = [directory[weight] for directory in known if weight in directory]
+        spellings = [directory[weight] for directory in models if weight in directory]
         names[index], *others = spellings or [[relative]]
         if prefix is None and names[index][0].parameter.endswith(relative.parameter):
             prefix = names[index][0].parameter.removesuffix(relative.parameter)
-        vocabulary = next((d.vocabulary_of(weight) for d in known if weight in d), None)
+        vocabulary = next((d.vocabulary_of(weight) for d in models if weight in d), None)
         # A copy that outlived the forward pass would undo FSDP2's resharding.
-        recast = any(fsdp.is_managed(d.slots[id(weight)][0]) for d in known if weight in d)
+        recast = any(fsdp.is_managed(d.slots[id(weight)][0]) for d in models if weight in d)
         options = []
         for name in names[index]:
             same = [n for group in others for n in group if name.parameter.endswith(n.parameter)]
@@ -105,7 +105,7 @@ def plan_layers(
         policy=config.policy,
         roofline=roofline_for(target),
     )
-    return Layers(plan, names, prefix or "", known)
+    return Layers(plan, names, prefix or "", models)
 
 
 def foresee(directory: Directory, weight: Tensor, config: Config) -> Choice:

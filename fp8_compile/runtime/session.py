@@ -13,11 +13,15 @@ class Session:
     ) -> None:
         self.is_real_run = is_real_run
         self.surveyor = surveyor  # is shown the operands that the survey pass finds
-        self.epoch = 0  # moves on when what compiled graphs have looked up may be out of date
+        self.epoch = 0
         self.clear()
 
-    def clear(self) -> None:
+    def invalidate(self) -> None:
+        """What compiled graphs have looked up may be out of date."""
         self.epoch += 1
+
+    def clear(self) -> None:
+        self.invalidate()
         self.ledger = Ledger()
         self.notices = Notices(self.is_real_run)
 

@@ -49,7 +49,7 @@ def load_state_dict(model: nn.Module, state: Mapping[str, Any]) -> None:
             # Through `data`, as a graph that awaits its backward pass has saved these tensors.
             history.data.copy_(state[name])
             pending.data.zero_()
-    session.current.epoch += 1
+    session.current.invalidate()
 
 
 def with_scaling_state(optimizer: AnyOptimizer, model: nn.Module) -> AnyOptimizer:

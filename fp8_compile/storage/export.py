@@ -35,7 +35,8 @@ def export_safetensors(
     Weights stored in FP8 are written as they are. If there are none, or if `options` are given,
     plain ones are quantised as `quantize_parameters` would.
     """
-    model, folder = names.require_module(model, "export_safetensors"), Path(folder)
+    model = names.without_ddp(names.require_module(model, "export_safetensors"))
+    folder = Path(folder)
     optional_package("safetensors", "export_safetensors()")
     _check(model, folder)
     held = _quantized(model, options)

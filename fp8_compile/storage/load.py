@@ -27,7 +27,7 @@ def load_safetensors(model: nn.Module, folder: str | os.PathLike[str]) -> dict[s
     Returns the options under which the fp8 backend uses them as they are. A checkpoint that does
     not fit raises, and changes nothing.
     """
-    model = names.require_module(model, "load_safetensors")
+    model = names.without_ddp(names.require_module(model, "load_safetensors"))
     safetensors = optional_package("safetensors", "load_safetensors()")
     if any(fsdp.is_distributed(weight) or weight.is_meta for weight in model.parameters()):
         raise ConfigError("load_safetensors() needs real weights. Call to_empty, and shard later.")
@@ -48,7 +48,7 @@ def load_safetensors(model: nn.Module, folder: str | os.PathLike[str]) -> dict[s
         keys |= {id(weight): path} if path in held else {}
     for identity, key in keys.items():
         store(slots[identity], held[key].copy(getattr(*slots[identity][0]).device))
-    session.current.epoch += 1
+    session.current.invalidate()
     recipes = {escape(key): schemes.recipe_of(each.layout) for key, each in held.items()}
     usual = max(recipes.values(), key=list(recipes.values()).count)
     others = {key: recipe for key, recipe in recipes.items() if recipe != usual}
@@ -85,7 +85,9 @@ def _read(folder: Path) -> tuple[dict[str, Tensor], dict[str, Stored]]:
 
 def _fitted(model: Any, plain: dict[str, Tensor], held: dict[str, Stored]) -> dict[str, Tensor]:
     """`plain` under the model's own names."""
-    own = model.state_dict(keep_vars=True)
+    state = model.state_dict(keep_vars=True)
+    keys = {names.without_wrappers(key): key for key in state}
+    own = {key: state[keys[key]] for key in keys}
     if (
         plain.keys() - own.keys()
         and held.keys() <= own.keys()
@@ -100,7 +102,7 @@ def _fitted(model: Any, plain: dict[str, Tensor], held: dict[str, Stored]) -> di
     for key, x in own.items():
         if id(x) not in given:
             raise StateError(f"it lacks {key}")
-    return plain
+    return {keys[key]: x for key, x in plain.items()}
 
 
 def _renamed_by_transformers(

@@ -13,7 +13,7 @@ from fp8_compile.config import Config, parse_options
 from fp8_compile.errors import ConfigError, Fp8Warning
 from fp8_compile.numerics.layouts import Layout
 from fp8_compile.numerics.stored import Stored
-from fp8_compile.runtime import names, session
+from fp8_compile.runtime import layers, names, session
 from fp8_compile.runtime.planning import foresee
 from fp8_compile.storage.quantize import quantize_each
 from fp8_compile.storage.store import Store
@@ -50,17 +50,20 @@ def quantize_parameters(
         weights[index] = store(slots, next(quantized), layout), layout  # frees the old values
         if slots[0] in managed:
             managed[slots[0]].adopt_shard()
-    session.current.epoch += 1
+    session.current.invalidate()
     return model
 
 
 def store(slots: Slots, held: Stored, wanted: Layout | None = None) -> nn.Parameter:
     """Make the weight in `slots` a stored one, with these bytes."""
     old = getattr(*slots[0])
+    was_plain = not isinstance(fsdp.local(old), StoredWeight)
+    layers.release(old, slots[0])
     new = _install(old, StoredWeight.over(Store(held, wanted or held.layout), old.dtype))
     for module, attribute in slots:
         setattr(module, attribute, new)
-        module.register_load_state_dict_pre_hook(functools.partial(_on_load, attribute))
+        if was_plain:
+            module.register_load_state_dict_pre_hook(functools.partial(_on_load, attribute))
     return new
 
 
@@ -94,10 +97,17 @@ def _install(old: nn.Parameter, stored: StoredWeight) -> nn.Parameter:
         fsdp.set_local(old, stored)
         return old
     new = nn.Parameter(stored, old.requires_grad)
-    vars(new).update(vars(old))
+    vars(new).update(vars(old) | vars(new))
     try:
         torch.utils.swap_tensors(old, new)
     except RuntimeError:  # a compiled graph or autograd refers to it
+        if old.requires_grad:
+            warnings.warn(
+                "This model has been compiled or run, so its FP8 weights are new parameters. An "
+                "optimizer that exists already would not train them: make it again.",
+                Fp8Warning,
+                stacklevel=1,
+            )
         return new
     return old
 

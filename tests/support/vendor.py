@@ -25,7 +25,7 @@ def _mx_scales(scale, rows, depth, is_amd):
 
 
 def _scaling(data, scale):
-    """The kind of a row-major operand's scale, and the scale of each element."""
+    """Each kind that a row-major operand's scale could be, with the scale of each element."""
     rows, depth = data.shape
     blocks = -(-depth // 128)
     assert scale.dtype == torch.float32

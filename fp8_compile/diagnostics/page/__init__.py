@@ -6,7 +6,7 @@ import html
 import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any
 
 import jinja2
 
@@ -16,27 +16,24 @@ from fp8_compile.diagnostics.records import (
     by_layer,
     modelled_speedup,
     notes,
+    shape_text,
+    verdict,
 )
 from fp8_compile.diagnostics.trend import Point
 from fp8_compile.numerics.recipes import GEMMS
 
+if TYPE_CHECKING:
+    from fp8_compile.offline.explain import Explanation
+
 # Orange to blue, which stays readable with colour blindness.
 _COLOURS = {10: (230, 97, 60), 18: (253, 200, 120), 24: (222, 235, 240), 30: (110, 175, 220)}
-
-
-class Explained(Protocol):
-    @property
-    def baseline(self) -> Any: ...
-
-    @property
-    def report(self) -> Any: ...
 
 
 def render(
     records: Sequence[GemmRecord],
     uncompiled: Sequence[str],
     trends: Mapping[int, list[Point]],
-    explanation: Explained | None,
+    explanation: Explanation | None,
 ) -> str:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__name__, ""),
@@ -78,7 +75,7 @@ def framed(page: str) -> str:
 
 
 def _coverage(records: Sequence[GemmRecord]) -> list[tuple[bool, str, int]]:
-    counts = Counter((r.converted, r.reason or f"{r.recipe} ({r.kernel})") for r in records)
+    counts = Counter((r.converted, verdict(r)) for r in records)
     ordered = sorted(counts.items(), key=lambda item: (not item[0][0], -item[1]))
     return [(converted, text, count) for (converted, text), count in ordered]
 
@@ -118,7 +115,7 @@ def _row(layer: dict[str, GemmRecord]) -> dict[str, Any]:
     shares = [share for record in layer.values() for share in record.underflow.values()]
     return {
         "name": first.label,
-        "shape": " x ".join(map(str, first.shape)),
+        "shape": shape_text(first),
         "cells": [_cell(layer.get(gemm)) for gemm in GEMMS],
         "rank": min(map(_rank, layer.values())),
         "underflow": f"{max(shares):.2%}" if shares else "",
@@ -131,7 +128,9 @@ def _rounded(point: Point) -> tuple[int, float, float]:
     return point.step, round(point.sqnr_db, 1), float(f"{100 * point.underflow:.3g}")
 
 
-def _comparisons(records: Sequence[GemmRecord], explanation: Any) -> list[tuple[Any, ...]]:
+def _comparisons(
+    records: Sequence[GemmRecord], explanation: Explanation | None
+) -> list[tuple[Any, ...]]:
     """What is compared, how it was found, its unit, and our figure and the unconverted model's."""
     ours = 1e3 * sum(record.modelled_seconds or 0 for record in records)
     theirs = 1e3 * sum(record.modelled_bf16_seconds or 0 for record in records)
@@ -141,7 +140,7 @@ def _comparisons(records: Sequence[GemmRecord], explanation: Any) -> list[tuple[
         ("Saved for backward", "counted", "MiB", "saved_bytes", 2**-20),
         ("Traffic besides GEMMs and attention", "counted", "MiB", "traffic_bytes", 2**-20),
     ):
-        if explanation:
+        if explanation and explanation.baseline is not explanation:
             ours, theirs = (factor * getattr(x, name) for x in (explanation, explanation.baseline))
             rows.append((what, how, unit, ours, theirs))
     return rows
