@@ -80,7 +80,8 @@ def main() -> None:
     print(f"Mean loss {means[1] / means[0] - 1:+.2%} against float32.")
     print(f"Took {time.perf_counter() - start:.0f} s on {device}.")
     if args.html:
-        tokens = data.new_zeros(32, model.config.max_position_embeddings)  # a GPU's batch
+        # As it would train on a GPU.
+        model, tokens = model.bfloat16(), data.new_zeros(32, model.config.max_position_embeddings)
         target, batch = "h100" if args.flavor == "ocp" else "mi300x", {"use_cache": False}
         explained = fp8_compile.explain(model, tokens, target=target, options=options, kwargs=batch)
         args.html.write_text(report.to_html(explained))

@@ -131,10 +131,10 @@ def _rounded(point: Point) -> tuple[int, float, float]:
 def _comparisons(
     records: Sequence[GemmRecord], explanation: Explanation | None
 ) -> list[tuple[Any, ...]]:
-    """What is compared, how it was found, its unit, and our figure and the unconverted model's."""
+    """What is compared, how it was found, its unit, our figure, and another with its label."""
     ours = 1e3 * sum(record.modelled_seconds or 0 for record in records)
     theirs = 1e3 * sum(record.modelled_bf16_seconds or 0 for record in records)
-    rows = [("Linear layers, against bfloat16", "modelled", "ms", ours, theirs)] if ours else []
+    rows = [("Linear layers", "modelled", "ms", ours, theirs, "bfloat16")] if ours else []
     for what, how, unit, name, factor in (
         ("Whole step", "modelled", "ms", "modelled_seconds", 1e3),
         ("Saved for backward", "counted", "MiB", "saved_bytes", 2**-20),
@@ -142,5 +142,5 @@ def _comparisons(
     ):
         if explanation and explanation.baseline is not explanation:
             ours, theirs = (factor * getattr(x, name) for x in (explanation, explanation.baseline))
-            rows.append((what, how, unit, ours, theirs))
+            rows.append((what, how, unit, ours, theirs, "unconverted"))
     return rows
