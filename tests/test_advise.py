@@ -144,6 +144,32 @@ def test_nothing_of_the_users_changes():
     torch.testing.assert_close(everything(), before, rtol=0, atol=0)
     assert (fp8_compile.report(), random.getstate(), scale.grad) == (report, seed, None)
     assert set(advice.options["layer_recipes"].values()) == {"delayed"}
+    assert set(recipes(advice.report).values()) == {"delayed"}
+
+
+def test_a_replaced_forward_never_runs_the_original():
+    model, x = Stateful(), torch.randn(16, 32)
+    forward, model.forward = model.forward, torch.compile(model.forward, backend="fp8")
+    assert "last.weight" in advise(model, x, loss_fn=power).options["layer_recipes"]
+    model.forward = lambda x: forward(x)
+    with pytest.raises(Fp8Error, match="replaced by a function"):
+        advise(model, x)
+    assert model.inner[1].num_batches_tracked == 0
+
+
+@pytest.mark.parametrize("recipe", ["rowwise", "blockwise"])
+def test_a_stored_weight_is_not_cast_again(recipe):
+    model = fp8_compile.quantize_parameters(nn.Sequential(nn.Linear(128, 64)), {"recipe": recipe})
+    x = torch.randn(16, 128)
+    with torch.no_grad():
+        quick(model, **advise(model, x).options | {"emulate": True})(x)
+    assert [gemm.storage for gemm in fp8_compile.report().gemms] == ["used as stored"]
+
+
+def test_each_call_of_a_layer_is_priced():
+    layer, x = nn.Linear(32, 32), torch.randn(16, 32)
+    once, twice = (advise(nn.Sequential(*[layer] * n), x).modelled_seconds for n in (1, 2))
+    assert twice["advised"] == pytest.approx(2 * once["advised"])
 
 
 @pytest.mark.parametrize("batched", [False, True])
@@ -162,14 +188,15 @@ def test_experts_are_measured_with_scales_of_their_own(batched):
 def test_the_users_options_and_odd_names_carry_over():
     model = nn.Sequential()
     for name in ("a[0]*", "a0", "skipped"):
-        model.add_module(name, nn.Linear(32, 32))
-    x = torch.randn(16, 32)
+        model.add_module(name, nn.Linear(32, 32, dtype=torch.bfloat16))
+    x = torch.randn(16, 32, dtype=torch.bfloat16)
     given = {"skip": "skipped", "recipe": "rowwise", "memory": "low", "max_autotune": False}
     advice = advise(model, x, options=given)
     assert (advice.options["memory"], advice.options["max_autotune"]) == ("low", False)
     with torch.no_grad():
         quick(model, **advice.options | {"emulate": True})(x)
     assert list(recipes(fp8_compile.report()).values()) == ["tensorwise", "tensorwise", None]
+    assert advice.report.modelled_speedup == pytest.approx(fp8_compile.report().modelled_speedup)
 
 
 @pytest.mark.parametrize(
@@ -180,7 +207,10 @@ def test_the_users_options_and_odd_names_carry_over():
         ({"reserve": 10}, "share from 0 to 1"),
         ({"loss_fn": "mse"}, "must be a function"),
         ({"loss_fn": lambda y: y}, r"scalar tensor, not \(16, 32\)"),
-        ({"loss_fn": lambda y: y.sum() * torch.nan}, "NaN or an infinity"),
+        ({"loss_fn": lambda y: y.sum() * torch.nan}, "loss is nan"),
+        ({"loss_fn": lambda y: (y - y.detach()).sqrt().sum()}, "NaN or an infinity"),
+        ({"loss_fn": lambda y: torch.ones((), requires_grad=True)}, "does not depend on the model"),
+        ({"target": "mi300x"}, "Set flavor='fnuz'"),
         ({"options": {"skip": "*"}}, "nothing to advise on: matches the skip"),
     ],
 )

@@ -1,6 +1,7 @@
 """The `fp8-compile` command: its answers, its exit codes and its errors."""
 
 import json
+import re
 import sys
 
 import pytest
@@ -14,6 +15,7 @@ from tests.support.backends import quick
 from tests.support.llama import saved_llama, tiny_llama, tokens
 
 slow = pytest.mark.slow
+PROGRESS_OR_TORCH_LOG = r"\.\.\.$|^W\d{4} "
 FACTORIES = """
 import torch
 
@@ -100,6 +102,8 @@ def test_explain_takes_a_factory_and_options(run, tmp_path):
     code, found, _ = run("explain factories:layer --options options.json --inference --json")
     assert code == 0
     assert [(gemm["gemm"], gemm["recipe"]) for gemm in found["gemms"]] == [("output", "rowwise")]
+    code, found, _ = run("explain factories:layer --options options.json --target mi300x --json")
+    assert code == 0  # in the target's flavour, since the file names none
     code, _, errors = run("explain factories.py:no_gemm --inference")
     assert code == 1 and "No GEMM" in errors[-1]
 
@@ -140,18 +144,23 @@ def test_advise_writes_options_that_compile_takes(run, tmp_path):
         ("explain factories:layer --options broken/config.json", "broken/config.json: "),
         ("explain factories:layer --html absent/page.html", "Cannot write absent/page.html"),
         ("explain bare --length 99999", "has 2048 positions"),
+        ("explain segformer", "Cannot make up a batch"),
+        ("advise quantised", "quantised already"),
         ("advise bare", "advise needs both"),
         ("advise bare --text absent.txt", "Cannot read absent.txt"),
     ],
 )
 def test_a_wrong_name_or_file_gets_one_line(run, tmp_path, line, message):
     transformers.LlamaConfig().save_pretrained("bare")
+    transformers.LlamaConfig(quantization_config={"bits": 8}).save_pretrained("quantised")
+    transformers.SegformerConfig().save_pretrained("segformer")
     (tmp_path / "needy.py").write_text("import absent")
     (tmp_path / "broken").mkdir()
     (tmp_path / "broken/config.json").write_text("{")
     code, out, errors = run(line)
-    [error] = [each for each in errors if not each.endswith("...")]
-    assert (code, out) == (2, "") and message in error
+    said = [each for each in errors if not re.search(PROGRESS_OR_TORCH_LOG, each)]
+    assert (code, out, len(said)) == (2, "", 1), said
+    assert message in said[0]
 
 
 def test_a_model_that_raises_has_its_own_exit_code(run):

@@ -198,3 +198,15 @@ def test_a_copy_keeps_its_baseline():
     found = fp8_compile.explain(torch.nn.Linear(64, 64), torch.empty(32, 64))
     copied = pickle.loads(pickle.dumps(found))
     assert copied.baseline.launches == found.baseline.launches != found.launches
+
+
+def test_dropout_inside_a_checkpoint():
+    class Dropping(torch.nn.Linear):
+        def forward(self, x):
+            def block(x):
+                return torch.dropout(x @ self.weight.t(), 0.1, True).sin()
+
+            return torch.utils.checkpoint.checkpoint(block, x, use_reentrant=False)
+
+    found = fp8_compile.explain(Dropping(64, 64), torch.empty(32, 64))
+    assert "_scaled_mm" in found.backward_code and found.launches

@@ -108,6 +108,13 @@ def test_in_a_notebook_it_keeps_to_its_frame(show):
     assert page.evaluate("getComputedStyle(document.body).maxWidth") == "none"
 
 
+def test_a_run_that_has_diverged_says_so(show):
+    compiled = quick(nn.Linear(32, 32), debug_sqnr=True)
+    for gain in (1, torch.nan):
+        compiled(gain * torch.randn(16, 32)).sum().backward()
+    expect(show(fp8_compile.report().to_html()).locator(".lead")).to_contain_text("nan dB")
+
+
 def test_an_empty_report_says_so(show):
     expect(show(fp8_compile.report().to_html()).locator("body")).to_contain_text("Nothing has run")
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import inspect
 import random
 import sys
 import types
@@ -15,7 +16,7 @@ import torch._functorch.config
 from torch import fx, nn
 from torch._dynamo import config as dynamo_config
 from torch._dynamo import convert_frame, pgo
-from torch._dynamo.eval_frame import _debug_get_cache_entry_list, reset_code
+from torch._dynamo.eval_frame import _debug_get_cache_entry_list, innermost_fn, reset_code
 from torch._dynamo.utils import counters
 from torch._inductor import config as inductor_config
 from torch._subclasses import fake_tensor
@@ -52,7 +53,13 @@ def _copied(objects: tuple[Any, ...], make: Callable[[Any], torch.Tensor]) -> tu
         for tensor in tree_leaves(held):
             if isinstance(tensor, torch.Tensor) and id(tensor) not in copies:
                 copies[id(tensor)] = make(tensor)
-    return copy.deepcopy(objects, copies)
+    copied = copy.deepcopy(objects, copies)
+    for module in (each for each in list(copies.values()) if isinstance(each, nn.Module)):
+        # After `model.forward = torch.compile(model.forward)`, which is bound to the original.
+        forward = vars(module).get("forward")
+        if inspect.isfunction(forward) and inspect.ismethod(method := innermost_fn(forward)):
+            module.forward = copy.deepcopy(method, copies)
+    return copied
 
 
 def _in_the_role_of(old: torch.Tensor, new: torch.Tensor) -> torch.Tensor:

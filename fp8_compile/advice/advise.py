@@ -21,6 +21,7 @@ from fp8_compile.diagnostics.report import Report
 from fp8_compile.errors import ConfigError, require_choice
 from fp8_compile.numerics.recipes import Recipe, as_recipe, recipe_to_data
 from fp8_compile.runtime.names import require_module
+from fp8_compile.runtime.notices import uncompiled_message
 from fp8_compile.targets import TARGETS
 
 DEFAULT_FLOOR_DB = 20.0
@@ -50,15 +51,17 @@ class Advice:
         seconds = self.modelled_seconds
         speeds = (f"{name} {seconds[HIGH_PRECISION] / x:.2f}x" for name, x in seconds.items())
         lines = [
-            f"For {self.target}, at {self.min_sqnr_db:g} dB or more: "
-            + ", ".join(f"{count} GEMMs {name}" for name, count in counts) + ".",
+            f"For {self.target}, at {self.min_sqnr_db:g} dB or more, the GEMMs are: "
+            + ", ".join(f"{count} {name}" for name, count in counts) + ".",
             f"{self.fp8_share:.1%} of their FLOPs are in FP8.",
             f"Modelled, not timed, at a size where FP8 pays: {', '.join(speeds)}.",
         ]  # fmt: skip
         if self.loss_sqnr_db is None:
-            lines.append("There was no loss, so no gradient was measured.")
+            lines.append("There was no loss, so no gradient was measured. loss_fn gives one.")
         else:
             lines.append(f"A token's loss is estimated to keep {self.loss_sqnr_db:.1f} dB of SQNR.")
+        if self.report.uncompiled:
+            lines.append(uncompiled_message(self.report.uncompiled))
         return "\n".join(lines)
 
     __repr__ = __str__
@@ -90,7 +93,9 @@ def advise(
         reserve = DEFAULT_RESERVE if min_sqnr_db is None else 0.0
     floor = DEFAULT_FLOOR_DB if min_sqnr_db is None else min_sqnr_db
     _check(model, loss_fn, floor, reserve)
-    chip = TARGETS[target].configured(config.flavor, None)
+    chip = TARGETS[target]
+    if chip.flavor != config.flavor:
+        raise ConfigError(f"{target} computes in {chip.flavor} FP8. Set flavor={chip.flavor!r}.")
     survey = Survey(config)
     survey.run(model, inputs, kwargs or {}, loss_fn)
     found = survey.session.report()
@@ -100,7 +105,9 @@ def advise(
     if not layers:
         reasons = "; ".join(dict.fromkeys(str(each.reason) for each in found.gemms))
         raise ConfigError(
-            f"There is nothing to advise on: {reasons or 'no matrix multiplication was compiled'}. "
+            f"There is nothing to advise on. {uncompiled_message(found.uncompiled)}"
+            if found.uncompiled
+            else f"There is nothing to advise on: {reasons or 'no matrix multiplication ran'}. "
             "Check the batch, and the skip and only options."
         )
 
@@ -110,6 +117,13 @@ def advise(
     choices |= spared
     has_gradients = any(gemm != "output" for _, gemm in survey.trials)
     records = list(as_advised(found.gemms, layers, choices, spared, prices, floor))
+    if as_recipe(config.recipe).delayed:
+        records = [
+            dataclasses.replace(each, recipe="delayed")
+            if each.recipe and recipe_of(choices[site_of(each)[0]]).name == "tensorwise"
+            else each
+            for each in records
+        ]
     noise = sum(choose.loss_noises(layers, choices).values())
     return Advice(
         _options(config, choices) | settings,
@@ -162,5 +176,5 @@ def _totals(prices: Prices, layers: Trials, choices: dict[str, Selection]) -> di
         linear = priced_as(trials)
         ways = {"advised": choices[parameter]} | {n: everywhere(n, linear) for n in CANDIDATES}
         for name, choice in (ways | {HIGH_PRECISION: everywhere(None, linear)}).items():
-            totals[name] += sum(prices.seconds(linear, choice).values())
+            totals[name] += trials["output"].calls * sum(prices.seconds(linear, choice).values())
     return dict(totals)

@@ -34,8 +34,20 @@ class Prices:
 
 
 def as_run(trials: Mapping[str, Trial]) -> Linear:
-    gemms = tuple(gemm for gemm in GEMMS if gemm in trials)
-    return Linear(*trials["output"].shape, gemms, experts=trials["output"].experts)
+    gemms, output = tuple(gemm for gemm in GEMMS if gemm in trials), trials["output"]
+    is_stored = output.stored_as is not None
+    return Linear(*output.shape, gemms, weight_is_fp8=is_stored, experts=output.experts)
+
+
+def usable(gemm: str, trial: Trial) -> dict[str, float]:
+    """The SQNR of each recipe, less those that would cast a stored weight again."""
+    fitting = {
+        name: sqnr
+        for name, sqnr in trial.sqnr_db.items()
+        if (cast := CANDIDATES[name].casts("output")["weight"])
+        and cast.granularity == trial.stored_as
+    }
+    return fitting if fitting and gemm != "grad_weight" else trial.sqnr_db
 
 
 def priced_as(trials: Mapping[str, Trial]) -> Linear:
@@ -57,7 +69,7 @@ def choose(
 ) -> Selection:
     linear = priced_as(trials)
     allowed = tuple(
-        (*(name for name, sqnr in trials[gemm].sqnr_db.items() if sqnr >= min_sqnr_db), None)
+        (*(name for name, db in usable(gemm, trials[gemm]).items() if db >= min_sqnr_db), None)
         for gemm in linear.gemms
     )
     return _cheapest(prices, linear, ((None,), *allowed[1:]) if keeps_output else allowed)

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
 
-from fp8_compile.advice.choose import Prices, Selection, Trials, as_run, everywhere
+from fp8_compile.advice.choose import Prices, Selection, Trials, as_run, everywhere, usable
 from fp8_compile.advice.survey import site_of
 from fp8_compile.diagnostics.records import GemmRecord
 from fp8_compile.roofline import Linear
@@ -26,7 +26,7 @@ def as_advised(
                 yield _kept(record, prices)
         elif gemm in layers.get(layer, ()):
             linear, choice = as_run(layers[layer]), choices[layer]
-            name, sqnrs = dict(choice)[gemm], layers[layer][gemm].sqnr_db
+            name, sqnrs = dict(choice)[gemm], usable(gemm, layers[layer][gemm])
             record = _priced(record, prices, linear, choice, gemm)
             if name:
                 kernel = prices.kernel(linear, gemm, name)
@@ -46,8 +46,8 @@ def _reason(best: float, floor: float, is_spared: bool) -> str:
 
 def _kept(record: GemmRecord, prices: Prices) -> GemmRecord:
     sizes = [size for size in record.shape if isinstance(size, int)]
-    if record.modelled_seconds is None or len(sizes) != 3:
-        return replace(record, modelled_on=None, modelled_seconds=None, modelled_bf16_seconds=None)
+    if record.parameter is None or len(sizes) != 3:
+        return record
     linear = Linear(sizes[0], sizes[1], sizes[2], ("output",))
     return _priced(record, prices, linear, everywhere(None, linear), "output")
 

@@ -1,5 +1,6 @@
 """Running a copy of the model in high precision, and trying each recipe on each GEMM's operands."""
 
+import inspect
 import logging
 import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -17,8 +18,10 @@ from fp8_compile.errors import ConfigError
 from fp8_compile.numerics import trials
 from fp8_compile.numerics.layouts import Layout
 from fp8_compile.numerics.recipes import OPERANDS, RECIPE_NAMES, Recipe
+from fp8_compile.runtime import names
 from fp8_compile.runtime.compiled import CompiledGraph
 from fp8_compile.runtime.session import Session
+from fp8_compile.storage.weight import StoredWeight
 
 log = logging.getLogger("fp8_compile.advice")
 # On one batch, delayed scaling has no history, and is tensorwise.
@@ -31,8 +34,10 @@ Operands = list[tuple[Tensor, Tensor]]  # of each expert's `a @ b.T`
 class Trial:
     """One GEMM of one weight, over all of its calls."""
 
-    shape: tuple[int, int, int]  # for the output GEMM: tokens, inputs and outputs
+    shape: tuple[int, int, int]  # of its largest call; rows, contraction and columns
     experts: int
+    stored_as: str | None = None  # the granularity of a weight that is stored in FP8
+    calls: int = 0
     flops: int = 0
     sqnr_db: dict[str, float] = field(default_factory=dict)  # by recipe, in the worst call
     # Of an output GEMM, by recipe: the variance that it adds to the loss of a single token.
@@ -48,6 +53,7 @@ class Survey:
         self.session = Session(is_real_run=False, surveyor=self._inspect)
         self.trials: dict[Site, Trial] = {}
         self.loss = 0.0
+        self._stored: dict[str, str] = {}
 
     def run(
         self,
@@ -57,14 +63,17 @@ class Survey:
         loss_fn: Callable[[Any], Tensor] | None,
     ) -> None:
         model, inputs, kwargs = sandbox.cloned(model, inputs, dict(kwargs))
+        _require_own_forward(model)
+        for path, _, _, weight in names.slots(model):
+            if isinstance(weight, StoredWeight):
+                self._stored[path] = weight.held.layout.granularity
         with sandbox.isolated(model, self._backend) as call:
             output = call(*inputs, **kwargs)
             loss = _checked(loss_fn(output)) if loss_fn else _own_loss(output)
             leaves = [*model.parameters(), *nodes.tree_leaves((inputs, kwargs))]
             wanted = [x for x in leaves if isinstance(x, Tensor) and x.requires_grad]
             if loss is not None and loss.requires_grad and wanted:
-                # Not `backward`, which would reach the parameters that `loss_fn` has of its own.
-                torch.autograd.grad(loss, wanted, allow_unused=True)
+                _differentiate(loss, wanted)
                 self.loss = loss.item()
 
     def _backend(self, module: fx.GraphModule, examples: Sequence[Any]) -> CompiledGraph:
@@ -91,6 +100,8 @@ class Survey:
         shape = sum(len(a) for a, _ in operands), depth, width
         trial = self.trials.setdefault(site_of(record), Trial(shape, len(products)))
         if gradient is None:
+            trial.shape, trial.calls = max(trial.shape, shape, key=math.prod), trial.calls + 1
+            trial.stored_as = self._stored.get(record.parameter or "")
             self._measure(record, trial, operands)
         # A hand-written backward pass may have been matched with another call of its layer.
         elif gradient.shape[1] == width and len(gradient) >= shape[0]:
@@ -129,6 +140,31 @@ class Survey:
 
 def site_of(record: GemmRecord) -> Site:
     return record.parameter or "", record.gemm
+
+
+def _require_own_forward(copied: nn.Module) -> None:
+    for path, module in copied.named_modules():
+        if inspect.isfunction(vars(module).get("forward")):
+            raise ConfigError(
+                f"The forward of {path or 'the model'} has been replaced by a function, through "
+                "which advise()'s copy would run the original. Call advise() before replacing it."
+            )
+
+
+def _differentiate(loss: Tensor, wanted: list[Tensor]) -> None:
+    """Not by `backward`, which would reach the parameters that `loss_fn` has of its own."""
+    if not loss.isfinite():
+        raise ConfigError(f"The loss is {loss.item()}. Give advise() a batch where it is finite.")
+    try:
+        gradients = torch.autograd.grad(loss, wanted, allow_unused=True)
+    except RuntimeError as error:
+        if "use_reentrant" not in str(error):
+            raise
+        raise ConfigError(
+            "advise() cannot measure through reentrant checkpointing. Pass use_reentrant=False."
+        ) from error
+    if all(each is None for each in gradients):
+        raise ConfigError("The loss does not depend on the model. Compute it from its output.")
 
 
 def _require_finite(record: GemmRecord, sqnrs: Any) -> None:

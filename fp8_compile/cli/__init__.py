@@ -14,7 +14,7 @@ from pathlib import Path
 
 from fp8_compile import __version__
 from fp8_compile.advice.advise import DEFAULT_FLOOR_DB, DEFAULT_RESERVE
-from fp8_compile.cli import machine, models
+from fp8_compile.cli import factory, machine, models
 from fp8_compile.errors import Fp8Error
 from fp8_compile.numerics.recipes import RECIPE_NAMES
 from fp8_compile.targets import TARGETS
@@ -44,6 +44,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 130
     except Exception:
         traceback.print_exc()
+        if "model" in given and not factory.is_factory(given.model):
+            print("fp8-compile: For a batch of your own, give module:factory.", file=sys.stderr)
         return 3
     if outcome.data is not None:
         print(json.dumps(outcome.data, indent=2, allow_nan=False) if given.json else outcome.text)
@@ -72,7 +74,11 @@ def _parser() -> argparse.ArgumentParser:
         add("--html", type=Path, metavar="FILE", help="write the report as a page")
         commands[name].set_defaults(usual_length=length)
     add = commands["explain"].add_argument
-    add("--recipe", choices=[*RECIPE_NAMES, "current"], help="default: tensorwise")
+    add(
+        "--recipe",
+        choices=[*RECIPE_NAMES, "current"],
+        help="for all layers, whatever --options says",
+    )
     add("--layers", type=_positive, metavar="N", help="only the first N blocks, which is quicker")
     add = commands["advise"].add_argument
     add("--text", type=Path, metavar="FILE", help="to measure on; default: Python's documentation")

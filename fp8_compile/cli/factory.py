@@ -1,10 +1,11 @@
 """Models that the user's own function makes, named as `module:factory`."""
 
-import importlib
+import importlib.util
 import os
 import re
 import sys
 from collections.abc import Mapping
+from types import ModuleType
 from typing import Any
 
 from torch import nn
@@ -18,6 +19,14 @@ def is_factory(name: str) -> bool:
     return bool(re.fullmatch(r".+:[^\W\d]\w*", name)) and not os.path.exists(name)
 
 
+def _from_file(path: str) -> ModuleType:
+    spec = importlib.util.spec_from_file_location("fp8_compile_factory", path)
+    assert spec and spec.loader
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
 def make(name: str) -> Workload:
     path, _, function = name.rpartition(":")
     folder, module_name = os.path.split(path.removesuffix(".py"))
@@ -25,7 +34,10 @@ def make(name: str) -> Workload:
         raise ConfigError(f"There is no file {path}. Give module:factory or file.py:factory.")
     sys.path.insert(0, os.path.abspath(folder))  # as `python -m` does
     try:
-        module = importlib.import_module(module_name.lstrip(".") or path)
+        if path.endswith(".py"):  # by its path, since another module may have its name
+            module = _from_file(path)
+        else:
+            module = importlib.import_module(module_name.lstrip(".") or path)
     except ModuleNotFoundError as error:
         is_own = f"{module_name}.".startswith(f"{error.name}.")
         remedy = "Run this from the folder that holds it" if is_own else f"Install {error.name}"

@@ -4,6 +4,7 @@ import codecs
 import math
 import os
 import sys
+import textwrap
 from argparse import Namespace
 from typing import Any
 
@@ -23,7 +24,12 @@ def without_weights(given: Namespace) -> tuple[nn.Module, dict[str, Any]]:
         _keep_layers(config.get_text_config(), given.layers)
     with torch.device("meta"):
         model = _class(config)(config).bfloat16().train(not given.inference)
-        return model, random_batch(model, *_batch_shape(given, config))
+        try:
+            return model, random_batch(model, *_batch_shape(given, config))
+        except AttributeError as error:
+            raise ConfigError(
+                f"Cannot make up a batch for {given.model}: {error}. Give module:factory instead."
+            ) from error
 
 
 def pretrained(given: Namespace) -> tuple[nn.Module, dict[str, Any]]:
@@ -35,6 +41,11 @@ def pretrained(given: Namespace) -> tuple[nn.Module, dict[str, Any]]:
             f"{given.model} takes {kind.main_input_name}, and advise needs real ones. "
             "Give module:factory, which returns the model and a batch."
         )
+    if getattr(config, "quantization_config", None):
+        raise ConfigError(
+            f"{given.model} is quantised already. Give the model in high precision, or a "
+            "module:factory that calls load_safetensors()."
+        )
     try:
         text = _decoded(given.text.read_bytes()) if given.text else sample_text()
     except (OSError, UnicodeError) as error:
@@ -44,9 +55,9 @@ def pretrained(given: Namespace) -> tuple[nn.Module, dict[str, Any]]:
         model, problems = kind.from_pretrained(
             given.model, config=config, dtype=torch.float32, output_loading_info=True
         )
-    except (OSError, ValueError) as error:
+    except Exception as error:  # from the hub, and from each format's own reader
         raise ConfigError(
-            f"Cannot load the weights and tokenizer of {given.model!r}: {_first_line(error)}. "
+            f"Cannot load the weights and tokenizer of {given.model!r}: {_briefly(error)}. "
             "advise needs both; explain needs neither."
         ) from error
     if missing := problems["missing_keys"]:
@@ -58,6 +69,8 @@ def pretrained(given: Namespace) -> tuple[nn.Module, dict[str, Any]]:
             f"The text has {len(tokens)} tokens, and the batch needs {count}. Check the tokenizer, "
             "give more text, or lower --length or --batch-size."
         )
+    if max(tokens[:count]) >= config.get_text_config().vocab_size:
+        raise ConfigError(f"The tokenizer of {given.model} is not its model's. Give the right one.")
     device = "cuda" if torch.cuda.is_available() else "cpu"
     batch = {"input_ids": torch.tensor(tokens[:count], device=device).view(shape)}
     if model.get_output_embeddings() is not None:
@@ -78,14 +91,15 @@ def _transformers() -> Any:
     return transformers
 
 
-def _first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0].rstrip(". ")
+def _briefly(error: Exception) -> str:
+    return textwrap.shorten(str(error), 200, placeholder="").rstrip(". ")
 
 
 def _batch_shape(given: Namespace, config: Any) -> tuple[int, int]:
     text = config.get_text_config()
     names = ("max_position_embeddings", "max_target_positions")
-    limit = next(filter(None, (getattr(text, name, None) for name in names)), sys.maxsize)
+    limits = (getattr(text, name, None) or 0 for name in names)
+    limit = next((each for each in limits if each > 0), sys.maxsize)
     if given.length and given.length > limit:
         raise ConfigError(f"{given.model} has {limit} positions. Lower --length.")
     length = given.length or min(given.usual_length, limit)
@@ -111,10 +125,12 @@ def _config(name: str) -> Any:
         raise
     except Exception as error:  # from the hub, the JSON parser and each config's own checks
         raise ConfigError(
-            f"Cannot read the config of {name!r}: {_first_line(error)}. "
+            f"Cannot read the config of {name!r}: {_briefly(error)}. "
             "Give a Hugging Face name, a folder or module:factory."
         ) from error
     config.get_text_config().use_cache = False
+    if getattr(config, "pad_token_id", 0) is None and "Classification" in str(config.architectures):
+        config.pad_token_id = 0  # without one, a classifier takes only one row
     return config
 
 
@@ -129,18 +145,23 @@ def _class(config: Any) -> Any:
     return (mapping if type(config) in mapping else transformers.MODEL_MAPPING)[type(config)]
 
 
-def random_batch(model: nn.Module, batch_size: int, length: int) -> dict[str, Tensor]:
+def random_batch(model: Any, batch_size: int, length: int) -> dict[str, Tensor]:
     config: Any = model.config
     name = str(model.main_input_name)
 
     def tokens(count: int) -> Tensor:
         return torch.randint(config.get_text_config().vocab_size, (batch_size, count))
 
+    def images(vision: Any) -> Tensor:
+        side = vision.image_size if isinstance(vision.image_size, int) else vision.image_size[0]
+        return torch.randn(batch_size, vision.num_channels, side, side)
+
     if name == "input_ids":
         batch = {name: tokens(length)}
+        if hasattr(config, "vision_config") and not model.can_generate():  # as CLIP
+            batch["pixel_values"] = images(config.vision_config)
     elif name == "pixel_values":
-        side = config.image_size if isinstance(config.image_size, int) else config.image_size[0]
-        batch = {name: torch.randn(batch_size, config.num_channels, side, side)}
+        batch = {name: images(config)}
     elif name == "input_features":
         batch = {
             name: torch.randn(batch_size, config.num_mel_bins, 2 * config.max_source_positions)

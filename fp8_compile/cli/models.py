@@ -27,7 +27,9 @@ _NOTHING = "No GEMM of this model would run in FP8. The report gives the reasons
 
 
 def explain(given: Namespace) -> Outcome:
-    options = _options(given) | ({"recipe": given.recipe} if given.recipe else {})
+    options = _options(given)
+    if given.recipe:
+        options |= {"recipe": given.recipe, "layer_recipes": ()}
     _check_outputs(given.html)
     model, inputs, kwargs = _workload(given, hugging_face.without_weights, "layers")
     with (
@@ -44,7 +46,9 @@ def explain(given: Namespace) -> Outcome:
     data = {"version": JSON_VERSION, "target": given.target}
     data |= {name: getattr(found, name) for name in _FIGURES}
     data["baseline"] = {name: getattr(baseline, name) for name in _FIGURES}
-    return _outcome(found.report, data, figures(found))
+    data["layers"] = given.layers
+    caveat = "\nWith --layers, the figures are for the layers listed." if given.layers else ""
+    return _outcome(found.report, data, figures(found) + caveat)
 
 
 def advise(given: Namespace) -> Outcome:
@@ -79,14 +83,16 @@ def _workload(given: Namespace, from_hugging_face: Any, own_flag: str) -> factor
                 raise ConfigError(
                     f"--{flag.replace('_', '-')} is for Hugging Face models. Set it in the factory."
                 )
-        return factory.make(given.model)
+        model, inputs, kwargs = factory.make(given.model)
+        return model.eval() if given.inference else model, inputs, kwargs
 
 
 def _options(given: Namespace) -> dict[str, Any]:
+    usual = {"flavor": TARGETS[given.target].flavor}
     if not given.options:
-        return {"flavor": TARGETS[given.target].flavor}
+        return usual
     try:
-        config, settings = parse_options(options_from_json(given.options.read_bytes()))
+        config, settings = parse_options(usual | options_from_json(given.options.read_bytes()))
     except OSError as error:
         raise ConfigError(f"Cannot read {given.options}: {error.strerror}.") from error
     except ConfigError as error:

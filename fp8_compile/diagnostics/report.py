@@ -20,6 +20,7 @@ from fp8_compile.diagnostics.records import (
     shape_text,
 )
 from fp8_compile.diagnostics.trend import Point
+from fp8_compile.errors import ConfigError
 from fp8_compile.numerics.recipes import GEMMS
 
 if TYPE_CHECKING:
@@ -71,6 +72,11 @@ class Report:
 
     def to_html(self, explanation: Explanation | None = None) -> str:
         """One self-contained page. An `explanation` adds the step's memory and generated code."""
+        if explanation is not None and not hasattr(explanation, "forward_code"):
+            raise ConfigError(
+                f"to_html() takes the result of explain(), not {type(explanation).__name__}. "
+                "It returns the page, for you to write to a file."
+            )
         return page.render(self.gemms, self.uncompiled, self._trends, explanation)
 
     def _repr_html_(self) -> str:

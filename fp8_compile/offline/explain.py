@@ -119,7 +119,8 @@ def explain(
         except sandbox.NEEDS_REAL_VALUES as error:
             raise Fp8Error(
                 f"explain() runs the model without data, and it needs the result of {error.func}. "
-                "Explain the submodules on either side of that call."
+                "Explain the submodules on either side of that call, or, if only training makes "
+                "it, the model in eval mode (--inference)."
             ) from error
         return recorder.explanation()
 

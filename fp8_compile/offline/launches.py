@@ -71,10 +71,18 @@ def replay(code: str, inputs: list[Any]) -> list[Launch]:
         return launch
 
     class LibraryCalls(output_code.TorchDispatchMode):
+        supports_higher_order_operators = True
+
         def __torch_dispatch__(
             self, op: Any, types: Any, args: Any = (), kwargs: Any = None
         ) -> Any:
             kwargs = dict(kwargs or {})
+            # A checkpointed random operator comes inside one that saves or restores the generator.
+            if op.__name__ == "run_and_save_rng_state":
+                state = torch.empty_like(torch.get_rng_state())
+                return state, self.__torch_dispatch__(args[0], types, args[1:], kwargs)
+            if op.__name__ == "run_with_rng_state":
+                return self.__torch_dispatch__(args[1], types, args[2:], kwargs)
             # Not every out= form has a meta kernel.
             result = kwargs.pop("out") if "out" in kwargs else op(*args, **kwargs)
             name = op.overloadpacket.__name__

@@ -84,8 +84,9 @@ class Notices:
     def conclude(self, progress: Progress) -> None:
         """The whole model has run."""
         self._check_patterns(progress, list(progress.names))
-        if not progress.is_concluded and dynamo.has_broken_a_graph():
-            self._warn_of_uncompiled(progress.uncompiled())
+        may_have_escaped = not progress.is_concluded and dynamo.has_broken_a_graph()
+        if may_have_escaped and (paths := progress.uncompiled()):
+            self._warn_once(tuple(paths), uncompiled_message(paths))
         if not progress.has_converted and not progress.is_concluded:
             reasons = "; ".join(progress.reasons) or "it has no matrix multiplications"
             progress.is_concluded = True
@@ -101,16 +102,6 @@ class Notices:
                 f"At these sizes FP8 is modelled to run the linear layers at {speedup:.2f}x the "
                 "speed of bfloat16. Use more tokens a step, or options={'policy': 'profitable'} "
                 "to convert only the GEMMs that pay.",
-            )
-
-    def _warn_of_uncompiled(self, paths: list[str]) -> None:
-        if paths:
-            self._warn_once(
-                tuple(paths),
-                f"{len(paths)} weights, such as {paths[0]!r}, have not reached the fp8 backend. If "
-                "they ran, Dynamo left them to eager mode, in high precision: "
-                "TORCH_LOGS=graph_breaks says why. With gradient checkpointing, set "
-                "torch._dynamo.config.skip_fwd_side_effects_in_bwd_under_checkpoint = True.",
             )
 
     def _check_patterns(self, progress: Progress, names: list[Name]) -> None:
@@ -139,6 +130,15 @@ class Notices:
         if topic not in self._said:
             self._said.add(topic)
             _warn(message)
+
+
+def uncompiled_message(paths: list[str]) -> str:
+    return (
+        f"{len(paths)} weights, such as {paths[0]!r}, have not reached the fp8 backend. If they "
+        "ran, Dynamo left them to eager mode, in high precision: TORCH_LOGS=graph_breaks says why. "
+        "With gradient checkpointing, set "
+        "torch._dynamo.config.skip_fwd_side_effects_in_bwd_under_checkpoint = True."
+    )
 
 
 def _warn(message: str) -> None:

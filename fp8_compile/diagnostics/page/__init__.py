@@ -81,7 +81,9 @@ def _coverage(records: Sequence[GemmRecord]) -> list[tuple[bool, str, int]]:
 
 
 def _sqnr(record: GemmRecord) -> float | None:
-    return record.sqnr_db if record.worst_sqnr_db is None else record.worst_sqnr_db
+    """The worst leaves out NaN, which must show if the run is still giving it."""
+    has_diverged = record.sqnr_db is not None and math.isnan(record.sqnr_db)
+    return record.sqnr_db if has_diverged or record.worst_sqnr_db is None else record.worst_sqnr_db
 
 
 def _rank(record: GemmRecord) -> float:
