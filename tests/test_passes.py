@@ -296,7 +296,7 @@ mm_0: f32[8, 8] = mm(f32[8, 16], f32[16, 8])""",
 
 
 def test_probe(after):
-    def probes(graph):
+    def placed(graph):
         found = [n for n in graph.nodes if n.target in (probes.probe, probes.keep_for_probe)]
         return "\n".join(
             f"{n.target.__name__} {n.meta['partitioner_tag']} {n.args[-1] if len(n.args) > 2 else ''}".strip()
@@ -305,7 +305,7 @@ def test_probe(after):
 
     model = nn.Sequential(nn.Tanh(), nn.Linear(32, 16))
     assert_expected_inline(
-        after("probe", model, torch.randn(16, 32), probes, debug_sqnr=True),
+        after("probe", model, torch.randn(16, 32), placed, debug_sqnr=True),
         """\
 keep_for_probe.default is_forward
 probe.default must_be_in_forward ['e4m3fn tensor exact N 1x1', 'e4m3fn tensor exact N 1x1']

@@ -103,8 +103,8 @@ def _install(old: nn.Parameter, stored: StoredWeight) -> nn.Parameter:
     except RuntimeError:  # a compiled graph or autograd refers to it
         if old.requires_grad:
             warnings.warn(
-                "This model has been compiled or run, so its FP8 weights are new parameters. An "
-                "optimizer that exists already would not train them: make it again.",
+                "This model has been run or wrapped, so its FP8 weights are new parameters. An "
+                "optimizer or DDP wrapper that exists already would not see them: make it again.",
                 Fp8Warning,
                 stacklevel=1,
             )
