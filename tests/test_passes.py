@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from benchmarks.models import FeedForward
 from fp8_compile import Fp8Error, pipeline
 from fp8_compile._torch.sandbox import run_eagerly
-from fp8_compile.graph import ops
+from fp8_compile.graph import ops, probes
 from fp8_compile.graph.matches import matches
 from fp8_compile.graph.printer import format_graph
 from fp8_compile.passes import verify
