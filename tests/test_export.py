@@ -132,8 +132,9 @@ def test_the_wrappers_of_ddp_and_compile_leave_no_trace(tmp_path):
 
     with fake_ranks(2):
         export_safetensors(wrapped(plain), tmp_path)
+        parallel = wrapped(other)
         with pytest.warns(fp8_compile.Fp8Warning, match="DDP wrapper"):
-            load_safetensors(wrapped(other), tmp_path)
+            load_safetensors(parallel, tmp_path)
     assert_same(values(plain), values(other))
     assert {key[:2] for key in load_file(tmp_path / "model.safetensors")} == {"0.", "2."}
 
