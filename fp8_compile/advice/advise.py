@@ -16,7 +16,7 @@ from fp8_compile.advice.choose import Prices, Selection, Trials, everywhere, pri
 from fp8_compile.advice.records import as_advised
 from fp8_compile.advice.survey import CANDIDATES, Site, Survey, Trial, site_of
 from fp8_compile.calibration import roofline_for
-from fp8_compile.config import JSON_VERSION, Config, parse_options
+from fp8_compile.config import JSON_VERSION, Config, options_from_json, parse_options
 from fp8_compile.diagnostics.report import Report
 from fp8_compile.errors import ConfigError, require_choice
 from fp8_compile.numerics.recipes import Recipe, as_recipe, recipe_to_data
@@ -115,18 +115,19 @@ def advise(
     choices = {name: choose.choose(prices, trials, floor) for name, trials in layers.items()}
     spared = choose.spare_the_loss(prices, layers, choices, floor, survey.loss, reserve)
     choices |= spared
+    recipes = {name: _recipe(config, choice) for name, choice in choices.items()}
     has_gradients = any(gemm != "output" for _, gemm in survey.trials)
-    records = list(as_advised(found.gemms, layers, choices, spared, prices, floor))
-    if as_recipe(config.recipe).delayed:
-        records = [
-            dataclasses.replace(each, recipe="delayed")
-            if each.recipe and recipe_of(choices[site_of(each)[0]]).name == "tensorwise"
-            else each
-            for each in records
-        ]
+    # The report also has the GEMMs of backward graphs that never ran.
+    ran = [each for each in found.gemms if has_gradients or each.gemm == "output"]
+    records = [
+        dataclasses.replace(each, recipe="delayed")
+        if each.recipe and recipes[site_of(each)[0]].delayed
+        else each
+        for each in as_advised(ran, layers, choices, spared, prices, floor)
+    ]
     noise = sum(choose.loss_noises(layers, choices).values())
     return Advice(
-        _options(config, choices) | settings,
+        _options(config, recipes) | settings,
         target,
         floor,
         dataclasses.replace(found, gemms=records),
@@ -154,20 +155,18 @@ def _check(model: nn.Module, loss_fn: object, floor: float, reserve: float) -> N
         )
 
 
-def _options(config: Config, choices: dict[str, Selection]) -> dict[str, Any]:
+def _recipe(config: Config, choice: Selection) -> Recipe:
+    """If the user asked for delayed scaling, it stands in for tensorwise."""
+    recipe, delayed = recipe_of(choice), as_recipe(config.recipe).delayed
+    return dataclasses.replace(recipe, delayed=delayed) if recipe.name == "tensorwise" else recipe
+
+
+def _options(config: Config, recipes: dict[str, Recipe]) -> dict[str, Any]:
     """Every measured layer is listed, so the given recipes are left with those that did not run."""
-    delayed = as_recipe(config.recipe).delayed
-    recipes: dict[str, Recipe | str] = {}
-    for parameter, choice in choices.items():
-        recipe = recipe_of(choice)
-        if delayed and recipe.name == "tensorwise":
-            recipe = dataclasses.replace(recipe, delayed=delayed)
-        recipes[glob.escape(parameter)] = recipe
+    listed = {glob.escape(name): recipe_to_data(recipe) for name, recipe in recipes.items()}
     for pattern, given in config.layer_recipes:
-        recipes.setdefault(pattern, given)
-    options: dict[str, Any] = json.loads(config.to_json())
-    del options["version"]
-    return options | {"layer_recipes": {key: recipe_to_data(x) for key, x in recipes.items()}}
+        listed.setdefault(pattern, recipe_to_data(given))
+    return options_from_json(config.to_json()) | {"layer_recipes": listed}
 
 
 def _totals(prices: Prices, layers: Trials, choices: dict[str, Selection]) -> dict[str, float]:

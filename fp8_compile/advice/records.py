@@ -17,13 +17,10 @@ def as_advised(
     prices: Prices,
     floor: float,
 ) -> Iterator[GemmRecord]:
-    """Those of backward graphs that never ran are left out."""
-    has_gradients = any(len(trials) > 1 for trials in layers.values())
     for record in records:
         layer, gemm = site_of(record)
         if not record.converted:
-            if has_gradients or gemm == "output":
-                yield _kept(record, prices)
+            yield _kept(record, prices)
         elif gemm in layers.get(layer, ()):
             linear, choice = as_run(layers[layer]), choices[layer]
             name, sqnrs = dict(choice)[gemm], usable(gemm, layers[layer][gemm])

@@ -98,10 +98,10 @@ class Survey:
             return
         width, depth = operands[0][1].shape
         shape = sum(len(a) for a, _ in operands), depth, width
-        trial = self.trials.setdefault(site_of(record), Trial(shape, len(products)))
+        site = site_of(record)
+        trial = self.trials.setdefault(site, Trial(shape, len(products), self._stored.get(site[0])))
         if gradient is None:
             trial.shape, trial.calls = max(trial.shape, shape, key=math.prod), trial.calls + 1
-            trial.stored_as = self._stored.get(record.parameter or "")
             self._measure(record, trial, operands)
         # A hand-written backward pass may have been matched with another call of its layer.
         elif gradient.shape[1] == width and len(gradient) >= shape[0]:

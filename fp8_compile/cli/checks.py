@@ -1,6 +1,6 @@
 """What this machine computes, against the plain-torch reference on the CPU."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
@@ -34,8 +34,8 @@ class Check:
 
 def run(device: torch.device) -> list[Check]:
     results = []
-    groups: dict[str, Callable[[torch.device], Results]] = {"GEMMs": gemms}
-    for name, group in (({"casts": casts} if detect(device).native else {}) | groups).items():
+    groups = {"casts": casts, "GEMMs": gemms} if detect(device).native else {"GEMMs": gemms}
+    for name, group in groups.items():
         try:
             results += [Check(str(device), *result) for result in group(device)]
         except Exception as error:  # a missing compiler or a driver's refusal is a finding too

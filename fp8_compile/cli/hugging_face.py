@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fp8_compile.errors import ConfigError, Fp8Error, optional_package
+from fp8_compile.errors import ConfigError, optional_package
 
 _SAMPLES_A_TOKEN = 320  # of a speech model that reads the waveform
 _LONGEST_TOKEN = 64  # in characters, on average
@@ -119,10 +119,9 @@ def _config(name: str) -> Any:
     is_path = os.path.exists(name) or name.startswith((".", "/", "~")) or name.count("/") > 1
     if is_path and not os.path.isfile(os.path.join(name, "config.json")):
         raise ConfigError(f"{name} is not a folder with a config.json. Give the model's folder.")
+    transformers = _transformers()
     try:
-        config = _transformers().AutoConfig.from_pretrained(name, trust_remote_code=False)
-    except Fp8Error:
-        raise
+        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
     except Exception as error:  # from the hub, the JSON parser and each config's own checks
         raise ConfigError(
             f"Cannot read the config of {name!r}: {_briefly(error)}. "

@@ -37,10 +37,19 @@ class GemmRecord:
         return self.fqn or self.parameter or "(model)"
 
 
-def modelled_speedup(records: Iterable[GemmRecord]) -> float | None:
+def modelled_totals(records: Iterable[GemmRecord]) -> tuple[float, float]:
+    """Seconds as converted, and in bfloat16."""
     pairs = [(each.modelled_seconds or 0, each.modelled_bf16_seconds or 0) for each in records]
-    ours, bf16 = (sum(pair[side] for pair in pairs) for side in (0, 1))
+    return sum(ours for ours, _ in pairs), sum(bf16 for _, bf16 in pairs)
+
+
+def modelled_speedup(records: Iterable[GemmRecord]) -> float | None:
+    ours, bf16 = modelled_totals(records)
     return bf16 / ours if ours else None
+
+
+def modelled_chip(records: Iterable[GemmRecord]) -> str | None:
+    return next((each.modelled_on for each in records if each.modelled_on), None)
 
 
 def by_layer(records: Iterable[GemmRecord]) -> list[dict[str, GemmRecord]]:

@@ -15,6 +15,7 @@ from fp8_compile.diagnostics.records import (
     UNCOMPILED,
     GemmRecord,
     by_layer,
+    modelled_chip,
     modelled_speedup,
     notes,
     shape_text,
@@ -104,7 +105,7 @@ def table_of(report: Report, rows: list[GemmRecord]) -> Table:
     converted = sum(record.converted for record in report.gemms)
     title = f"{converted} of {len(report.gemms)} GEMMs in FP8"
     if speedup := report.modelled_speedup:
-        chip = next(record.modelled_on for record in report.gemms if record.modelled_on)
+        chip = modelled_chip(report.gemms)
         title += f"\nLinear layers modelled at {speedup:.2f}x bfloat16's speed on {chip}"
     table = Table(title=title, title_justify="left", box=box.SIMPLE_HEAD, pad_edge=False)
     for heading in ("layer", "M x K x N", *GEMMS, "modelled", "recipe (kernel), or reason"):

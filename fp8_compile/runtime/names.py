@@ -28,6 +28,10 @@ class Name:
     def module(self) -> str:
         return re.sub(r"(^|\.)(parametrizations\.\w+\.)?[^.]+$", "", self.parameter)
 
+    @property
+    def is_adapter(self) -> bool:
+        return ".lora_" in f".{self.parameter}"
+
 
 def require_module(model: object, function: str) -> nn.Module:
     if not isinstance(model, nn.Module):

@@ -134,7 +134,7 @@ def _choice(names: list[Name], config: Config, is_parameter: bool) -> Choice:
         return Choice(recipe, f"matches the skip pattern {skipped!r}")
     if config.only and first_match(config.only, names) is None:
         return Choice(recipe, NOT_LISTED)
-    if ".lora_" in f".{names[0].parameter}" and first_match(config.only, names) is None:
+    if names[0].is_adapter and first_match(config.only, names) is None:
         return Choice(recipe, "a low-rank adapter, too thin to gain from FP8")
     if not config.convert_head and f".{names[0].module}".endswith(_HEAD_NAMES):
         return Choice(recipe, HEAD)

@@ -69,7 +69,7 @@ def _check(model: nn.Module, folder: Path) -> None:
                 f"{name!r} is sharded, or on the meta device. Load a full state dict into a plain "
                 "copy of the model, and export that."
             )
-        if ".lora_" in f".{name}":
+        if names.Name(name).is_adapter:
             raise ConfigError(
                 f"{name!r} is a low-rank adapter. Load the adapters onto a plain copy of the base "
                 "model, and export what merge_and_unload() returns."

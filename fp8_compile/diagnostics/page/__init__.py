@@ -14,7 +14,9 @@ from fp8_compile.diagnostics.records import (
     UNCOMPILED,
     GemmRecord,
     by_layer,
+    modelled_chip,
     modelled_speedup,
+    modelled_totals,
     notes,
     shape_text,
     verdict,
@@ -60,7 +62,7 @@ def render(
             [[_rounded(p) for p in trend_of.get(id(layer.get(gemm)), ())] for gemm in GEMMS]
             for layer in (layers if trends else ())
         ],
-        chip=next((record.modelled_on for record in priced if record.modelled_on), None),
+        chip=modelled_chip(priced),
         comparisons=_comparisons(priced, explanation),
         explanation=explanation,
     )
@@ -134,15 +136,15 @@ def _comparisons(
     records: Sequence[GemmRecord], explanation: Explanation | None
 ) -> list[tuple[Any, ...]]:
     """What is compared, how it was found, its unit, our figure, and another with its label."""
-    ours = 1e3 * sum(record.modelled_seconds or 0 for record in records)
-    theirs = 1e3 * sum(record.modelled_bf16_seconds or 0 for record in records)
+    ours, theirs = (1e3 * seconds for seconds in modelled_totals(records))
     rows = [("Linear layers", "modelled", "ms", ours, theirs, "bfloat16")] if ours else []
+    if not explanation or explanation.baseline is explanation:
+        return rows
     for what, how, unit, name, factor in (
         ("Whole step", "modelled", "ms", "modelled_seconds", 1e3),
         ("Saved for backward", "counted", "MiB", "saved_bytes", 2**-20),
         ("Traffic besides GEMMs and attention", "counted", "MiB", "traffic_bytes", 2**-20),
     ):
-        if explanation and explanation.baseline is not explanation:
-            ours, theirs = (factor * getattr(x, name) for x in (explanation, explanation.baseline))
-            rows.append((what, how, unit, ours, theirs, "unconverted"))
+        ours, theirs = (factor * getattr(x, name) for x in (explanation, explanation.baseline))
+        rows.append((what, how, unit, ours, theirs, "unconverted"))
     return rows
