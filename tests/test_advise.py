@@ -185,6 +185,18 @@ def test_experts_are_measured_with_scales_of_their_own(batched):
     assert advice.loss_sqnr_db < float("inf")
 
 
+def test_stacked_experts_are_not_promised_delayed_scaling():
+    model, x = Experts(), torch.randn(4, 32, 40, dtype=torch.bfloat16)
+    with torch.no_grad():
+        advice = advise(model, x, options={"recipe": "delayed"})
+        quick(model, **advice.options | {"emulate": True})(x)
+    assert (
+        recipes(advice.report)
+        == recipes(fp8_compile.report())
+        == {("weight", "output"): "tensorwise"}
+    )
+
+
 def test_the_users_options_and_odd_names_carry_over():
     model = nn.Sequential()
     for name in ("a[0]*", "a0", "skipped"):

@@ -155,6 +155,39 @@ def test_a_python_loop_over_experts_with_sizes_that_depend_on_data():
         check(model, compiled, sizes, "tensorwise")
 
 
+@pytest.mark.parametrize(
+    "cut",
+    [
+        pytest.param(lambda w: [w[expert] for expert in range(3)], id="select", marks=core),
+        pytest.param(lambda w: (w * 1).unbind(), id="unbind"),
+        pytest.param(lambda w: w.flatten(0, 1).chunk(3), id="chunk"),
+        pytest.param(lambda w: [w[i][0] for i in torch.arange(3).split(1)], id="index"),
+        pytest.param(None, id="bmm"),
+    ],
+)
+def test_no_delayed_history_spans_experts(cut):
+    model = Experts(3, dtype=torch.float32)
+
+    def loop(x):
+        return torch.stack([rows @ w.T for rows, w in zip(x, cut(model.weight), strict=True)])
+
+    compiled = quick(loop if cut else model, recipe="delayed")
+    for _ in range(2):
+        check(model, compiled, [16] * 3, "tensorwise", batched=True)
+    assert {gemm.recipe for gemm in fp8_compile.report().gemms} == {"tensorwise"}
+
+
+def test_a_stack_that_is_multiplied_whole_is_one_layer_unless_the_input_is_expanded():
+    model, x = Experts(3, dtype=torch.float32), torch.randn(16, 40)
+    whole = quick(lambda x: torch.einsum("tk,enk->ten", x, model.weight), recipe="delayed")(x)
+    assert {gemm.recipe for gemm in fp8_compile.report().gemms} == {"delayed"}
+    expected = oracle.linear(x, model.weight.flatten(0, 1), whole.flatten(1))[0]
+    oracle.assert_matches(whole.flatten(1), expected)
+    apart = quick(lambda x: model(x.expand(3, -1, -1)))(x)
+    for result, weight in zip(apart, model.weight, strict=True):
+        oracle.assert_matches(result, oracle.linear(x, weight, result)[0])
+
+
 def test_low_rank_adapters_stay_in_high_precision_over_a_stored_base():
     class Adapted(nn.Module):
         def __init__(self):

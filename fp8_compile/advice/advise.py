@@ -115,7 +115,10 @@ def advise(
     choices = {name: choose.choose(prices, trials, floor) for name, trials in layers.items()}
     spared = choose.spare_the_loss(prices, layers, choices, floor, survey.loss, reserve)
     choices |= spared
-    recipes = {name: _recipe(config, choice) for name, choice in choices.items()}
+    recipes = {
+        name: recipe_of(choice) if name in survey.stacks else _recipe(config, choice)
+        for name, choice in choices.items()
+    }
     has_gradients = any(gemm != "output" for _, gemm in survey.trials)
     # The report also has the GEMMs of backward graphs that never ran.
     ran = [each for each in found.gemms if has_gradients or each.gemm == "output"]

@@ -53,6 +53,7 @@ class Survey:
         self.session = Session(is_real_run=False, surveyor=self._inspect)
         self.trials: dict[Site, Trial] = {}
         self.loss = 0.0
+        self.stacks: set[str] = set()  # the weights that hold several matrices, and so no history
         self._stored: dict[str, str] = {}
 
     def run(
@@ -65,6 +66,8 @@ class Survey:
         model, inputs, kwargs = sandbox.cloned(model, inputs, dict(kwargs))
         _require_own_forward(model)
         for path, _, _, weight in names.slots(model):
+            if weight.dim() > 2:
+                self.stacks.add(path)
             if isinstance(weight, StoredWeight):
                 self._stored[path] = weight.held.layout.granularity
         with sandbox.isolated(model, self._backend) as call:

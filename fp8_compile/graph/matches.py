@@ -43,6 +43,7 @@ class Match:
     gathers: dict[str, str] = field(default_factory=dict)  # how each gathered operand travels
     storage: str | None = None  # how a weight that is stored in FP8 is used
     is_grouped: bool = False  # over a stack of weights, one for each expert
+    is_from_a_stack: bool = False  # its weight is one of several matrices, as in a loop
     exact: list[fx.Node] = field(default_factory=list)  # a grouped GEMM's result and arguments
     modelled: tuple[float, ...] = ()  # seconds with its casts, and in bfloat16
     recasts: bool = False  # its weight or input in the backward pass, rather than have a copy saved

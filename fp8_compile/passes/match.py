@@ -4,6 +4,7 @@ A weight is a value computed from weight inputs and constants alone, so casts, t
 weight norm and all-gathers in front of a GEMM make no difference.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Container
 from dataclasses import dataclass
@@ -12,7 +13,7 @@ import torch
 from torch import fx
 
 from fp8_compile._torch import nodes
-from fp8_compile._torch.nodes import value
+from fp8_compile._torch.nodes import known, value
 from fp8_compile.graph import gemms
 from fp8_compile.graph.matches import Match, attach
 from fp8_compile.graph.plan import Plan
@@ -27,6 +28,7 @@ class Origin:
     weights: frozenset[int] = frozenset()
     activations: bool = False
     gradients: bool = False
+    stack_size: int = 0  # the elements of the largest stack of weight matrices on the way to it
 
     @property
     def is_weight(self) -> bool:
@@ -69,6 +71,13 @@ def _picks_experts(node: fx.Node) -> bool:
     return is_first and value(node.args[0]).dim() == 3
 
 
+def _stack_size(tensor: object) -> int:
+    """0 for a lone matrix, and for one that is only repeated by `expand`."""
+    if not isinstance(tensor, torch.Tensor) or tensor.dim() < 3 or known(tensor.stride(0) == 0):
+        return 0
+    return nodes.size_hint(tensor.numel())
+
+
 def _set_roles(match: Match, side: int, role: str, other_role: str) -> None:
     match.roles = (role, other_role) if side == 0 else (other_role, role)
 
@@ -94,7 +103,7 @@ class _Finder:
             index = nodes.input_index(node)
             if index is not None and index in weights:
                 self.sizes[index] = nodes.size_hint(value(node).numel())
-                return Origin(frozenset([index]))
+                return Origin(frozenset([index]), stack_size=_stack_size(value(node)))
             return Origin(activations=index not in constants, gradients=nodes.is_backward(node))
         inputs = [self.origins[each] for each in node.all_input_nodes]
         if _picks_experts(node) and inputs[0].is_weight:
@@ -103,7 +112,9 @@ class _Finder:
         is_layer = gemms.is_gemm(node) and nodes.is_from_a_linear(node)
         if is_layer or any(origin.activations for origin in inputs):
             return Origin(activations=True, gradients=any(origin.gradients for origin in inputs))
-        return Origin(frozenset().union(*(origin.weights for origin in inputs)))
+        sources = frozenset[int]().union(*(origin.weights for origin in inputs))
+        stacks = [_stack_size(value(node)), *(origin.stack_size for origin in inputs)]
+        return Origin(sources, stack_size=max(stacks) if sources else 0)
 
     def opaque(self, node: fx.Node) -> Match | None:
         """A record for an operator that takes weights and does its own multiplying."""
@@ -134,6 +145,8 @@ class _Finder:
             weight, x = factors[sides[-1]], factors[1 - sides[-1]]
             weights = self.origins[weight].weights
             match.weights = tuple(sorted(weights, key=lambda index: (-self.sizes[index], index)))
+            matrix_size = nodes.size_hint(math.prod(value(weight).shape[-2:]))
+            match.is_from_a_stack = self.origins[weight].stack_size >= 2 * matrix_size > 0
             _set_roles(match, sides[-1], "weight", "input")
             self.by_weights[weights].append(match)
             self.by_input[self._matrix(x)].append(match)

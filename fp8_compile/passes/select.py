@@ -50,7 +50,7 @@ def run(graph: fx.Graph, plan: Plan) -> None:
             main = chosen[match.weights[0]]
             match.recipe, match.recasts = main.recipe, main.recast
             match.is_grouped = _is_grouped(node, match)
-            if match.is_grouped:  # routing moves too much from step to step for a history to hold
+            if match.is_grouped or match.is_from_a_stack:  # one history would span the experts
                 match.recipe = dataclasses.replace(main.recipe, delayed=None)
             match.reason = match.layer_reason = (
                 _why_not_possible(node, match)
