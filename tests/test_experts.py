@@ -76,6 +76,16 @@ def test_bmm_with_stacked_weights_and_their_sqnr(recipe):
     assert [22 < gemm.sqnr_db < 31 for gemm in fp8_compile.report().gemms] == [True] * 3
 
 
+@core
+def test_the_sqnr_of_linear_layers_and_experts_that_feed_each_other_directly():
+    first, last = nn.Linear(16, 40, bias=False, dtype=BF16), nn.Linear(136, 8, dtype=BF16)
+    experts, ends = Experts(1), torch.tensor([24], dtype=torch.int32)
+    compiled = quick(lambda x: last(experts(first(x), ends)), debug_sqnr=True)
+    output = compiled(torch.randn(24, 16, dtype=BF16, requires_grad=True))
+    output.backward(torch.randn_like(output))
+    assert [22 < gemm.sqnr_db for gemm in fp8_compile.report().gemms] == [True] * 9
+
+
 @pytest.mark.parametrize(
     ("recipe", "target", "kernel"),
     [

@@ -63,6 +63,13 @@ def test_automatic_dynamic_shapes_compile_twice():
     assert len(graphs) == 4  # forward and backward, static and dynamic, as with Inductor
 
 
+def test_a_dynamic_token_count_that_a_view_spells_differently():
+    layer = nn.Linear(32, 32)
+    compiled = quick(lambda x: (layer(x).view(3, -1, 32) * 1).flatten(0, 1), dynamic=True)
+    for rows in (48, 63):
+        check(layer, compiled, torch.randn(rows, 32))
+
+
 @pytest.mark.parametrize(
     ("shape", "width"),
     [((3, 7, 32), 32), ((1, 256), 64), ((4, 32), 15), ((4, 17), 33), ((1, 8), 8), ((8,), 1)],

@@ -28,6 +28,7 @@ from fp8_compile.targets import contraction_multiple, grouped_kernel
 
 def run(graph: fx.Graph, plan: Plan) -> None:
     traces: Traces = {}
+    results: dict[fx.Node, fx.Node] = {}
     for node, match in matches(graph):
         if match.is_grouped and not match.reason:
             builder = Builder(node, traces)
@@ -36,6 +37,10 @@ def run(graph: fx.Graph, plan: Plan) -> None:
                 factors = node.kwargs.get("alpha", 1), node.kwargs.get("beta", 1)
                 result = builder.inline(gemms.with_addend, result, argument(node), *factors)
             replace(node, result)
+            results[node] = result
+    for _, match in matches(graph):
+        for operand in match.operands:  # where a linear layer takes the experts' result directly
+            operand.source = results.get(operand.source, operand.source)
 
 
 class _Rewrite:

@@ -42,15 +42,21 @@ def _problems(plan: Plan, *arguments: Any) -> Iterator[str]:
         wants_swizzle = kernel == VENDOR and layout.granularity == "mx" and not plan.target.is_amd
         if layout.swizzled != wants_swizzle:
             yield f"the {side} operand's scales are {'' if layout.swizzled else 'not '}swizzled"
-    if not known(a.shape[1] == b.shape[1]):
+    if _differ(a.shape[1], b.shape[1]):
         yield f"the operands contract over {a.shape[1]} and {b.shape[1]} elements"
     if kernel == VENDOR and (why := vendor_objection(plan.target, a_layout, b_layout, out_dtype)):
         yield why
     takes_bias = kernel == TRITON or out_dtype != torch.float32
     if bias is not None and not (takes_bias and bias.dtype == out_dtype):
         yield f"it adds a {bias.dtype} bias to a {out_dtype} result"
-    if bias is not None and not known(bias.shape[0] == b.shape[0]):
+    if bias is not None and _differ(bias.shape[0], b.shape[0]):
         yield f"its bias has {bias.shape[0]} elements for {b.shape[0]} columns"
+
+
+def _differ(size: Any, other: Any) -> bool:
+    """Equal sizes can be spelled differently: after `view(3, -1)`, n rows are 3 * (n // 3)."""
+    hints = nodes.size_hint(size), nodes.size_hint(other)
+    return known(size != other) or (all(hints) and hints[0] != hints[1])
 
 
 def _operand_problems(
