@@ -91,6 +91,22 @@ def test_architectures_whose_checkpoints_have_other_names(tmp_path, name):
     assert_same(values(model), values(other))
 
 
+@pytest.mark.parametrize("is_stored", [False, True])
+def test_the_gate_of_a_shared_expert_is_written_in_high_precision(tmp_path, is_stored):
+    model, other = build("qwen2_moe"), build("qwen2_moe")
+    if is_stored:
+        quantize_parameters(model)
+    gate = "model.layers.0.mlp.shared_expert_gate"
+    with pytest.warns(fp8_compile.Fp8Warning, match=f"{gate} has one output"):
+        export_safetensors(model, tmp_path)
+    config = json.loads((tmp_path / "config.json").read_text())
+    assert gate in config["quantization_config"]["ignore"]
+    assert load_file(tmp_path / "model.safetensors")[f"{gate}.weight"].dtype == torch.float32
+    other.get_submodule(gate).weight.data.zero_()
+    load_safetensors(other, tmp_path)
+    assert torch.equal(other.get_submodule(gate).weight, values(model)[f"{gate}.weight"])
+
+
 def test_a_checkpoint_that_compressed_tensors_wrote(tmp_path):
     from compressed_tensors import ModelCompressor, quantization
 

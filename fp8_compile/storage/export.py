@@ -103,19 +103,20 @@ def _quantized(model: nn.Module, options: Mapping[str, Any] | Config | None) -> 
                 f"{layout.granularity} scales. Use a named recipe and flavor='ocp'."
             )
         if not isinstance(module, nn.Linear):
-            others.append(f"{name} is a {type(module).__name__}")
+            others.append(f"{name} is a {type(module).__name__}, not an nn.Linear")
+        elif weight.shape[0] == 1:  # as a shared expert's gate
+            others.append(f"{name} has one output, and vLLM builds such gates in high precision")
         elif layout.granularity == "mx" and weight.shape[1] % layout.block[1]:
             others.append(f"{name} has {weight.shape[1]} inputs, which are not whole MX blocks")
         else:
             is_stored = isinstance(weight, StoredWeight)
             stored = weight.held if is_stored else Stored.of(weight.detach(), Tiling(layout))  # type: ignore[attr-defined]
             held[name] = stored.copy(torch.device("cpu"))
-    only_linears = "compressed-tensors holds only nn.Linear layers in FP8"
     if not held:
-        why = others[0] if others else "the model has none that the options choose"
-        raise ConfigError(f"{only_linears}, and {why}. Save this model in high precision.")
+        why = others[0] if others else "the options choose no nn.Linear"
+        raise ConfigError(f"No layer can be exported in FP8: {why}. Save in high precision.")
     if others:
-        message = f"{only_linears}, so {len(others)} are written in high precision: {others[0]}."
+        message = f"{len(others)} layers are written in high precision. For example, {others[0]}."
         warnings.warn(message, Fp8Warning, stacklevel=3)
     return held
 
