@@ -83,7 +83,7 @@ def test_the_sqnr_of_linear_layers_and_experts_that_feed_each_other_directly():
     compiled = quick(lambda x: last(experts(first(x), ends)), debug_sqnr=True)
     output = compiled(torch.randn(24, 16, dtype=BF16, requires_grad=True))
     output.backward(torch.randn_like(output))
-    assert [22 < gemm.sqnr_db for gemm in fp8_compile.report().gemms] == [True] * 9
+    assert [gemm.sqnr_db > 22 for gemm in fp8_compile.report().gemms] == [True] * 9
 
 
 @pytest.mark.parametrize(

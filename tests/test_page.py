@@ -116,7 +116,9 @@ def test_a_run_that_has_diverged_says_so(show):
 
 
 def test_an_empty_report_says_so(show):
-    expect(show(fp8_compile.report().to_html()).locator("body")).to_contain_text("Nothing has run")
+    report, hint = fp8_compile.report(), "TORCH_LOGS=graph_breaks"
+    expect(show(report.to_html()).locator("body")).to_contain_text(hint)
+    assert hint in str(report)
 
 
 def test_a_trend_of_any_length_keeps_its_worst_steps():

@@ -5,6 +5,10 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 
 UNCOMPILED = "have not run, or ran outside compiled code"
+NO_GEMMS = (
+    "No GEMM has reached the backend. If the model has run and has any, Dynamo left them to eager "
+    "mode: TORCH_LOGS=graph_breaks says why."
+)
 
 
 @dataclass(frozen=True)

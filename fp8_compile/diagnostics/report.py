@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from fp8_compile.diagnostics import page
 from fp8_compile.diagnostics.records import (
+    NO_GEMMS,
     UNCOMPILED,
     GemmRecord,
     by_layer,
@@ -108,6 +109,7 @@ def table_of(report: Report, rows: list[GemmRecord]) -> Table:
         chip = modelled_chip(report.gemms)
         title += f"\nLinear layers modelled at {speedup:.2f}x bfloat16's speed on {chip}"
     table = Table(title=title, title_justify="left", box=box.SIMPLE_HEAD, pad_edge=False)
+    table.caption_justify = "left"
     for heading in ("layer", "M x K x N", *GEMMS, "modelled", "recipe (kernel), or reason"):
         table.add_column(heading, overflow="fold")
     for layer in by_layer(rows):
@@ -123,7 +125,8 @@ def table_of(report: Report, rows: list[GemmRecord]) -> Table:
     if report.uncompiled:
         names = ", ".join(report.uncompiled[:3]) + ", ..." * (len(report.uncompiled) > 3)
         table.caption = Text(f"{len(report.uncompiled)} more weights {UNCOMPILED}: {names}")
-        table.caption_justify = "left"
+    elif not report.gemms:
+        table.caption = Text(NO_GEMMS)
     return table
 
 

@@ -136,8 +136,9 @@ def uncompiled_message(paths: list[str]) -> str:
     return (
         f"{len(paths)} weights, such as {paths[0]!r}, have not reached the fp8 backend. If they "
         "ran, Dynamo left them to eager mode, in high precision: TORCH_LOGS=graph_breaks says why. "
-        "With gradient checkpointing, set "
-        "torch._dynamo.config.skip_fwd_side_effects_in_bwd_under_checkpoint = True."
+        "In torch._dynamo.config, gradient checkpointing needs "
+        "skip_fwd_side_effects_in_bwd_under_checkpoint = True, and a loop over experts "
+        "capture_dynamic_output_shape_ops = True."
     )
 
 

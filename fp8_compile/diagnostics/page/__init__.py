@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import jinja2
 
 from fp8_compile.diagnostics.records import (
+    NO_GEMMS,
     UNCOMPILED,
     GemmRecord,
     by_layer,
@@ -52,6 +53,7 @@ def render(
         records=records,
         converted=sum(record.converted for record in records),
         coverage=_coverage(records),
+        no_gemms=NO_GEMMS,
         uncompiled=uncompiled,
         uncompiled_means=UNCOMPILED,
         gemms=GEMMS,
