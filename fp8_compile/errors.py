@@ -2,7 +2,7 @@
 
 import difflib
 import importlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 
@@ -29,6 +29,11 @@ class Fp8Warning(UserWarning):
 def nearest(name: object, valid: Iterable[str], cutoff: float = 0.5) -> str | None:
     matches = difflib.get_close_matches(str(name).lower(), list(valid), n=1, cutoff=cutoff)
     return matches[0] if matches else None
+
+
+def first_few(names: Sequence[str]) -> str:
+    more = f" and {len(names) - 3} more" if len(names) > 3 else ""
+    return ", ".join(map(repr, names[:3])) + more if names else "nothing"
 
 
 def require_choice(what: str, value: object, valid: Iterable[str]) -> None:

@@ -1,7 +1,6 @@
 """What a command hands back, and its progress meanwhile."""
 
 import contextlib
-import io
 import logging
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -10,6 +9,8 @@ from typing import Any
 from rich.console import Console
 from rich.markup import escape
 from rich.progress import Progress, SpinnerColumn, TimeElapsedColumn
+
+from fp8_compile.diagnostics.report import plain_text
 
 JSON_VERSION = 1
 _WIDTH_OF_A_FILE = 160
@@ -24,12 +25,9 @@ class Outcome:
 
 def as_text(*renderables: Any) -> str:
     """Laid out for the terminal, if there is one."""
-    terminal, text = Console(stderr=True), io.StringIO()
+    terminal = Console(stderr=True)
     width = terminal.width if terminal.is_terminal else _WIDTH_OF_A_FILE
-    console = Console(file=text, width=width, color_system=None, markup=False, emoji=False)
-    for each in renderables:
-        console.print(each, soft_wrap=isinstance(each, str))
-    return "\n".join(line.rstrip() for line in text.getvalue().splitlines())
+    return plain_text(*renderables, width=width)
 
 
 @contextlib.contextmanager

@@ -22,7 +22,7 @@ from fp8_compile.diagnostics.records import (
     shape_text,
 )
 from fp8_compile.diagnostics.trend import Point
-from fp8_compile.errors import ConfigError
+from fp8_compile.errors import ConfigError, first_few
 from fp8_compile.numerics.recipes import GEMMS
 
 if TYPE_CHECKING:
@@ -88,13 +88,21 @@ class Report:
         return table_of(self, self.gemms)
 
     def __str__(self) -> str:
-        from rich.console import Console
-
-        text = io.StringIO()
-        Console(file=text, width=400, color_system=None, force_jupyter=False).print(self)
-        return "\n".join(line.rstrip() for line in text.getvalue().splitlines()).strip()
+        return plain_text(self, width=400).strip()
 
     __repr__ = __str__
+
+
+def plain_text(*renderables: Any, width: int) -> str:
+    from rich.console import Console
+
+    text = io.StringIO()
+    console = Console(
+        file=text, width=width, color_system=None, markup=False, emoji=False, force_jupyter=False
+    )
+    for each in renderables:
+        console.print(each, soft_wrap=isinstance(each, str))
+    return "\n".join(line.rstrip() for line in text.getvalue().splitlines())
 
 
 def table_of(report: Report, rows: list[GemmRecord]) -> Table:
@@ -123,7 +131,7 @@ def table_of(report: Report, rows: list[GemmRecord]) -> Table:
         ]
         table.add_row(*map(Text, cells))  # as Text, so that no name is read as markup
     if report.uncompiled:
-        names = ", ".join(report.uncompiled[:3]) + ", ..." * (len(report.uncompiled) > 3)
+        names = first_few(report.uncompiled)
         table.caption = Text(f"{len(report.uncompiled)} more weights {UNCOMPILED}: {names}")
     elif not report.gemms:
         table.caption = Text(NO_GEMMS)

@@ -11,7 +11,7 @@ from torch import nn
 from fp8_compile._torch import dynamo
 from fp8_compile.config import Config
 from fp8_compile.diagnostics.records import GemmRecord, modelled_speedup
-from fp8_compile.errors import Fp8Warning, nearest
+from fp8_compile.errors import Fp8Warning, first_few, nearest
 from fp8_compile.runtime.layers import uncompiled_weights
 from fp8_compile.runtime.names import Name
 from fp8_compile.runtime.planning import Layers, first_match
@@ -116,8 +116,8 @@ class Notices:
         paths = tuple(dict.fromkeys(name.module or name.parameter for name in names))
         for option, patterns in options.items():
             if idle := [each for each in patterns if first_match([each], names) is None]:
-                listed = ", ".join(map(repr, idle[1:4])) + ", ..." * (len(idle) > 4)
-                more = f", nor do {len(idle) - 1} more ({listed})" if listed else ""
+                rest = idle[1:]
+                more = f", nor do {len(rest)} more ({first_few(rest)})" if rest else ""
                 self._warn_once(
                     (option, *idle, paths),
                     f"The {option} pattern {idle[0]!r} matches no layer{more}. Patterns are globs "

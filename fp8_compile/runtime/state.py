@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from fp8_compile.errors import Fp8Warning, StateError
+from fp8_compile.errors import Fp8Warning, StateError, first_few
 from fp8_compile.numerics.history import advance
 from fp8_compile.numerics.recipes import MAX_HISTORY, ROLES
 from fp8_compile.runtime import session
@@ -103,8 +103,8 @@ def _check(state: object, weights: Mapping[str, tuple[Tensor, Layer]]) -> None:
     if missing or unexpected:
         cause = "is from another model" if unexpected else "is truncated, or from a smaller model"
         raise StateError(
-            f"This scaling state {cause}: missing {_few(missing)}, unexpected {_few(unexpected)}. "
-            + remedy
+            f"This scaling state {cause}: missing {first_few(missing)}, "
+            f"unexpected {first_few(unexpected)}. {remedy}"
         )
     for name in weights:
         history = state[name]
@@ -121,8 +121,3 @@ def _check(state: object, weights: Mapping[str, tuple[Tensor, Layer]]) -> None:
         raise StateError(
             f"This scaling state is from another model: its weights had other shapes. {remedy}"
         )
-
-
-def _few(names: list[str]) -> str:
-    more = f" and {len(names) - 3} more" if len(names) > 3 else ""
-    return ", ".join(map(repr, names[:3])) + more if names else "nothing"
