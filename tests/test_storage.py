@@ -1,13 +1,16 @@
 """Parameters stored in FP8, on one process."""
 
 import copy
+import gc
 import io
+import weakref
 from pathlib import Path
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 import fp8_compile
 from fp8_compile import (
@@ -300,6 +303,181 @@ def test_an_optimizer_keeps_its_parameters_or_the_user_is_told():
     assert optimizer.param_groups[0]["params"][0] is model[0].weight
 
     model = mlp()
-    quick(model)(torch.randn(8, 40))
+    view = model[0].weight.t()
     with pytest.warns(Fp8Warning, match="make it again"):
         quantize_parameters(model)
+    assert type(view) is torch.Tensor and isinstance(model[0].weight, StoredWeight)
+
+
+def test_two_optimizers_add_up_their_updates_to_one_weight():
+    stored = quantize_parameters(nn.Linear(32, 16, bias=False))
+    plain = nn.Parameter(stored.weight.dequantize().detach())
+    gradient, sides = torch.randn(16, 32), []
+    for weight in (stored.weight, plain):
+        kinds = (torch.optim.SGD([weight], lr=1e-4), torch.optim.Adam([weight], lr=1e-4))
+        sides.append(list(map(with_master_weights, kinds)))
+        for count in range(50):
+            for optimizer in sides[-1]:
+                weight.grad = gradient.clone()
+                optimizer.step()
+                if count == 20:
+                    optimizer.load_state_dict(saved_and_loaded(optimizer.state_dict()))
+    torch.testing.assert_close(sides[0][1].state[stored.weight]["master_weight"], plain.detach())
+    assert oracle.sqnr(plain, stored.weight.dequantize()) > 30
+
+
+def test_a_master_is_freed_with_its_optimizer():
+    model, optimizer = trained(range(1))
+    master = weakref.ref(optimizer.state[model[0].weight]["master_weight"])
+    del optimizer
+    gc.collect()
+    assert master() is None
+
+
+class CallsSuper(torch.optim.SGD):
+    def step(self):
+        return super().step()
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("kind", [torch.optim.SGD, CallsSuper])
+@pytest.mark.parametrize("is_global", [False, True])
+def test_step_hooks_see_the_models_weights_and_gradients(kind, is_global):
+    layer, seen = quantize_parameters(nn.Linear(32, 32, bias=False).bfloat16()), []
+    optimizer = with_master_weights(kind(layer.parameters(), lr=1.0))
+    layer.weight.grad = torch.ones(32, 32).bfloat16()
+    expected = layer.weight.dequantize().detach().float() - 0.25
+
+    def before(optimizer, *_):
+        seen.append(optimizer.param_groups[0]["params"][0] is layer.weight)
+        nn.utils.clip_grad_value_(layer.parameters(), 0.25)
+
+    def after(*_):
+        seen.append(oracle.sqnr(expected, layer.weight.dequantize()) > 28)
+
+    register = register_optimizer_step_pre_hook if is_global else optimizer.register_step_pre_hook
+    with register(before), optimizer.register_step_post_hook(after):
+        optimizer.step()
+    assert seen[0] and seen[-1]
+
+
+def test_masters_that_were_rounded_while_loading_are_refused_until_loaded_again():
+    model, first = trained(range(2))
+    second = torch.optim.AdamW(model.parameters())
+    second.load_state_dict(first.state_dict())
+    with pytest.raises(Fp8Error, match=r"rounded to torch.bfloat16.*with_master_weights"):
+        with_master_weights(second).step()
+    second.load_state_dict(first.state_dict())
+    second.step()
+    torch.testing.assert_close(*(each.state_dict()["state"] for each in (first, second)))
+
+
+class TwoViews(nn.Linear):
+    def forward(self, x):
+        y = x + super().forward(x)
+        return y[:, :8], y[:, 8:]
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("is_trained", [False, True])
+def test_a_graph_may_return_two_views_of_one_value(is_trained):
+    layer = quantize_parameters(TwoViews(32, 32, bias=False)).requires_grad_(is_trained)
+    x, grad = torch.randn(16, 32, requires_grad=True), torch.randn(16, 32)
+    output = torch.cat(quick(layer)(x), dim=1)
+    output.backward(grad)
+    expected = oracle.linear(x, layer.weight.dequantize(), grad)
+    oracle.assert_matches(output, x + expected[0])
+    oracle.assert_matches(x.grad, grad + expected[1])
+    if is_trained:
+        oracle.assert_matches(layer.weight.grad, expected[2])
+
+
+@pytest.mark.core
+def test_a_write_between_forward_and_backward_is_noticed():
+    layer = quantize_parameters(nn.Linear(32, 32, bias=False))
+    loss = real(layer)(torch.randn(16, 32, requires_grad=True)).sum()
+    layer.load_state_dict({"weight": torch.randn(32, 32)})
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_compiled_code_follows_each_change_of_a_weight(dynamic):
+    layer, x = quantize_parameters(nn.Linear(32, 32, bias=False)), torch.randn(16, 32)
+    other = quantize_parameters(nn.Linear(32, 32), {"recipe": "mxfp8"}).weight
+    compiled, new = quick(layer, dynamic), torch.randn(32, 32)
+    for change in (
+        lambda: None,
+        lambda: setattr(layer.weight, "data", new),
+        lambda: layer.weight[:8].copy_(9 * new[8:16]),  # its scales are now for each row
+        lambda: layer.weight.copy_(-new),
+        lambda: setattr(layer.weight, "data", other.data),
+    ):
+        with torch.no_grad():
+            change()
+            oracle.assert_matches(compiled(x), oracle.linear(x, layer.weight.dequantize(), x)[0])
+
+
+@pytest.mark.core
+def test_gradients_reach_a_weight_across_a_graph_break_and_from_inside_no_grad():
+    layer = quantize_parameters(nn.Linear(32, 32, bias=False))
+    x, grad = torch.randn(16, 32), torch.randn(16, 32)
+
+    def broken(x):
+        view, x = layer.weight.t(), x + 0
+        torch._dynamo.graph_break()
+        return x @ view
+
+    [found] = torch.autograd.grad(quick(broken)(x), layer.weight, grad)
+    torch.testing.assert_close(found, grad.T @ x)
+    with torch.no_grad():
+        output = quick(torch.enable_grad()(lambda x: layer(x)))(x)
+    [found] = torch.autograd.grad(output, layer.weight, grad)
+    oracle.assert_matches(found, oracle.linear(x, layer.weight.dequantize(), grad)[2])
+
+
+@pytest.mark.core
+def test_compiled_code_may_write_to_a_weight_return_it_or_dequantize_it():
+    layer, new = quantize_parameters(nn.Linear(32, 32, bias=False)), torch.randn(32, 32)
+
+    @torch.no_grad()
+    def function(new):
+        layer.weight.copy_(2 * new)
+        return layer.weight.t(), layer.weight.dequantize() + 1
+
+    view, values = quick(function)(new)
+    oracle.assert_matches(values, rounded(2 * new, "tensorwise") + 1)
+    nn.init.zeros_(view)
+    assert not layer.weight.any()
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("is_stored", [False, True])
+@torch._dynamo.config.patch(invalidate_compile_context_weakrefs=True)  # as for a named backend
+def test_weights_can_be_swapped_and_moved_after_a_compiled_call(is_stored):
+    model, x = nn.Sequential(*(TwoViews(32, 32) for _ in range(2))), torch.randn(16, 32)
+    if is_stored:
+        quantize_parameters(model)
+    fp8_compile.register(model)
+    backend = quick_backend(recipe="delayed", layer_recipes={"1": "rowwise"})
+    for block in model:  # the second is a variant, compiled outside Dynamo
+        block.compile(backend=backend)
+        block(x)[0].sum().backward()
+    state = fp8_compile.state_dict(model)
+    for block in model:
+        other = copy.deepcopy(block.weight)
+        nn.init.zeros_(other)
+        torch.utils.swap_tensors(block.weight, other)
+        assert torch.equal(block(x)[0], (x + block.bias)[:, :8])
+    torch.testing.assert_close(fp8_compile.state_dict(model.bfloat16()), state)
+    assert state["0.weight"].any() and model[1](x.bfloat16())[0].dtype == torch.bfloat16
+    assert len(fp8_compile.report().gemms) == 4
+
+
+def test_a_weight_that_has_run_is_saved_and_copied_as_before():
+    layer = nn.Linear(8, 8)
+    layer.weight.label = "kept"
+    quick(layer)(torch.randn(2, 8))
+    assert vars(saved_and_loaded(layer.weight)) == vars(layer.weight) and layer.weight.label
+    assert type(copy.deepcopy(vars(layer.weight))) is dict

@@ -21,6 +21,14 @@ from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, Stateles
 
 from fp8_compile._torch.nodes import first_computation, module_path
 
+# What `torch.func`'s transforms put around a function's arguments.
+_FUNCTORCH_WRAPPERS = (
+    "_wrap_for_grad",
+    "_set_tensor_requires_grad",
+    "_add_batch_dim",
+    "_make_dual",
+)
+
 
 @dataclass(frozen=True)
 class Input:
@@ -57,6 +65,8 @@ def _linear_weight_names(module: fx.GraphModule) -> Iterator[str]:
     for graph in _graphs(module):
         for node in graph.find_nodes(op="call_function", target=F.linear):
             weight = node.args[1] if len(node.args) > 1 else node.kwargs["weight"]
+            while getattr(weight.target, "__name__", "") in _FUNCTORCH_WRAPPERS:
+                weight = weight.args[0]
             if weight.op == "placeholder":
                 yield weight.name
 
@@ -148,6 +158,8 @@ class Retrace:
     def active(self) -> Iterator[None]:
         with convert_frame.compile_lock, preserve_rng_state(), tracing(TracingContext(self.mode)):
             yield
+        # Its weak references to the arguments would make `swap_tensors` refuse them.
+        convert_frame._clear_fake_mode_weakrefs(self.mode)
 
     def guard(self) -> Callable[[Sequence[Any]], bool]:
         """Whether what has been compiled is valid for other arguments."""

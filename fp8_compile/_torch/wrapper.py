@@ -4,17 +4,22 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from fp8_compile._torch import conversions
+from fp8_compile.errors import Fp8Error
+
 aten = torch.ops.aten
 View = tuple[str, str, tuple[Any, ...]]  # an ATen operator, its overload and its arguments
 NOT_HANDLED = object()
 untraced = _disable_current_modes
+# After a graph break, Dynamo would trace a function of ours as if it were the user's.
+eager = torch._disable_dynamo
 
 
 def replay(matrix: Tensor, views: Sequence[View]) -> Tensor:
@@ -40,15 +45,29 @@ def written_by(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any
     return tree_leaves([given.get(name) for name in written])
 
 
+def writes_to_out(op: Any) -> bool:
+    return any(argument.is_out for argument in op._schema.arguments)
+
+
 def finish_collective(result: Any) -> None:
     for each in tree_leaves(result):
         if isinstance(each, torch.ScriptObject):
             torch.distributed.Work.unbox(each).wait()
 
 
+def _no_memory(*args: Any, **kwargs: Any) -> NoReturn:
+    raise Fp8Error(
+        "This needs the memory behind a tensor's values, and a weight that is held in FP8 has "
+        "none. Pass weight.dequantize(), or fp8_compile.dequantize_state_dict(model.state_dict())."
+    )
+
+
 class LazyMatrix(Tensor):
     """Views of it are lazy too, so autograd saves no copy of the matrix for the backward pass."""
 
+    # Its `parts` are the tensors that the matrix is computed from. Its `form`, if it has one, is a
+    # string that settles the views and all but the values of the parts.
+    rows: Any
     views: tuple[View, ...]
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
@@ -64,8 +83,12 @@ class LazyMatrix(Tensor):
         wrapper.views = views
         return wrapper
 
-    def matrix(self) -> Tensor:
+    def matrix_from(self, *parts: Any) -> Tensor:
+        """From its parts, or from the proxies of a graph that stand for them."""
         raise NotImplementedError
+
+    def matrix(self) -> Tensor:
+        return self.matrix_from(*self.rows.parts)
 
     def with_views(self, views: tuple[View, ...]) -> LazyMatrix:
         raise NotImplementedError
@@ -79,6 +102,27 @@ class LazyMatrix(Tensor):
         """The values, as a plain tensor."""
         return replay(self.matrix(), self.views)
 
+    # torch's own versions of these refuse a subclass, or follow its null pointer.
+    storage = apply_ = map_ = map2_ = __dlpack__ = _no_memory
+
+    def untyped_storage(self) -> torch.UntypedStorage:
+        storage = super().untyped_storage()
+        vars(storage)["share_memory_"] = _no_memory
+        return storage
+
+    @eager
+    def tolist(self) -> Any:
+        return self.dequantize().tolist()
+
+    @eager
+    def numpy(self, *, force: bool = False) -> Any:
+        array = self.dequantize().numpy(force=force)
+        array.flags.writeable = False  # a write would not reach the weight
+        return array
+
+    def __format__(self, spec: str) -> str:
+        return format(self.dequantize(), spec) if self.dim() == 0 else super().__format__(spec)
+
     def _stable_hash_for_caching(self) -> str:
         """AOTAutograd's cache asks for this."""
         names, context = self.__tensor_flatten__()  # type: ignore[attr-defined]
@@ -91,6 +135,7 @@ class LazyMatrix(Tensor):
         return f"{type(self).__name__}({tuple(self.shape)}, {self.dtype}, {self.device})"
 
     @classmethod
+    @eager
     def __torch_dispatch__(  # type: ignore[override]
         cls, op: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
@@ -108,6 +153,14 @@ class LazyMatrix(Tensor):
         if result is not NOT_HANDLED:
             return result
         return call_on_values(op, args, kwargs, LazyMatrix.dequantize)
+
+
+def _check_assignment(old: Tensor, new: Tensor) -> None:
+    if isinstance(new, LazyMatrix) and not isinstance(old, LazyMatrix):
+        _no_memory()
+
+
+conversions.check_data_assignments(_check_assignment)
 
 
 def call_on_values(

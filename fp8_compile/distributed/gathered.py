@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -31,10 +32,14 @@ class GatheredWeight(LazyMatrix):
         weight.contents, weight.matrix_shape = contents, shape
         return weight
 
-    def matrix(self) -> Tensor:
+    @property
+    def rows(self) -> SimpleNamespace:
+        return SimpleNamespace(parts=(self.contents,))
+
+    def matrix_from(self, *parts: Any) -> Tensor:
         if self.contents.is_floating_point():
-            return self.contents
-        return weight_ops.gathered_values(self.contents, self.matrix_shape, self.dtype, self.device)
+            return parts[0]
+        return weight_ops.gathered_values(*parts, self.matrix_shape, self.dtype, self.device)
 
     def with_views(self, views: tuple[View, ...]) -> GatheredWeight:
         return self.holding(self.contents, self.matrix_shape, self.dtype, self.device, views)

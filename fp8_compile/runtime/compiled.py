@@ -13,6 +13,7 @@ from torch import fx
 
 from fp8_compile import pipeline
 from fp8_compile._torch import dynamo
+from fp8_compile._torch.unpacking import Unpacked, picker
 from fp8_compile.config import Config
 from fp8_compile.graph.matches import Finding
 from fp8_compile.graph.plan import Plan
@@ -35,7 +36,7 @@ class Binding:
     instance: Instance
     variants: list[Variant]
     epoch: int
-    weights: list[weakref.ref[Any]]  # each drops this binding when its weight is freed
+    watchers: list[weakref.ref[Any]]  # each drops this binding when its weight is freed
 
 
 class CompiledGraph:
@@ -48,29 +49,43 @@ class CompiledGraph:
         session: Session,
         target: Target | None = None,
     ) -> None:
-        self.module, self.config, self.compiler = module, config, compiler
+        self.config, self.compiler = config, compiler
         self.session, self.target = session, target
+        self.unpacked = Unpacked(module, examples)
+        self.module = self.unpacked.module
         self.inputs = dynamo.describe_inputs(module)
+        self.inputs += [dynamo.Input("", False, False, True)] * self.unpacked.added_count
         self.parameters = [i for i, x in enumerate(self.inputs) if x.is_weight and x.is_parameter]
+        self.weights = picker(self.parameters)
         self.bindings: dict[tuple[int, ...], Binding] = {}
 
         arguments = dynamo.real_inputs(module, examples)
         layers, instance = self._identify(arguments)
         self.fake_added = dynamo.fake_constant_shapes(instance.added_inputs(arguments))
-        self.first = Variant(*self._compile(layers, [*examples, *self.fake_added]))
+        inputs = [*self.unpacked.examples(examples), *self.fake_added]
+        self.first = Variant(*self._compile(layers, inputs))
         self.variants: dict[Plan, list[Variant]] = {layers.plan: [self.first]}
 
     def __call__(self, *arguments: Any) -> Any:
-        key = tuple([id(arguments[index]) for index in self.parameters])
-        binding = self.bindings.get(key)
+        binding = self.bindings.get(self._key(arguments))
+        unpacked = self.unpacked(arguments)
         if binding is None or binding.epoch != self.session.epoch:
             if dynamo.is_tracing():
-                return self.first.run(*arguments, *self.fake_added)
-            binding = self.bindings[key] = self._bind(key, arguments)
-        variant = next((each for each in binding.variants if each.accepts(arguments)), None)
-        variant = variant or self._add_variant(arguments)
+                return self.unpacked.results(self.first.run(*unpacked, *self.fake_added), arguments)
+            binding = self._bind(arguments)
+        for variant in binding.variants:
+            if variant.accepts(unpacked):
+                break
+        else:
+            variant = self._add_variant(arguments)
         binding.instance.begin_call()
-        return variant.run(*arguments, *binding.instance.added_inputs(arguments))
+        results = variant.run(*unpacked, *binding.instance.added_inputs(arguments))
+        return self.unpacked.results(results, arguments)
+
+    def _key(self, arguments: Sequence[Any]) -> tuple[int, ...]:
+        """Watchers follow a weight's attributes, which `swap_tensors` can give to another."""
+        weights = self.weights(arguments)
+        return (*map(id, weights), id(weights[0].__dict__)) if weights else ()
 
     def _identify(self, arguments: Sequence[Any]) -> tuple[Layers, Instance]:
         layers = plan_layers(self.inputs, arguments, self.config, self.target)
@@ -82,24 +97,26 @@ class CompiledGraph:
     ) -> tuple[Callable[..., Any], list[Finding]]:
         return pipeline.compile_graph(self.module, inputs, layers.plan, self.compiler(layers))
 
-    def _bind(self, key: tuple[int, ...], arguments: Sequence[Any]) -> Binding:
+    def _bind(self, arguments: Sequence[Any]) -> Binding:
         layers, instance = self._identify(arguments)
+        key = self._key(arguments)  # only now, as a weight's first use gives it other attributes
         variants = self.variants.setdefault(layers.plan, [])
         findings = (variants[0] if variants else self._add_variant(arguments)).findings
         if (old := self.bindings.get(key)) and old.variants is variants:
             instance.sampler = old.instance.sampler  # it counts steps, and one may be under way
         instance.publish(layers, findings, returns=not dynamo.ends_in_graph_break(self.module))
         bindings = self.bindings
-        weights = [
-            weakref.ref(arguments[index], lambda _: bindings.pop(key, None))
-            for index in self.parameters
+        watchers = [
+            weakref.ref(vars(weight), lambda _: bindings.pop(key, None))
+            for weight in self.weights(arguments)
         ]
-        return Binding(instance, variants, self.session.epoch, weights)
+        bindings[key] = Binding(instance, variants, self.session.epoch, watchers)
+        return bindings[key]
 
     def _add_variant(self, arguments: Sequence[Any]) -> Variant:
         layers, instance = self._identify(arguments)
         added = instance.added_inputs(arguments)
-        retrace = dynamo.Retrace(self.module, arguments)
+        retrace = dynamo.Retrace(self.module, self.unpacked(arguments))
         with retrace.active():
             compiled = self._compile(layers, [*retrace.inputs, *dynamo.fake_constant_shapes(added)])
         variant = Variant(*compiled, accepts=retrace.guard())

@@ -39,6 +39,8 @@ class Instance:
             self.layers[index].is_compiled = True
         self.first = next(iter(self.layers.values()), None) or Layer()
         self.delayed = layers.plan.delayed_weights
+        self.states: list[Tensor] = []
+        self.states_as_of: int | None = None
         self.sampler = Sampler(config.debug_sqnr, session)
         self.records: list[tuple[Hashable, GemmRecord]] = []
         self.progress = Progress(config)
@@ -108,9 +110,12 @@ class Instance:
 
     def added_inputs(self, arguments: Sequence[Any]) -> list[Tensor]:
         """What `Plan.added_inputs` names, for this call."""
-        added: list[Tensor] = []
-        for index in self.delayed:
-            added += self.layers[index].state(arguments[index].device)
-        if added:
-            added.append(_flag(not dynamo.in_backward(), added[0].device))
+        if not self.delayed:
+            added = []
+        else:
+            if self.states_as_of != Layer.moves:
+                layers = ((self.layers[i], arguments[i].device) for i in self.delayed)
+                self.states = [x for layer, device in layers for x in layer.state(device)]
+                self.states_as_of = Layer.moves
+            added = [*self.states, _flag(not dynamo.in_backward(), self.states[0].device)]
         return [*added, self.sampler.ticket()] if self.plan.debug_sqnr else added

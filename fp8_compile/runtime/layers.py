@@ -1,12 +1,14 @@
 """What we keep for each layer instance. It hangs on the weight, and is freed with it."""
 
+import copy
 import itertools
 import weakref
+from collections import OrderedDict
 from dataclasses import dataclass, field
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
-from torch.utils.weak import WeakIdKeyDictionary
 
 from fp8_compile.numerics.recipes import MAX_HISTORY, ROLES
 from fp8_compile.runtime.names import is_linear_weight, slots
@@ -20,8 +22,10 @@ class Layer:
     reported_by: object = None  # the graph instance whose records the report holds
     is_compiled: bool = False  # whether the backend has been given it
     plain_gather: str | None = None  # why FSDP2 gathers it in high precision, when asked not to
+    slot: tuple[weakref.ref[nn.Module], str] | None = None  # where its weight was last seen
     history: Tensor | None = None
     pending: Tensor | None = None
+    moves: ClassVar[int] = 0  # how often any layer's state has gone to another device
 
     def state(self, device: torch.device) -> tuple[Tensor, Tensor]:
         """Delayed scaling's history and pending amaxes, which graphs update in place."""
@@ -31,12 +35,30 @@ class Layer:
                     len(ROLES), MAX_HISTORY, dtype=torch.float32, device=device
                 )
                 self.pending = torch.zeros(len(ROLES), dtype=torch.float32, device=device)
-            self.history, self.pending = self.history.to(device), self.pending.to(device)
+            history, self.pending = self.history.to(device), self.pending.to(device)
+            Layer.moves += history is not self.history
+            self.history = history
         return self.history, self.pending
 
 
-_by_weight = WeakIdKeyDictionary()
+class Attributes(dict[str, Any]):
+    """Stands in for a weight's `__dict__`, to be referred to weakly in the weight's place.
+
+    `swap_tensors` refuses a tensor that has a weak reference, and an entry would be pickled.
+    """
+
+    owner: int  # the weight's id: `swap_tensors` hands this to another tensor
+    layer: Layer
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> dict[str, Any]:
+        return copy.deepcopy(dict(self), memo)
+
+    def __reduce__(self) -> Any:
+        return OrderedDict, (list(self.items()),)  # which torch.load accepts, unlike `dict`
+
+
 _by_slot: weakref.WeakKeyDictionary[nn.Module, dict[str, Layer]] = weakref.WeakKeyDictionary()
+_by_id: weakref.WeakValueDictionary[int, Layer] = weakref.WeakValueDictionary()
 
 
 def layer_of(weight: Tensor, slot: tuple[nn.Module, str] | None = None) -> Layer:
@@ -46,15 +68,23 @@ def layer_of(weight: Tensor, slot: tuple[nn.Module, str] | None = None) -> Layer
     """
     held = _by_slot.setdefault(slot[0], {}) if slot else {}
     attribute = slot[1] if slot else ""
-    layer: Layer = _by_weight.get(weight) or held.get(attribute) or Layer()
-    _by_weight[weight] = held[attribute] = layer
+    layer = held[attribute] = _own_layer(weight) or held.get(attribute) or Layer()
+    if not isinstance(vars(weight), Attributes):
+        weight.__dict__ = Attributes(vars(weight))
+    attributes: Any = vars(weight)
+    attributes.owner, attributes.layer = id(weight), layer
+    if slot:
+        layer.slot, _by_id[id(weight)] = (weakref.ref(slot[0]), attribute), layer
     return layer
 
 
-def release(weight: Tensor, slot: tuple[nn.Module, str]) -> None:
-    """Leave the layer with its slot alone: a weak reference would make `swap_tensors` refuse."""
-    layer_of(weight, slot)
-    del _by_weight[weight]
+def _own_layer(weight: Tensor) -> Layer | None:
+    attributes = vars(weight)
+    if isinstance(attributes, Attributes) and attributes.owner == id(weight):
+        return attributes.layer
+    layer = _by_id.get(id(weight))  # `swap_tensors` has taken its attributes away
+    is_in_slot = layer and layer.slot and getattr(layer.slot[0](), layer.slot[1], None) is weight
+    return layer if is_in_slot else None
 
 
 def uncompiled_weights(model: nn.Module) -> list[str]:

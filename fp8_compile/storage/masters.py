@@ -1,13 +1,16 @@
 """Training stored weights: the optimizer updates float32 copies, which are then quantised.
 
 The copies live in the optimizer's state, and stand in for the parameters only while it steps or
-loads. So gradient scalers, clipping and distributed checkpoints see the model's own parameters.
+loads. So gradient scalers, clipping, step hooks and checkpoints see the model's own parameters.
 """
 
 import contextlib
 import functools
+import gc
 import types
+import weakref
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -15,8 +18,11 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from fp8_compile._torch import fsdp
+from fp8_compile._torch.optimizers import within_step_hooks
+from fp8_compile.errors import StateError
 from fp8_compile.runtime.optimizers import AnyOptimizer, unwrap_optimizer
 from fp8_compile.storage.quantize import quantize_each
+from fp8_compile.storage.store import Store
 from fp8_compile.storage.weight import StoredWeight
 
 MASTER = "master_weight"
@@ -45,17 +51,26 @@ def with_master_weights(optimizer: AnyOptimizer) -> AnyOptimizer:
     return optimizer
 
 
+@dataclass(eq=False)
+class _Master:
+    """The one exact copy of a weight, which all the optimizers that train it update."""
+
+    values: Tensor
+    writes: int  # of the store, when the two last agreed
+
+
 class _Masters:
     def __init__(self, optimizer: Optimizer) -> None:
         self.optimizer = optimizer
-        self.writes_seen: dict[Tensor, tuple[Any, int]] = {}
+        self.used: dict[Tensor, _Master] = {}
+        self.put_in_state: dict[Tensor, Tensor] = {}  # any other that is there has been loaded
 
     def _stored(self) -> list[Tensor]:
         parameters = (p for group in self.optimizer.param_groups for p in group["params"])
         return [p for p in parameters if isinstance(fsdp.local(p), StoredWeight)]
 
     def step(self, step: Callable[..., Any], closure: Callable[[], Any] | None) -> Any:
-        masters = {p: self._master(p) for p in self._stored() if p.requires_grad}
+        masters: dict[Tensor, Tensor] = {}
         evaluations = 0
 
         def evaluate() -> Any:
@@ -69,18 +84,31 @@ class _Masters:
             _share_gradients(masters)
             return loss
 
-        _share_gradients(masters)
-        try:
-            with self._swapped(masters):
-                loss = step(evaluate) if closure else step()
-        finally:
-            for parameter, master in masters.items():
-                master.grad, self.optimizer.state[parameter][MASTER] = None, master
-        self._quantize(
-            {p: master for p, master in masters.items() if closure or p.grad is not None}
-        )
-        return loss
+        @contextlib.contextmanager
+        def on_masters() -> Iterator[None]:
+            trained = [p for p in self._stored() if p.requires_grad]
+            for parameter in trained:
+                self._check(parameter)
+            if any(
+                isinstance(fsdp.local(p).store.master, weakref.ref)
+                for p in trained
+                if p not in self.used
+            ):
+                gc.collect()  # or the result would depend on when a dropped optimizer is collected
+            masters.update({p: self._master(p) for p in trained})
+            _share_gradients(masters)
+            try:
+                with self._swapped(masters):
+                    yield
+            finally:
+                for parameter, master in masters.items():
+                    master.grad, self.optimizer.state[parameter][MASTER] = None, master
+            self._quantize({p: x for p, x in masters.items() if closure or p.grad is not None})
 
+        with within_step_hooks(self.optimizer, on_masters()):
+            return step(evaluate) if closure else step()
+
+    @torch.no_grad()
     def load(self, load: Callable[[], None]) -> None:
         # torch casts loaded state to its parameter's dtype, and takes nothing else from it.
         stand_ins = {
@@ -88,24 +116,54 @@ class _Masters:
         }
         with self._swapped(stand_ins):
             load()
-        self.writes_seen.clear()
+        for parameter in stand_ins:
+            store, state = fsdp.local(parameter).store, self.optimizer.state.get(parameter, {})
+            master = store.master and store.master()
+            if master and MASTER in state and state[MASTER].shape == master.values.shape:
+                # At once, as another optimizer may step before this one does.
+                self.put_in_state[parameter] = state[MASTER] = master.values.copy_(state[MASTER])
+                master.writes = -1
+            else:
+                self.put_in_state.pop(parameter, None)
+
+    def _check(self, parameter: Tensor) -> None:
+        master = self.optimizer.state[parameter].get(MASTER)
+        if master is not None and master.element_size() < 4:
+            raise StateError(
+                f"This optimizer's master weights were rounded to {master.dtype} as they were "
+                "loaded. Call with_master_weights(optimizer) first, then load_state_dict."
+            )
 
     @torch.no_grad()
     def _master(self, parameter: Tensor) -> Tensor:
         """Takes it out of the state, which optimizers expect to be empty on their first step."""
         stored, state = fsdp.local(parameter), self.optimizer.state[parameter]
-        master: Tensor | None = state.pop(MASTER, None)
-        if master is None:
-            for name, each in state.items():  # Adagrad makes its state before any step
-                if isinstance(each, Tensor) and each.shape == parameter.shape:
-                    state[name] = each.float()
-            master = fsdp.with_local(parameter, stored.held.values().contiguous())
-        elif self.writes_seen.get(parameter) != (stored.store, stored.store.writes):
+        store = stored.store
+        own: Tensor | None = state.pop(MASTER, None)
+        if own is not None and (own.shape != parameter.shape or own.is_meta):
+            own = None
+        # Adagrad makes its state before any step, and a plain optimizer's may have been loaded.
+        for name, each in state.items():
+            if isinstance(each, Tensor) and each.is_floating_point() and name != "step":
+                state[name] = each.float()
+        master: _Master | None = store.master and store.master()
+        is_loaded = own is not None and own is not self.put_in_state.get(parameter)
+        if master is None or is_loaded:
+            values = own
+            if values is None:
+                values = fsdp.with_local(parameter, stored.held.values().contiguous())
+            values = values.to(parameter.device, torch.float32)
+            master = master or _Master(values, -1)
+            master.values, master.writes = values, store.writes if own is None else -1
+        if self.used.get(parameter) is not master:
+            _share(master, store)
+        if master.writes != store.writes or store.is_shared:
             # A checkpoint was loaded into the model, the optimizer or both. The model's wins.
-            exact = fsdp.local(master)
+            exact = fsdp.local(master.values)
             exact.copy_(torch.where(stored.held.rounds_from(exact), exact, stored.held.values()))
-        self.writes_seen[parameter] = stored.store, stored.store.writes
-        return master
+        master.writes, self.used[parameter] = store.writes, master
+        self.put_in_state[parameter] = master.values
+        return master.values
 
     @torch.no_grad()
     def _quantize(self, masters: dict[Tensor, Tensor]) -> None:
@@ -113,7 +171,7 @@ class _Masters:
         wanted = [(m, store.wanted) for m, store in zip(masters.values(), stores, strict=True)]
         for parameter, store, new in zip(masters, stores, quantize_each(wanted), strict=True):
             store.replace(new, is_agreed=True)
-            self.writes_seen[parameter] = store, store.writes
+            self.used[parameter].writes, store.lost_updates = store.writes, 0
             torch.autograd.graph.increment_version(parameter)
 
     @contextlib.contextmanager
@@ -131,6 +189,14 @@ class _Masters:
         for old, new in stand_ins.items():
             if old in state:
                 state[new] = state.pop(old)
+
+
+def _share(master: _Master, store: Store) -> None:
+    """A master is freed with the first optimizer, and once there is a second, with the weight.
+
+    An optimizer may be made for each step, and would lose what the others had added up.
+    """
+    store.master = weakref.ref(master) if store.master is None else lambda: master
 
 
 def _share_gradients(masters: dict[Tensor, Tensor]) -> None:

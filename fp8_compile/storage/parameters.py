@@ -58,7 +58,7 @@ def store(slots: Slots, held: Stored, wanted: Layout | None = None) -> nn.Parame
     """Make the weight in `slots` a stored one, with these bytes."""
     old = getattr(*slots[0])
     was_plain = not isinstance(fsdp.local(old), StoredWeight)
-    layers.release(old, slots[0])
+    layers.layer_of(old, slots[0])  # the slot hands it on to the new weight
     new = _install(old, StoredWeight.over(Store(held, wanted or held.layout), old.dtype))
     for module, attribute in slots:
         setattr(module, attribute, new)
@@ -116,14 +116,16 @@ def _on_load(
     attribute: str, module: nn.Module, state: dict[str, Any], prefix: str, *_: Any
 ) -> None:
     """Quantise a plain weight before torch copies it, while the ranks can agree on its scales."""
-    weight, given = getattr(module, attribute), state.get(prefix + attribute)
-    stored = fsdp.local(weight)
+    weight: Any = getattr(module, attribute, None)
+    given, stored = state.get(prefix + attribute), fsdp.local(weight)
     if not (isinstance(stored, StoredWeight) and isinstance(given, Tensor)):
         return
     if given.shape == weight.shape and not isinstance(fsdp.local(given), StoredWeight):
         layout = stored.store.wanted
         [held] = quantize_each([(given, layout)])
         shard = StoredWeight.over(Store(held, layout), given.dtype)
+        if not fsdp.is_distributed(weight):  # the ranks would not all raise
+            shard.store.lost_updates = stored.store.lost_updates_after(stored.held, given, held)
         state[prefix + attribute] = fsdp.with_local(given, shard)
 
 

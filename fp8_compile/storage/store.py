@@ -1,34 +1,98 @@
 """The memory behind a stored weight and all its views, and the ways of writing to it."""
 
+from __future__ import annotations
+
+import sys
+import weakref
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from fp8_compile._torch import conversions, wrapper
+from fp8_compile._torch.wrapper import View
+from fp8_compile.errors import Fp8Error
 from fp8_compile.numerics.layouts import Layout
 from fp8_compile.numerics.stored import Stored, row_by_row
 from fp8_compile.numerics.tiles import Tiling
+from fp8_compile.storage import updates
 
 
 @dataclass(eq=False)
+class Draft:
+    """Exact values, between the steps of an initialiser such as `trunc_normal_`."""
+
+    span: tuple[int, int]
+    values: Tensor
+
+
 class Store:
-    held: Stored
-    wanted: Layout  # `held` has it, or has descales for each row where it has been cut up
-    is_agreed: bool = False  # whether other ranks' rows are known to share this one's scales
-    writes: int = 0
+    def __init__(self, held: Stored, wanted: Layout) -> None:
+        self.wanted = wanted  # `held` has it, or has descales for each row where it has been cut up
+        self._hold(held)
+        self.is_agreed = False  # whether other ranks' rows are known to share this one's scales
+        self.writes = 0
+        self.was_read = False  # since the last write, and not only by GEMMs
+        self.lost_updates = 0
+        self.draft: Callable[[], Draft | None] = lambda: None
+        self.master: Any = None  # what all optimizers share; see masters.py
+
+    def _hold(self, held: Stored) -> None:
+        """Each compiled call reads `parts` and `form`, so they are kept at hand."""
+        self.held, self.parts, self.form = held, (held.data, held.descales), _form(held)
+
+    def copied(self, held: Stored) -> Store:
+        """A store for `held`, which is a copy of some or all of this one."""
+        copy = Store(held, self.wanted)
+        copy.lost_updates, self.was_read = self.lost_updates, True
+        return copy
+
+    def keep_draft(self, span: tuple[int, int], values: Tensor) -> None:
+        """Until the initialiser that is running returns."""
+        if (variables := conversions.running_initializer()) is not None:
+            variables["fp8_compile_draft"] = draft = Draft(span, values)
+            self.draft = weakref.ref(draft)
+
+    def lost_updates_after(self, old: Stored, exact: Tensor, new: Stored) -> int:
+        """The count once `new`, which is `exact` rounded, replaces `old`. Raises at too many."""
+        if not self.was_read or old.data.is_meta or exact.is_meta:
+            return self.lost_updates
+        device = old.data.device
+        count = updates.count_lost(self.lost_updates, old, exact.to(device), new.copy(device))
+        if count > updates.MOST_LOST_UPDATES:
+            self.lost_updates = 0
+            raise updates.too_many_lost()
+        return count
 
     def replace(self, new: Stored, is_agreed: bool = False) -> None:
         """Rows beyond those of `new` are padding. Addresses stay, which CUDA graphs rely on."""
         new, old = new.padded(len(self.held.data)), self.held
+        if new.layout != old.layout:
+            self._require_private()
         old.data.copy_(new.data)
         if new.layout == old.layout:
             old.descales.copy_(new.descales)
         else:
             with torch.inference_mode(old.data.is_inference()):
-                self.held = Stored(
-                    old.data, new.descales.to(old.data.device, copy=True), new.layout
-                )
-        self.is_agreed, self.writes = is_agreed, self.writes + 1
+                descales = new.descales.to(old.data.device, copy=True)
+            self._hold(Stored(old.data, descales, new.layout))
+        # A compiled graph that awaits its backward pass has saved the bytes, not the weight.
+        torch.autograd.graph.increment_version(old.data)
+        self.is_agreed, self.writes, self.was_read = is_agreed, self.writes + 1, False
+
+    @property
+    def is_shared(self) -> bool:
+        """With other processes."""
+        return self.held.data.is_cpu and self.held.data.is_shared()
+
+    def _require_private(self) -> None:
+        if self.is_shared:
+            raise Fp8Error(
+                "This write needs other scales than those that the FP8 weight shares with other "
+                "processes. Make it before share_memory(), or copy_ in a whole matrix."
+            )
 
     def write(self, start: int, stop: int, source: Stored | Tensor) -> None:
         if self.held.data.is_meta or start == stop:
@@ -41,6 +105,8 @@ class Store:
             self.replace(source)
             return
         whole, part = self.held.split(), source.split()
+        if self.is_shared:  # `replace` may refuse
+            whole = whole.copy()
         whole.data[start:stop], whole.descales[start:stop] = part.data, part.descales
         if whole.layout != self.wanted:
             descales, loses_nothing = whole.merged_descales(self.wanted)
@@ -64,3 +130,29 @@ class Store:
         data.data.copy_(merged.data)
         self.replace(merged.rows(first_row, first_row + len(self.held.data)), is_agreed=True)
         return Stored(data, merged.descales, self.wanted)
+
+
+class Rows:
+    """Some rows of a store, or a view of them, with the attributes that it has for the whole."""
+
+    def __init__(self, store: Store, span: tuple[int, int], views: tuple[View, ...]) -> None:
+        self.store, self.span, self.views = store, span, views
+
+    @property
+    def held(self) -> Stored:
+        with wrapper.untraced():  # the compiler asks for the parts of a real weight
+            return self.store.held.rows(*self.span)
+
+    @property
+    def parts(self) -> tuple[Tensor, Tensor]:
+        held = self.held
+        return held.data, held.descales
+
+    @property
+    def form(self) -> str:
+        return _form(self.held) + (str(self.views) if self.views else "")
+
+
+def _form(held: Stored) -> str:
+    parts = [(x.shape, x.stride(), x.dtype) for x in (held.data, held.descales)]
+    return sys.intern(f"{held.layout} {parts}")  # equal strings are then compared by identity

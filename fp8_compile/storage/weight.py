@@ -2,25 +2,45 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from fp8_compile._torch import fsdp, wrapper
+from fp8_compile._torch import conversions, fsdp, wrapper
 from fp8_compile._torch.wrapper import NOT_HANDLED, LazyMatrix, View, aten
 from fp8_compile.errors import Fp8Error, StateError
-from fp8_compile.graph import weight_ops
+from fp8_compile.graph import gemms, weight_ops
 from fp8_compile.graph.plan import CONVERTIBLE
 from fp8_compile.numerics.layouts import Layout
 from fp8_compile.numerics.stored import Stored
 from fp8_compile.numerics.tiles import Tiling
-from fp8_compile.storage.store import Store
+from fp8_compile.storage import updates
+from fp8_compile.storage.store import Rows, Store
 
 FORMAT_VERSION = 1
-# These do not depend on the old values. An update that did would mostly be rounded away.
-_OVERWRITING = (aten.copy_, aten.zero_, aten.fill_, aten.normal_, aten.uniform_)
+_OWN_ATTRIBUTES = ("store", "span", "rows", "views")
+_ONE_BY_ONE = {aten._foreach_copy_: aten.copy_.default, aten._foreach_zero_: aten.zero_.default}
+
+
+class _NullPointer(int):
+    """Zero, by which torch knows a wrapper, but a key of its own for each store.
+
+    Accelerate takes weights with equal pointers to be tied, and would put one in place of another.
+    """
+
+    store: int
+
+    def __eq__(self, other: object) -> bool:
+        return self.store == other.store if isinstance(other, _NullPointer) else other == 0
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    def __hash__(self) -> int:
+        return self.store
 
 
 class StoredWeight(LazyMatrix):
@@ -28,6 +48,11 @@ class StoredWeight(LazyMatrix):
 
     store: Store
     span: tuple[int, int]
+    rows: Store | Rows
+
+    def __new__(cls, data: Tensor, requires_grad: bool = True) -> Any:
+        """A parameter. Accelerate moves one with `type(old)(new, requires_grad=...)`."""
+        return nn.Parameter(data, requires_grad)
 
     @staticmethod
     def over(
@@ -41,14 +66,14 @@ class StoredWeight(LazyMatrix):
         weight: StoredWeight
         weight = StoredWeight.wrap((stop - start, data.shape[1]), dtype, data.device, views)
         weight.store, weight.span = store, (start, stop)
+        weight.rows = (
+            store if stop - start == len(data) and not views else Rows(store, weight.span, views)
+        )
         return weight
 
     @property
     def held(self) -> Stored:
-        if self.span == (0, len(self.store.held.data)):
-            return self.store.held
-        with wrapper.untraced():  # the compiler asks for the parts of a real weight
-            return self.store.held.rows(*self.span)
+        return self.rows.held
 
     @property
     def fp8_bytes(self) -> Tensor:
@@ -58,38 +83,114 @@ class StoredWeight(LazyMatrix):
     def descales(self) -> Tensor:
         return self.held.descales
 
+    def matrix_from(self, *parts: Any) -> Tensor:
+        return weight_ops.stored_values(*parts, str(self.held.layout), self.dtype)
+
     def matrix(self) -> Tensor:
-        held = self.held
-        return weight_ops.stored_values(held.data, held.descales, str(held.layout), self.dtype)
+        draft = self.store.draft()
+        if draft and draft.span == self.span:
+            return draft.values.to(self.dtype, copy=True)
+        return super().matrix()
+
+    @wrapper.eager
+    def dequantize(self) -> Tensor:
+        self.store.was_read = True
+        return super().dequantize()
 
     def with_views(self, views: tuple[View, ...]) -> StoredWeight:
         return self.over(self.store, self.dtype, self.span, views)
 
+    @property
+    def data(self) -> Tensor:
+        return super().data
+
+    @data.setter
+    @wrapper.eager
+    def data(self, new: Tensor) -> None:
+        """Takes the place of the store, so that what `data` gave before keeps its values."""
+        if not isinstance(new, StoredWeight) or new.views:
+            new = self._holding(new)
+        conversions.assign_data(self, new)
+        vars(self).update({name: vars(new)[name] for name in _OWN_ATTRIBUTES})
+
+    @torch.no_grad()
+    def _holding(self, values: Any) -> StoredWeight:
+        is_local = isinstance(values, Tensor) and not fsdp.is_distributed(values)
+        is_float = is_local and values.dtype in (*CONVERTIBLE, torch.float64)
+        if not (is_float and (values.dim() == 2 or not values.numel())):
+            raise Fp8Error(
+                "The data of a weight that is stored in FP8 must be a matrix of 16 or more bits, "
+                "and not a DTensor. For anything else, give the module a new nn.Parameter."
+            )
+        values, wanted = values.detach(), self.store.wanted
+        if values.dim() != 2:  # an offloader's placeholder
+            empty = Store(Stored.zeros(0, 1, wanted, values.device), wanted)
+            return self.over(empty, values.dtype, views=(("view", "default", (values.shape,)),))
+        if self.views or self.is_meta or values.is_meta or values.shape != self.shape:
+            zeros = Stored.zeros(len(values), values.shape[1], wanted, values.device)
+            store = Store(zeros, wanted)
+        else:
+            was_read, store = self.store.was_read, self.store.copied(self.held.copy(values.device))
+            store.was_read = was_read
+        new = self.over(store, values.dtype)
+        try:
+            new.copy_(values)
+        finally:
+            self.store.lost_updates = store.lost_updates
+        return new
+
+    def data_ptr(self) -> int:
+        if self.is_meta:
+            return 0
+        pointer = _NullPointer()
+        pointer.store = id(self.store)
+        return pointer
+
+    def share_memory_(self) -> StoredWeight:
+        self.store.held.data.share_memory_()
+        self.store.held.descales.share_memory_()
+        return self
+
+    def is_shared(self) -> bool:
+        return self.store.held.data.is_shared()
+
     @classmethod
     def handle(cls, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         written = [x for x in wrapper.written_by(op, args, kwargs) if isinstance(x, cls)]
+        if written and op.overloadpacket in _ONE_BY_ONE:
+            for arguments in zip(*args[:2], strict=True):
+                _ONE_BY_ONE[op.overloadpacket](*arguments)
+            return None
+        if not op.is_view and op.overloadpacket not in (*gemms.PLAIN, *gemms.WITH_ADDEND):
+            # `copy_` and its like take their target first, and do not read it.
+            is_overwrite = written and op.overloadpacket in (aten.copy_, aten.fill_, aten.zero_)
+            for x in wrapper.tree_leaves(args[1:] if is_overwrite else args):
+                if isinstance(x, cls):
+                    x.store.was_read = True
         if written:
             return _write(op, args, kwargs, written)
         x = args[0]
         if not isinstance(x, cls) or x.views or wrapper.is_traced(x.store.held.data):
             return NOT_HANDLED
+        if op is aten.is_pinned.default:
+            return x.store.held.data.is_pinned()
         if (span := _rows_taken(op, *args)) is not None:
             return cls.over(x.store, x.dtype, (x.span[0] + span[0], x.span[0] + span[1]))
         dtype, device = kwargs.get("dtype") or x.dtype, kwargs.get("device") or x.device
-        if dtype not in CONVERTIBLE:
+        if dtype not in (*CONVERTIBLE, x.dtype):
             return NOT_HANDLED
         wanted = x.store.wanted
         if op is aten.clone.default:
-            return cls.over(Store(x.held.copy(), wanted), dtype)
+            return cls.over(x.store.copied(x.held.copy()), dtype)
         if op in (aten._to_copy.default, aten._pin_memory.default):
             # Any rows after the first ones may be FSDP2's padding, which it goes on to send.
             held, span = (x.held, None) if x.span[0] else (x.store.held, x.span)
             if op is aten._pin_memory.default:
                 held = Stored(held.data.pin_memory(), held.descales.pin_memory(), held.layout)
-                return cls.over(Store(held, wanted), dtype, span)
-            return cls.over(Store(held.copy(device), wanted), dtype, span)
-        # `to_empty` makes the first, and FSDP2 pads with the second.
-        shape = x.shape if op is aten.empty_like.default else None
+                return cls.over(x.store.copied(held), dtype, span)
+            return cls.over(x.store.copied(held.copy(device)), dtype, span)
+        # `to_empty` makes the first, and FSDP2 pads with the second. Scratch space names no device.
+        shape = x.shape if op is aten.empty_like.default and kwargs.get("device") else None
         if op is aten.new_zeros.default and tuple(args[1][1:]) == x.shape[1:]:
             shape = args[1]
         if shape is not None:
@@ -100,15 +201,25 @@ class StoredWeight(LazyMatrix):
         layouts = str(self.held.layout), str(self.store.wanted)
         return ["fp8_bytes", "descales"], (*layouts, self.dtype, self.views)
 
+    @conversions.HiddenFromModuleApply
     @staticmethod
     def __tensor_unflatten__(inner: dict[str, Tensor], context: Any, *outer: Any) -> StoredWeight:
         layout, wanted, dtype, views = context
         held = Stored(inner["fp8_bytes"], inner["descales"], Layout.parse(layout))
         return StoredWeight.over(Store(held, Layout.parse(wanted)), dtype, views=views)
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        if id(self.store) not in memo:  # tensors that share memory have copies that do
+            memo[id(self.store)] = self.store.copied(self.store.held.copy())
+        new = self.over(memo[id(self.store)], self.dtype, self.span, self.views)
+        added = {name: x for name, x in vars(self).items() if name not in _OWN_ATTRIBUTES}
+        vars(new).update(copy.deepcopy(added, memo))
+        return new.requires_grad_(self.requires_grad)
+
     def __reduce_ex__(self, protocol: Any) -> Any:
         if self.views:
             return self.dequantize().__reduce_ex__(protocol)
+        self.store.was_read = True
         # torch.save writes all the memory that a tensor is a view of.
         held = self.held if self.held is self.store.held else self.held.copy()
         fields = {
@@ -184,18 +295,16 @@ def _rows_taken(op: Any, x: Tensor, *arguments: Any) -> tuple[int, int] | None:
 def _write(
     op: Any, args: Sequence[Any], kwargs: dict[str, Any], written: list[StoredWeight]
 ) -> Any:
-    is_collective = op.namespace == "c10d"
-    if not (is_collective or op.overloadpacket in _OVERWRITING):
-        raise Fp8Error(
-            f"{op} would update a weight that is stored in FP8, where a small change is rounded "
-            "away. To train it, use fp8_compile.with_master_weights(optimizer). To edit it, change "
-            "weight.dequantize() and copy_ the result in."
-        )
     first = written[0]
+    if wrapper.is_traced(first.store.held.data):
+        raise conversions.graph_break(op)
+    is_initializing = conversions.running_initializer() is not None
+    updates.require_supported(op, is_initializing)
     source = args[1] if op is aten.copy_.default else None
     is_whole = isinstance(source, StoredWeight) and source.shape == first.shape and not source.views
     if is_whole and not first.views:
         first.store.write(*first.span, args[1].held)
+        first.store.lost_updates = args[1].store.lost_updates
         return first
     matrices = {id(x): x.matrix() for x in written}
 
@@ -205,7 +314,20 @@ def _write(
     result = wrapper.call_on_values(op, args, kwargs, values)
     wrapper.finish_collective(result)
     for x in written:
+        old, new = x.matrix(), matrices[id(x)]
+        if new.shape != old.shape:
+            raise Fp8Error(f"{op} would resize a weight that is stored in FP8. Assign to its data.")
         # DDP copies each weight onto itself, and rounding twice could move a scale's last bit.
-        if not x.is_meta and not torch.equal(matrices[id(x)], x.matrix()):
-            x.store.write(*x.span, matrices[id(x)])
-    return result if is_collective else first
+        if x.is_meta or torch.equal(new, old):
+            continue
+        if is_initializing:
+            x.store.write(*x.span, new)
+            x.store.lost_updates = 0
+            x.store.keep_draft(x.span, new)
+            continue
+        updates.require_large_enough(op, *(wrapper.replay(each, x.views) for each in (old, new)))
+        rounded = updates.edited(x.held, old, new)
+        rounded = rounded or Stored.of(new, Tiling(x.store.wanted, x.span[0]))
+        x.store.lost_updates = x.store.lost_updates_after(x.held, new, rounded)
+        x.store.write(*x.span, rounded)
+    return first if isinstance(result, Tensor) else result
