@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 import fp8_compile
@@ -63,6 +64,54 @@ def test_on_a_gpu_low_gives_the_same_bits_and_lowest_the_emulations_values(recip
     lowest = step(model, Interpreted(model, recipe=recipe, memory="lowest"), x, x)
     emulated = step(model, quick(model, recipe=recipe, memory="lowest"), x, x)
     assert min(map(oracle.sqnr, emulated, lowest)) > 45  # a last bit may flip a rounding
+
+
+def lowest_and_low(function, x):
+    """For each, the gradients and the bytes saved."""
+    model = nn.Sequential(nn.Linear(32, 32, bias=False))
+    for memory in ("lowest", "low"):
+        graphs = []
+        compiled = quick(lambda x: model(function(x)), graphs=graphs, memory=memory)
+        torch.manual_seed(1)
+        yield step(model, compiled, x, torch.ones_like(x))[1:], saved_bytes(graphs, model)
+
+
+BEARING_ROUNDING = {
+    "silu": F.silu,
+    "gelu": F.gelu,
+    "gelu, tanh": lambda x: F.gelu(x, approximate="tanh"),
+    "gelu, spelled out": lambda x: 0.5 * x * (1 + torch.tanh(0.8 * (x + 0.044715 * x**3))),
+    "quick gelu": lambda x: x * torch.sigmoid(1.702 * x),
+    "squared relu": lambda x: F.relu(x).square(),
+    "rms_norm": lambda x: F.rms_norm(x, [32]),
+    "layer_norm": lambda x: F.layer_norm(x, [32]),
+    "layer_norm, bfloat16": lambda x: F.layer_norm(x.bfloat16(), [32]).float(),
+    "layer_norm, far from zero": lambda x: F.layer_norm(x + 300, [32]),
+}
+NOT_BEARING_IT = {
+    "log": lambda x: (4 * x).softmax(-1).log(),
+    "sqrt": lambda x: (4 * x).softmax(-1).sqrt(),
+    "reciprocal": lambda x: 1e-9 / (4 * x).softmax(-1),
+    "fractional power": lambda x: (4 * x).softmax(-1) ** 0.3,
+    "exp": lambda x: (5 * x).exp(),
+    "sin": lambda x: (100 * x).sin(),
+    "dropout": F.dropout,
+    "clamp": lambda x: x.clamp(-1, 1),
+    "threshold": lambda x: torch.where(x > 0.7, x, 0),
+    "maximum": lambda x: torch.maximum(x, x.flip(0) * 1.01),
+    "difference": lambda x: ((x + 100).cumsum(0) - (x + 100).cumsum(0).roll(1, 1)).tanh(),
+    "shifted": lambda x: ((x + 100).cummax(1).values - 100).sigmoid(),
+}
+
+
+@pytest.mark.parametrize("name", [*BEARING_ROUNDING, *NOT_BEARING_IT])
+def test_lowest_rounds_only_what_bears_it(name):
+    function = (BEARING_ROUNDING | NOT_BEARING_IT)[name]
+    (lowest, fewest), (low, few) = lowest_and_low(function, torch.randn(256, 32))
+    assert min(map(oracle.sqnr, low, lowest)) > 22
+    assert fewest < few if name in BEARING_ROUNDING else fewest <= few
+    if name == "dropout":
+        assert torch.equal(low[0] == 0, lowest[0] == 0)
 
 
 def test_through_inductor_on_the_cpu():

@@ -2,8 +2,12 @@
 
     h = f(g);  backward(g, h)   ->   q = cast(g);  g' = dequantize(q);  backward(g', f(g'))
 
-Only what leads pointwise into a converted GEMM is touched, so attention and the loss are not.
+Only what leads pointwise into a converted GEMM is touched, so attention and the loss are not,
+and only through operators that are known to bear the rounding; see `graph/tolerance.py`.
 """
+
+import operator
+from typing import Any
 
 from torch import Tensor, fx
 
@@ -13,6 +17,7 @@ from fp8_compile.graph import gemms, ops, pointwise
 from fp8_compile.graph.builder import Builder, Traces, replace
 from fp8_compile.graph.matches import Match, conversions
 from fp8_compile.graph.plan import CONVERTIBLE, Plan
+from fp8_compile.graph.tolerance import Origins
 from fp8_compile.numerics.formats import format_for
 from fp8_compile.numerics.layouts import Layout
 
@@ -21,18 +26,36 @@ def run(graph: fx.Graph, plan: Plan) -> None:
     if plan.memory != "lowest":
         return
     converted = dict(conversions(graph))
-    roots: dict[fx.Node, None] = {}
+    _share_centred(graph)
+    origins = Origins(graph)
+    roots: set[fx.Node] = set()
     for gemm, match in converted.items():
         if match.roles and match.gemm == "output" and not nodes.is_recomputed(gemm):
-            found = pointwise.region(gemms.factors(gemm)[match.roles.index("input")])[1]
-            roots |= {root: None for root in found if _is_worth_it(root, converted)}
-    parameters = plan.module_state
-    roots = {root: None for root in roots if nodes.input_index(root) not in parameters}
-    rewriter = _Rewriter(roots, plan)
-    for node in [node for node in graph.nodes if nodes.is_backward(node)]:
-        for each in node.all_input_nodes:
-            if node.op == "call_function" and rewriter.follows_from_a_root(each):
-                node.replace_input_with(each, rewriter.approximate(each, node))
+            roots |= origins.of[gemms.factors(gemm)[match.roles.index("input")]].roots
+    reads = [
+        (reader, each)
+        for reader in graph.nodes
+        if nodes.is_backward(reader) and reader.op == "call_function"
+        if isinstance(value(reader), Tensor | list | tuple)
+        for each in reader.all_input_nodes
+        if each in origins.of
+    ]
+    # What only GEMMs read is saved in FP8 as it is.
+    roots &= {
+        x
+        for reader, each in reads
+        if reader not in converted and not pointwise.is_view(reader)
+        for x in origins.of[each].roots
+    }
+    for reader, each in reads:
+        if not origins.is_borne_by(reader, each):  # so its exact value is saved anyway
+            roots -= origins.of[each].roots
+    state = plan.module_state
+    roots = {x for x in roots if nodes.input_index(x) not in state and _is_worth_it(x, converted)}
+    rewriter = _Rewriter(roots, origins, plan)
+    for reader, each in reads:
+        if not nodes.is_backward(each):
+            reader.replace_input_with(each, rewriter.approximate(each, reader))
 
 
 def run_partitioned(graph: fx.Graph, plan: Plan) -> None:
@@ -45,6 +68,27 @@ def run_partitioned(graph: fx.Graph, plan: Plan) -> None:
             replace(node, Builder(node).inline(_dequantize, *node.args[:2]))
 
 
+def _share_centred(graph: fx.Graph) -> None:
+    """LayerNorm's backward subtracts the mean again. Only the difference bears rounding."""
+    forward: dict[object, fx.Node] = {}
+    for node in graph.find_nodes(op="call_function", target=gemms.aten.sub.Tensor):
+        x, mean = map(_unconverted, node.args)
+        if getattr(mean, "target", None) is not operator.getitem:
+            continue
+        if gemms.family(gemms.argument(mean)) is gemms.aten.var_mean:
+            key = x, mean, value(node).dtype, str([value(each).shape for each in node.args])
+            if not nodes.is_backward(node):
+                forward[key] = node
+            elif key in forward:
+                replace(node, forward[key])
+
+
+def _unconverted(node: Any) -> Any:
+    while isinstance(node, fx.Node) and gemms.family(node) in (*gemms.RESHAPES, gemms.CONVERT):
+        node = node.args[0]
+    return node
+
+
 def _dequantize(data: Tensor, descales: Tensor) -> Tensor:
     return data.float() * descales
 
@@ -52,8 +96,12 @@ def _dequantize(data: Tensor, descales: Tensor) -> Tensor:
 def _is_worth_it(root: fx.Node, converted: dict[fx.Node, Match]) -> bool:
     """Not if something that cannot recompute it, such as attention, has it saved anyway."""
     tensor = value(root)
-    if tensor.dtype not in CONVERTIBLE or tensor.dim() < 2 or nodes.known(tensor.numel() == 0):
+    if not isinstance(tensor, Tensor) or tensor.dtype not in CONVERTIBLE:
         return False
+    if tensor.dim() < 2 or nodes.known(tensor.numel() == 0):
+        return False
+    if pointwise.is_pointwise(root) and gemms.family(root) not in (gemms.aten.add, gemms.aten.sub):
+        return False  # it can be computed again from its input, which is saved
     readers = list(pointwise.readers(root))
     is_kept = any(
         nodes.is_backward(n) and not pointwise.is_fusible(n) and n not in converted for n in readers
@@ -62,34 +110,31 @@ def _is_worth_it(root: fx.Node, converted: dict[fx.Node, Match]) -> bool:
 
 
 class _Rewriter:
-    def __init__(self, roots: dict[fx.Node, None], plan: Plan) -> None:
-        self.roots = roots
+    def __init__(self, roots: set[fx.Node], origins: Origins, plan: Plan) -> None:
+        self.roots, self.origins = roots, origins
         self.layout = Layout(format_for("e4m3", plan.flavor), "row", "exact")
-        self.follows: dict[fx.Node, bool] = {}
         self.copies: dict[fx.Node, fx.Node] = {}
         self.traces: Traces = {}
 
-    def follows_from_a_root(self, node: fx.Node) -> bool:
-        if node not in self.follows:
-            inputs = [gemms.argument(node)] if pointwise.is_view(node) else []
-            if pointwise.is_pointwise(node) and not pointwise.is_residual_sum(node):
-                inputs = pointwise.full_inputs(node)
-            follows = node in self.roots or any(map(self.follows_from_a_root, inputs))
-            self.follows[node] = follows and not nodes.is_backward(node)
-        return self.follows[node]
-
     def approximate(self, node: fx.Node, user: fx.Node) -> fx.Node:
-        if not self.follows_from_a_root(node):
-            return node
-        if node not in self.copies:
-            late = Builder(user, self.traces)
-            if node in self.roots:
-                self.copies[node] = self._through_fp8(node, late)
-            else:
-                arguments = fx.node.map_arg(node.args, lambda each: self.approximate(each, user))
-                self.copies[node] = late.call(node.target, *arguments, **node.kwargs)
-            nodes.pin(self.copies[node], backward=True)
-        return self.copies[node]
+        """`node` as it follows from the rounded roots, computed again ahead of `user`."""
+        missing, waiting = set(), [node]
+        while waiting:
+            origin = self.origins.of[each := waiting.pop()]
+            if not (each in self.copies or each in missing or self.roots.isdisjoint(origin.roots)):
+                missing.add(each)
+                waiting += origin.inputs
+        for each in sorted(missing):  # nodes compare by their place in the graph
+            self.copies[each] = self._copy(each, Builder(user, self.traces))
+            nodes.pin(self.copies[each], backward=True)
+        return self.copies.get(node, node)
+
+    def _copy(self, node: fx.Node, late: Builder) -> fx.Node:
+        if node in self.roots:
+            return self._through_fp8(node, late)
+        rounded = {each: self.copies.get(each, each) for each in self.origins.of[node].inputs}
+        arguments = fx.node.map_arg(node.args, lambda each: rounded.get(each, each))
+        return late.call(node.target, *arguments, **node.kwargs)
 
     def _through_fp8(self, root: fx.Node, late: Builder) -> fx.Node:
         first_use = next(user for user in root.users if not nodes.is_backward(user))
