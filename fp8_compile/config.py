@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, ValuesView
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +14,7 @@ from fp8_compile.numerics.formats import FLAVORS
 from fp8_compile.numerics.recipes import Recipe, as_recipe, recipe_to_data
 
 JSON_VERSION = 1
+_MOST_LEVELS = 32
 
 
 @dataclass(frozen=True, init=False, eq=False)
@@ -53,6 +54,8 @@ class Config:
         templates: bool = True,
         **unknown: object,
     ) -> None:
+        _require_shallow([recipe, layer_recipes, flavor, emulate, skip, only, convert_head])
+        _require_shallow([all_gather, debug_sqnr, policy, memory, templates])
         for name in unknown:
             require_choice("option", name, self.keys())
         require_choice("flavor", flavor, FLAVORS)
@@ -111,12 +114,27 @@ def options_from_json(text: str | bytes) -> dict[str, Any]:
     try:
         text = text.removeprefix("\ufeff") if isinstance(text, str) else text
         data = json.loads(text, object_pairs_hook=_without_repeats)
-    except (json.JSONDecodeError, UnicodeDecodeError, TypeError) as error:
+    except (json.JSONDecodeError, UnicodeDecodeError, TypeError, RecursionError) as error:
         raise ConfigError(
             f"This is not a JSON config: {error}. Pass the text that Config.to_json() gives."
         ) from error
+    _require_shallow(data)
     _check_version(data.pop("version", None) if isinstance(data, dict) else None)
     return data
+
+
+def _require_shallow(value: object) -> None:
+    """Before anything that recurses over it, as even `repr` does."""
+    level = [value]
+    for _ in range(_MOST_LEVELS):
+        parts = (each.values() if isinstance(each, Mapping) else each for each in level)
+        inner = (x for each in parts if isinstance(each, ValuesView | list | tuple) for x in each)
+        level = list({id(x): x for x in inner}.values())  # a list may hold itself
+    if level:
+        raise ConfigError(
+            f"The options are nested over {_MOST_LEVELS} levels deep. Give each a name, a flag, a "
+            "list of patterns or a recipe, as Config.to_json() does."
+        )
 
 
 def _check_version(version: object) -> None:
@@ -133,6 +151,7 @@ def parse_options(
     options: Mapping[str, Any] | Config | None, mode: str | None = None
 ) -> tuple[Config, dict[str, Any]]:
     """Split what torch.compile was given into our Config and Inductor's settings."""
+    _require_shallow(options)
     if options is not None and not isinstance(options, Mapping | Config):
         raise ConfigError(f"options must be a dict such as {{'recipe': 'rowwise'}}: {options!r}.")
     given = {str(key).replace("-", "_"): value for key, value in dict(options or {}).items()}

@@ -1,6 +1,7 @@
 """Options, recipes as data, stored configs, and which GEMM a target runs."""
 
 import dataclasses
+import functools
 import json
 from types import SimpleNamespace
 
@@ -10,6 +11,7 @@ from torch import nn
 
 import fp8_compile
 from fp8_compile import Cast, Config, Delayed, Fp8Error, Gemm, Recipe
+from fp8_compile.config import parse_options
 from fp8_compile.targets import TARGETS, detect
 
 pytestmark = pytest.mark.core
@@ -138,3 +140,15 @@ def test_detecting_a_gpu(chip, cuda, hip, expected, monkeypatch):
     monkeypatch.setattr(torch.version, "cuda", cuda)
     monkeypatch.setattr(torch.version, "hip", hip)
     assert dataclasses.astuple(detect(torch.device("cuda")))[1:] == expected
+
+
+@pytest.mark.parametrize("depth", [100, 900, 100_000])
+@pytest.mark.parametrize("option", ["recipe", "skip", "emulate", "max_autotune"])
+def test_options_that_are_nested_absurdly_deep_are_refused(option, depth):
+    value = functools.reduce(lambda inner, _: {"output": [inner]}, range(depth), None)
+    with pytest.raises(Fp8Error, match="nested"):
+        parse_options({option: value})
+    with pytest.raises(Fp8Error, match=r"nested|Unknown option"):
+        Config(**{option: value})
+    with pytest.raises(Fp8Error, match=r"nested|recursion"):
+        Config.from_json(f'{{"version": 1, "{option}": {"[" * depth}{"]" * depth}}}')

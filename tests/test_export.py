@@ -1,6 +1,8 @@
 """Safetensors in the layout of compressed-tensors, with transformers as the independent reader."""
 
 import json
+import os
+import shutil
 
 import pytest
 import torch
@@ -182,6 +184,21 @@ def drop(folder, key):
     save_file(state, folder / "model.safetensors")
 
 
+def set_scale(folder, scale):
+    state = {key: x.clone() for key, x in load_file(folder / "model.safetensors").items()}
+    state["2.weight_scale"].fill_(scale)
+    save_file(state, folder / "model.safetensors")
+
+
+def set_groups(folder, groups):
+    described = {"quant_method": "compressed-tensors", "config_groups": groups}
+    edit_config(folder, quantization_config=described)
+
+
+def write_index(folder, text):
+    (folder / "model.safetensors.index.json").write_text(text)
+
+
 @pytest.mark.parametrize(
     ("damage", "width", "message"),
     [
@@ -192,6 +209,14 @@ def drop(folder, key):
         (lambda folder: (folder / "config.json").unlink(), 40, "config.json"),
         (lambda folder: edit_config(folder, fp8_compile_format=2), 40, "needs an upgrade"),
         (lambda folder: edit_config(folder, quantization_config=None), 40, "no compressed-tensors"),
+        (lambda folder: set_scale(folder, torch.nan), 40, "scales of 2.weight are NaN"),
+        (lambda folder: set_scale(folder, torch.inf), 40, "scales of 2.weight are NaN"),
+        (lambda folder: set_scale(folder, -1), 40, "scales of 2.weight are NaN"),
+        (lambda folder: set_groups(folder, []), 40, "config_groups is missing, or is not"),
+        (lambda folder: set_groups(folder, {"first": "FP8"}), 40, "first is missing, or is not"),
+        (lambda folder: set_groups(folder, {"first": {"weights": 8}}), 40, "first.weights is"),
+        (lambda folder: write_index(folder, '{"weight_map": []}'), 40, "weight_map is"),
+        (lambda folder: write_index(folder, "[" * 100_000), 40, "index.json is not JSON"),
     ],
 )
 def test_a_checkpoint_that_does_not_fit_changes_nothing(tmp_path, damage, width, message):
@@ -202,3 +227,26 @@ def test_a_checkpoint_that_does_not_fit_changes_nothing(tmp_path, damage, width,
     with pytest.raises(Fp8Error, match=message):
         load_safetensors(model, tmp_path)
     assert_same(before, model.state_dict())
+
+
+@pytest.mark.parametrize("moves", [0, 1])
+def test_an_export_that_was_killed_says_so_and_can_be_run_again(tmp_path, monkeypatch, moves):
+    folder, killed, replace, model = tmp_path / "live", tmp_path / "killed", os.replace, mlp()
+    folder.mkdir(), (folder / "tokenizer.json").write_text("{}")
+
+    def dying(source, target):
+        if len(list(folder.glob("*.safetensors"))) == moves:
+            shutil.copytree(folder, killed)  # as it would stay, with no chance to clean up
+            raise KeyboardInterrupt
+        replace(source, target)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(os, "replace", dying)
+        export_safetensors(model, folder)
+    assert os.listdir(folder) == ["tokenizer.json"]
+    with pytest.raises(Fp8Error, match="did not finish"):
+        load_safetensors(mlp(), killed)
+    export_safetensors(model, killed)
+    assert sorted(os.listdir(killed)) == ["config.json", "model.safetensors", "tokenizer.json"]
+    load_safetensors(other := mlp(), killed)
+    assert_same(values(quantize_parameters(model)), values(other))

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import tempfile
 import warnings
 from collections.abc import Mapping
@@ -23,6 +24,8 @@ from fp8_compile.storage.parameters import choose_weights, dequantize_state_dict
 from fp8_compile.storage.weight import StoredWeight
 
 VERSION_KEY, FORMAT_VERSION = "fp8_compile_format", 1
+# Files are written in a folder with this prefix, which keeps a mark for each that it moves out.
+_SCRATCH, _MOVED = ".fp8_compile_export_", "moved"
 
 
 def export_safetensors(
@@ -50,18 +53,44 @@ def export_safetensors(
         {name: each.layout for name, each in held.items()}, [n for n in plain if n not in held]
     )
     folder.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=folder) as scratch:
-        written = _write(model, state, set(fp8), Path(scratch))
+    _remove_scratch(folder)
+    try:
+        scratch = Path(tempfile.mkdtemp(prefix=_SCRATCH, dir=folder))
+        written = _write(model, state, set(fp8), scratch / "files")
         path = written / "config.json"
         config = json.loads(path.read_bytes()) if path.exists() else {}
         config |= {"quantization_config": described, VERSION_KEY: FORMAT_VERSION}
         path.write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
-        for file in sorted(written.iterdir(), key=path.__eq__):  # the config last
+        files = sorted(written.iterdir(), key=path.__eq__)  # the config last, which ends the export
+        (scratch / _MOVED).mkdir()
+        for file in files:
+            (scratch / _MOVED / file.name).touch()
             os.replace(file, folder / file.name)
+    finally:
+        _remove_scratch(folder)
+
+
+def is_unfinished(folder: Path) -> bool:
+    """Whether an export to `folder` was killed, or is still running."""
+    return any(folder.glob(f"{_SCRATCH}*")) and not (folder / "config.json").exists()
+
+
+def _left_behind(folder: Path) -> set[Path]:
+    """The weights that an unfinished export has put in `folder`, with their index."""
+    marks = folder.glob(f"{_SCRATCH}*/{_MOVED}/*.safetensors*") if is_unfinished(folder) else ()
+    return {folder / mark.name for mark in marks}
+
+
+def _remove_scratch(folder: Path) -> None:
+    for file in _left_behind(folder):
+        file.unlink(missing_ok=True)
+    for scratch in folder.glob(f"{_SCRATCH}*"):
+        shutil.rmtree(scratch)
 
 
 def _check(model: nn.Module, folder: Path) -> None:
-    if folder.is_file() or any(folder.glob("*.safetensors")) or (folder / "config.json").exists():
+    weights = set(folder.glob("*.safetensors")) - _left_behind(folder)
+    if folder.is_file() or weights or (folder / "config.json").exists():
         raise ConfigError(f"{folder} is a file, or holds a model already. Export to a new folder.")
     for name, weight in model.named_parameters():
         if fsdp.is_distributed(weight) or weight.is_meta:
@@ -125,6 +154,7 @@ def _write(model: Any, state: dict[str, Tensor], fp8_keys: set[str], scratch: Pa
     from safetensors import safe_open
     from safetensors.torch import save_file
 
+    scratch.mkdir()
     if not hasattr(model, "save_pretrained"):
         copies = {key: x.detach().cpu().contiguous().clone() for key, x in state.items()}  # untied
         save_file(copies, scratch / "model.safetensors", {"format": "pt"})

@@ -15,7 +15,7 @@ from fp8_compile.errors import ConfigError, Fp8Warning, StateError, optional_pac
 from fp8_compile.numerics.stored import Stored
 from fp8_compile.runtime import names, session
 from fp8_compile.storage import schemes
-from fp8_compile.storage.export import FORMAT_VERSION, VERSION_KEY
+from fp8_compile.storage.export import FORMAT_VERSION, VERSION_KEY, is_unfinished
 from fp8_compile.storage.parameters import store
 
 _ACTIVATION_SCALES = (".input_scale", ".k_scale", ".v_scale")
@@ -58,14 +58,15 @@ def load_safetensors(model: nn.Module, folder: str | os.PathLike[str]) -> dict[s
 def _read(folder: Path) -> tuple[dict[str, Tensor], dict[str, Stored]]:
     from safetensors.torch import load_file
 
-    config = json.loads((folder / "config.json").read_bytes())
-    if not isinstance(config, dict):
-        raise StateError("its config.json is not a JSON object")
+    if is_unfinished(folder):
+        raise StateError("its export did not finish, and must be run again")
+    config = _read_json(folder / "config.json")
     if (version := config.get(VERSION_KEY, FORMAT_VERSION)) != FORMAT_VERSION:
         raise StateError(f"it has format version {version}, for which fp8_compile needs an upgrade")
     layouts = schemes.layouts_in(config.get("quantization_config"))
     index = folder / "model.safetensors.index.json"
-    files = json.loads(index.read_bytes())["weight_map"].values() if index.exists() else []
+    places = _read_json(index).get("weight_map") if index.exists() else {}
+    files = schemes.json_object(places, "weight_map").values()
     state: dict[str, Tensor] = {}
     for file in sorted(set(files)) or ["model.safetensors"]:
         state |= load_file(folder / file)
@@ -81,6 +82,14 @@ def _read(folder: Path) -> tuple[dict[str, Tensor], dict[str, Stored]]:
         message = f"{folder} has fixed scales for activations, which fp8_compile does not use."
         warnings.warn(message, Fp8Warning, stacklevel=3)
     return {key: x for key, x in state.items() if not key.endswith(_ACTIVATION_SCALES)}, held
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    try:
+        data = json.loads(path.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise StateError(f"its {path.name} is not JSON ({error})") from error
+    return schemes.json_object(data, path.name)
 
 
 def _fitted(model: Any, plain: dict[str, Tensor], held: dict[str, Stored]) -> dict[str, Tensor]:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from fp8_compile.errors import StateError
+from fp8_compile.numerics import reference
 from fp8_compile.numerics.layouts import Layout
 from fp8_compile.numerics.recipes import Recipe
 from fp8_compile.numerics.stored import Stored
@@ -61,6 +62,12 @@ def describe(layouts: Mapping[str, Layout], plain: list[str]) -> dict[str, Any]:
     }
 
 
+def json_object(value: Any, name: str) -> dict[str, Any]:
+    if not isinstance(value, dict):
+        raise StateError(f"its {name} is missing, or is not a JSON object")
+    return value
+
+
 def layouts_in(described: Any) -> list[Layout]:
     """The layouts that a checkpoint with this `quantization_config` may hold."""
     if not isinstance(described, dict) or described.get("quant_method") != _METHOD:
@@ -68,8 +75,8 @@ def layouts_in(described: Any) -> list[Layout]:
     if described.get("transform_config"):
         raise StateError("its weights are rotated by a transform_config")
     layouts = []
-    for name, group in described["config_groups"].items():
-        weights = group["weights"] or {}
+    for name, group in json_object(described.get("config_groups"), "config_groups").items():
+        weights = json_object(json_object(group, name).get("weights") or {}, f"{name}.weights")
         is_fp8 = (weights.get("type"), weights.get("num_bits")) == ("float", 8)
         fitting = [r for r, keys, _ in _SCHEMES.values() if keys.items() <= weights.items()]
         if not (is_fp8 and weights.get("symmetric", True) and fitting):
@@ -92,6 +99,9 @@ def stored_from(name: str, weight: Tensor, scale: Tensor, layouts: list[Layout])
     for layout in layouts if weight.dtype == torch.float8_e4m3fn and weight.dim() == 2 else ():
         grid = Tiling(layout).grid(*weight.shape)
         if (descales.shape, descales.dtype) == (grid, layout.descale_dtype):
+            factors = reference.as_float32(descales)
+            if not (factors.isfinite() & (factors >= 0)).all():
+                raise StateError(f"the scales of {name} are NaN, infinite or negative")
             return Stored(weight.view(torch.uint8), descales, layout)
     raise StateError(
         f"{name} is {weight.dtype} {tuple(weight.shape)} with {tuple(scale.shape)} scales, "
