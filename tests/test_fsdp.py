@@ -51,6 +51,11 @@ class Regularised(Block):
         return super().forward(x) * self.up.weight.norm()
 
 
+class Routed(Block):
+    def forward(self, x):
+        return x + self.down(self.up(x).topk(49).values.tanh())
+
+
 def build(device, block=Block, count=2, **sizes):
     torch._dynamo.reset()
     fp8_compile.reset()
@@ -167,6 +172,7 @@ def three_ranks(rank, device):
     found = compare(options, {"recipe": "delayed"}, {"block": Regularised})
     assert found == {"high precision: another consumer needs the gathered value"}
     assert compare({"recipe": "mxfp8"}, {"recipe": "delayed"}) == {"FP8"}
+    assert "FP8" in compare({}, model={"block": Routed}, mp_policy=BF16)
 
 
 def test_fp8_gather_changes_no_result_on_three_ranks():
@@ -375,6 +381,16 @@ def test_a_model_compiled_whole_gathers_only_what_it_converts():
     assert gathers() == {("block.up", "output"): "FP8", ("block.up", "grad_input"): "FP8"}
     block = 24 * 32 + 4 * (24 + 16 * 48 + 16)
     assert wire.gathers == [4 * (25 * 32 * 2 + 25), block, block] and len(wire.reductions) == 1
+
+
+@pytest.mark.core
+def test_a_router_that_only_the_graph_shows_costs_no_second_compile():
+    with fake_ranks(2):
+        model, graphs = build(CPU, Routed), []
+        compile_blocks(model, graphs)
+        fp8_compile.enable_fp8_all_gather(shard(model, CPU))
+        wire = step_on_wire(model, 32)
+    assert len(graphs) == 2 and len(wire.gathers) == 4  # each block, forward and backward
 
 
 def test_a_model_that_is_not_sharded_is_refused():

@@ -61,6 +61,7 @@ class Source:
         self.is_in_step = False  # if not, nothing has said that `agreed` is still true
         self.was_read_exactly = False
         self.is_exact = False
+        self.gathered_exactly: Tensor | None = None  # FSDP2's buffer, which it frees and refills
         weight_ops.SOURCES[id(self)] = self
 
     @property
@@ -165,6 +166,10 @@ class Source:
     ) -> Any:
         if described is None:
             contents, self.payloads = outputs[0][: self.shape[0]].detach(), {}
+            # A graph that only reads its values, as a router's does, goes on reading them by key.
+            if out is not None and self.layer.is_compiled and not any(self.asked.values()):
+                self.gathered_exactly = contents
+                return None
         else:
             self.gathered_in_backward, agreed = described
             self.payloads = {
@@ -177,14 +182,15 @@ class Source:
                 contents = torch.tensor([id(self)], device="cpu")
         if out is None:
             return GatheredWeight.holding(contents, self.shape, dtype, outputs[0].device), ()
+        # The parameter itself stays: it may hold a gradient.
         if not fsdp.local(out).contents.is_floating_point():
-            fsdp.local(
-                out
-            ).contents = contents  # the parameter itself stays: it may hold a gradient
+            fsdp.local(out).contents, self.gathered_exactly = contents, None
         return None
 
     def values(self) -> Tensor:
         self.was_read_exactly = True
+        if self.gathered_exactly is not None and self.gathered_exactly.untyped_storage().nbytes():
+            return self.gathered_exactly.clone()
         return self._gather_now(self._padded())[: self.shape[0]]
 
     def cast(self, layout: Layout, dtype: torch.dtype, delayed: Delayed | None) -> list[Tensor]:
