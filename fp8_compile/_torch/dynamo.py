@@ -232,5 +232,9 @@ def has_broken_a_graph() -> bool:
     return bool(counters.get("graph_break") or counters.get("unimplemented"))
 
 
+def is_compiled(module: nn.Module) -> bool:
+    return isinstance(module, eval_frame.OptimizedModule) or module._compiled_call_impl is not None
+
+
 def unwrap_compiled(model: nn.Module) -> nn.Module:
     return model._orig_mod if isinstance(model, eval_frame.OptimizedModule) else model

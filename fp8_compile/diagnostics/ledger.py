@@ -4,6 +4,7 @@ import dataclasses
 from collections import defaultdict
 from collections.abc import Hashable
 
+from fp8_compile._torch.recompiles import CompiledFunction
 from fp8_compile.diagnostics.records import GemmRecord
 from fp8_compile.diagnostics.report import Report
 from fp8_compile.diagnostics.trend import Trend
@@ -14,9 +15,10 @@ class Ledger:
 
     def __init__(self) -> None:
         self.records: dict[Hashable, GemmRecord] = {}
+        self.functions: dict[Hashable, CompiledFunction | None] = {}
         self.trends: defaultdict[Hashable, Trend] = defaultdict(Trend)
 
-    def enter(self, key: Hashable, record: GemmRecord) -> None:
+    def enter(self, key: Hashable, record: GemmRecord, function: CompiledFunction | None) -> None:
         """Add or refresh a record. Its measurements carry over while it runs the same way."""
         old = self.records.get(key)
         if old and (old.recipe, old.kernel) == (record.recipe, record.kernel):
@@ -25,9 +27,16 @@ class Ledger:
             record = dataclasses.replace(old, **{name: getattr(record, name) for name in names})
         else:
             self.trends.pop(key, None)
-        self.records[key] = record
+        self.records[key], self.functions[key] = record, function
 
     def report(self, uncompiled: list[str]) -> Report:
         keys = enumerate(self.records)
         trends = {index: list(self.trends[key].points) for index, key in keys if key in self.trends}
-        return Report(list(self.records.values()), uncompiled=uncompiled, _trends=trends)
+        given_up: dict[object, str] = {
+            f: f.name for f in set(self.functions.values()) if f and f.is_past_limit()
+        }
+        records = [
+            dataclasses.replace(record, past_recompile_limit=given_up.get(self.functions[key]))
+            for key, record in self.records.items()
+        ]
+        return Report(records, uncompiled=uncompiled, _trends=trends)

@@ -1,8 +1,13 @@
 """What became of one GEMM of one layer."""
 
 import dataclasses
+import math
+import re
+from collections import defaultdict
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
+
+from fp8_compile.errors import first_few
 
 UNCOMPILED = "have not run, or ran outside compiled code"
 NO_GEMMS = (
@@ -35,10 +40,27 @@ class GemmRecord:
     modelled_on: str | None = None
     modelled_seconds: float | None = None
     modelled_bf16_seconds: float | None = None
+    # The function that it is in, if Dynamo has stopped compiling that and runs new calls eagerly.
+    past_recompile_limit: str | None = None
 
     @property
     def label(self) -> str:
+        """Its module, or its weight if that is not simply the module's `weight`."""
+        module, _, attribute = (self.parameter or "").rpartition(".")
+        if self.parameter and module == self.fqn and attribute != "weight":
+            return self.parameter
         return self.fqn or self.parameter or "(model)"
+
+
+def recompile_notice(records: Iterable[GemmRecord]) -> str | None:
+    functions = list(dict.fromkeys(filter(None, (each.past_recompile_limit for each in records))))
+    if not functions:
+        return None
+    return (
+        f"Dynamo hit its recompile limit in {first_few(functions)}, and runs calls that fit none "
+        "of its graphs in eager mode, in high precision. Raise "
+        "torch._dynamo.config.recompile_limit; TORCH_LOGS=recompiles says what keeps changing."
+    )
 
 
 def modelled_totals(records: Iterable[GemmRecord]) -> tuple[float, float]:
@@ -69,6 +91,32 @@ def by_layer(records: Iterable[GemmRecord]) -> list[dict[str, GemmRecord]]:
     return layers
 
 
+def folded(records: Iterable[GemmRecord]) -> list[GemmRecord]:
+    """One layer for the same layer of all the blocks in which it fares alike, at its worst SQNR."""
+    alike: dict[object, list[dict[str, GemmRecord]]] = defaultdict(list)
+    for layer in by_layer(records):
+        outcomes = tuple((each.gemm, each.shape, notes([each])) for each in layer.values())
+        alike[_without_numbers(next(iter(layer.values())).label), outcomes].append(layer)
+    result = []
+    for number, group in enumerate(alike.values()):
+        label = next(iter(group[0].values())).label
+        name = f"{_without_numbers(label)} ({len(group)})" if len(group) > 1 else label
+        for gemm in group[0]:
+            worst = min((layer[gemm] for layer in group), key=_latest_sqnr)
+            result.append(dataclasses.replace(worst, fqn=name, parameter=str(number)))
+    return result
+
+
+def _without_numbers(label: str) -> str:
+    return re.sub(r"(?<![^.])\d+(?=\.)", "*", label)
+
+
+def _latest_sqnr(record: GemmRecord) -> float:
+    if record.sqnr_db is None:
+        return math.inf
+    return -math.inf if math.isnan(record.sqnr_db) else record.sqnr_db
+
+
 def shape_text(record: GemmRecord) -> str:
     return " x ".join(map(str, record.shape))
 
@@ -82,4 +130,5 @@ def notes(layer: Collection[GemmRecord]) -> str:
     for record in layer:
         said += [f"{role} gathered in {how}" for role, how in record.gathers.items()]
         said += [f"{record.gemm}: weight {record.storage}"] if record.storage else []
+        said += ["eager past the recompile limit"] if record.past_recompile_limit else []
     return "; ".join(dict.fromkeys(said))

@@ -16,9 +16,11 @@ from fp8_compile.diagnostics.records import (
     UNCOMPILED,
     GemmRecord,
     by_layer,
+    folded,
     modelled_chip,
     modelled_speedup,
     notes,
+    recompile_notice,
     shape_text,
 )
 from fp8_compile.diagnostics.trend import Point
@@ -85,7 +87,7 @@ class Report:
         return page.framed(self.to_html())
 
     def __rich__(self) -> Table:
-        return table_of(self, self.gemms)
+        return table_of(self, folded(self.gemms))
 
     def __str__(self) -> str:
         return plain_text(self, width=400).strip()
@@ -113,10 +115,14 @@ def table_of(report: Report, rows: list[GemmRecord]) -> Table:
 
     converted = sum(record.converted for record in report.gemms)
     title = f"{converted} of {len(report.gemms)} GEMMs in FP8"
+    if notice := recompile_notice(report.gemms):
+        title += f", but only in the calls that were compiled.\n{notice}"
     if speedup := report.modelled_speedup:
         chip = modelled_chip(report.gemms)
         title += f"\nLinear layers modelled at {speedup:.2f}x bfloat16's speed on {chip}"
-    table = Table(title=title, title_justify="left", box=box.SIMPLE_HEAD, pad_edge=False)
+    table = Table(
+        title=Text(title, "table.title"), title_justify="left", box=box.SIMPLE_HEAD, pad_edge=False
+    )
     table.caption_justify = "left"
     for heading in ("layer", "M x K x N", *GEMMS, "modelled", "recipe (kernel), or reason"):
         table.add_column(heading, overflow="fold")

@@ -52,6 +52,8 @@ def run(graph: fx.Graph, plan: Plan) -> None:
         node for node in graph.nodes if gemms.hides_gemms(node) and not nodes.is_backward(node)
     ]
     matched |= {node: match for node in opaque if (match := finder.opaque(node))}
+    convolutions = [node for node in graph.nodes if gemms.family(node) is gemms.aten.convolution]
+    matched |= {node: match for node in convolutions if (match := finder.convolution(node))}
     position = {match: index for index, match in enumerate(matched.values())}
     ordered = sorted(position, key=lambda m: (position[m.forward or m], GEMMS.index(m.gemm)))
     for index, match in enumerate(ordered):
@@ -128,6 +130,15 @@ class _Finder:
         return (
             Match(0, "output", caller, (), None, tuple(indices), reason=reason) if indices else None
         )
+
+    def convolution(self, node: fx.Node) -> Match | None:
+        """A record for a layer's convolution, so that the report does not pass over its weight."""
+        weight = self.origins[gemms.argument(node, 1)]
+        if nodes.is_backward(node) or not weight.is_weight:
+            return None
+        indices = tuple(sorted(weight.weights, key=lambda index: (-self.sizes[index], index)))
+        reason = "a convolution; only matrix products are converted"
+        return Match(0, "output", nodes.calling_module(node), (), None, indices, reason=reason)
 
     def takes_weight(self, node: fx.Node) -> bool:
         return any(self.origins[factor].is_weight for factor in gemms.factors(node))

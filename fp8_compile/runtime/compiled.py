@@ -12,7 +12,7 @@ from typing import Any
 from torch import fx
 
 from fp8_compile import pipeline
-from fp8_compile._torch import dynamo
+from fp8_compile._torch import dynamo, recompiles
 from fp8_compile._torch.unpacking import Unpacked, picker
 from fp8_compile.config import Config
 from fp8_compile.graph.matches import Finding
@@ -51,6 +51,7 @@ class CompiledGraph:
     ) -> None:
         self.config, self.compiler = config, compiler
         self.session, self.target = session, target
+        self.function = recompiles.function_being_compiled()
         self.unpacked = Unpacked(module, examples)
         self.module = self.unpacked.module
         self.inputs = dynamo.describe_inputs(module)
@@ -104,7 +105,9 @@ class CompiledGraph:
         findings = (variants[0] if variants else self._add_variant(arguments)).findings
         if (old := self.bindings.get(key)) and old.variants is variants:
             instance.sampler = old.instance.sampler  # it counts steps, and one may be under way
-        instance.publish(layers, findings, returns=not dynamo.ends_in_graph_break(self.module))
+        instance.publish(
+            layers, findings, self.function, returns=not dynamo.ends_in_graph_break(self.module)
+        )
         bindings = self.bindings
         watchers = [
             weakref.ref(vars(weight), lambda _: bindings.pop(key, None))

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from fp8_compile._torch import dynamo
+from fp8_compile._torch.recompiles import CompiledFunction
 from fp8_compile.config import Config
 from fp8_compile.diagnostics.records import GemmRecord
 from fp8_compile.graph.matches import Finding
@@ -34,7 +35,7 @@ class Instance:
         self.plan, self.config, self.session = layers.plan, config, session
         self.layers = {}
         for index, weight in parameters.items():
-            slots = (each.slots[id(weight)] for each in layers.directories if weight in each)
+            slots = (each.slot(weight) for each in layers.directories if weight in each)
             self.layers[index] = layer_of(weight, next(slots, None))
             self.layers[index].is_compiled = True
         self.first = next(iter(self.layers.values()), None) or Layer()
@@ -43,11 +44,19 @@ class Instance:
         self.states_as_of: int | None = None
         self.sampler = Sampler(config.debug_sqnr, session)
         self.records: list[tuple[Hashable, GemmRecord]] = []
+        self.function: CompiledFunction | None = None
         self.progress = Progress(config)
         self.token = object()
         self.has_run = False
 
-    def publish(self, layers: Layers, findings: Sequence[Finding], returns: bool) -> None:
+    def publish(
+        self,
+        layers: Layers,
+        findings: Sequence[Finding],
+        function: CompiledFunction | None,
+        returns: bool,
+    ) -> None:
+        self.function = function
         self.records = list(self._records(layers, findings))
         keys = [key for key, _ in self.records]
         self.sampler.gemms = list(zip(keys, (each.roles for each in findings), strict=True))
@@ -58,7 +67,7 @@ class Instance:
     def _enter(self) -> None:
         self.first.reported_by = self.token
         for key, record in self.records:
-            self.session.ledger.enter(key, record)
+            self.session.ledger.enter(key, record, self.function)
 
     def _records(
         self, layers: Layers, findings: Sequence[Finding]

@@ -8,6 +8,7 @@ import re
 import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
@@ -17,6 +18,8 @@ from fp8_compile.errors import ConfigError
 
 _WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 _registered: weakref.WeakKeyDictionary[nn.Module, None] = weakref.WeakKeyDictionary()
+# Kept, as listing a whole model for each of its blocks would take quadratic time.
+_directories: weakref.WeakKeyDictionary[nn.Module, "Directory"] = weakref.WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -48,21 +51,37 @@ def without_ddp(model: nn.Module) -> nn.Module:
 
 def add_root(model: nn.Module) -> None:
     _registered[model] = None
+    _directories.pop(model, None)
 
 
 def without_wrappers(path: str) -> str:
     return ".".join(part for part in path.split(".") if part not in _WRAPPERS)
 
 
-def slots(module: nn.Module, path: str = "") -> Iterator[tuple[str, nn.Module, str, nn.Parameter]]:
+def slots(module: nn.Module) -> Iterator[tuple[str, nn.Module, str, nn.Parameter]]:
     """Each weight's path, module, attribute and tensor, under every name, without wrappers."""
+    return ((path, owner, name, weight) for path, _, owner, name, weight in _walk(module))
+
+
+def _walk(
+    module: nn.Module, path: str = "", route: tuple[str, ...] = ()
+) -> Iterator[tuple[str, tuple[str, ...], nn.Module, str, nn.Parameter]]:
     for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
         if not nn.parameter.is_lazy(parameter) and parameter.dim() >= 2:
-            yield path + name, module, name, parameter
+            yield path + name, route, module, name, parameter
     for name, child in module._modules.items():  # named_children would drop repeats
         if child is not None:
             is_wrapper = name in _WRAPPERS or isinstance(module, DistributedDataParallel)
-            yield from slots(child, path if is_wrapper else f"{path}{name}.")
+            yield from _walk(child, path if is_wrapper else f"{path}{name}.", (*route, name))
+
+
+def in_compiled_modules(model: nn.Module) -> Iterator[list[Name]]:
+    """For each linear weight in a compiled part of `model`, its names in both."""
+    for prefix, module in model.named_modules():
+        if dynamo.is_compiled(module):
+            for path, owner, attribute, weight in slots(module):
+                if is_linear_weight(owner, attribute, weight):
+                    yield [Name(without_wrappers(f"{prefix}.{path}").lstrip(".")), Name(path)]
 
 
 def is_linear_weight(module: nn.Module, attribute: str, weight: Tensor) -> bool:
@@ -72,34 +91,75 @@ def is_linear_weight(module: nn.Module, attribute: str, weight: Tensor) -> bool:
     return weight.dim() == 2 and attribute.endswith("weight") and not (is_table or is_norm)
 
 
+@dataclass(eq=False)
+class _Entry:
+    """One weight, by where it is held. FSDP2 puts other tensors there during each step."""
+
+    names: list[Name]
+    routes: list[tuple[tuple[str, ...], str]]  # the children to go through, and the attribute
+
+
 class Directory:
-    """The weights of one model, as they are now."""
+    """The weights of one model. It holds nothing of the model, and checks what it looks up."""
 
     def __init__(self, model: nn.Module) -> None:
-        self.model = model
-        self.names: dict[int, list[Name]] = {}
-        self.slots: dict[int, tuple[nn.Module, str]] = {}
+        self._model = weakref.ref(model)
+        self._by_weight: dict[int, _Entry] = {}
+        self._by_slot: dict[tuple[int, str], _Entry] = {}
+        self.names: list[Name] = []
         self.vocabulary = 0
-        self._last: int | None = None
-        for path, module, attribute, weight in slots(model):
-            self.slots.setdefault(id(weight), (module, attribute))
+        self._last: _Entry | None = None
+        for path, route, module, attribute, weight in _walk(model):
+            entry = self._by_weight.setdefault(id(weight), _Entry([], []))
+            self._by_slot[id(module), attribute] = entry
             name = Name(path, isinstance(module, nn.Embedding))
-            self.names.setdefault(id(weight), []).append(name)
+            self.names.append(name)
+            entry.names.append(name)
+            entry.routes.append((route, attribute))
             if name.is_embedding:
                 self.vocabulary = max(self.vocabulary, weight.shape[0])
             else:
-                self._last = id(weight)
-        for names in self.names.values():
-            names.sort(key=lambda name: name.is_embedding)  # a GEMM belongs to the tied head
+                self._last = entry
+        for entry in self._by_weight.values():
+            entry.names.sort(key=lambda name: name.is_embedding)  # a GEMM belongs to the tied head
+
+    @property
+    def model(self) -> nn.Module:
+        model = self._model()
+        assert model is not None
+        return model
+
+    def _module(self, route: tuple[str, ...]) -> Any:
+        module: Any = self.model
+        for name in route:
+            module = None if module is None else module._modules.get(name)
+        return module
+
+    def _entry(self, weight: Tensor) -> _Entry | None:
+        entry = self._by_weight.get(id(weight))
+        for route, attribute in entry.routes if entry else ():
+            if getattr(self._module(route), "_parameters", {}).get(attribute) is not weight:
+                return None
+        return entry
+
+    def finds(self, weight: Tensor, slot: tuple[nn.Module, str] | None) -> bool:
+        """Whether it knows `weight`, perhaps only by the `slot` that it has been put in."""
+        if slot and (entry := self._by_slot.get((id(slot[0]), slot[1]))):
+            if self._entry(weight) not in (None, entry):  # they have been tied since
+                return False
+            self._by_weight[id(weight)] = entry
+        return weight in self
 
     def __contains__(self, weight: Tensor) -> bool:
-        return id(weight) in self.names
+        return self._entry(weight) is not None
 
     def __getitem__(self, weight: Tensor) -> list[Name]:
-        return self.names.get(id(weight), [])
+        entry = self._entry(weight)
+        return entry.names if entry else []
 
-    def __iter__(self) -> Iterator[Name]:
-        return (name for names in self.names.values() for name in names)
+    def slot(self, weight: Tensor) -> tuple[nn.Module, str]:
+        route, attribute = self._by_weight[id(weight)].routes[0]
+        return self._module(route), attribute
 
     @functools.cached_property
     def _routers(self) -> set[nn.Module]:
@@ -120,15 +180,24 @@ class Directory:
         """For a weight that could be the head; its graph may not hold the embedding."""
         if any(name.is_embedding for name in self[weight]):
             return weight.shape[0]
-        return self.vocabulary or None if id(weight) == self._last else None
+        return self.vocabulary or None if self._entry(weight) is self._last else None
 
 
 def directories(weights: list[Tensor]) -> list[Directory]:
     """The registered model that holds these weights and the compiled one, the larger first."""
-    registered = [Directory(model) for model in list(_registered)]
+    compiled = dynamo.compiled_module()
+    own = [] if compiled is None else [_directory(compiled, weights, [])]
+    registered = [_directory(model, weights, own) for model in list(_registered)]
     found = [each for each in registered if any(weight in each for weight in weights)]
     found = sorted(found, key=lambda directory: -len(directory.names))[:1]
-    compiled = dynamo.compiled_module()
-    if compiled is not None:
-        found.append(Directory(compiled))
-    return sorted(found, key=lambda directory: -len(directory.names))
+    return sorted(found + own, key=lambda directory: -len(directory.names))
+
+
+def _directory(model: nn.Module, weights: list[Tensor], others: list[Directory]) -> Directory:
+    """The one that has been kept, if it knows the weights. `others` may know their slots."""
+    kept = _directories.get(model)
+    parameters = [weight for weight in weights if isinstance(weight, nn.Parameter)]
+    places = ((x, next((each.slot(x) for each in others if x in each), None)) for x in parameters)
+    if kept is None or not all(kept.finds(weight, slot) for weight, slot in places):
+        _directories[model] = Directory(model)
+    return _directories[model]

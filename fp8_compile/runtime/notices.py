@@ -13,7 +13,7 @@ from fp8_compile.config import Config
 from fp8_compile.diagnostics.records import GemmRecord, modelled_speedup
 from fp8_compile.errors import Fp8Warning, first_few, nearest
 from fp8_compile.runtime.layers import uncompiled_weights
-from fp8_compile.runtime.names import Name
+from fp8_compile.runtime.names import Name, in_compiled_modules
 from fp8_compile.runtime.planning import Layers, first_match
 
 
@@ -30,6 +30,7 @@ class Progress:
         default_factory=weakref.WeakKeyDictionary
     )
     has_converted: bool = False
+    skips_everything: bool = False
     has_checked_patterns: bool = False
     is_concluded: bool = False
 
@@ -68,8 +69,18 @@ class Notices:
                     "Pass options={'emulate': True} to silence this.",
                 )
         if layers.directories:
-            self._check_patterns(progress, [name for each in layers.directories for name in each])
-            if all(name in progress.names for name in layers.directories[0]):
+            whole = layers.directories[0]
+            if not progress.has_checked_patterns:
+                self._check_patterns(
+                    progress, [x for each in layers.directories for x in each.names]
+                )
+                self._check_skip(progress, whole.model)
+            # Comparing all the names for each block would take quadratic time.
+            is_last = not (progress.is_concluded and whole.names) or any(
+                whole.names[-1] in names for names in layers.names.values()
+            )
+            may_be_whole = is_last and len(progress.names) >= len(whole.names)
+            if may_be_whole and progress.names.keys() >= {*whole.names}:
                 self.conclude(progress)
         elif returns:
             self.conclude(progress)
@@ -87,7 +98,7 @@ class Notices:
         may_have_escaped = not progress.is_concluded and dynamo.has_broken_a_graph()
         if may_have_escaped and (paths := progress.uncompiled()):
             self._warn_once(tuple(paths), uncompiled_message(paths))
-        if not progress.has_converted and not progress.is_concluded:
+        if not (progress.has_converted or progress.is_concluded or progress.skips_everything):
             reasons = "; ".join(progress.reasons) or "it has no matrix multiplications"
             progress.is_concluded = True
             _warn(
@@ -125,6 +136,18 @@ class Notices:
                     "is compiled block by block, call fp8_compile.register(model) first, so "
                     "that layers have their full paths.",
                 )
+
+    def _check_skip(self, progress: Progress, model: nn.Module) -> None:
+        """At once: a model that is compiled block by block may never be seen to have all run."""
+        layers = list(in_compiled_modules(model)) if progress.config.skip else []
+        patterns = [first_match(progress.config.skip, names) for names in layers]
+        if patterns and all(patterns):
+            progress.skips_everything = True
+            _warn(
+                f"Nothing in this model was converted to FP8: each of its {len(layers)} compiled "
+                f"layers matches a skip pattern, such as {patterns[-1]!r}. Patterns are tried on "
+                "the path in the whole model, and also on the path in each compiled block."
+            )
 
     def _warn_once(self, topic: Hashable, message: str) -> None:
         if topic not in self._said:

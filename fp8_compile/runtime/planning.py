@@ -77,7 +77,7 @@ def plan_layers(
             prefix = names[index][0].parameter.removesuffix(relative.parameter)
         vocabulary = next((d.vocabulary_of(weight) for d in models if weight in d), None)
         # A copy that outlived the forward pass would undo FSDP2's resharding.
-        recast = any(fsdp.is_managed(d.slots[id(weight)][0]) for d in models if weight in d)
+        recast = any(fsdp.is_managed(d.slot(weight)[0]) for d in models if weight in d)
         options = []
         for name in names[index]:
             same = [n for group in others for n in group if name.parameter.endswith(n.parameter)]
@@ -110,7 +110,7 @@ def plan_layers(
 
 def foresee(directory: Directory, weight: Tensor, config: Config) -> Choice:
     """What the backend will choose for a weight, as far as can be told without its graph."""
-    names, (module, _) = directory[weight], directory.slots[id(weight)]
+    names, (module, _) = directory[weight], directory.slot(weight)
     choice = _choice(names[:1], config, is_parameter=True)
     if choice.reason:
         return choice

@@ -19,6 +19,7 @@ from fp8_compile.diagnostics.records import (
     modelled_speedup,
     modelled_totals,
     notes,
+    recompile_notice,
     shape_text,
     verdict,
 )
@@ -53,6 +54,7 @@ def render(
         records=records,
         converted=sum(record.converted for record in records),
         coverage=_coverage(records),
+        recompile_notice=recompile_notice(records),
         no_gemms=NO_GEMMS,
         uncompiled=uncompiled,
         uncompiled_means=UNCOMPILED,
