@@ -1,0 +1,97 @@
+"""Files that release 0.1.0 wrote, in every stored format, open with the results that it gave."""
+
+import json
+import pickle
+
+import pytest
+import torch
+
+import fp8_compile
+from fp8_compile.calibration import roofline_for
+from fp8_compile.storage.weight import StoredWeight
+from fp8_compile.targets import TARGETS
+from tests.stored.write_v1 import FOLDER, RECIPES, batch, config, mlp, optimizer_for, train
+from tests.support.backends import quick
+
+pytestmark = [pytest.mark.core, pytest.mark.filterwarnings("ignore:The skip pattern")]
+close = torch.testing.assert_close
+
+
+def load(name):
+    return torch.load(FOLDER / f"{name}.pt", weights_only=True)
+
+
+def plain_model():
+    model = mlp()
+    model.load_state_dict(load("plain"))
+    return model
+
+
+def stored_options(name):
+    return json.loads((FOLDER / f"{name}.json").read_text())
+
+
+def test_a_config():
+    assert fp8_compile.Config.from_json((FOLDER / "config.json").read_bytes()) == config()
+
+
+@pytest.mark.parametrize("is_in_optimizer", [False, True])
+def test_scaling_state(is_in_optimizer):
+    model = plain_model()
+    if is_in_optimizer:
+        optimizer = fp8_compile.with_scaling_state(torch.optim.SGD(model.parameters()), model)
+        optimizer.load_state_dict(load("scaling_optimizer"))
+    else:
+        fp8_compile.load_state_dict(model, load("scaling_state"))
+    close(quick(model, **stored_options("config"))(batch()), load("results")["delayed"])
+
+
+def test_advice():
+    close(quick(plain_model(), **stored_options("advice"))(batch()), load("results")["advised"])
+
+
+def test_a_report_has_the_fields_and_values_that_it_had():
+    quick(plain_model(), **stored_options("config"))(4 * batch()).sum().backward()
+    old = list(map(json.loads, (FOLDER / "report.jsonl").read_text().splitlines()))
+    new = list(map(json.loads, fp8_compile.report().to_jsonl().splitlines()))
+    for then, now in zip(old, new, strict=True):
+        assert then.keys() <= now.keys()
+        for key in (key for key in then if not key.startswith("modelled")):
+            is_measured = key.endswith(("_db", "underflow", "saturation")) and then[key]
+            assert now[key] == (pytest.approx(then[key], rel=1e-3) if is_measured else then[key])
+    pickled = pickle.loads((FOLDER / "report.pickle").read_bytes())
+    assert [each.sqnr_db for each in pickled.gemms] == [row["sqnr_db"] for row in old]
+    assert "3 of 5 GEMMs in FP8" in str(pickled) and "3 of 5" in pickled.to_html()
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_an_export(recipe):
+    pytest.importorskip("safetensors")
+    model = mlp()
+    torch.nn.init.zeros_(model[0].weight)
+    assert fp8_compile.load_safetensors(model, FOLDER / f"export_{recipe}")["recipe"] == recipe
+    found = fp8_compile.dequantize_state_dict(model.state_dict())
+    close(found, load("results")[recipe], rtol=0, atol=0)
+
+
+def test_a_pickled_model():
+    model = torch.load(FOLDER / "model.pt", weights_only=False)
+    close(model(batch()), load("results")["pickled"])
+    model.load_state_dict(load("plain"), assign=True)  # through the hook that it was saved with
+    assert isinstance(model[0].weight, StoredWeight)
+    close(model[0].weight.dequantize(), load("results")["tensorwise"]["0.weight"], rtol=0, atol=0)
+
+
+def test_master_weights():
+    model = fp8_compile.quantize_parameters(mlp())
+    optimizer = optimizer_for(model)
+    for owner, state in zip((model, optimizer), load("training"), strict=True):
+        owner.load_state_dict(state)
+    close(train(model, optimizer), load("results")["masters"])
+
+
+def test_a_calibration(monkeypatch):
+    monkeypatch.setenv("FP8_COMPILE_CALIBRATION", str(FOLDER / "calibration.json"))
+    found = roofline_for(TARGETS["h100"])
+    rates = found.bf16_rate, found.fp8_rate, found.bandwidth, found.launch_seconds
+    assert rates == (6e14, 1.1e15, 2.5e12, 3e-6)
