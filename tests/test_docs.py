@@ -1,7 +1,8 @@
 """Every code block of the README and the docs, run as it is written.
 
 A page's patches are applied to a copy of the package, its Python blocks together are `train.py`,
-and its shell blocks follow. A tiny model stands in for the one on the hub.
+and its shell blocks follow. A tiny model stands in for the one on the hub. What the page's text
+says of its code is then checked, in the same process.
 """
 
 import os
@@ -21,6 +22,69 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 HUB_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 READERS_OWN = {"README.md": "import torch\nmodel, x = torch.nn.Linear(64, 64), torch.randn(8, 64)"}
+# No example may quietly convert nothing, or have a pattern that misses.
+STRICT = """import warnings
+warnings.filterwarnings("error", "Nothing in this model|The .* pattern|.* have not reached the fp8")
+"""
+OUTCOMES = """import fp8_compile
+def outcomes(field="recipe"):
+    gemms = [gemm for gemm in fp8_compile.report().gemms if gemm.parameter]
+    return {gemm.fqn: getattr(gemm, field) for gemm in gemms if gemm.gemm == "output"}
+"""
+CLAIMS = {
+    "README.md": 'assert outcomes() == {"": "tensorwise"}',
+    "accuracy.md": "assert 20 < worst.worst_sqnr_db < 30 and len(rows) == 5",
+    "advise.md": "assert set(outcomes()) == {'0', '2'} and any(outcomes().values())",
+    "distributed.md": """
+assert outcomes("gathers") == {"0": {"weight": "FP8"}, "1": {"weight": "FP8"}}, outcomes("gathers")
+""",
+    "inference.md": """
+as_stored = {("rowwise", "used as stored"), (None, None)}  # the head is not converted
+def uses():
+    return set(zip(outcomes().values(), outcomes("storage").values()))
+assert uses() == as_stored
+compile_config._compile_all_devices = True
+uncompiled = transformers.AutoModelForCausalLM.from_pretrained(name)
+fp8_compile.quantize_parameters(uncompiled, {"recipe": "rowwise"})
+fp8_compile.reset()
+uncompiled.generate(
+    **prompt, max_new_tokens=3, cache_implementation="static", compile_config=compile_config
+)
+assert uses() == as_stored
+fp8_compile.reset()
+fresh(**prompt)
+assert uses() == as_stored
+""",
+    "lora.md": """
+for layer, storage in outcomes("storage").items():
+    assert (storage == "used as stored") == layer.endswith("base_layer"), layer
+assert not any("lora_" in name for name, _ in merged.named_parameters())
+""",
+    "migrating.md": """
+compiled(torch.randn(8, 64))
+assert outcomes() == {"0": "delayed", "2": None}
+""",
+    "options.md": """
+compiled(torch.randn(8, 64))
+assert outcomes() == {"0": "rowwise", "1": "blockwise"}
+""",
+    "output-code.md": "assert 'float8' in fp8.forward_code and 'float8' not in bf16.forward_code",
+    "quickstart.md": """
+converted = [layer for layer, recipe in outcomes().items() if recipe]
+assert converted == ["0", "2", "1.proj", "2.proj"] and "0.proj" in outcomes(), outcomes()
+""",
+    "report.md": "assert '<h2>Over steps' in Path('report.html').read_text()",
+    "speed.md": "assert explained.report.modelled_speedup > 1",
+    "stored-weights.md": """
+assert outcomes("storage") == {"0": "used as stored", "2": "used as stored"}
+saved = torch.load("plain.pt")["0.weight"]
+assert model[0].weight.fp8_bytes.nbytes == 64 * 256 and torch.equal(model[0].weight, saved)
+""",
+    "trainers.md": """
+assert set(outcomes().values()) == {"delayed", None}
+assert "fp8_compile" in optimizer.state_dict()
+""",
+}
 
 
 def blocks(page):
@@ -54,7 +118,9 @@ def test_the_code_runs(page, tmp_path):
     if "diff" in code:
         shutil.copytree(ROOT / "fp8_compile", tmp_path / "fp8_compile")
         shell("git apply", "".join(code["diff"]))
-    (tmp_path / "train.py").write_text("\n".join([READERS_OWN.get(page.name, ""), *code["python"]]))
+    claims = [OUTCOMES, CLAIMS[page.name]] if page.name in CLAIMS else []
+    parts = [STRICT, READERS_OWN.get(page.name, ""), *code["python"], *claims]
+    (tmp_path / "train.py").write_text("\n".join(parts))
     # .ci/smoke runs the README's install line, in a fresh clone and environment.
     script = re.sub(r"^pip install .*", "", "".join(code["sh"]), flags=re.M)
     shell(script if "train.py" in script else f"python train.py\n{script}")
