@@ -10,6 +10,7 @@ from torch.fx.node import map_arg
 
 from fp8_compile._torch import nodes
 from fp8_compile._torch.nodes import value
+from fp8_compile.graph.walks import depth_first
 
 Traces = dict[Hashable, fx.Graph]
 
@@ -101,8 +102,11 @@ class Order:
 
     def hoist(self, node: fx.Node, before: fx.Node) -> None:
         """Move `node`, and what it is computed from, ahead of `before` if it comes later."""
+
+        def later_inputs(each: fx.Node) -> list[fx.Node]:
+            return [earlier for earlier in each.all_input_nodes if self[earlier] > self[before]]
+
         if self[node] > self[before]:
-            for dependency in node.all_input_nodes:
-                self.hoist(dependency, before)
-            before.prepend(node)
-            self.positions[node] = self[before] - 1
+            for each in list(depth_first(node, later_inputs)):
+                before.prepend(each)
+                self.positions[each] = self[before] - 1

@@ -8,6 +8,7 @@ from torch import fx
 
 from fp8_compile._torch.nodes import known, size_hint, value
 from fp8_compile.graph.gemms import CONVERT, RESHAPES, argument, aten, family
+from fp8_compile.graph.walks import depth_first
 
 _REDUCTIONS = (aten.sum, aten.mean, aten.amax, aten.var_mean, aten.var, aten.any)
 
@@ -37,9 +38,10 @@ def base_of(node: fx.Node) -> fx.Node:
 
 def readers(node: fx.Node) -> Iterator[fx.Node]:
     """The users of `node` and of its views, but for those that take only a size."""
-    for user in node.users:
-        if is_view(user):
-            yield from readers(user)
+    waiting = list(node.users)[::-1]
+    while waiting:
+        if is_view(user := waiting.pop()):
+            waiting += list(user.users)[::-1]
         elif user.op == "output" or not isinstance(value(user), torch.SymInt):
             yield user
 
@@ -68,17 +70,15 @@ def is_residual_sum(node: fx.Node) -> bool:
 
 def region(node: fx.Node) -> tuple[list[fx.Node], list[fx.Node]]:
     """The full-size pointwise nodes and views behind `node`, in order, and what they start from."""
-    inner: dict[fx.Node, None] = {}
-    roots: dict[fx.Node, None] = {}
+    inner: list[fx.Node] = []
+    roots: list[fx.Node] = []
+    for each in depth_first(node, region_inputs):
+        (inner if region_inputs(each) else roots).append(each)
+    return inner, roots
 
-    def visit(each: fx.Node) -> None:
-        if each in inner or each in roots:
-            return
-        inputs = [argument(each)] if is_view(each) else []
-        inputs = full_inputs(each) if is_pointwise(each) else inputs
-        for before in inputs:
-            visit(before)
-        (inner if inputs else roots)[each] = None
 
-    visit(node)
-    return list(inner), list(roots)
+def region_inputs(node: fx.Node) -> list[fx.Node]:
+    """The full-size inputs of a pointwise node or a view. Anything else has none."""
+    if is_pointwise(node):
+        return full_inputs(node)
+    return [argument(node)] if is_view(node) else []

@@ -6,6 +6,7 @@ from torch import fx
 
 from fp8_compile._torch.nodes import value
 from fp8_compile.graph.gemms import CONVERT, RESHAPES, argument, aten, family
+from fp8_compile.graph.walks import depth_first
 
 _STRUCTURAL = (aten.permute, aten.select, aten.slice, aten.expand)
 
@@ -15,25 +16,35 @@ class Values:
 
     def __init__(self) -> None:
         self._first: dict[Hashable, fx.Node] = {}
+        # Equal for nodes whose elements are equal when read in row-major order.
+        self._elements: dict[fx.Node, int] = {}
+        self._numbers: dict[Hashable, int] = {}
 
     def canonical(self, node: fx.Node) -> fx.Node:
-        return self._first.setdefault(_identity(node), node)
+        for each in depth_first(node, self._unseen_source):
+            number = self._elements[argument(each)] if _keeps_elements(each) else self._number(each)
+            self._elements[each] = number
+        return self._first.setdefault(self._identity(node), node)
+
+    def _unseen_source(self, node: fx.Node) -> list[fx.Node]:
+        is_derived = _keeps_elements(node) or family(node) in (CONVERT, *_STRUCTURAL)
+        return [argument(node)] if is_derived and argument(node) not in self._elements else []
+
+    def _identity(self, node: fx.Node) -> Hashable:
+        return self._elements[node], str(value(node).shape)
+
+    def _number(self, node: fx.Node) -> int:
+        op = family(node)
+        key: Hashable = node
+        if op is CONVERT:
+            key = op, self._elements[argument(node)], value(node).dtype
+        elif op in _STRUCTURAL:
+            key = op, self._identity(argument(node)), str(fx.node.map_arg(node.args[1:], value))
+        return self._numbers.setdefault(key, len(self._numbers))
 
 
-def _identity(node: fx.Node) -> Hashable:
-    return _elements(node), str(value(node).shape)
-
-
-def _elements(node: fx.Node) -> Hashable:
-    """Equal for nodes whose elements are equal when read in row-major order."""
-    op = family(node)
-    if op in RESHAPES or _changes_no_order(node):
-        return _elements(argument(node))
-    if op is CONVERT:
-        return op, _elements(argument(node)), value(node).dtype
-    if op in _STRUCTURAL:
-        return op, _identity(argument(node)), str(fx.node.map_arg(node.args[1:], value))
-    return node
+def _keeps_elements(node: fx.Node) -> bool:
+    return family(node) in RESHAPES or _changes_no_order(node)
 
 
 def _changes_no_order(node: fx.Node) -> bool:

@@ -14,26 +14,24 @@ from fp8_compile.graph import gemms, ops, pointwise
 from fp8_compile.graph.builder import Builder
 from fp8_compile.graph.matches import conversions
 from fp8_compile.graph.plan import Plan
+from fp8_compile.graph.walks import depth_first
 
 
 def run(graph: fx.Graph, plan: Plan) -> None:
     for gemm, match in conversions(graph):
         if match.roles and match.gemm == "output":
-            _keep_sums(gemms.factors(gemm)[match.roles.index("input")], set())
+            operand = gemms.factors(gemm)[match.roles.index("input")]
+            for node in list(filter(_is_kept, depth_first(operand, _computed_from))):
+                kept = Builder(node.next, like=node).call(ops.rounded, node)
+                node.replace_all_uses_with(kept, lambda user: user.target is not ops.rounded)
 
 
-def _keep_sums(node: fx.Node, seen: set[fx.Node]) -> None:
-    if node in seen:
-        return
-    seen.add(node)
-    if pointwise.is_residual_sum(node) and _is_normalised(node):
-        kept = Builder(node.next, like=node).call(ops.rounded, node)
-        node.replace_all_uses_with(kept, lambda user: user is not kept)
-    elif pointwise.is_view(node):
-        _keep_sums(gemms.argument(node), seen)
-    elif pointwise.is_pointwise(node):
-        for each in pointwise.full_inputs(node):
-            _keep_sums(each, seen)
+def _is_kept(node: fx.Node) -> bool:
+    return pointwise.is_residual_sum(node) and _is_normalised(node)
+
+
+def _computed_from(node: fx.Node) -> list[fx.Node]:
+    return [] if _is_kept(node) else pointwise.region_inputs(node)
 
 
 def _is_normalised(node: fx.Node, depth: int = 3) -> bool:

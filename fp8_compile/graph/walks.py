@@ -1,0 +1,20 @@
+"""Walking a graph without recursion: a user's chain of operators can outrun Python's stack."""
+
+from collections.abc import Callable, Iterable, Iterator
+
+from torch import fx
+
+
+def depth_first(
+    start: fx.Node, neighbours: Callable[[fx.Node], Iterable[fx.Node]]
+) -> Iterator[fx.Node]:
+    """Each node that can be reached from `start`, once, and after its neighbours."""
+    seen, path = {start}, [(start, iter(neighbours(start)))]
+    while path:
+        node, waiting = path[-1]
+        if (following := next((each for each in waiting if each not in seen), None)) is None:
+            path.pop()
+            yield node
+        else:
+            seen.add(following)
+            path.append((following, iter(neighbours(following))))
