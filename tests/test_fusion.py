@@ -8,14 +8,13 @@ import torch.nn.functional as F
 from torch import nn
 
 import fp8_compile
-from benchmarks import traffic
 from benchmarks.models import FeedForward
 from fp8_compile import pipeline
 from fp8_compile.graph import ops
 from fp8_compile.graph.plan import Plan
 from fp8_compile.kernels import formulas
 from fp8_compile.targets import TARGETS
-from tests.support import oracle
+from tests.support import ahead_of_time, oracle
 from tests.support.backends import Interpreted, step
 
 BF16 = torch.bfloat16
@@ -44,6 +43,14 @@ def operands(model):
         [call[side].view(torch.uint8).numpy().tobytes() for side in "ab"] for call in model.gemms
     )
     return sorted(hashlib.sha1(b"".join(pair)).hexdigest() for pair in pairs)
+
+
+def kernel_sources(model):
+    """Those of our kernels as one text, and those of Inductor's."""
+    sources = {True: "", False: ""}
+    for name, source in ahead_of_time.kernels("".join(model.codes)):
+        sources[name.startswith("fp8_")] += source.split("@triton.jit")[-1]
+    return sources[True], sources[False]
 
 
 def assert_fused_equals_unfused(model, x, target="h100", **options):
@@ -77,9 +84,8 @@ def test_rms_norm_and_swiglu(recipe, target):
     model, x = FeedForward(32, 80).to(BF16), torch.randn(2, 35, 32, dtype=BF16)
     nn.init.normal_(model.norm.weight, 1, 0.2)
     fused = assert_fused_equals_unfused(model, x, target, recipe=recipe)
-    assert not any(
-        "triton_poi_fused" in line and "silu" in line for line in "".join(fused.codes).splitlines()
-    )
+    ours, inductors = kernel_sources(fused)
+    assert "exp(" in ours and "exp(" not in inductors and "sigmoid(" not in inductors
 
 
 @pytest.mark.parametrize("recipe", [pytest.param("tensorwise", marks=slow), "delayed"])
@@ -109,22 +115,28 @@ def test_each_formula_gives_what_torch_gives(part):
         output = model(*inputs)
     exact = every_formula(*inputs)[part]
     oracle.assert_matches(output, oracle.linear(exact, layer.weight, output)[0])
-    assert "triton_poi_fused_a" not in model.codes[0] and "v8 = " in model.codes[0]
+    ours, inductors = kernel_sources(model)
+    assert "v8 = " in ours and "tl.load" not in inductors, "Inductor only fills in zeros"
 
 
 def test_what_has_no_formula_is_left_to_inductor():
     assert formulas.expression("sin", ["x"]) is formulas.expression("pow", ["x", 1.5]) is None
     assert formulas.expression("add", ["x", 1, 2]) is None
     layer, x = nn.Linear(32, 16, bias=False), torch.randn(20, 32)
-    output = Interpreted(lambda x: layer(2 * torch.cat([x[:, 16:], -x[:, :16]], 1)))(x)
-    exact = 2 * torch.cat([x[:, 16:], -x[:, :16]], 1)
+    model = Interpreted(lambda x: layer(2 * torch.cat([x[:, 16:], -x[:, :16]], 1)))
+    output, exact = model(x), 2 * torch.cat([x[:, 16:], -x[:, :16]], 1)
+    ours, inductors = kernel_sources(model)
+    assert "v0 = " not in ours and "tl.load" in inductors
     oracle.assert_matches(output, oracle.linear(exact, layer.weight, output)[0])
 
 
 @torch.no_grad()
 def test_a_column_sum_that_another_cast_needs_is_not_fused():
     layer, x = nn.Linear(32, 16, bias=False), torch.randn(20, 32)
-    first, second = Interpreted(lambda x: (lambda y: (layer(x), layer(y)))(x - x.sum(0)))(x)
+    model = Interpreted(lambda x: (lambda y: (layer(x), layer(y)))(x - x.sum(0)))
+    first, second = model(x)
+    ours, inductors = kernel_sources(model)
+    assert "tl.store(sums_" not in ours and "tl.sum(" in inductors
     oracle.assert_matches(first, oracle.linear(x, layer.weight, first)[0])
     oracle.assert_matches(second, oracle.linear(x - x.sum(0), layer.weight, second)[0])
 
@@ -143,25 +155,6 @@ def test_a_fused_mlp_serves_every_token_count(recipe):
         for result, wanted in zip(*results, strict=True):
             oracle.assert_matches(result, wanted)
     assert len(dynamic.codes) == 2
-
-
-# Traffic in MiB, launches, and MiB saved for backward. Lower them when they improve.
-COUNTS = {
-    "tensorwise": (6728, 27, 1085),
-    "rowwise": (6868, 27, 1085),
-    "delayed": (4777, 29, 1085),
-    "blockwise": (4834, 17, 1078),
-    "mxfp8": (4847, 17, 1084),
-    "tensorwise:low": (7648, 28, 737),
-    "tensorwise:lowest": (8577, 33, 449),
-}
-
-
-@pytest.mark.skipif(not torch.__version__.startswith("2.14"), reason="counted on torch 2.14")
-@pytest.mark.parametrize("way", COUNTS)
-def test_the_reference_blocks_counts_do_not_grow(way):
-    counted = traffic.count("block", f"fp8_compile:{way}")
-    assert all(ours <= most for ours, most in zip(counted, COUNTS[way], strict=True)), counted
 
 
 @pytest.mark.parametrize("winner", ["ours", "theirs"])

@@ -121,7 +121,8 @@ def assert_vectorised(name, source, compiled):
     """Matrices go 16 bytes at a time. Narrower accesses are scales, one or two for each thread."""
     if "gemm" in name:
         assert max(compiled.load_widths) >= 8 and min(compiled.store_widths) >= 8, compiled.label
-        assert re.search(r"mma\S*(e4m3|f8f6f4)|v_mfma\w*(fp8|f8f6f4)", compiled.assembly)
+        kinds = "e4m3|fp8|f8f6f4" if "descales" in source else "bf16|kind::f16"
+        assert re.search(rf"(mma|v_mfma)\S*({kinds})", compiled.assembly)
     elif "TILE_ROWS" in source:
         vectors = source.count("[None, :]\n")  # a norm's weights, which are 16 bits each
         assert 16 in compiled.load_widths and compiled.load_widths.count(2) <= 2 * vectors
@@ -136,6 +137,9 @@ def assert_compiles_well(code, target):
         for compiled in ahead_of_time.compile_all(name, source, CHIPS[target]):
             assert_fits(compiled, CHIPS[target])
             assert_vectorised(name, source, compiled)
+            conversions = re.findall(r"cvt\S*\.e[45]m[23]x2\.\w*f\d\d", compiled.assembly)
+            assert all("satfinite" in each for each in conversions), "the kernel does not clamp"
+            assert conversions or "cast" not in name or TARGETS[target].is_amd
             if "cvt.rz.f16.f32" in compiled.assembly:
                 assert "Round to odd" in source
 

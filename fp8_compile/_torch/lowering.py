@@ -13,7 +13,7 @@ from torch._higher_order_ops.triton_kernel_wrap import (
     kernel_side_table,
     triton_kernel_wrapper_mutation,
 )
-from torch._inductor import ir, lowering
+from torch._inductor import config, ir, lowering
 from torch._inductor.codecache import PyCodeCache
 from torch._inductor.runtime.hints import DeviceProperties
 from torch._inductor.virtualized import V
@@ -33,6 +33,13 @@ def call(op: Any, *args: Any) -> Buffer:
 
 def call_eagerly(op: Any, *args: Any) -> Any:
     return lowering.fallback_handler(op, add_to_fallback_set=False)(*args)
+
+
+def triton_formula(operator: str, operands: Sequence[str]) -> str:
+    """How Inductor writes an ATen operator on float32 values in Triton."""
+    from torch._inductor.codegen.triton import TritonOverrides
+
+    return str(getattr(TritonOverrides, "truediv" if operator == "div" else operator)(*operands))
 
 
 def simplify(size: Any) -> int | sympy.Expr:
@@ -77,6 +84,13 @@ def empty(like: Buffer, dtype: torch.dtype, shape: Sequence[Any], strides: Seque
     return lowering.empty_strided(
         _expressions(shape), _expressions(strides), dtype=dtype, device=like.get_device()
     )
+
+
+def view_as_dtype(x: Buffer, dtype: torch.dtype) -> Buffer:
+    """The same memory, for a GEMM to read as `dtype`."""
+    # Inductor's GEMM templates take the dtype of a view's storage, so they need a tensor of its own.
+    may_use_templates = config.max_autotune or config.max_autotune_gemm
+    return (call_eagerly if may_use_templates else call)(aten.view.dtype, x, dtype)
 
 
 def architecture(x: Buffer) -> int | str:

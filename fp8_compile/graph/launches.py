@@ -11,6 +11,7 @@ from torch import Tensor, fx
 from fp8_compile._torch.nodes import value
 from fp8_compile.graph import kernel_ops, ops, producers
 from fp8_compile.graph.builder import Builder
+from fp8_compile.graph.expressions import Steps, dtype_name
 from fp8_compile.graph.gemms import CONVERT, argument, aten
 from fp8_compile.graph.producers import FULL, Extent, Producer
 from fp8_compile.kernels import jobs
@@ -104,24 +105,20 @@ class Launch:
             )
             for leaf in sorted(extents, key=lambda leaf: extents[leaf] != FULL)
         }
-        names = {leaf: f"x{position}" for leaf, position in leaves.items()}
-        steps: list[tuple[str, str]] = []
-        for node in (node for task in tasks for node in task.producer.steps if node not in names):
-            text = str(producers.expression(node, names.__getitem__))
-            names[node] = text if text.isidentifier() else f"v{len(steps)}"
-            steps += [] if text.isidentifier() else [(names[node], text)]
+        steps = Steps({leaf: f"x{position}" for leaf, position in leaves.items()})
         values = [
-            self._value(task, names[task.producer.source], index, v) for v, task in enumerate(tasks)
+            self._value(task, steps.name(task.producer.source), index, v)
+            for v, task in enumerate(tasks)
         ]
         unless = [self._input(past) for past in tasks[0].unless]
-        return jobs.Job(list(dict.fromkeys(leaves.values())), steps, values, unless)
+        return jobs.Job(list(dict.fromkeys(leaves.values())), steps.in_order(), values, unless)
 
     def _value(self, task: Task, name: str, job: int, v: int) -> jobs.Value:
         for a, amax in enumerate(task.amaxes):
             self.wanted[job, f"amax_{v}_{a}"] = [amax]
         self.wanted[job, f"sums_{v}"] = task.sums
         dims: Any = [amax.args[1] if amax.target is ops.amax else None for amax in task.amaxes]
-        dtype = str(value(task.producer.source).dtype).removeprefix("torch.")
+        dtype = dtype_name(value(task.producer.source).dtype)
         return jobs.Value(name, dtype, list(self._copies(task, job, v)), dims, bool(task.sums))
 
     def _copies(self, task: Task, job: int, v: int) -> Iterator[jobs.Copy]:

@@ -2,19 +2,18 @@
 
 import itertools
 import math
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import fx
 
-from fp8_compile._torch import nodes
 from fp8_compile._torch.nodes import known, value
 from fp8_compile.graph import ops, pointwise
-from fp8_compile.graph.gemms import CONVERT, RESHAPES, argument, aten, family
+from fp8_compile.graph.expressions import expression
+from fp8_compile.graph.gemms import CONVERT, RESHAPES, aten, family
 from fp8_compile.graph.plan import CONVERTIBLE
-from fp8_compile.kernels import formulas
+from fp8_compile.graph.walks import depth_first
 
 Extent = tuple[bool, bool]  # whether a value varies from row to row, and from column to column
 FULL: Extent = (True, True)
@@ -43,10 +42,12 @@ def sums_rows(node: fx.Node) -> bool:
 
 def _is_only_returned(node: fx.Node) -> bool:
     """Otherwise another cast in the same launch might need it."""
-    return all(
-        each.op == "output" or (family(each) is CONVERT and _is_only_returned(each))
-        for each in pointwise.readers(node)
-    )
+
+    def readers(each: fx.Node) -> list[fx.Node]:
+        return list(pointwise.readers(each)) if each is node or family(each) is CONVERT else []
+
+    later = (each for each in depth_first(node, readers) if each is not node)
+    return all(each.op == "output" or family(each) is CONVERT for each in later)
 
 
 def find_producer(source: fx.Node) -> Producer:
@@ -78,8 +79,13 @@ def _is_in_memory(node: fx.Node, ours: set[fx.Node]) -> bool:
     return not all(each in ours or pointwise.is_fusible(each) for each in pointwise.readers(base))
 
 
-def _visit(producer: Producer, node: fx.Node, extent: Extent, ours: set[fx.Node]) -> None:
+def _visit(
+    producer: Producer, node: fx.Node, extent: Extent, ours: set[fx.Node], depth: int = 0
+) -> None:
     if node in producer.steps or node in producer.leaves:
+        return
+    if depth > _MOST_STEPS:  # it will be refused, however long it is
+        producer.leaves[node] = extent
         return
     # What varies by row alone comes from a reduction, whose kernel computes it for nothing.
     is_leaf = extent == (True, False) or (extent == FULL and _is_in_memory(node, ours))
@@ -88,7 +94,7 @@ def _visit(producer: Producer, node: fx.Node, extent: Extent, ours: set[fx.Node]
         producer.leaves[node] = extent
         return
     for each, own_extent in inputs.items():
-        _visit(producer, each, own_extent, ours)
+        _visit(producer, each, own_extent, ours, depth + 1)
     producer.steps[node] = None
 
 
@@ -125,29 +131,3 @@ def _has_even_rows(tensor: torch.Tensor) -> bool:
         (n, s) for n, s in zip(tensor.shape[:-1], tensor.stride(), strict=False) if str(n) != "1"
     ]
     return all(known(outer == n * s) for (_, outer), (n, s) in itertools.pairwise(dims))
-
-
-def expression(node: fx.Node, name: Callable[[fx.Node], str]) -> str | None:
-    op, result = family(node), value(node)
-    if getattr(result, "dtype", None) not in (*CONVERTIBLE, torch.bool):
-        return None
-    if nodes.must_round(node):
-        return None
-    if op in (*RESHAPES, aten.expand) or (op is CONVERT and result.is_floating_point()):
-        return name(argument(node))  # as in Inductor, only the final value is rounded
-    if op in (aten.full, aten.scalar_tensor):
-        number = node.args[op is aten.full]
-        return formulas.constant(number) if isinstance(number, int | float) else None
-    if getattr(node.target, "namespace", "") != "aten" or node.kwargs or not node.args:
-        return None
-    arguments: list[formulas.Argument] = []
-    for each in node.args:
-        if isinstance(each, fx.Node) and isinstance(value(each), torch.Tensor):
-            arguments.append(name(each))
-        elif isinstance(each, int | float):
-            arguments.append(each)
-        else:
-            return None
-    # On truth values `add` is a logical or.
-    is_logical = result.dtype == torch.bool and op in (aten.add, aten.sub)
-    return None if is_logical else formulas.expression(op.__name__, arguments)

@@ -1,1 +1,1 @@
-"""Triton kernels, as templates. Nothing here knows of FX or imports Triton."""
+"""Triton kernels, as templates. Nothing here knows of FX."""

@@ -6,6 +6,8 @@ import struct
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+import torch
+
 from fp8_compile.kernels.jobs import SUMMED_ROWS, Job
 from fp8_compile.kernels.template import (
     Kernel,
@@ -20,11 +22,13 @@ from fp8_compile.numerics.reference import MIN_AMAX
 
 # Enough to keep a GPU's memory busy on the one step that has no history.
 _FIRST_AMAX_PROGRAMS = 512
+_LARGEST_TILE_SIDE = 128
 
 
 class Strided(NamedTuple):
     shape: Sequence[Size]
     strides: Sequence[Size]
+    dtype: torch.dtype
 
 
 _tiles = functools.partial(tiles, ("TILE_ROWS", "TILE_COLUMNS"))
@@ -38,15 +42,17 @@ def _has_large_tiles(jobs: Sequence[Job]) -> bool:
 def _configs(jobs: Sequence[Job]) -> tuple[LaunchConfig, ...]:
     """Each thread holds at least 16 elements, so that FP8 stores are 16 bytes wide.
 
-    A producer needs registers of its own, which leaves room for no more than 32.
+    A producer of several values, or from many, leaves registers for no more than 32.
     """
     has_producer = any(len(job.leaves) > 1 or job.steps for job in jobs)
     if _has_large_tiles(jobs):
         return _tiles((128, 128, 16)) if has_producer else _tiles((128, 128, 8), (128, 128, 16))
     if any(job.unless for job in jobs):
         return _tiles((32, 128, 4))
-    if has_producer:
+    if any(len(job.values) > 1 or len(job.leaves) > 2 for job in jobs):
         return _tiles((64, 64, 4), (64, 128, 8))
+    if has_producer:
+        return _tiles((64, 128, 4), (64, 128, 8))
     return _tiles((64, 128, 4), (64, 64, 4), (128, 128, 8))
 
 
@@ -59,24 +65,29 @@ def _covered(job: Job, shape: Sequence[Size]) -> list[Size]:
     return [ceil_div(size, m) * m for size, m in zip(shape, multiples, strict=True)]
 
 
+def _is_whole_tiles(shape: Sequence[Size], covered: Sequence[Size]) -> bool:
+    """Whether every tile lies inside the matrix, so that none needs a mask."""
+    is_static = all(isinstance(size, int) for size in shape)
+    return is_static and [*shape] == covered and not any(n % _LARGEST_TILE_SIDE for n in shape)
+
+
 def cast_kernel(
     jobs: Sequence[Job],
     inputs: Sequence[Strided],
     simplify: Callable[[Size], Size],
-    truncates_to_float16: bool,
+    architecture: int | str,
 ) -> Kernel:
     """Takes input i as `X{i}`, and then the outputs of job j, each as `{name}_j{j}`."""
     sizes: dict[str, Size] = {}
-    wide, covered, outputs = [], [], []
+    wide, ragged, covered, outputs = [], [], [], []
     for j, job in enumerate(jobs):
         shape, extents = inputs[job.leaves[0]].shape, []
         covered.append(_covered(job, shape))
         names = ("rows", "columns", "covered_rows", "covered_columns")
         sizes |= {f"{n}_j{j}": size for n, size in zip(names, (*shape, *covered[j]), strict=True)}
         for leaf in job.leaves:
-            strides = [
-                0 if size == 1 else stride for size, stride in zip(*inputs[leaf], strict=True)
-            ]
+            dims = zip(inputs[leaf].shape, inputs[leaf].strides, strict=True)
+            strides = [0 if size == 1 else stride for size, stride in dims]
             sizes[f"row_stride_{leaf}"], sizes[f"column_stride_{leaf}"] = strides
             extents.append(sum((n - 1) * stride for n, stride in zip(shape, strides, strict=True)))
         for v, value in enumerate(job.values):
@@ -88,6 +99,7 @@ def cast_kernel(
                 sizes |= {f"{name}_{v}_{c}_j{j}": size for name, size in own.items()}
                 extents.append(rows * columns)
         wide.append(needs_64_bits(*map(simplify, extents)))
+        ragged.append(not _is_whole_tiles(shape, covered[j]))
         outputs += [f"{output.name}_j{j}" for output in job.outputs(*shape)]
 
     def programs(tile: LaunchConfig) -> Size:
@@ -105,7 +117,10 @@ def cast_kernel(
         template="fp8_cast",
         jobs=jobs,
         pointers=[*(f"X{index}" for index in range(len(inputs))), *outputs],
-        truncates_to_float16=truncates_to_float16,
+        dtypes=[str(each.dtype).removeprefix("torch.") for each in inputs],
+        saturates=isinstance(architecture, int),  # NVIDIA's conversion to FP8 does
+        truncates_to_float16=architecture == 89,
+        ragged=ragged,
         has_large_tiles=_has_large_tiles(jobs),
         wide=wide,
         programs_launched=_FIRST_AMAX_PROGRAMS,

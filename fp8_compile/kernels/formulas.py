@@ -1,40 +1,30 @@
-"""Pointwise ATen operators as Triton expressions on float32, spelled as Inductor spells them."""
+"""Pointwise ATen operators as Triton expressions on float32. Truth values are 0.0 and 1.0."""
 
 import math
 from collections.abc import Sequence
 
+from fp8_compile._torch.lowering import triton_formula
+
 Argument = str | float  # the name of a value, or a constant
 
-_MAXIMUM = "tl.where(({0} > {1}) | ({0} != {0}), {0}, {1})"  # keeps a NaN
+# Inductor's own formulas, by ATen's name and the number of operands.
+_INDUCTORS = dict.fromkeys(("abs", "log", "erf", "sigmoid", "rsqrt", "sqrt"), 1)
+_INDUCTORS |= dict.fromkeys(("add", "sub", "mul", "div"), 2)
+_COMPARISONS = ("gt", "ge", "lt", "le", "eq", "ne")
+# Not Inductor's: Triton 3.8 can corrupt a transposed FP8 store after a maximum that keeps NaN.
+_MAXIMUM = "tl.where(({0} > {1}) | ({0} != {0}), {0}, {1})"
 _MINIMUM = _MAXIMUM.replace(">", "<")
-_EXPRESSIONS = {
-    "add": "{0} + {1}",
-    "sub": "{0} - {1}",
-    "mul": "{0} * {1}",
-    "div": "{0} / {1}",
-    "neg": "-{0}",
-    "abs": "tl.abs({0})",
+_OURS = {
+    "neg": "{0} * -1.0",  # Triton's minus is 0 - x, which loses the sign of zero
+    "exp": "tl.exp({0})",  # half the instructions of libdevice's, and shared with a sigmoid
     "reciprocal": "1.0 / {0}",
-    "exp": "libdevice.exp({0})",
-    "log": "tl.log({0})",
-    "erf": "libdevice.erf({0})",
     "tanh": "libdevice.tanh({0})",
-    "sigmoid": "tl.sigmoid({0})",
-    "rsqrt": "libdevice.rsqrt({0})",
-    "sqrt": "tl.sqrt_rn({0})",
     "relu": "tl.where({0} < 0.0, 0.0, {0})",
     "maximum": _MAXIMUM,
     "clamp_min": _MAXIMUM,
     "minimum": _MINIMUM,
     "clamp_max": _MINIMUM,
     "where": "tl.where({0} != 0.0, {1}, {2})",
-    # Truth values are 0.0 and 1.0, so that masks multiply as they do in torch.
-    "gt": "({0} > {1}).to(tl.float32)",
-    "ge": "({0} >= {1}).to(tl.float32)",
-    "lt": "({0} < {1}).to(tl.float32)",
-    "le": "({0} <= {1}).to(tl.float32)",
-    "eq": "({0} == {1}).to(tl.float32)",
-    "ne": "({0} != {1}).to(tl.float32)",
     "logical_and": "(({0} != 0.0) & ({1} != 0.0)).to(tl.float32)",
     "logical_not": "({0} == 0.0).to(tl.float32)",
 }
@@ -45,24 +35,35 @@ _POWERS: dict[Argument, str] = {
     0.5: "tl.sqrt_rn({0})",
 }
 
+OPERATORS = (*_INDUCTORS, *_COMPARISONS, *_OURS, "pow")
+# ATen first rounds the operands of these to their common dtype. On a GPU, arithmetic takes a
+# Python number as it is.
+ROUNDS_NUMBERS = (*_COMPARISONS, "maximum", "minimum", "clamp_min", "clamp_max", "where")
+ROUNDS_TENSORS = (*ROUNDS_NUMBERS, "add", "sub")
+
 
 def constant(number: float) -> str:
-    return f"tl.full((1, 1), {_literal(number)}, tl.float32)"
+    # Not a bare literal: Triton would make a very small one a float64.
+    literal = repr(float(number)) if math.isfinite(number) else f'float("{number}")'
+    return f"tl.full((1, 1), {literal}, tl.float32)"
+
+
+def rounded(text: str, dtype: str) -> str:
+    """The float32 expression `text`, holding only values of `dtype`."""
+    return text if dtype == "float32" else f"({text}).to(tl.{dtype}).to(tl.float32)"
 
 
 def expression(operator: str, arguments: Sequence[Argument]) -> str | None:
-    """None if there is none, and the operator is left to Inductor."""
-    template, last = _EXPRESSIONS.get(operator), arguments[-1]
+    """`operator` applied to `arguments`. None if it has no formula, and is left to Inductor."""
+    last = arguments[-1]
+    if operator == "div" and not isinstance(last, str) and last:  # as ATen does on a GPU
+        operator, arguments = "mul", [arguments[0], 1 / last]
+    operands = [x if isinstance(x, str) else constant(x) for x in arguments]
     if operator == "pow":
-        template = _POWERS.get(last)
-    elif operator == "div" and not isinstance(last, str) and last:
-        template, arguments = _EXPRESSIONS["mul"], [arguments[0], 1 / last]
-    # An argument too many is `add`'s alpha.
-    if template is None or (operator != "pow" and f"{{{len(arguments) - 1}}}" not in template):
-        return None
-    # Not bare literals: Triton would make a very small one a float64.
-    return template.format(*(x if isinstance(x, str) else constant(x) for x in arguments))
-
-
-def _literal(number: float) -> str:
-    return repr(float(number)) if math.isfinite(number) else f'float("{number}")'
+        return _POWERS[last].format(*operands) if last in _POWERS else None
+    if operator in _COMPARISONS:
+        return f"({triton_formula(operator, operands)}).to(tl.float32)"
+    if operator in _OURS:
+        return _OURS[operator].format(*operands)
+    # An operand too many is `add`'s alpha.
+    return triton_formula(operator, operands) if _INDUCTORS.get(operator) == len(operands) else None

@@ -10,9 +10,13 @@ import jinja2
 
 from fp8_compile.numerics.layouts import Size
 
-_HEADER = (
-    "import triton\nimport triton.language as tl\nfrom triton.language.extra import libdevice\n\n\n"
-)
+_HEADER = """import triton
+import triton.language as tl
+from triton.language import math as tl_math
+from triton.language.extra import libdevice
+
+
+"""
 _SYMBOLIC_SIZES = "<symbolic sizes>"
 
 

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from fp8_compile._torch.wrapper import untraced
+
 FLAVORS = ("ocp", "fnuz")
 
 _FLOAT32_BIAS = 127
@@ -77,6 +79,12 @@ def widen(x: Tensor) -> Tensor:
         rounded = torch.where(wide.abs() < limits.tiny, subnormal, rounded)
         rounded = torch.where(rounded.abs() > limits.max, wide * math.inf, rounded)
     return torch.where(_is_nan(wide), wide, rounded)
+
+
+def round_number(number: float, dtype: torch.dtype) -> float:
+    """The value that a tensor of `dtype` would hold for `number`."""
+    with untraced():
+        return float(torch.tensor(number, dtype=torch.float64, device="cpu").to(dtype))
 
 
 def encode(values: Tensor, format: Format) -> Tensor:

@@ -20,6 +20,7 @@ class Compiled:
     load_widths: list  # in bytes, of each instruction that touches global memory
     store_widths: list
     assembly: str
+    binary: object
 
 
 def kernels(code):
@@ -52,16 +53,21 @@ def _read_amd(label, binary):
         )
         return [units[unit] * int(count or 1) for unit, count in found]
 
-    return Compiled(label, spilled, binary.metadata.shared, widths("load"), widths("store"), text)
+    shared = binary.metadata.shared
+    return Compiled(label, spilled, shared, widths("load"), widths("store"), text, binary)
 
 
-def _read_nvidia(label, binary):
+def dump(binary, flag):
+    """What cuobjdump says of an NVIDIA kernel."""
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(binary.asm["cubin"])
         file.flush()
-        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name]
-        usage = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-    text = binary.asm["ptx"]
+        command = [triton.knobs.nvidia.cuobjdump.path, flag, file.name]
+        return subprocess.run(command, capture_output=True, text=True, check=True).stdout
+
+
+def _read_nvidia(label, binary):
+    usage, text = dump(binary, "-res-usage"), binary.asm["ptx"]
 
     def widths(verb):
         found = re.findall(rf"\b{verb}\.global[\w.:]*?(?:\.v(\d))?\.[bfus](\d+)\s", text)
@@ -70,4 +76,4 @@ def _read_nvidia(label, binary):
     copies = re.findall(r"cp\.async\.c[ag]\.shared\.global.*?\], \[.*?\], (\w+)", text)
     loads = widths("ld") + [int(size, 0) for size in copies]
     spilled = int(re.search(r"STACK:(\d+)", usage)[1])
-    return Compiled(label, spilled, binary.metadata.shared, loads, widths("st"), text)
+    return Compiled(label, spilled, binary.metadata.shared, loads, widths("st"), text, binary)

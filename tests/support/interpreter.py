@@ -36,7 +36,7 @@ MATH = {
     "isnan": np.isnan,
     "nearbyint": np.rint,
     "rsqrt": lambda x: 1 / np.sqrt(x),
-    "erf": lambda x: torch.erf(torch.from_numpy(x)).numpy(),
+    "erf": lambda x: torch.erf(torch.from_numpy(x).double()).numpy().astype(x.dtype),
 }
 
 
@@ -63,7 +63,7 @@ def launcher(name, source, chip, config_index):
         scope = dict(zip(names, arguments, strict=True)) | config.kwargs
         exec("\n".join(grid.prefix), scope)
         programs = tuple(eval(str(n), scope) for n in (grid.x_grid, grid.y_grid, grid.z_grid))
-        with repaired(truncates=(chip.major, chip.minor) == (8, 9)), np.errstate(all="ignore"):
+        with repaired(chip), np.errstate(all="ignore"):
             function = interpreter.InterpretedFunction(kernel.fn.fn)
             function[programs](**{each: scope[each] for each in kernel.fn.arg_names})
 
@@ -74,7 +74,6 @@ def _convert_float(data, source, target, rounding_mode=None):
     source, target = DTYPES[source.name], DTYPES[target.name]
     raw = np.ascontiguousarray(data).reshape(-1).view(np.uint8).copy()
     values = torch.from_numpy(raw).view(source).float()
-    # No saturation here, so that a kernel that relied on it would fail.
     result = values.to(target).view(torch.uint8).numpy()
     return result.view(f"uint{8 * target.itemsize}").reshape(np.shape(data))
 
@@ -103,8 +102,11 @@ def _max_keeping_nan(x, dim):
 
 
 @contextlib.contextmanager
-def repaired(truncates):
-    """On sm89 Triton `truncates` float32 to float16 on the way to FP8; its PTX shows it."""
+def repaired(chip):
+    """As the PTX shows, NVIDIA's conversion to FP8 saturates, and sm89's goes through a truncated
+    float16. AMD's does neither here, so that a kernel that relied on it would fail."""
+    saturates = not chip.gcnArchName
+    truncates = saturates and (chip.major, chip.minor) == (8, 9)
     builder = interpreter.InterpreterBuilder
     cast, binary_op, dot = builder.cast_impl, builder.binary_op, builder.create_dot
     patch_tensor, patch_language = interpreter._patch_lang_tensor, interpreter._patch_lang
@@ -119,6 +121,9 @@ def repaired(truncates):
             handle = cast(self, handle, tl.float32)
         if truncates and target.scalar.is_fp8():
             handle = interpreter.TensorHandle(_truncate_to_float16(handle.data), tl.float32)
+        if saturates and target.scalar.is_fp8() and handle.dtype.scalar.is_fp32():
+            limit = torch.finfo(DTYPES[target.scalar.name]).max
+            handle = interpreter.TensorHandle(np.clip(handle.data, -limit, limit), tl.float32)
         via = target.scalar if target.scalar.is_floating() else tl.float32
         data = _convert_float(handle.data, handle.dtype.scalar, via)
         result = interpreter.TensorHandle(data.view(interpreter._get_np_dtype(via)), via)
