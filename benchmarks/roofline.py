@@ -1,9 +1,10 @@
 """The speed model beside timings that others have published for their own FP8 linears."""
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from fp8_compile.numerics.recipes import GEMMS, Recipe
-from fp8_compile.roofline import PRESETS, Linear, linear_seconds
+from fp8_compile.roofline import PRESETS, Linear, Roofline, linear_seconds
 from fp8_compile.targets import VENDOR
 
 # Recipe, (M, K, N), and torchao's timed speed-up over bfloat16 for one linear on an H100.
@@ -16,31 +17,47 @@ PUBLISHED = [
 ]
 
 
-def speedup(chip: str, recipe: str, shape: tuple[int, int, int]) -> float:
+def speedup(roofline: Roofline, recipe: str, shape: tuple[int, int, int]) -> float:
     linear = Linear(*shape, GEMMS)
     bf16, fp8 = (
-        sum(linear_seconds(PRESETS[chip], linear, Recipe.named(recipe), kernels).values())
+        sum(linear_seconds(roofline, linear, Recipe.named(recipe), kernels).values())
         for kernels in ({}, dict.fromkeys(GEMMS, VENDOR))
     )
     return bf16 / fp8
 
 
-def errors() -> Iterator[tuple[str, tuple[int, int, int], float, float, float]]:
+class Point(NamedTuple):
+    source: str
+    recipe: str
+    shape: tuple[int, int, int]
+    timed: float
+    modelled: float
+
+    @property
+    def error(self) -> float:
+        return self.modelled / self.timed - 1
+
+    @property
+    def is_fitted(self) -> bool:
+        """The rates of these GEMMs were chosen to match, so the point tests nothing."""
+        return self.recipe in ("rowwise", "blockwise")
+
+
+def points() -> Iterator[Point]:
     for recipe, shape, timed in PUBLISHED:
-        modelled = speedup("h100", recipe, shape)
-        yield recipe, shape, timed, modelled, modelled / timed - 1
+        yield Point("torchao", recipe, shape, timed, speedup(PRESETS["h100"], recipe, shape))
+    shape = 8192, 4096, 14336  # these are for an H200 and for no one shape; this is Llama-3-8B's
+    for recipe, timed in (("delayed", 1.69), ("tensorwise", 1.57), ("blockwise", 1.41)):
+        modelled = speedup(PRESETS["h200"], recipe, shape)
+        yield Point("Transformer Engine", recipe, shape, timed, modelled)
 
 
 def main() -> None:
-    print("| Recipe | M, K, N | Published | Modelled | Error |\n|---|---|---|---|---|")
-    for recipe, shape, timed, modelled, error in errors():
-        print(f"| {recipe} | {str(shape)[1:-1]} | {timed:.2f}x | {modelled:.2f}x | {error:+.0%} |")
-    # Transformer Engine's figures for an H200 are not for one shape; this is Llama-3-8B's MLP.
-    for recipe, timed in (("delayed", 1.69), ("tensorwise", 1.57), ("blockwise", 1.41)):
-        modelled = speedup("h200", recipe, (8192, 4096, 14336))
-        print(
-            f"| {recipe}, H200 | | {timed:.2f}x | {modelled:.2f}x | {modelled / timed - 1:+.0%} |"
-        )
+    print("| | M, K, N | Published | Modelled | Error |\n|---|---|---|---|---|")
+    for point in points():
+        name = f"{point.source} {point.recipe}" + " (fitted)" * point.is_fitted
+        speeds = f"{point.timed:.2f}x | {point.modelled:.2f}x"
+        print(f"| {name} | {str(point.shape)[1:-1]} | {speeds} | {point.error:+.0%} |")
 
 
 if __name__ == "__main__":

@@ -2,10 +2,10 @@
 
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from fp8_compile.numerics.recipes import SCALE_BLOCKS, Cast, Recipe
-from fp8_compile.targets import EMULATED, TARGETS, TRITON, VENDOR, Target
+from fp8_compile.numerics.recipes import ROLES, SCALE_BLOCKS, Cast, Recipe
+from fp8_compile.targets import BF16, EMULATED, TARGETS, TRITON, VENDOR, Target
 
 # A share of the FP8 rate, and seconds more for each GEMM. Those for rows and blocks are fitted to
 # published timings; that of our Triton GEMM is a guess.
@@ -17,6 +17,8 @@ _FP8_GEMMS = {
     "128x128": (0.75, 0.0),
     TRITON: (0.5, 0.0),
 }
+# For each operand of a GEMM over experts, as counted from generated code. Block scales take 2.
+_GROUPED_LAUNCHES = {"tensor": 8, "row": 5}
 
 
 @dataclass(frozen=True)
@@ -97,35 +99,68 @@ def linear_seconds(
 
     Casts are priced on their own, though many are fused into their producers or shared.
     """
-    casts = {gemm: recipe.casts(gemm) for gemm in kernels}
-    readers = Counter(role for each in casts.values() for role in each if each[role])
-    operations = 2 * linear.tokens * linear.depth * linear.width
+    casts = {
+        gemm: {role: cast for role, cast in recipe.casts(gemm).items() if cast} for gemm in kernels
+    }
+    readers = Counter(role for each in casts.values() for role in each)
     seconds = {}
     for gemm in linear.gemms:
-        work = Work(operations, linear.itemsize)
-        used = {role: cast for role, cast in casts.get(gemm, {}).items() if cast}
-        if kernels.get(gemm, EMULATED) != EMULATED:
-            slowest = min((cast.granularity for cast in used.values()), key=_FP8_GEMMS.__getitem__)
-            work = Work(operations, 1, slowest, kernels[gemm])
-        size = sum(map(linear.elements, recipe.casts(gemm))) * work.itemsize
-        size += linear.elements(_RESULTS[gemm]) * linear.itemsize
-        seconds[gemm] = roofline.computing(work, size) + sum(
-            _cast_seconds(roofline, linear, role, cast, bool(recipe.delayed), readers[role])
-            for role, cast in used.items()
-        )
+        used, kernel = casts.get(gemm, {}), kernels.get(gemm, EMULATED)
+        sized = _with_padded_groups(linear, used) if gemm == "grad_weight" else linear
+        seconds[gemm] = _gemm_seconds(roofline, sized, gemm, used, kernel)
+        for role, cast in used.items():
+            if linear.experts > 1:
+                seconds[gemm] += _grouped_cast_seconds(roofline, sized, gemm, role, cast)
+            elif not (role == "weight" and linear.weight_is_fp8):
+                is_delayed = bool(recipe.delayed)
+                seconds[gemm] += _cast_seconds(
+                    roofline, linear, role, cast, is_delayed, readers[role]
+                )
     return seconds
+
+
+def _with_padded_groups(linear: Linear, casts: Mapping[str, Cast]) -> Linear:
+    """Where the tokens are the contraction, each expert's are padded to whole scale blocks."""
+    if linear.experts == 1 or not casts:
+        return linear
+    multiple = max(SCALE_BLOCKS[cast.granularity][1] or 16 for cast in casts.values())
+    return replace(linear, tokens=linear.tokens + linear.experts * multiple)
+
+
+def _gemm_seconds(
+    roofline: Roofline, linear: Linear, gemm: str, casts: Mapping[str, Cast], kernel: str
+) -> float:
+    operations = 2 * linear.tokens * linear.depth * linear.width
+    operands = sum(linear.elements(role) for role in ROLES if role != _RESULTS[gemm])
+    work, widening = Work(operations, linear.itemsize), 0.0
+    if kernel == BF16:
+        work, widening = Work(operations, 2), roofline.moving(operands * (1 + 2), launches=2)
+    elif kernel != EMULATED:
+        granularities = [cast.granularity for cast in casts.values()]
+        granularities += ["row"] * (linear.experts > 1)  # a grouped GEMM has no tensor scales
+        work = Work(operations, 1, min(granularities, key=_FP8_GEMMS.__getitem__), kernel)
+    size = operands * work.itemsize + linear.elements(_RESULTS[gemm]) * linear.itemsize
+    return widening + roofline.computing(work, size)
 
 
 def _cast_seconds(
     roofline: Roofline, linear: Linear, role: str, cast: Cast, is_delayed: bool, readers: int
 ) -> float:
-    if role == "weight" and linear.weight_is_fp8:
-        return 0.0
     needs_amax = SCALE_BLOCKS[cast.granularity][1] is None
     passes = 1 + (needs_amax and not is_delayed)
     launches = 0 if role == "weight" else 1 + needs_amax  # a weight shares its input's
     size = linear.elements(role) * (passes * linear.itemsize / readers + 1)
     return roofline.moving(size, launches / readers)
+
+
+def _grouped_cast_seconds(
+    roofline: Roofline, linear: Linear, gemm: str, role: str, cast: Cast
+) -> float:
+    """Each GEMM over experts casts both its operands itself, and grad_weight first pads them."""
+    needs_amax = SCALE_BLOCKS[cast.granularity][1] is None
+    passes = 1 + needs_amax + 2 * (gemm == "grad_weight")
+    size = linear.elements(role) * (passes * linear.itemsize + 1)
+    return roofline.moving(size, _GROUPED_LAUNCHES.get(cast.granularity, 2))
 
 
 def name_of(target: Target) -> str:

@@ -12,7 +12,9 @@ from fp8_compile.errors import ConfigError
 from fp8_compile.numerics.layouts import Layout
 from fp8_compile.numerics.recipes import Recipe
 
-VENDOR, TRITON, EMULATED = "vendor", "triton", "emulated"
+# Which GEMM runs. BF16 is the chip's bfloat16 GEMM, on FP8 values that are widened exactly.
+VENDOR, TRITON, BF16, EMULATED = "vendor", "triton", "bf16", "emulated"
+MOST_VENDOR_GROUPS = 1023
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,12 @@ class Target:
     @property
     def is_amd(self) -> bool:
         return self.arch.startswith("gfx")
+
+    @property
+    def has_bf16_units(self) -> bool:
+        if self.is_amd:
+            return self.arch.startswith(("gfx908", "gfx90a", "gfx94", "gfx95", "gfx11", "gfx12"))
+        return self.arch.startswith("sm") and int(self.arch[2:]) >= 80
 
     def configured(self, flavor: str, emulate: bool | None) -> Target:
         """This target as the `flavor` and `emulate` options want it used."""
@@ -122,12 +130,34 @@ def vendor_objection(target: Target, a: Layout, b: Layout, out_dtype: torch.dtyp
     return f"{target.name} has no vendor GEMM for {a.granularity} by {b.granularity} scales"
 
 
-def grouped_kernel(target: Target, a: Layout, b: Layout, out_dtype: torch.dtype) -> str:
+def _kernel_besides_the_vendors(target: Target, a: Layout, b: Layout) -> str:
+    if target.native:
+        # Scaling every 32 products in float32 would hold our GEMM far below bfloat16's speed.
+        return BF16 if a.granularity == b.granularity == "mx" else TRITON
+    # Tensor and row scales follow the product; a block's is exact only as a power of two.
+    is_exact = not any(side.has_block_scales and side.rounding == "exact" for side in (a, b))
+    return BF16 if target.has_bf16_units and is_exact else EMULATED
+
+
+def grouped_kernel(
+    target: Target, a: Layout, b: Layout, out_dtype: torch.dtype, groups: int
+) -> str:
     """Only sm90 has `torch._scaled_grouped_mm` in every build: for e4m3 with row scales."""
-    if not target.native:
-        return EMULATED
     fits = not any(side.format.is_wide or side.has_block_scales for side in (a, b))
-    return VENDOR if fits and target.arch == "sm90" and out_dtype == torch.bfloat16 else TRITON
+    if (
+        fits
+        and target.native
+        and target.arch == "sm90"
+        and has_grouped_gemm(target, out_dtype, groups)
+    ):
+        return VENDOR
+    return _kernel_besides_the_vendors(target, a, b)
+
+
+def has_grouped_gemm(target: Target, out_dtype: torch.dtype, groups: int) -> bool:
+    """Whether torch runs such a grouped GEMM as one kernel. Otherwise it loops on the host."""
+    is_supported = target.arch in ("sm90", "sm100") and out_dtype == torch.bfloat16
+    return is_supported and groups <= MOST_VENDOR_GROUPS
 
 
 def alignments(kernel: str, a: Layout, b: Layout) -> tuple[int, int, int]:
@@ -145,28 +175,32 @@ def contraction_multiple(a: Layout, b: Layout) -> int:
     return max([16, *(side.block[1] for side in (a, b) if side.has_block_scales)])
 
 
+def takes_bias(target: Target, kernel: str, a: Layout, out_dtype: torch.dtype) -> bool:
+    """Whether the GEMM adds a bias itself, before it rounds. A float32 result loses nothing."""
+    is_mx_on_rocm = target.is_amd and a.granularity == "mx"
+    return kernel != VENDOR or not (out_dtype == torch.float32 or is_mx_on_rocm)
+
+
 def route(target: Target, a: Layout, b: Layout, out_dtype: torch.dtype) -> Route:
-    kernel = EMULATED
-    if target.native:
-        kernel = TRITON if vendor_objection(target, a, b, out_dtype) else VENDOR
+    is_vendors = target.native and not vendor_objection(target, a, b, out_dtype)
+    kernel = VENDOR if is_vendors else _kernel_besides_the_vendors(target, a, b)
     a_rows, b_rows, contraction = alignments(kernel, a, b)
     swizzled = kernel == VENDOR and a.granularity == "mx" and not target.is_amd
-    has_blocks = a.has_block_scales or b.has_block_scales
     return Route(
         kernel,
         dataclasses.replace(a, multiples=(a_rows, contraction), swizzled=swizzled),
         dataclasses.replace(b, multiples=(b_rows, contraction), swizzled=swizzled),
-        fuses_bias=kernel == TRITON or not (has_blocks or out_dtype == torch.float32),
+        fuses_bias=takes_bias(target, kernel, a, out_dtype),
     )
 
 
 def kernel_for(
-    target: Target, recipe: Recipe, gemm: str, out_dtype: torch.dtype, is_grouped: bool = False
+    target: Target, recipe: Recipe, gemm: str, out_dtype: torch.dtype, experts: int = 1
 ) -> str:
     first, second = recipe.casts(gemm).values()
     if not (first and second):
         return EMULATED
     a, b = (Layout.of(cast, recipe, target.usual_flavor) for cast in (first, second))
-    if is_grouped:
-        return grouped_kernel(target, a, b, out_dtype)
+    if experts > 1:
+        return grouped_kernel(target, a, b, out_dtype, experts)
     return route(target, a, b, out_dtype).kernel

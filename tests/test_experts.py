@@ -92,7 +92,8 @@ def test_the_sqnr_of_linear_layers_and_experts_that_feed_each_other_directly():
         ("rowwise", "h100", "vendor"),
         pytest.param("tensorwise", "mi300x", "triton", marks=slow),
         ("blockwise", "h100", "triton"),
-        pytest.param("mxfp8", "b200", "triton", marks=slow),
+        ("mxfp8", "h100", "bf16"),
+        pytest.param("mxfp8", "mi300x", "bf16", marks=slow),
     ],
 )
 def test_generated_code(recipe, target, kernel):
@@ -185,6 +186,21 @@ def test_no_delayed_history_spans_experts(cut):
     for _ in range(2):
         check(model, compiled, [16] * 3, "tensorwise", batched=True)
     assert {gemm.recipe for gemm in fp8_compile.report().gemms} == {"tensorwise"}
+
+
+@torch.no_grad()
+def test_experts_that_are_copied_for_each_token_stay_in_high_precision():
+    model, chosen = Experts(dtype=torch.float32), torch.randint(4, [24])
+
+    def picked(x):
+        return torch.bmm(x, model.weight[chosen].mT)
+
+    x = torch.randn(24, 1, 40)
+    with pytest.warns(fp8_compile.Fp8Warning, match="each token has its own copy of an expert"):
+        assert torch.equal(quick(picked)(x), picked(x))
+    x = torch.randn(24, 16, 40)
+    for output, rows, expert in zip(quick(picked, dynamic=False)(x), x, chosen, strict=True):
+        oracle.assert_matches(output, oracle.linear(rows, model.weight[expert], output)[0])
 
 
 def test_a_stack_that_is_multiplied_whole_is_one_layer_unless_the_input_is_expanded():

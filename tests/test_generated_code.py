@@ -1,5 +1,7 @@
 """The code generated for GPUs, executed in Triton's interpreter."""
 
+import functools
+
 import numpy as np
 import pytest
 import torch
@@ -8,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 import fp8_compile
 from benchmarks.models import FeedForward
+from fp8_compile import Cast, Gemm, Recipe
 from fp8_compile.targets import TARGETS
 from tests.support import oracle
 from tests.support.backends import Interpreted, delayed, quick, recipe, step
@@ -39,9 +42,10 @@ def problem(rows, depth, width, dtype, bias=False):
         pytest.param("blockwise", "mi300x", BF16, "triton", marks=core),
         pytest.param("mxfp8", "b200", FP32, "vendor", marks=core),
         ("mxfp8_floor", "mi350x", BF16, "vendor"),
-        ("mxfp8", "mi350x", FP32, "triton"),
-        ("mxfp8", "mi300x", FP32, "triton"),
-        ("mxfp8_floor", "l40s", FP32, "triton"),
+        ("mxfp8", "mi350x", FP32, "bf16"),
+        ("mxfp8", "mi300x", FP16, "bf16"),
+        pytest.param("mxfp8", "h100", BF16, "bf16", marks=core),
+        ("mxfp8_floor", "l40s", FP32, "bf16"),
     ],
 )
 def test_all_three_gemms_on_odd_shapes(name, target, dtype, kernel):
@@ -146,3 +150,66 @@ def test_a_checkpointed_mlp_equals_the_plain_one(name):
     forward, backward = wrapped.codes
     assert " T 1x1" not in forward  # no transposed copy until the backward pass
     assert " T 1x1" in backward
+
+
+def cancelling_bias(width):
+    """Operands that are exact in FP8, and a bias that leaves little of their product."""
+    x = torch.randint(4, 8, (1, 256)).repeat(32, 1).float()
+    x[:, :4] = torch.randint(4, 8, (32, 4))
+    weight = torch.randint(4, 8, (width, 256)) / 64
+    product = x.double() @ weight.double().T
+    bias = -product.mean(0).to(BF16)
+    return x.to(BF16), weight.to(BF16), bias, product + bias
+
+
+ONE_SIDED = Recipe(Gemm(Cast("e4m3", "row", True), None), None, None)
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("width", [128, 50])
+@pytest.mark.parametrize(
+    ("name", "target"),
+    [
+        *((name, None) for name in ("tensorwise", "rowwise", "blockwise", "mxfp8", ONE_SIDED)),
+        ("blockwise", "h100"),
+        ("mxfp8", "h100"),
+        ("mxfp8", "b200"),
+    ],
+)
+def test_the_bias_is_added_before_rounding(name, target, width):
+    x, weight, bias, exact = cancelling_bias(width)
+    layer = nn.Linear(256, width, dtype=BF16)
+    layer.load_state_dict({"weight": weight, "bias": bias})
+    model = Interpreted(layer, target, recipe=name) if target else quick(layer, recipe=name)
+    assert oracle.sqnr(exact, x @ weight.T + bias) < 10
+    assert oracle.sqnr(exact, model(x)) > 50 and fp8_compile.report().gemms[0].converted
+
+
+@torch.no_grad()
+def test_so_is_the_bias_of_stacked_experts():
+    x, weight, bias, exact = cancelling_bias(48)
+    stack = nn.Parameter(weight.T.repeat(2, 1, 1))
+    output = quick(lambda x: torch.baddbmm(bias, x, stack), recipe="blockwise")(x.repeat(2, 1, 1))
+    assert output.dtype == BF16 and oracle.sqnr(exact, output[1]) > 50
+    assert fp8_compile.report().gemms[0].converted
+
+
+@pytest.mark.parametrize(
+    "link",
+    [
+        pytest.param(lambda x: x * 1.001, id="pointwise"),
+        pytest.param(lambda x: x.t(), id="views"),
+        pytest.param(
+            lambda x: x.to(FP32 if x.dtype == torch.float64 else torch.float64), id="casts"
+        ),
+    ],
+)
+def test_a_chain_longer_than_pythons_stack(link):
+    layer, x = nn.Linear(32, 32, bias=False), torch.randn(32, 32)
+
+    def chain(x):
+        return functools.reduce(lambda x, _: link(x), range(1100), x)
+
+    with torch.no_grad():
+        output = quick(lambda x: layer(chain(x)))(x)
+    oracle.assert_matches(output, oracle.linear(chain(x), layer.weight, output)[0])

@@ -9,12 +9,13 @@ import torch
 from torch import nn
 
 import fp8_compile
-from benchmarks.roofline import errors
+from benchmarks.roofline import points
 from fp8_compile import Fp8Error, Fp8Warning, cli, roofline
 from fp8_compile.calibration import calibration_file, roofline_for, save_calibration
 from fp8_compile.diagnostics.calibrate import calibrate
 from fp8_compile.targets import TARGETS, Target
 from tests.support.backends import Interpreted, quick, quick_backend
+from tests.test_experts import Experts
 
 H100 = roofline.PRESETS["h100"]
 
@@ -39,8 +40,34 @@ def test_a_large_linear_by_hand():
     assert "Modelled, not timed" in str(explanation) and "on h100" in str(explanation.report)
 
 
-def test_the_error_on_published_timings_is_as_documented():
-    assert max(abs(error) for *_, error in errors()) < 0.25
+def test_the_error_on_published_timings_that_it_was_not_fitted_to():
+    held_out = [point for point in points() if not point.is_fitted]
+    assert len(held_out) == 4
+    for point in held_out:
+        assert abs(point.error) < 0.2 and (point.modelled > 1) == (point.timed > 1), point
+
+
+@pytest.mark.parametrize(
+    ("recipe", "experts", "tokens", "depth", "width", "gains"),
+    [
+        ("tensorwise", 128, 131072, 2048, 1536, False),
+        ("rowwise", 8, 32768, 4096, 28672, True),
+        ("rowwise", 64, 8192, 4096, 4096, False),
+        ("blockwise", 8, 32768, 14336, 4096, False),
+        ("mxfp8", 8, 32768, 4096, 14336, False),
+        ("mxfp8", 1, 8192, 4096, 14336, False),
+    ],
+)
+def test_the_report_and_explain_are_one_model(recipe, experts, tokens, depth, width, gains):
+    with torch.device("meta"):
+        x = torch.empty(tokens, depth, dtype=torch.bfloat16, requires_grad=True)
+        model, inputs = Experts(experts, depth, width), [x, torch.empty(experts, dtype=torch.int32)]
+        if experts == 1:
+            model, inputs = nn.Linear(depth, width, bias=False).bfloat16(), [x]
+    found = fp8_compile.explain(model, *inputs, options={"recipe": recipe})
+    by_launches = found.baseline.modelled_seconds / found.modelled_seconds
+    assert found.report.modelled_speedup == pytest.approx(by_launches, rel=0.1)
+    assert (found.report.modelled_speedup > 1) == (by_launches > 1) == gains
 
 
 def test_profitable_goes_by_the_token_count():

@@ -1,4 +1,4 @@
-"""The float32 GEMM under the emulation."""
+"""The GEMMs under the emulation."""
 
 import torch
 from torch import Tensor
@@ -16,3 +16,9 @@ def linear(a: Tensor, b: Tensor) -> Tensor:
             product: Tensor = torch.ops.mkldnn._linear_pointwise(a, b, None, "none", [], "")
             return product
         return a @ b.t()
+
+
+def bfloat16_linear(a: Tensor, b: Tensor) -> Tensor:
+    """The same on a GPU's bfloat16 units, for values that bfloat16 holds exactly."""
+    with torch.autocast(a.device.type, enabled=False):
+        return torch.mm(a.bfloat16(), b.bfloat16().t(), out_dtype=torch.float32)

@@ -30,7 +30,7 @@ class Prices:
         return linear_seconds(self.roofline, linear, recipe_of(choice), kernels)
 
     def kernel(self, linear: Linear, gemm: str, name: str) -> str:
-        return kernel_for(self.target, CANDIDATES[name], gemm, torch.bfloat16, linear.experts > 1)
+        return kernel_for(self.target, CANDIDATES[name], gemm, torch.bfloat16, linear.experts)
 
 
 def as_run(trials: Mapping[str, Trial]) -> Linear:

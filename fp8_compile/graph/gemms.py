@@ -53,6 +53,19 @@ def group_ends(gemm: fx.Node) -> Any:
     return gemm.args[2] if len(gemm.args) > 2 else gemm.kwargs.get("offs")
 
 
+def picks_experts(node: fx.Node) -> bool:
+    """Whether `node` is `stack[indices]`: whole matrices, chosen by a tensor."""
+    indices = node.args[1] if node.target is aten.index.Tensor else None
+    is_first = isinstance(indices, list | tuple) and len(indices) == 1
+    return is_first and value(node.args[0]).dim() == 3
+
+
+def group_count(gemm: fx.Node) -> Any:
+    """How many matrices a batched or grouped GEMM runs over."""
+    ends = value(group_ends(gemm)) if family(gemm) in GROUPED else None
+    return (value(gemm) if ends is None else ends).shape[0]
+
+
 def with_addend(product: Tensor, addend: Tensor, alpha: float, beta: float) -> Tensor:
     scaled = product if alpha == 1 else product * alpha
     return scaled if beta == 0 else torch.add(scaled, addend, alpha=beta)

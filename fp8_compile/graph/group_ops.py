@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fp8_compile.graph.ops import as_float8, define, first_like
+from fp8_compile.graph.ops import BODIES, ON_HOST, as_float8, define, first_like, multiplier
 from fp8_compile.numerics import groups
 from fp8_compile.numerics.layouts import Layout, parse_layouts
 
@@ -14,7 +14,7 @@ def _product_like(a: Tensor, b: Tensor, ends: Tensor) -> Tensor:
     return a.new_empty([*ends.shape[: 3 - b.dim()], a.shape[0], b.shape[-1]])
 
 
-@define("(Tensor a, Tensor b, Tensor ends) -> Tensor", _product_like)
+@define("(Tensor a, Tensor b, Tensor ends) -> Tensor", _product_like, ON_HOST)
 def grouped_mm(a: Tensor, b: Tensor, ends: Tensor) -> Tensor:
     """In high precision."""
     return groups.product(a, b, ends)
@@ -58,14 +58,16 @@ def result_shape(a: Any, b: Any, count: int, form: str) -> list[Any]:
 
 def _scaled_like(a: Tensor, b: Tensor, *rest: Any) -> Tensor:
     ends, _, form, dtype = rest[2:6]
-    return a.new_empty(result_shape(a.shape, b.shape, ends.shape[0], form), dtype=dtype)
+    return _widened_like(a, b, ends, form, dtype)
 
 
-@define(
+_SCALED = (
     "(Tensor a, Tensor b, Tensor a_descales, Tensor b_descales, Tensor ends, str layouts, str form,"
-    " ScalarType out_dtype, bool fast_accum, str kernel) -> Tensor",
-    _scaled_like,
+    " ScalarType out_dtype, bool fast_accum, str kernel) -> Tensor"
 )
+
+
+@define(_SCALED, _scaled_like)
 def scaled_grouped_mm(
     a: Tensor,
     b: Tensor,
@@ -75,8 +77,27 @@ def scaled_grouped_mm(
     layouts: str,
     form: str,
     out_dtype: torch.dtype,
-    *how: Any,
+    fast_accum: bool,
+    kernel: str,
 ) -> Tensor:
     a_layout, b_layout = parse_layouts(layouts)
     operands = [(a, a_descales, a_layout), (b, b_descales, b_layout)]
-    return groups.scaled_product(operands, ends, form, out_dtype)
+    return groups.scaled_product(operands, ends, form, out_dtype, multiplier(kernel))
+
+
+@define(_SCALED, _scaled_like, ON_HOST)
+def emulated_grouped_mm(*arguments: Any) -> Tensor:
+    """`scaled_grouped_mm` in plain torch. It reads `ends`, and so stays out of CUDA graphs."""
+    return BODIES[scaled_grouped_mm](*arguments)
+
+
+def _widened_like(a: Tensor, b: Tensor, ends: Tensor, form: str, dtype: torch.dtype) -> Tensor:
+    return a.new_empty(result_shape(a.shape, b.shape, ends.shape[0], form), dtype=dtype)
+
+
+@define(
+    "(Tensor a, Tensor b, Tensor ends, str form, ScalarType out_dtype) -> Tensor", _widened_like
+)
+def widened_grouped_mm(*arguments: Any) -> Tensor:
+    """`scaled_grouped_mm` on operands that have been dequantised to bfloat16."""
+    raise NotImplementedError("This exists only as a kernel; its twin is scaled_grouped_mm.")

@@ -15,7 +15,7 @@ from fp8_compile.kernels.gemm import gemm_kernel, grouped_gemm_kernel
 from fp8_compile.kernels.history import advance_kernel, record_kernel
 from fp8_compile.kernels.template import Kernel
 from fp8_compile.numerics.layouts import Layout, parse_layouts
-from fp8_compile.targets import EMULATED, TRITON
+from fp8_compile.targets import BF16, EMULATED, TRITON
 
 for _op in (
     ops.amax, ops.copy_as, ops.delayed_amax, ops.scale, ops.descale, ops.dequantize,
@@ -23,6 +23,7 @@ for _op in (
     gather_ops.rank, gather_ops.shard_amaxes, gather_ops.join, gather_ops.separate,
     gather_ops.pack, gather_ops.unpack,
     group_ops.grouped_mm, group_ops.group_amax, group_ops.align, group_ops.group_cast,
+    group_ops.emulated_grouped_mm,
     weight_ops.stored_values, weight_ops.stored_operand,
     weight_ops.gathered_values, weight_ops.gathered_cast,
 ):  # fmt: skip
@@ -72,7 +73,7 @@ def _fused(inputs: Sequence[Buffer], zeros: Buffer, first_zero: int, text: str) 
         lowering.with_strides(x, [1]) if len(x.get_size()) == 1 else lowering.stored(x)
         for x in inputs
     ]
-    described = [Strided(_sizes(x), _strides(x)) for x in inputs]
+    described = [Strided(_sizes(x), _strides(x), x.get_dtype()) for x in inputs]
     results = {}
     for job, output in kernel_ops.outputs_of(text, [each.shape for each in described]):
         count, shape = simplify(kernel_ops.zeros_taken(output)), output.shape
@@ -84,15 +85,14 @@ def _fused(inputs: Sequence[Buffer], zeros: Buffer, first_zero: int, text: str) 
         else:
             result = _empty(zeros, output)
         results[f"{output.name}_j{job}"] = result
-    truncates_to_float16 = lowering.architecture(zeros) == 89
-    kernel = cast_kernel(jobs.from_text(text), described, simplify, truncates_to_float16)
+    kernel = cast_kernel(jobs.from_text(text), described, simplify, lowering.architecture(zeros))
     _launch(kernel, {f"X{index}": x for index, x in enumerate(inputs)} | results)
     return list(results.values())
 
 
 @lowering.register(ops.as_float8)
 def _as_float8(data: Buffer, dtype: torch.dtype) -> Buffer:
-    return lowering.call(aten.view.dtype, _row_major(data), dtype)
+    return lowering.view_as_dtype(_row_major(data), dtype)
 
 
 def _has_triton(x: Buffer) -> bool:
@@ -127,7 +127,7 @@ def _numbered(**lists: Sequence[Buffer]) -> dict[str, Buffer]:
 @lowering.register(ops.scaled_mm)
 def _scaled_mm(*arguments: Any) -> Buffer:
     a, b, a_descales, b_descales, layouts, bias, out_dtype, fast_accum, kernel = arguments
-    if kernel == EMULATED:
+    if kernel in (EMULATED, BF16):  # on a chip with FP8, the lower pass has inlined the latter
         return lowering.call_eagerly(ops.scaled_mm, *arguments)
     a, b, (a_layout, b_layout) = _row_major(a), _row_major(b), parse_layouts(layouts)
     a_descales, b_descales = _descales(a, a_descales, a_layout), _descales(b, b_descales, b_layout)
@@ -147,27 +147,37 @@ def _scaled_mm(*arguments: Any) -> Buffer:
     else:
         b_descales = lowering.call(aten.permute.default, b_descales, [1, 0])
     operands = [a, lowering.call(aten.permute.default, b, [1, 0]), a_descales, b_descales]
+    operands += [] if bias is None else [lowering.with_strides(bias, [1])]
     return lowering.vendor_scaled_mm(operands, out_dtype, fast_accum)
 
 
 @lowering.register(group_ops.scaled_grouped_mm)
 def _scaled_grouped_mm(*arguments: Any) -> Buffer:
-    a, b, a_descales, b_descales, ends, texts, form, out_dtype, _, kernel = arguments
-    if kernel == EMULATED:
-        return lowering.call_eagerly(group_ops.scaled_grouped_mm, *arguments)
-    a, b, layouts, [count] = _row_major(a), _row_major(b), parse_layouts(texts), _sizes(ends)
+    a, b, a_descales, b_descales, ends, texts, form, out_dtype, _, _ = arguments
+    layouts = parse_layouts(texts)
     descales = _descales(a, a_descales, layouts[0]), _descales(b, b_descales, layouts[1])
+    return _grouped_mm(a, b, ends, form, out_dtype, layouts, descales)
+
+
+@lowering.register(group_ops.widened_grouped_mm)
+def _grouped_mm(
+    a: Buffer,
+    b: Buffer,
+    ends: Buffer,
+    form: str,
+    out_dtype: torch.dtype,
+    layouts: Sequence[Layout] = (),
+    descales: Sequence[Buffer] = (),
+) -> Buffer:
+    a, b, [count] = _row_major(a), _row_major(b), _sizes(ends)
     shape = group_ops.result_shape(_sizes(a), _sizes(b), count, form)
     strides = [shape[-2] * shape[-1], shape[-1], 1][-len(shape) :]
     out = lowering.empty(a, out_dtype, shape, strides)
     buffers = {"A": a, "B": b, "ends": lowering.with_strides(ends, [1]), "OUT": out}
-    buffers |= {"a_descales": descales[0], "b_descales": descales[1]}
-    is_amd = str(lowering.architecture(a)).startswith("gfx")
+    buffers |= dict(zip(("a_descales", "b_descales"), descales, strict=False))
     scale_strides = [_strides(each) for each in descales]
     _launch(
-        grouped_gemm_kernel(
-            _sizes(a), _sizes(b), shape[-1], count, form, layouts, scale_strides, is_amd
-        ),
+        grouped_gemm_kernel(_sizes(a), _sizes(b), shape[-1], count, form, layouts, scale_strides),
         buffers,
     )
     return out

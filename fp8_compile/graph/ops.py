@@ -7,10 +7,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fp8_compile._torch import blas
 from fp8_compile.numerics import history, reference
 from fp8_compile.numerics.formats import FORMATS
 from fp8_compile.numerics.layouts import Layout, parse_layouts, round_up
 from fp8_compile.numerics.recipes import Delayed
+from fp8_compile.targets import BF16
 
 _library = torch.library.Library("fp8", "DEF")
 
@@ -120,6 +122,10 @@ def copy_as(x: Tensor, dtype: torch.dtype) -> Tensor:
     return x.view(torch.uint8).clone().view(dtype)
 
 
+def multiplier(kernel: str) -> reference.Multiply:
+    return blas.bfloat16_linear if kernel == BF16 else blas.linear
+
+
 def _product_like(a: Tensor, b: Tensor, *rest: Any) -> Tensor:
     rows, columns, out_dtype = a.shape[0], b.shape[0], rest[4]
     return a.new_empty_strided((rows, columns), (columns, 1), dtype=out_dtype)
@@ -143,7 +149,9 @@ def scaled_mm(
 ) -> Tensor:
     """`a @ b.T + bias`."""
     a_layout, b_layout = parse_layouts(layouts)
-    return reference.scaled_mm(a, b, a_descales, b_descales, a_layout, b_layout, bias, out_dtype)
+    return reference.scaled_mm(
+        a, b, a_descales, b_descales, a_layout, b_layout, bias, out_dtype, multiplier(kernel)
+    )
 
 
 @define(

@@ -19,8 +19,6 @@ from fp8_compile.numerics.recipes import SCALE_BLOCKS
 _tiles = functools.partial(tiles, ("TILE_M", "TILE_N"), stages=2)
 # Two stages of these fit gfx942's 64 KiB of shared memory, the least of our targets.
 _CONFIGS = _tiles((64, 128, 8), (128, 64, 8), (64, 64, 4))
-# Over MX's 32 columns, AMD's wider warps would leave each thread only 4 bytes to load.
-_AMD_MX_CONFIGS = _tiles((64, 64, 2), (128, 64, 4))
 
 
 def gemm_kernel(
@@ -52,9 +50,8 @@ def grouped_gemm_kernel(
     form: str,
     layouts: Sequence[Layout],
     scale_strides: Sequence[Sequence[Size]],
-    is_amd: bool,
 ) -> Kernel:
-    """The same for `count` groups, which also takes their `ends`."""
+    """The same for `count` groups, which also takes their `ends`. With no layouts, on bfloat16."""
     m, k = a_shape
 
     def programs(tile: LaunchConfig) -> Size:
@@ -65,7 +62,7 @@ def grouped_gemm_kernel(
     return render(
         "fp8_grouped_gemm",
         {"m": m, "n": n, "k": k, "b_k": b_shape[1]} | _named(scale_strides),
-        _AMD_MX_CONFIGS if is_amd and layouts[0].granularity == "mx" else _CONFIGS,
+        _CONFIGS,
         programs,
         form=form,
         count=count,
@@ -80,12 +77,12 @@ def grouped_gemm_kernel(
 def _named(scale_strides: Sequence[Sequence[Size]]) -> dict[str, Size]:
     return {
         f"{side}_{name}": stride
-        for side, strides in zip("ab", scale_strides, strict=True)
+        for side, strides in zip("ab", scale_strides, strict=False)
         for name, stride in zip(("across", "along"), strides or (0, 0), strict=True)
     }
 
 
 def _scaling(layouts: Sequence[Layout]) -> dict[str, Any]:
     blocks = [SCALE_BLOCKS[layout.granularity] for layout in layouts]
-    sides = list(zip("ab", layouts, blocks, strict=True))
-    return {"sides": sides, "step": min(along or 128 for _, along in blocks)}
+    sides = list(zip("ab", layouts, blocks, strict=False))
+    return {"sides": sides, "step": min((along or 128 for _, along in blocks), default=64)}

@@ -11,10 +11,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fp8_compile._torch import blas
 from fp8_compile._torch.nodes import known
 from fp8_compile.numerics import reference
-from fp8_compile.numerics.formats import decode, magnitude_bits, widen
+from fp8_compile.numerics.formats import magnitude_bits, widen
 from fp8_compile.numerics.layouts import Layout, Size, round_up
 
 # How the groups of `a @ b.T` lie: both along the rows; a's along the rows and b's along the
@@ -94,37 +93,36 @@ def product(a: Tensor, b: Tensor, ends: Tensor) -> Tensor:
 
 
 def scaled_product(
-    operands: list[tuple[Tensor, Tensor, Layout]], ends: Tensor, form: str, dtype: torch.dtype
+    operands: list[tuple[Tensor, Tensor, Layout]],
+    ends: Tensor,
+    form: str,
+    dtype: torch.dtype,
+    multiply: reference.Multiply,
 ) -> Tensor:
-    count, (a, b) = len(ends), (data for data, _, _ in operands)
-    left, right = (_dequantized(*operand) for operand in operands)
-    _, b_descales, b_layout = operands[1]
-    _, a_descales, a_layout = operands[0]
-
-    def by_group(values: Tensor, descales: Tensor, layout: Layout, group: int) -> Tensor:
-        return values * descales[group, :, None] if _has_group_scales(layout) else values
-
-    width = len(b) // count if form == STACKED else len(b)
-    shape = (count, len(a), width) if form == SUMMED else (len(a), width)
-    out = left.new_zeros(shape)
+    count, (a, b) = len(ends), (reference.factored(*operand) for operand in operands)
+    rows, (height, depth) = len(a[0]), b[0].shape
+    width = height // count if form == STACKED else height
+    out = a[0].new_zeros((count, rows, width) if form == SUMMED else (rows, width))
     for group, span in _spans(ends):
         if form == SUMMED:
-            x = by_group(left[:, span], a_descales, a_layout, group)
-            y = by_group(right[:, span], b_descales, b_layout, group)
-            out[group] = blas.linear(x.contiguous(), y.contiguous())
+            out[group] = reference.product(
+                _columns(a, group, span), _columns(b, group, span), multiply
+            )
+        elif form == STACKED:
+            weight = _rows(b, slice(group * width, (group + 1) * width))
+            out[span] = reference.product(_rows(a, span), weight, multiply)
         else:
-            y = right.chunk(count, dim=int(form == SIDE_BY_SIDE))[group]
-            y = by_group(y, b_descales, b_layout, group)
-            out[span] = blas.linear(left[span], y.contiguous())
+            own = slice(group * depth // count, (group + 1) * depth // count)
+            out[span] = reference.product(_rows(a, span), _columns(b, group, own), multiply)
     return out.to(dtype)
 
 
-def _has_group_scales(layout: Layout) -> bool:
-    return layout.transposed and not layout.has_block_scales
+def _rows(operand: reference.Factored, span: slice) -> reference.Factored:
+    values, descales = operand
+    return values[span], None if descales is None else descales[span]
 
 
-def _dequantized(data: Tensor, descales: Tensor, layout: Layout) -> Tensor:
-    if not _has_group_scales(layout):
-        return reference.dequantize(data, descales, layout)
-    values, factor = decode(data, layout.format)
-    return values.mul_(factor)
+def _columns(operand: reference.Factored, group: int, span: slice) -> reference.Factored:
+    """One group of an operand whose groups lie along the contraction."""
+    values, descales = operand
+    return values[:, span].contiguous(), None if descales is None else descales[group, :, None]

@@ -5,6 +5,7 @@ them where our templates are turned off.
 A `scale` multiplies a value before rounding; a `descale` is what the GEMM multiplies by afterwards.
 """
 
+import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -20,6 +21,9 @@ from fp8_compile.numerics.formats import Format, decode, magnitude_bits, widen
 from fp8_compile.numerics.layouts import Layout, Size
 
 ToBytes = Callable[[Tensor, Format], Tensor]
+Multiply = Callable[[Tensor, Tensor], Tensor]
+# An operand's float32 values, and the tensor or row descales that are yet to be applied.
+Factored = tuple[Tensor, Tensor | None]
 MIN_AMAX = 1e-12
 E8M0_NAN = 255
 _INFINITY_BITS = 0x7F800000
@@ -197,6 +201,30 @@ def dequantize(data: Tensor, descales: Tensor, layout: Layout) -> Tensor:
     return apply_descales(values.mul_(factor), descales, layout)
 
 
+def mx_as_bfloat16(data: Tensor, descales: Tensor) -> Tensor:
+    """The values of row-major MX data, exactly. For Inductor to compile, on a chip with FP8."""
+    # By index: a view as blocks would specialise on whether a symbolic row has only one.
+    rows, columns = (torch.arange(size, device=data.device) for size in data.shape)
+    blocks = rows[:, None] * (data.shape[1] // 32) + columns // 32
+    return (data.float() * as_float32(descales[blocks])).bfloat16()
+
+
+def factored(data: Tensor, descales: Tensor, layout: Layout) -> Factored:
+    if layout.has_block_scales:
+        return dequantize(data, descales, layout), None
+    values, factor = decode(data, layout.format)
+    return values, descales * factor
+
+
+def product(a: Factored, b: Factored, multiply: Multiply) -> Tensor:
+    """`a @ b.T` as float32."""
+    out = multiply(a[0], b[0])
+    descales = [side for side in (a[1], None if b[1] is None else b[1].t()) if side is not None]
+    if len(descales) == 2 and not descales[0].dim():
+        descales = [descales[0] * descales[1]]
+    return functools.reduce(Tensor.mul_, descales, out)
+
+
 def scaled_mm(
     a: Tensor,
     b: Tensor,
@@ -206,14 +234,8 @@ def scaled_mm(
     b_layout: Layout,
     bias: Tensor | None,
     out_dtype: torch.dtype,
+    multiply: Multiply = blas.linear,
 ) -> Tensor:
-    """`a @ b.T` on the FP8 values, accumulated in float32."""
-    if a_layout.has_block_scales or b_layout.has_block_scales:
-        out = blas.linear(dequantize(a, a_descales, a_layout), dequantize(b, b_descales, b_layout))
-    else:
-        a_values, a_factor = decode(a, a_layout.format)
-        b_values, b_factor = decode(b, b_layout.format)
-        out = blas.linear(a_values, b_values)
-        left, right = a_descales * a_factor, b_descales.t() * b_factor
-        out = out.mul_(left).mul_(right) if left.dim() else out.mul_(left * right)
+    """`a @ b.T + bias` on the FP8 values, accumulated in float32."""
+    out = product(factored(a, a_descales, a_layout), factored(b, b_descales, b_layout), multiply)
     return (out if bias is None else out.add_(bias)).to(out_dtype)

@@ -23,7 +23,7 @@ from fp8_compile.graph.matches import Match, attach, matches
 from fp8_compile.graph.plan import Plan
 from fp8_compile.numerics.groups import SIDE_BY_SIDE, STACKED, SUMMED
 from fp8_compile.numerics.layouts import Layout, join_layouts, round_up
-from fp8_compile.targets import contraction_multiple, grouped_kernel
+from fp8_compile.targets import VENDOR, contraction_multiple, grouped_kernel
 
 
 def run(graph: fx.Graph, plan: Plan) -> None:
@@ -36,6 +36,7 @@ def run(graph: fx.Graph, plan: Plan) -> None:
             if family(node) is aten.baddbmm:
                 factors = node.kwargs.get("alpha", 1), node.kwargs.get("beta", 1)
                 result = builder.inline(gemms.with_addend, result, argument(node), *factors)
+                result = builder.call(gemms.CONVERT.default, result, value(node).dtype)
             replace(node, result)
             results[node] = result
     for _, match in matches(graph):
@@ -60,7 +61,10 @@ class _Rewrite:
         self.layouts = [Layout.of(casts[role], match.recipe, plan.flavor) for role in roles]
         self.multiple = contraction_multiple(*self.layouts)
         a, b = self.layouts
-        match.kernel = grouped_kernel(plan.target, a, b, value(self.node).dtype)
+        self.dtype = value(self.node).dtype
+        match.kernel = grouped_kernel(plan.target, a, b, self.dtype, gemms.group_count(self.node))
+        if family(self.node) is aten.baddbmm and match.kernel != VENDOR:
+            self.dtype = torch.float32  # so that the bias is added before rounding
 
     def result(self) -> fx.Node:
         left, right = self.factors
@@ -79,7 +83,7 @@ class _Rewrite:
             form, b = self._weight(right)
         product = self.call(
             group_ops.scaled_grouped_mm, a[0], b[0], a[1], b[1], new_ends,
-            join_layouts([a[2], b[2]]), form, value(self.node).dtype,
+            join_layouts([a[2], b[2]]), form, self.dtype,
             getattr(self.match.recipe, self.match.gemm).fast_accum, self.match.kernel,
         )  # fmt: skip
         attach(product, self.match)

@@ -10,6 +10,7 @@ Every GEMM gets casts of its own here; `simplify` and `fuse` merge them.
 from collections import defaultdict
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, fx
 
 from fp8_compile._torch import nodes
@@ -80,12 +81,12 @@ def _choose_layouts(node: fx.Node, match: Match, plan: Plan) -> None:
     if a and b:
         chosen = route(plan.target, a, b, value(node).dtype)
         match.kernel, layouts = chosen.kernel, [chosen.a, chosen.b]
-        unpadded = known(value(node).shape[1] % chosen.b.multiples[0] == 0)
-        if chosen.fuses_bias and unpadded and family(node) is aten.addmm:
-            match.bias = argument(node)
+        fuses_bias = chosen.fuses_bias
     else:  # no chip multiplies FP8 by 16 bits, so the FP8 operand is widened again
-        match.kernel = EMULATED
+        match.kernel, fuses_bias = EMULATED, True
         layouts = [layout and layout.padded_to_blocks() for layout in wanted]
+    if fuses_bias and family(node) is aten.addmm:
+        match.bias = argument(node)
     for operand, layout in zip(match.operands, layouts, strict=True):
         if layout:
             operand.layout = layout.without_idle_padding(
@@ -98,6 +99,8 @@ def _multiply(builder: Builder, match: Match) -> fx.Node:
     assert match.recipe
     dtype = value(node).dtype
     if a.layout and b.layout:
+        if match.bias and not known(value(match.bias).shape[0] == value(b.data).shape[0]):
+            match.bias = builder.inline(_padded_bias, match.bias, b.data)
         product = builder.call(
             ops.scaled_mm, a.data, b.data, a.descales, b.descales,
             join_layouts([a.layout, b.layout]), match.bias, dtype,
@@ -105,9 +108,8 @@ def _multiply(builder: Builder, match: Match) -> fx.Node:
         )  # fmt: skip
     else:
         left, right = (_widened(builder, operand, dtype) for operand in (a, b))
-        product = builder.call(
-            aten.mm.default, left, builder.call(aten.permute.default, right, [1, 0])
-        )
+        gemm = (aten.addmm.default, match.bias) if match.bias else (aten.mm.default,)
+        product = builder.call(*gemm, left, builder.call(aten.permute.default, right, [1, 0]))
     attach(product, match)
     result = product
     if not all(known(x == y) for x, y in zip(value(product).shape, value(node).shape, strict=True)):
@@ -125,6 +127,10 @@ def _widened(builder: Builder, operand: Operand, dtype: torch.dtype) -> fx.Node:
         return builder.call(gemms.CONVERT.default, exact, dtype)
     values = builder.call(ops.dequantize, operand.data, operand.descales, str(operand.layout))
     return builder.call(gemms.CONVERT.default, builder.inline(_unpad, values, exact, exact), dtype)
+
+
+def _padded_bias(bias: Tensor, weight: Tensor) -> Tensor:
+    return F.pad(bias, (0, weight.shape[0] - bias.shape[0]))
 
 
 def _unpad(padded: Tensor, rows_of: Tensor, columns_of: Tensor) -> Tensor:

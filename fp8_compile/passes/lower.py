@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from fp8_compile._torch import blas
+from fp8_compile._torch.nodes import value
 from fp8_compile.graph import gather_ops, group_ops, ops, weight_ops
 from fp8_compile.graph.builder import Builder, Traces, replace
 from fp8_compile.graph.gemms import argument
@@ -17,7 +19,7 @@ from fp8_compile.graph.plan import Plan
 from fp8_compile.numerics import groups, reference
 from fp8_compile.numerics.formats import encode, widen
 from fp8_compile.numerics.layouts import parse_layouts
-from fp8_compile.targets import VENDOR
+from fp8_compile.targets import BF16, VENDOR, has_grouped_gemm
 
 _TRACEABLE = (
     ops.amax, ops.delayed_amax, ops.scale, ops.descale, ops.past_or_current,
@@ -26,6 +28,7 @@ _TRACEABLE = (
     gather_ops.pack, gather_ops.unpack, weight_ops.stored_values, weight_ops.stored_operand,
     group_ops.group_amax, group_ops.align,
 )  # fmt: skip
+_GEMMS = (ops.scaled_mm, group_ops.scaled_grouped_mm)
 _READ_A_MATRIX = (
     ops.amax,
     ops.delayed_amax,
@@ -41,6 +44,12 @@ def run(graph: fx.Graph, plan: Plan) -> None:
     if plan.target.native:
         _store_operands(graph)
     traces: Traces = {}
+    widened: dict[fx.Node, fx.Node] = {}
+    for node in list(graph.nodes):
+        if node.target in _GEMMS and node.args[-1] == BF16 and plan.target.native:
+            replace(node, _in_bfloat16(Builder(node, traces), widened, plan))
+        elif node.target is group_ops.scaled_grouped_mm and not plan.target.native:
+            node.target = group_ops.emulated_grouped_mm
     for node in list(graph.nodes):
         if body := _body(node, plan):
             replace(node, Builder(node, traces).inline(body, *node.args))
@@ -56,6 +65,21 @@ def _store_operands(graph: fx.Graph) -> None:
             if source not in stored:
                 stored[source] = Builder(node).call(ops.stored, source)
             node.update_arg(0, stored[source])
+
+
+def _in_bfloat16(builder: Builder, widened: dict[fx.Node, fx.Node], plan: Plan) -> fx.Node:
+    """The MX GEMM at the builder's anchor, on operands that are `widened` once for all GEMMs."""
+    arguments: Any = builder.anchor.args
+    for data, descales in zip(arguments[:2], arguments[2:4], strict=True):
+        if data not in widened:
+            widened[data] = builder.inline(reference.mx_as_bfloat16, data, descales)
+    a, b = (widened[data] for data in arguments[:2])
+    if builder.anchor.target is ops.scaled_mm:
+        return builder.inline(_bfloat16_gemm, a, b, *arguments[5:7])
+    ends, _, form, out_dtype = arguments[4:8]
+    if has_grouped_gemm(plan.target, out_dtype, value(ends).shape[0]):
+        return builder.inline(_bfloat16_grouped_gemm, a, b, ends, form)
+    return builder.call(group_ops.widened_grouped_mm, a, b, ends, form, out_dtype)
 
 
 def _body(node: fx.Node, plan: Plan) -> Any:
@@ -102,6 +126,17 @@ def _traced_cast(
     ]
 
 
+def _bfloat16_gemm(a: Tensor, b: Tensor, bias: Tensor | None, out_dtype: torch.dtype) -> Tensor:
+    if out_dtype == torch.bfloat16:
+        return torch.mm(a, b.t()) if bias is None else torch.addmm(bias, a, b.t())
+    product = blas.bfloat16_linear(a, b)
+    return (product if bias is None else product + bias).to(out_dtype)
+
+
+def _bfloat16_grouped_gemm(a: Tensor, b: Tensor, ends: Tensor, form: str) -> Tensor:
+    return torch._grouped_mm(a, _right_of_groups(b, ends.shape[0], form), ends)
+
+
 def _vendor_gemm(
     a: Tensor,
     b: Tensor,
@@ -129,15 +164,17 @@ def _vendor_grouped_gemm(
 ) -> Tensor:
     _, form, out_dtype, fast_accum, _ = how
     count = ends.shape[0]
-    if form == groups.SUMMED:
-        right, b_descales = b.t(), b_descales.flatten()
-    else:
-        stack = (
-            b.unflatten(0, (count, -1))
-            if form == groups.STACKED
-            else b.unflatten(1, (count, -1)).transpose(0, 1)
-        )
-        right, b_descales = stack.mT, b_descales.view(count, -1)
+    right = _right_of_groups(b, count, form)
+    b_descales = b_descales.flatten() if form == groups.SUMMED else b_descales.view(count, -1)
     return torch._scaled_grouped_mm(
         a, right, a_descales.flatten(), b_descales, ends, None, None, out_dtype, fast_accum
     )
+
+
+def _right_of_groups(b: Tensor, count: int, form: str) -> Tensor:
+    """Our right operand as torch's grouped GEMMs take it."""
+    if form == groups.SUMMED:
+        return b.t()
+    if form == groups.STACKED:
+        return b.unflatten(0, (count, -1)).mT
+    return b.unflatten(1, (count, -1)).permute(1, 2, 0)

@@ -46,7 +46,7 @@ def _price(node: fx.Node, by_gemm: dict[str, Match], plan: Plan, roofline: Roofl
     )  # fmt: skip
     target = plan.target if plan.target.native else TARGETS.get(roofline.name, TARGETS["h100"])
     kernels = {
-        gemm: kernel_for(target, recipe, gemm, result.dtype, forward.is_grouped)
+        gemm: kernel_for(target, recipe, gemm, result.dtype, linear.experts)
         for gemm, match in by_gemm.items()
         if match.reason is None
     }

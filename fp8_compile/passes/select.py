@@ -27,6 +27,9 @@ _REARRANGING = (*gemms.RESHAPES, gemms.CONVERT, aten.permute, aten.slice, aten.s
 _ARITHMETIC = (aten.add, aten.sub, aten.mul, aten.div, aten.tanh)
 _ON_LOGITS = (*_ARITHMETIC, aten.amax, aten.exp, aten.sum, aten.log, aten.sigmoid)
 _MOST_EXPERTS = 1024
+_COPIED_FOR_EACH_TOKEN = (
+    "each token has its own copy of an expert, which costs more to cast than to multiply"
+)
 # A softmax over this many classes is a vocabulary even if its embedding is in another graph.
 _SURELY_A_VOCABULARY = 4096
 
@@ -91,8 +94,9 @@ def _why_not_possible(node: fx.Node, match: Match) -> str | None:
     if family(node) in gemms.WITHOUT_FP8_FORM:
         return f"{family(node).__name__} is not converted"
     if match.is_grouped:
-        count = value(gemms.group_ends(node) if family(node) in gemms.GROUPED else node)
-        count = value(node).shape[0] if count is None else count.shape[0]
+        if not match.forward and _is_a_copy_for_each_token(factors):
+            return _COPIED_FOR_EACH_TOKEN
+        count = gemms.group_count(node)
         if not isinstance(count, int) or not 0 < count <= _MOST_EXPERTS:
             return f"a stack of {count} weight matrices; a fixed 1 to {_MOST_EXPERTS} are converted"
         return "an empty operand" if 0 in match.shape else None
@@ -103,6 +107,15 @@ def _why_not_possible(node: fx.Node, match: Match) -> str | None:
     if "weight" not in factors:
         return None if _is_only_summed(node) else "each sample's weight gradient is used on its own"
     return "an empty batch" if known(value(node).shape[0] == 0) else None
+
+
+def _is_a_copy_for_each_token(factors: dict[str, fx.Node]) -> bool:
+    """As in `bmm(x[:, None], w[expert_ids])`, which is how transformers decodes experts."""
+    x, weight = value(factors["input"]), factors["weight"]
+    while family(weight) in _REARRANGING:
+        weight = argument(weight)
+    is_one_row = x.dim() == 3 and any(known(size == 1) for size in x.shape[1:])
+    return is_one_row and gemms.picks_experts(weight)
 
 
 def _is_only_summed(batch: fx.Node) -> bool:

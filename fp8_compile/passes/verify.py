@@ -12,7 +12,7 @@ from fp8_compile.errors import GraphError
 from fp8_compile.graph import ops
 from fp8_compile.graph.plan import Plan
 from fp8_compile.numerics.layouts import Layout, parse_layouts
-from fp8_compile.targets import EMULATED, TRITON, VENDOR, alignments, vendor_objection
+from fp8_compile.targets import BF16, EMULATED, VENDOR, alignments, takes_bias, vendor_objection
 
 
 def run(graph: fx.Graph, plan: Plan) -> None:
@@ -28,7 +28,7 @@ def run(graph: fx.Graph, plan: Plan) -> None:
 def _problems(plan: Plan, *arguments: Any) -> Iterator[str]:
     a, b, a_descales, b_descales, layouts, bias, out_dtype, _, kernel = arguments
     a_layout, b_layout = parse_layouts(layouts)
-    if (kernel == EMULATED) == plan.target.native:
+    if kernel != BF16 and (kernel == EMULATED) == plan.target.native:
         yield f"its kernel is {kernel}"
     a_rows, b_rows, contraction = alignments(kernel, a_layout, b_layout)
     for side, data, descales, layout, rows in (
@@ -46,8 +46,8 @@ def _problems(plan: Plan, *arguments: Any) -> Iterator[str]:
         yield f"the operands contract over {a.shape[1]} and {b.shape[1]} elements"
     if kernel == VENDOR and (why := vendor_objection(plan.target, a_layout, b_layout, out_dtype)):
         yield why
-    takes_bias = kernel == TRITON or out_dtype != torch.float32
-    if bias is not None and not (takes_bias and bias.dtype == out_dtype):
+    adds_bias = takes_bias(plan.target, kernel, a_layout, out_dtype)
+    if bias is not None and not (adds_bias and bias.dtype == out_dtype):
         yield f"it adds a {bias.dtype} bias to a {out_dtype} result"
     if bias is not None and _differ(bias.shape[0], b.shape[0]):
         yield f"its bias has {bias.shape[0]} elements for {b.shape[0]} columns"

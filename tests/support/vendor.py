@@ -1,7 +1,13 @@
-"""A stand-in for the GPU's torch._scaled_mm that accepts only what aten's ScaledBlas.cpp does."""
+"""The GPU's own operators on the CPU. The GEMMs accept only what aten's ScaledBlas.cpp does."""
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
+
+from fp8_compile.numerics.layouts import parse_layouts
+from fp8_compile.numerics.reference import dequantize
+from tests.support import attention
+
+aten = torch.ops.aten
 
 
 def _has(scale, shape, strides):
@@ -49,10 +55,29 @@ class Vendor(TorchDispatchMode):
         self.target, self.calls = target, calls
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        if op.overloadpacket is torch.ops.aten._scaled_grouped_mm:
-            return self.scaled_grouped_mm(*args, **(kwargs or {}))
-        is_scaled_mm = op.overloadpacket is torch.ops.aten._scaled_mm
-        return (self.scaled_mm if is_scaled_mm else op)(*args, **(kwargs or {}))
+        if op in (aten.mm.dtype, aten.mm.dtype_out):
+            return self.mm_to_float32(*args, **(kwargs or {}))
+        own = {
+            aten._scaled_mm: self.scaled_mm,
+            aten._scaled_grouped_mm: self.scaled_grouped_mm,
+            torch.ops.fp8.scaled_mm: self.emulated_mm,
+            **attention.ON_THE_CPU,
+        }
+        return own.get(op.overloadpacket, op)(*args, **(kwargs or {}))
+
+    def emulated_mm(self, a, b, a_descales, b_descales, layouts, bias, out_dtype, *how):
+        """In float64 like `scaled_mm`, so that the same operands give the same bits."""
+        sides = zip((a, b), (a_descales, b_descales), parse_layouts(layouts), strict=True)
+        left, right = (
+            dequantize(x, descales, layout).double() if layout.has_block_scales
+            else x.double() * descales
+            for x, descales, layout in sides
+        )  # fmt: skip
+        return (left @ right.T + (0 if bias is None else bias)).to(out_dtype)
+
+    def mm_to_float32(self, a, b, out_dtype, out=None):
+        assert a.dtype == b.dtype == torch.bfloat16 and out_dtype == torch.float32
+        return torch.mm(a.float(), b.float(), out=out)
 
     def scaled_mm(
         self, a, b, scale_a, scale_b, bias=None, scale_result=None, out_dtype=None,
@@ -66,7 +91,7 @@ class Vendor(TorchDispatchMode):
         assert bias is None or bias.dtype == out_dtype != torch.float32
         if scale_a.dtype == torch.float8_e8m0fnu:
             assert target.arch in ("sm100", "gfx950")
-            assert not target.is_amd or out_dtype != torch.float32
+            assert not target.is_amd or (out_dtype != torch.float32 and bias is None)
             left = _mx_scales(scale_a, *a.shape, target.is_amd)
             right = _mx_scales(scale_b, *b.T.shape, target.is_amd)
         else:
