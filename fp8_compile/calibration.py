@@ -41,7 +41,7 @@ def _calibrations() -> dict[str, Roofline]:
             raise ValueError("every rate must be positive")
     except ConfigError:
         raise
-    except (OSError, ValueError, KeyError, TypeError) as error:
+    except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
         raise ConfigError(
             f"{path} is not a calibration ({error!r}). Delete it, and run fp8-compile calibrate."
         ) from error

@@ -96,6 +96,25 @@ def test_explain_needs_only_the_config_of_an_8b_model(run, tmp_path):
     assert "def fp8_cast" in (tmp_path / "page.html").read_text()
 
 
+@slow
+def test_layers_extrapolates_to_the_figures_of_the_whole_model(run):
+    """One dense layer and then three of experts, so the first layer is no sample of the rest."""
+    sizes = {"hidden_size": 128, "intermediate_size": 256, "moe_intermediate_size": 128}
+    sizes |= {"num_attention_heads": 2, "num_key_value_heads": 2, "num_experts": 8}
+    config = transformers.Qwen3MoeConfig(
+        vocab_size=512, num_hidden_layers=4, mlp_only_layers=[0], **sizes
+    )
+    config.save_pretrained("mixed")
+    _, whole, _ = run("explain mixed --length 128 --inference --json")
+    _, part, _ = run("explain mixed --length 128 --inference --json --layers 1")
+    assert "extrapolated" not in whole and part["extrapolated"]["layers"] == 4
+    for figure in ("launches", "traffic_bytes", "modelled_seconds"):
+        assert part[figure] < 0.5 * whole[figure]
+        assert part["extrapolated"][figure] == pytest.approx(whole[figure], rel=0.05)
+        wanted = whole["baseline"][figure]
+        assert part["extrapolated"]["baseline"][figure] == pytest.approx(wanted, rel=0.05)
+
+
 def test_explain_takes_a_factory_and_options(run, tmp_path):
     options = {"version": 1, "recipe": "rowwise", "epilogue_fusion": False}
     (tmp_path / "options.json").write_text(json.dumps(options))

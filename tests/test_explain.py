@@ -1,5 +1,6 @@
 """explain(): its figures, the models it takes, and that it leaves no trace."""
 
+import functools
 import pickle
 import subprocess
 import sys
@@ -12,11 +13,12 @@ from expecttest import assert_expected_inline
 from torch import nn
 from torch._dynamo.eval_frame import _debug_get_cache_entry_list
 from torch._inductor import config as inductor_config
+from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 import fp8_compile
 from benchmarks.models import Block
 from fp8_compile.targets import TARGETS
-from tests.support import oracle
+from tests.support import gpu_cases, oracle
 from tests.support.backends import quick, real
 
 MIB = 2**20
@@ -40,7 +42,7 @@ def test_the_reference_block():
     ours = fp8_compile.explain(*block_inputs())
     assert ours.forward_code.count("extern_kernels._scaled_mm(") == 7
     assert ours.backward_code.count("extern_kernels._scaled_mm(") == 14
-    assert "flash_attention.default" in ours.forward_code
+    assert "cudnn_attention.default" in ours.forward_code
     assert "def fp8_cast" in ours.forward_code and "def fp8_cast" in ours.backward_code
 
 
@@ -210,3 +212,26 @@ def test_dropout_inside_a_checkpoint():
 
     found = fp8_compile.explain(Dropping(64, 64), torch.empty(32, 64))
     assert "_scaled_mm" in found.backward_code and found.launches
+
+
+def test_the_step_is_split_by_kind_of_launch():
+    model, x = block_inputs()
+    ours = fp8_compile.explain(model, x, options={"skip": ["o"]})
+    parts, bf16_rate = ours.modelled_parts, 0.78 * 989e12
+    assert parts.other_gemms == pytest.approx(3 * (2 * 8192 * 4096**2 / bf16_rate + 2e-6))
+    assert parts.attention == pytest.approx(7 * 8192**2 * 4096 / bf16_rate + 4e-6)
+    assert parts.rest == pytest.approx(ours.traffic_bytes / (0.92 * 3.35e12) + ours.launches * 2e-6)
+    assert parts.fp8_gemms > 0 and sum(parts) == ours.modelled_seconds
+    assert "FP8 GEMMs" in str(ours) and "attention" in str(ours)
+
+
+@pytest.mark.parametrize("is_masked", [pytest.param(False, marks=core), True])
+def test_training_with_flex_attention(is_masked):
+    mask = create_block_mask(lambda b, h, q, k: q >= k, None, None, 128, 128, "cpu")
+    given = {"block_mask": mask, "score_mod": lambda s, b, h, q, k: s.tanh()} if is_masked else {}
+    model, [call] = gpu_cases.attention(functools.partial(flex_attention, **given))
+    found = fp8_compile.explain(model, *call)
+    assert [gemm.converted for gemm in found.report.gemms] == [True] * 3
+    assert "OUTPUT_LOGSUMEXP : tl.constexpr = True" in found.forward_code
+    assert "arg_DO" in found.backward_code
+    assert 2 * 2e-6 < found.modelled_parts.attention < 3 * 2e-6, "a launch each way, of little work"

@@ -81,6 +81,13 @@ def pretend(chip: Any) -> Iterator[None]:
         yield
 
 
+def flex_attention_may_train() -> contextlib.AbstractContextManager[Any]:
+    """Lets Dynamo trace FlexAttention on CPU tensors that need a gradient."""
+    from torch.nn.attention import flex_attention
+
+    return mock.patch.object(flex_attention, "_validate_device", lambda *tensors: None)
+
+
 class _NoDeviceSwitch(contextlib.nullcontext[None]):
     def __init__(self, device: Any) -> None:
         super().__init__()

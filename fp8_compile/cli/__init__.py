@@ -79,7 +79,12 @@ def _parser() -> argparse.ArgumentParser:
         choices=[*RECIPE_NAMES, "current"],
         help="for all layers, whatever --options says",
     )
-    add("--layers", type=_positive, metavar="N", help="only the first N blocks, which is quicker")
+    add(
+        "--layers",
+        type=_positive,
+        metavar="N",
+        help="list only the first N blocks and extrapolate, which is quicker",
+    )
     add = commands["advise"].add_argument
     add("--text", type=Path, metavar="FILE", help="to measure on; default: Python's documentation")
     add("--min-sqnr-db", type=float, metavar="DB", help=f"default: {DEFAULT_FLOOR_DB:g}")

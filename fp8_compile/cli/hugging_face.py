@@ -3,9 +3,11 @@
 import codecs
 import math
 import os
+import re
 import sys
 import textwrap
 from argparse import Namespace
+from collections.abc import Hashable
 from typing import Any
 
 import torch
@@ -14,14 +16,15 @@ from torch import Tensor, nn
 from fp8_compile.errors import ConfigError, optional_package
 
 _SAMPLES_A_TOKEN = 320  # of a speech model that reads the waveform
+_DEPTHS = ("num_hidden_layers", "decoder_layers", "num_decoder_layers")
 _LONGEST_TOKEN = 64  # in characters, on average
 
 
-def without_weights(given: Namespace) -> tuple[nn.Module, dict[str, Any]]:
-    """On the meta device in bfloat16, from the config alone."""
+def without_weights(given: Namespace, layers: int | None) -> tuple[nn.Module, dict[str, Any]]:
+    """On the meta device in bfloat16, from the config alone. With only the first `layers`."""
     config = _config(given.model)
-    if given.layers:
-        _keep_layers(config.get_text_config(), given.layers)
+    if layers:
+        _keep_layers(config.get_text_config(), layers)
     with torch.device("meta"):
         model = _class(config)(config).bfloat16().train(not given.inference)
         try:
@@ -30,6 +33,20 @@ def without_weights(given: Namespace) -> tuple[nn.Module, dict[str, Any]]:
             raise ConfigError(
                 f"Cannot make up a batch for {given.model}: {error}. Give module:factory instead."
             ) from error
+
+
+def layer_kinds(given: Namespace) -> list[Hashable]:
+    """For each layer of the whole model, a value that is equal for layers that are built alike."""
+    model, _ = without_weights(given, None)
+    config = _config(given.model).get_text_config()
+    depth = max(n for name in _DEPTHS if isinstance(n := getattr(config, name, None), int))
+    first = dict(without_weights(given, 1)[0].named_parameters())
+    kinds: list[list[Hashable]] = [[kind] for kind in getattr(config, "layer_types", None) or ()]
+    kinds = kinds[:depth] + [[] for _ in range(depth - len(kinds))]
+    for name, parameter in model.named_parameters():
+        if name not in first and (number := re.search(r"\.(\d+)\.", name)):
+            kinds[int(number[1])].append((name.replace(number[0], ".*.", 1), parameter.shape))
+    return list(map(tuple, kinds))
 
 
 def pretrained(given: Namespace) -> tuple[nn.Module, dict[str, Any]]:
@@ -110,7 +127,7 @@ def _batch_shape(given: Namespace, config: Any) -> tuple[int, int]:
 def _keep_layers(config: Any, count: int) -> None:
     if not hasattr(config, "num_hidden_layers"):
         raise ConfigError("This model's config has no num_hidden_layers. Leave out --layers.")
-    for name in ("num_hidden_layers", "decoder_layers", "num_decoder_layers"):
+    for name in _DEPTHS:
         if isinstance(layers := getattr(config, name, None), int):
             setattr(config, name, min(layers, count))
 

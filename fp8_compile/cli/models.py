@@ -1,12 +1,10 @@
 """The commands about a model: explain and advise."""
 
-import dataclasses
+import functools
 import json
 import math
 import os
-import re
 from argparse import Namespace
-from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
@@ -16,13 +14,13 @@ import fp8_compile
 from fp8_compile.cli import factory, hugging_face
 from fp8_compile.cli.terminal import JSON_VERSION, Outcome, as_text, working
 from fp8_compile.config import options_from_json, parse_options
-from fp8_compile.diagnostics.records import GemmRecord
+from fp8_compile.diagnostics.records import folded
 from fp8_compile.diagnostics.report import Report, table_of
 from fp8_compile.errors import ConfigError
-from fp8_compile.offline.explain import figures
+from fp8_compile.offline.depth import TOTALS, at_full_depth
+from fp8_compile.offline.explain import Explanation, figures
 from fp8_compile.targets import TARGETS
 
-_FIGURES = ("launches", "traffic_bytes", "saved_bytes", "modelled_seconds")
 _NOTHING = "No GEMM of this model would run in FP8. The report gives the reasons."
 
 
@@ -31,24 +29,40 @@ def explain(given: Namespace) -> Outcome:
     if given.recipe:
         options |= {"recipe": given.recipe, "layer_recipes": ()}
     _check_outputs(given.html)
-    model, inputs, kwargs = _workload(given, hugging_face.without_weights, "layers")
-    with (
-        working(f"Generating the code for {given.target}"),
-        torch.set_grad_enabled(not given.inference),
-    ):
-        found = fp8_compile.explain(
-            model, *inputs, target=given.target, options=options, kwargs=kwargs
-        )
-    with working("Generating the same without FP8"):
-        baseline = found.baseline
+
+    @functools.cache
+    def explained(layers: int | None) -> Explanation:
+        make = functools.partial(hugging_face.without_weights, layers=layers)
+        model, inputs, kwargs = _workload(given, make, "layers")
+        with (
+            working(f"Generating the code for {given.target}"),
+            torch.set_grad_enabled(not given.inference),
+        ):
+            found = fp8_compile.explain(
+                model, *inputs, target=given.target, options=options, kwargs=kwargs
+            )
+        with working("Generating the same without FP8"):
+            _ = found.baseline
+        return found
+
+    found = explained(given.layers)
+    data = {"version": JSON_VERSION, "target": given.target, "layers": given.layers}
+    data |= _figures(found) | {"baseline": _figures(found.baseline)}
+    summary, kinds = figures(found), hugging_face.layer_kinds(given) if given.layers else []
+    if len(kinds) > (given.layers or 0):
+        whole = at_full_depth(explained, given.layers, kinds)
+        data["extrapolated"] = {"layers": len(kinds), "baseline": _figures(whole.baseline)}
+        data["extrapolated"] |= _figures(whole)
+        summary = figures(whole, f"extrapolated to all {len(kinds)} layers from generated code")
+        summary += f"\nThe table lists only the first {given.layers}."
     if given.html:
         given.html.write_text(found.to_html())
-    data = {"version": JSON_VERSION, "target": given.target}
-    data |= {name: getattr(found, name) for name in _FIGURES}
-    data["baseline"] = {name: getattr(baseline, name) for name in _FIGURES}
-    data["layers"] = given.layers
-    caveat = "\nWith --layers, the figures are for the layers listed." if given.layers else ""
-    return _outcome(found.report, data, figures(found) + caveat)
+    return _outcome(found.report, data, summary)
+
+
+def _figures(found: Explanation) -> dict[str, Any]:
+    parts = {"modelled_parts": found.modelled_parts._asdict()}
+    return {name: getattr(found, name) for name in TOTALS} | parts
 
 
 def advise(given: Namespace) -> Outcome:
@@ -113,22 +127,4 @@ def _outcome(report: Report, data: dict[str, Any], summary: str) -> Outcome:
     rows = [json.loads(line) for line in report.to_jsonl().splitlines()]
     data |= {"gemms": rows, "uncompiled": report.uncompiled}
     failure = None if any(record.converted for record in report.gemms) else _NOTHING
-    return Outcome(data, as_text(table_of(report, _folded(report.gemms)), summary), failure)
-
-
-def _folded(records: list[GemmRecord]) -> list[GemmRecord]:
-    """One row for the same layer of all the blocks in which it fares alike, with the worst SQNR."""
-    layers: dict[tuple[str, str | None], list[GemmRecord]] = defaultdict(list)
-    for record in records:
-        layers[record.fqn, record.parameter].append(record)
-    alike: dict[Any, list[list[GemmRecord]]] = defaultdict(list)
-    for layer in layers.values():
-        pattern = re.sub(r"(?<=\.)\d+(?=\.)", "*", layer[0].label)
-        alike[pattern, tuple((r.gemm, r.shape, r.recipe, r.reason) for r in layer)].append(layer)
-    folded = []
-    for number, ((pattern, _), group) in enumerate(alike.items()):
-        name = f"{pattern} ({len(group)})" if len(group) > 1 else group[0][0].label
-        for same in zip(*group, strict=True):
-            worst = min(same, key=lambda record: record.sqnr_db or math.inf)
-            folded.append(dataclasses.replace(worst, fqn=name, parameter=str(number)))
-    return folded
+    return Outcome(data, as_text(table_of(report, folded(report.gemms)), summary), failure)

@@ -18,7 +18,7 @@ from fp8_compile.errors import Fp8Error, require_choice
 from fp8_compile.graph.printer import format_graph
 from fp8_compile.offline.attention import gpu_attention
 from fp8_compile.offline.chips import CHIPS, MIB
-from fp8_compile.offline.launches import Launch, replay
+from fp8_compile.offline.launches import REST, Launch, Parts, replay
 from fp8_compile.pipeline import Compiler
 from fp8_compile.runtime.compiled import CompiledGraph
 from fp8_compile.runtime.names import require_module
@@ -28,6 +28,7 @@ from fp8_compile.targets import TARGETS
 
 # These work by timing candidates on the device.
 _UNTIMED = {"shape_padding": False, "benchmark_fusion": False, "triton.cudagraphs": False}
+_PART_NAMES = ("FP8 GEMMs", "other GEMMs", "attention", "the rest")
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,7 @@ class Explanation:
     _unconverted: "Callable[[], Explanation] | None" = field(
         default=None, repr=False, compare=False
     )
+    modelled_parts: Parts = field(default=Parts(), kw_only=True)  # which add up to the seconds
 
     @functools.cached_property
     def baseline(self) -> "Explanation":
@@ -66,9 +68,9 @@ class Explanation:
         return f"{self.report}\n\n{figures(self)}" if self.report.gemms else figures(self)
 
 
-def figures(found: Explanation) -> str:
+def figures(found: Explanation, method: str = "counted from generated code") -> str:
     text = (
-        f"On {found.target}, counted from generated code: {found.launches} launches moving "
+        f"On {found.target}, {method}: {found.launches} launches moving "
         f"{found.traffic_bytes / MIB:.0f} MiB besides GEMMs and attention; "
         f"{found.saved_bytes / MIB:.0f} MiB saved for backward.\n"
         f"Modelled, not timed: {1000 * found.modelled_seconds:.3g} ms"
@@ -76,7 +78,9 @@ def figures(found: Explanation) -> str:
     if found.modelled_seconds and found.baseline is not found:
         speedup = found.baseline.modelled_seconds / found.modelled_seconds
         text += f", {speedup:.2f}x the speed of the model unconverted"
-    return f"{text}."
+    shares = zip(_PART_NAMES, found.modelled_parts, strict=True)
+    parts = ", ".join(f"{name} {1000 * seconds:.3g}" for name, seconds in shares if seconds)
+    return f"{text}.\nOf those ms: {parts}." if parts else f"{text}."
 
 
 def explain(
@@ -111,6 +115,7 @@ def explain(
         try:
             with (
                 sandbox.isolated(model, recorder.backend) as call,
+                absent_gpu.flex_attention_may_train(),
                 mode,
                 torch.autocast("cpu", *autocast),
                 torch.set_grad_enabled(trains),
@@ -158,15 +163,16 @@ class _Recorder:
 
             return Compiler(self.settings, generator, observe, timer=None)
 
-        with gpu_attention(module):
+        target = TARGETS[self.target]
+        with gpu_attention(module, target.arch):
             if self.config is None:
                 return inductor.compile_unconverted(module, examples, self.settings, generator)
-            target = TARGETS[self.target]
             return CompiledGraph(module, examples, self.config, compiler, self.session, target)
 
     def explanation(self) -> Explanation:
         roofline = roofline_for(TARGETS[self.target])
-        counted = [launch for launch in self.launches if not launch.is_compute]
+        counted = [launch for launch in self.launches if launch.part == REST]
+        parts = Parts.of(self.launches, roofline)
         return Explanation(
             self.target,
             graph="\n\n".join(filter(None, self.graphs)),
@@ -176,7 +182,8 @@ class _Recorder:
             traffic_bytes=sum(launch.read_bytes + launch.written_bytes for launch in counted),
             saved_bytes=self.saved_bytes,
             report=self.session.report(),
-            modelled_seconds=sum(launch.seconds(roofline) for launch in self.launches),
+            modelled_seconds=sum(parts),
+            modelled_parts=parts,
         )
 
 

@@ -5,9 +5,9 @@ kernel, and none between kernels.
 """
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -18,11 +18,13 @@ from fp8_compile.roofline import Roofline, Work
 
 _NOT_KERNELS = ("empty", "_reinterpret_tensor", "_alloc_from_pool", "set_", "resize_storage_bytes_")
 _COMPUTE = re.compile(r"mm(_v2)?$|attention|convolution")
+# Only the time of the rest is set by its bytes alone. Convolutions count as GEMMs.
+FP8_GEMMS, OTHER_GEMMS, ATTENTION, REST = range(4)
 
 
 @dataclass(frozen=True)
 class Launch:
-    is_compute: bool  # a GEMM, attention or convolution, whose time is not set by its bytes
+    part: int
     read_bytes: int
     written_bytes: int
     work: Work | None = None
@@ -32,6 +34,28 @@ class Launch:
         if self.work is None:
             return roofline.moving(size)
         return roofline.computing(self.work, size)
+
+
+class Parts(NamedTuple):
+    """The modelled seconds of a step, by kind of launch."""
+
+    fp8_gemms: float = 0.0
+    other_gemms: float = 0.0
+    attention: float = 0.0
+    rest: float = 0.0
+
+    @staticmethod
+    def of(launches: Sequence[Launch], roofline: Roofline) -> "Parts":
+        seconds = [0.0] * len(Parts._fields)
+        for launch in launches:
+            seconds[launch.part] += launch.seconds(roofline)
+        return Parts(*seconds)
+
+
+def _computing_part(is_attention: bool, work: Work | None) -> int:
+    if is_attention:
+        return ATTENTION
+    return FP8_GEMMS if work and work.itemsize == 1 else OTHER_GEMMS
 
 
 def _bytes(tensors: Any) -> int:
@@ -66,7 +90,9 @@ def replay(code: str, inputs: list[Any]) -> list[Launch]:
         def launch(*arguments: Any, **options: Any) -> None:
             given = dict(zip(parameters, arguments, strict=False))
             ins, outs = (_bytes([given.get(p) for p in group]) for group in (read, written))
-            launches.append(Launch("tl.dot(" in source, ins, outs, triton_work(name, given)))
+            work = triton_work(name, given) if "tl.dot(" in source else None
+            part = _computing_part("arg_Q" in given, work) if "tl.dot(" in source else REST
+            launches.append(Launch(part, ins, outs, work))
 
         return launch
 
@@ -89,8 +115,8 @@ def replay(code: str, inputs: list[Any]) -> list[Launch]:
             if not op.is_view and not name.startswith(_NOT_KERNELS):
                 is_compute = bool(_COMPUTE.search(name))
                 work = library_work(op, args, kwargs, result) if is_compute else None
-                moved = _bytes([args, kwargs]), _bytes(result)
-                launches.append(Launch(is_compute, *moved, work))
+                part = _computing_part("attention" in name, work) if is_compute else REST
+                launches.append(Launch(part, _bytes([args, kwargs]), _bytes(result), work))
             return result
 
     call = output_code.load(code, "meta", triton_kernel)

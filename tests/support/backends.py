@@ -8,6 +8,7 @@ from fp8_compile import Delayed, Recipe
 from fp8_compile._torch import absent_gpu, output_code
 from fp8_compile._torch.sandbox import boxed, run_eagerly
 from fp8_compile.config import parse_options
+from fp8_compile.offline.attention import gpu_attention
 from fp8_compile.offline.chips import CHIPS
 from fp8_compile.pipeline import Compiler
 from fp8_compile.runtime import session
@@ -68,10 +69,15 @@ class Interpreted:
         self.codes, self.gemms = [], []
         options = {"flavor": self.target.flavor} | options
         backend = backend_for(self._generate, options, self.target, timer)
-        self.compiled = torch.compile(model, backend=backend, dynamic=dynamic)
 
-    def __call__(self, *args):
-        return self.compiled(*args)
+        def with_gpu_attention(module, examples):
+            with gpu_attention(module, self.target.arch):
+                return backend(module, examples)
+
+        self.compiled = torch.compile(model, backend=with_gpu_attention, dynamic=dynamic)
+
+    def __call__(self, *args, **kwargs):
+        return self.compiled(*args, **kwargs)
 
     def _generate(self, module, examples, **options):
         code, constants = absent_gpu.generate(module, examples, self.chip, **options)
