@@ -6,6 +6,8 @@ import torch
 
 import fp8_compile
 from fp8_compile.targets import detect
+from tests.support import stand_in
+from tests.support.stand_in import process
 
 os.environ["FP8_COMPILE_CALIBRATION"] = os.devnull  # not this machine's own
 
@@ -28,9 +30,9 @@ def fresh_process_state():
 
 @pytest.fixture
 def device():
-    """A GPU with FP8 units, or the CPU when `make gpu-check` is being rehearsed."""
-    if torch.cuda.is_available() and detect(torch.device("cuda")).native:
-        return torch.device("cuda")
-    if os.environ.get("FP8_COMPILE_REHEARSAL"):
-        return torch.device("cpu")
-    pytest.skip("needs a GPU with FP8 units")
+    """A GPU with FP8 units, or the stand-in for one."""
+    if not (torch.cuda.is_available() and detect(torch.device("cuda")).native):
+        pytest.skip("needs a GPU with FP8 units, or `make test-stand-in`")
+    if stand_in.IS_ACTIVE:
+        process.replace_cudnn()
+    return torch.device("cuda")

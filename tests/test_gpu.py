@@ -1,10 +1,19 @@
-"""Real kernels and vendor GEMMs against the CPU's emulation, which the other tests vouch for."""
+"""Torch's real CUDA path: on a GPU, or on the stand-in for one (`make test-stand-in`).
 
+On either, a step must not wait for the device or skip a CUDA graph. A GPU's values are held to the
+CPU's emulation, which the other tests vouch for. The stand-in has no values, but it shows each
+launch, and those are held to `explain`'s.
+"""
+
+import contextlib
 import copy
+import functools
+import warnings
 
 import pytest
 import torch
 from torch import nn
+from torch._dynamo.utils import counters
 
 import fp8_compile
 from benchmarks.models import FeedForward
@@ -14,65 +23,263 @@ from fp8_compile.cli.checks import SAME_FP8_VALUES_DB
 from fp8_compile.numerics.accuracy import sqnr_db
 from fp8_compile.numerics.recipes import RECIPE_NAMES
 from fp8_compile.targets import detect
-from tests.support.backends import quick, step
+from tests.support import gpu_cases, stand_in
+from tests.support.backends import quick
+from tests.support.gpu_cases import CASES
+from tests.support.llama import tiny_llama, tokens
+from tests.support.stand_in import process
 
 pytestmark = pytest.mark.gpu
+HAS_VALUES = not stand_in.IS_ACTIVE
+WARM_UP_STEPS = 3  # a CUDA graph is warmed up, recorded and then replayed
+
+
+@pytest.fixture(autouse=True)
+def as_a_trainer_sets_it():
+    counters.clear()
+    with torch._dynamo.config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True):
+        yield
 
 
 def flavor_of(device):
-    return detect(device).flavor or "ocp"
+    return {"flavor": detect(device).flavor}
 
 
-def on_device(model, device, dynamic=None, **options):
-    options |= {"flavor": flavor_of(device), "emulate": device.type == "cpu"}
-    return torch.compile(model, backend=fp8, options=options, dynamic=dynamic)
+def moved(call, device):
+    return [x.detach().to(device).requires_grad_(x.requires_grad) for x in call]
 
 
-def agreement(expected, results):
-    return min(sqnr_db(a.float(), b.float().cpu()) for a, b in zip(expected, results, strict=True))
+def step(case, model, run, call):
+    """The output, and then each gradient."""
+    torch.compiler.cudagraph_mark_step_begin()
+    autocast = torch.autocast(call[0].device.type, torch.bfloat16, enabled=case.autocast)
+    with torch.set_grad_enabled(case.trains), autocast:
+        output = run(*call)
+    if not case.trains:
+        return [output]
+    leaves = [x for x in (*call, *model.parameters()) if x.requires_grad]
+    return [output.detach(), *torch.autograd.grad(output, leaves, gradient_for(output))]
 
 
-def test_cast_kernels_give_the_reference_bytes(device):
-    assert [passed for _, passed, _ in checks.casts(device)] == [True, True]
+def gradient_for(output):
+    return _gradient(output.shape, output.dtype, output.device)
 
 
-def test_the_doctor_passes_this_machine(device):
-    assert [passed for _, passed, _ in checks.gemms(device)] == [True] * len(RECIPE_NAMES)
+@functools.cache
+def _gradient(shape, dtype, device):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(0)).to(device, dtype)
 
 
-@pytest.mark.parametrize("recipe", RECIPE_NAMES)
-def test_three_gemms_on_odd_and_dynamic_shapes(device, recipe):
-    layer = nn.Linear(267, 144).bfloat16()
-    twin = copy.deepcopy(layer).to(device)
-    reference = quick(layer, recipe=recipe, flavor=flavor_of(device))
-    compiled = on_device(twin, device, dynamic=True, recipe=recipe)
-    for rows in (150, 17):
-        x = (torch.randn(rows, 267) * torch.logspace(-1, 1, rows)[:, None]).bfloat16()
-        grad = torch.randn(rows, 144).bfloat16()
-        results = step(twin, compiled, x.to(device), grad.to(device))
-        assert agreement(step(layer, reference, x, grad), results) > SAME_FP8_VALUES_DB
-    x[3, 5] = torch.inf
-    assert not step(twin, compiled, x.to(device), grad.to(device))[0].isfinite().all()
+@contextlib.contextmanager
+def steady_state():
+    """Fails if the block compiles or waits for the device. Yields what the stand-in saw of it."""
+    watch = process.observed() if stand_in.IS_ACTIVE else contextlib.nullcontext()
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # that this mode is a prototype
+        torch.cuda.set_sync_debug_mode("error")
+    try:
+        with watch as seen, torch.compiler.set_stance("fail_on_recompile"):
+            yield seen
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert not (seen and seen.journal["wait"])
+    assert not counters["inductor"]["cudagraph_skips"]
 
 
-def test_delayed_scaling_under_cuda_graphs(device):
-    layer = nn.Linear(64, 32, bias=False)
-    twin = copy.deepcopy(layer).to(device)
-    reference = quick(layer, recipe="delayed", flavor=flavor_of(device))
-    compiled = on_device(twin, device, recipe="delayed", mode="reduce-overhead")
-    for gain in (1, 4, 0.5, 2, 0.1):
-        torch.compiler.cudagraph_mark_step_begin()
-        x, grad = torch.randn(32, 64) * gain, torch.randn(32, 32)
-        results = step(twin, compiled, x.to(device), grad.to(device))
-        assert agreement(step(layer, reference, x, grad), results) > SAME_FP8_VALUES_DB
-    torch.testing.assert_close(
-        fp8_compile.state_dict(twin), fp8_compile.state_dict(layer), rtol=0, atol=0
-    )
-    assert not torch._dynamo.utils.counters["inductor"]["cudagraph_skips"] or device.type == "cpu"
+def run_on_device(case, model, calls, device):
+    """The results of each call once it is warm, and what the stand-in saw of the first."""
+    model, dynamic = copy.deepcopy(model).to(device), len(calls) > 1
+    options = case.options | flavor_of(device)
+    compiled, results = torch.compile(model, backend=fp8, options=options, dynamic=dynamic), []
+    observations = []
+    for call in (moved(each, device) for each in calls):
+        for _ in range(WARM_UP_STEPS):
+            step(case, model, compiled, call)
+        with steady_state() as seen:
+            last = step(case, model, compiled, call)
+        results.append([x.cpu() for x in last])
+        observations.append(seen)
+        del last
+    assert any(gemm.converted for gemm in fp8_compile.report().gemms) == case.converts
+    if seen and "mode" in case.options:
+        assert len(seen.journal["replay"]) == 1 + case.trains, "one CUDA graph for each direction"
+        assert not (seen.compiled_only().launches or seen.journal["gemm"]), "outside the graphs"
+    return results, observations[0]
 
 
-def test_sqnr_of_an_mlp(device):
-    model = FeedForward(256, 512).to(device, torch.bfloat16)
-    x = torch.randn(128, 256, device=device, dtype=torch.bfloat16)
-    step(model, on_device(model, device, recipe="blockwise", debug_sqnr=True), x, x)
-    assert [26 < gemm.sqnr_db < 31 for gemm in fp8_compile.report().gemms] == [True] * 9
+def assert_as_explained(case, model, call, seen):
+    options = {key: given for key, given in case.options.items() if key != "mode"}
+    with torch.set_grad_enabled(case.trains), torch.autocast("cpu", enabled=case.autocast):
+        explained = fp8_compile.explain(model, *call, options=options)
+    assert seen.attention == process.attention_in(explained.forward_code + explained.backward_code)
+    assert len(seen.launches) == pytest.approx(explained.launches, rel=0.05), seen.launches
+    assert seen.traffic_bytes == pytest.approx(explained.traffic_bytes, rel=0.05)
+
+
+def shortfalls_db(case, model, calls, results, flavor):
+    """How far each result is below what it must reach, so nothing should be above zero.
+
+    After one layer the GEMMs have had the same FP8 values. Deeper down a last bit changes some,
+    and a result must only be as near to high precision as the emulation's is, to 3 dB.
+    """
+    options = {key: given for key, given in case.options.items() if key != "mode"} | flavor
+    twin, found = copy.deepcopy(model), []
+    emulation = quick(twin, **options)
+    for call, ours in zip(calls, results, strict=True):
+        for _ in range(1 + WARM_UP_STEPS * (options.get("recipe") == "delayed")):
+            emulated = step(case, twin, emulation, call)
+        for result, wanted, exact in zip(
+            ours, emulated, step(case, model, model, call), strict=True
+        ):
+            result, wanted, exact = result.float(), wanted.float(), exact.float()
+            if case.is_one_layer:
+                found.append(SAME_FP8_VALUES_DB - sqnr_db(wanted, result))
+            else:
+                needed = min(sqnr_db(exact, wanted) - 3, SAME_FP8_VALUES_DB)
+                found.append(needed - sqnr_db(exact, result))
+    return found
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_step(device, name):
+    case = CASES[name]
+    pytest.importorskip(case.needs)
+    model, calls = case.build()
+    results, seen = run_on_device(case, model, calls, device)
+    shortfalls = shortfalls_db(case, model, calls, results, flavor_of(device))
+    if HAS_VALUES:
+        assert all(each <= 0 for each in shortfalls), shortfalls
+    elif not case.options.get("emulate"):  # `explain` counts an emulated operator as one launch
+        assert_as_explained(case, model, calls[0], seen)
+
+
+def test_flex_attention(device):
+    model, calls = gpu_cases.FLEX.build()
+    results, seen = run_on_device(gpu_cases.FLEX, model, calls, device)
+    if not HAS_VALUES:
+        assert_as_explained(gpu_cases.FLEX, model, calls[0], seen)
+    model.attend = nn.functional.scaled_dot_product_attention
+    shortfalls = shortfalls_db(gpu_cases.FLEX, model, calls, results, flavor_of(device))
+    assert not HAS_VALUES or all(each <= 0 for each in shortfalls), shortfalls
+
+
+def test_emulated_experts_run_outside_the_cuda_graph(device):
+    """Their loop reads the routing on the host, which a capture would refuse."""
+    case = CASES["rowwise experts"]
+    model, [call] = case.build()
+    twin, on_device = copy.deepcopy(model).to(device), moved(call, device)
+    options = case.options | {"emulate": True}
+    compiled = torch.compile(twin, backend=fp8, options=options)
+    for _ in range(WARM_UP_STEPS + 1):
+        results = [x.cpu() for x in step(case, twin, compiled, on_device)]
+    assert {gemm.kernel for gemm in fp8_compile.report().gemms} == {"bf16"}
+    assert not HAS_VALUES or max(shortfalls_db(case, model, [call], [results], {})) <= 0
+
+
+def test_generate_from_stored_weights(device):
+    model = fp8_compile.quantize_parameters(tiny_llama().to(device, torch.bfloat16).eval())
+    options, steps = gpu_cases.GRAPHED | flavor_of(device), []
+    eager, compiled = model.forward, torch.compile(model.forward, backend=fp8, options=options)
+
+    @functools.wraps(eager)
+    def forward(**given):
+        if given["input_ids"].shape[1] > 1:  # the prompt, which also allocates the cache
+            return eager(**given)
+        with steady_state() if len(steps) > WARM_UP_STEPS else contextlib.nullcontext() as seen:
+            output = compiled(**given)
+        steps.append(seen)
+        return output
+
+    model.forward = forward
+    if not HAS_VALUES:  # whether it has finished is a value too
+        model._has_unfinished_sequences = lambda *args, **kwargs: len(steps) < 7
+    prompt = tokens(2).to(device)
+    generated = model.generate(
+        prompt, attention_mask=torch.ones_like(prompt), min_new_tokens=8, max_new_tokens=8,
+        cache_implementation="static", disable_compile=True, return_dict_in_generate=True,
+        output_logits=True,
+    )  # fmt: skip
+    assert len(steps) == 7 and sum(gemm.converted for gemm in fp8_compile.report().gemms) == 7
+    if HAS_VALUES:
+        with torch.no_grad():
+            exact = eager(generated.sequences[:, :-1]).logits[:, -1]
+        assert sqnr_db(exact.float(), generated.logits[-1]) > 20
+    else:
+        assert steps[-1].journal["replay"] == ["graph"]
+
+
+@pytest.fixture
+def fake_ranks():
+    """Eight ranks whose collectives hand back this rank's own data."""
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    torch.distributed.init_process_group("fake", store=FakeStore(), rank=0, world_size=8)
+    yield init_device_mesh("cuda", (8,))
+    torch.distributed.destroy_process_group()
+
+
+@pytest.mark.parametrize("recipe", ["tensorwise", "blockwise"])
+def test_fsdp2(device, fake_ranks, recipe):
+    from torch.distributed.fsdp import fully_shard
+
+    case = gpu_cases.Case(None, {"recipe": recipe})
+    block, call = FeedForward(1024, 1024).bfloat16(), (gpu_cases.normal(128, 1024),)
+    [x], outputs = moved(call, device), []
+    for gathers_fp8 in (False, True):
+        model = nn.Sequential(copy.deepcopy(block)).to(device)
+        model[0].compile(backend=fp8, options=case.options | flavor_of(device))
+        for module in (model[0], model):
+            fully_shard(module, mesh=fake_ranks)
+        if gathers_fp8:
+            fp8_compile.enable_fp8_all_gather(model)
+        for is_warm in [False] * WARM_UP_STEPS + [True]:
+            with steady_state() if is_warm else contextlib.nullcontext() as seen:
+                output = model(x)
+                output.backward(gradient_for(output))
+        outputs.append(output.detach().float().cpu())
+        if seen and not gathers_fp8:  # `explain` knows nothing of FSDP2's own kernels
+            assert_as_explained(case, block, call, seen.compiled_only())
+    assert any(gemm.gathers == {"weight": "FP8"} for gemm in fp8_compile.report().gemms)
+    assert not HAS_VALUES or sqnr_db(*outputs) > SAME_FP8_VALUES_DB
+
+
+def test_the_doctors_checks(device):
+    results = [passed for _, passed, _ in (*checks.casts(device), *checks.gemms(device))]
+    assert len(results) == 2 + len(RECIPE_NAMES)
+    assert not HAS_VALUES or all(results), results
+
+
+@pytest.mark.skipif(not HAS_VALUES, reason="is about values alone")
+class TestValues:
+    @pytest.mark.parametrize("recipe", RECIPE_NAMES)
+    def test_infinity_reaches_the_result(self, device, recipe):
+        layer, [call] = gpu_cases.odd_linear(150)
+        x = call[0].detach().to(device)
+        x[3, 5] = torch.inf
+        options = {"recipe": recipe} | flavor_of(device)
+        with torch.no_grad():
+            output = torch.compile(layer.to(device), backend=fp8, options=options)(x)
+        assert not output.isfinite().all()
+
+    def test_delayed_scaling_keeps_the_emulations_state_under_cuda_graphs(self, device):
+        case = gpu_cases.one_layer(None, recipe="delayed", **flavor_of(device))
+        layer = nn.Linear(64, 32, bias=False)
+        twin = copy.deepcopy(layer).to(device)
+        emulation = quick(layer, **case.options)
+        compiled = torch.compile(twin, backend=fp8, options=case.options | gpu_cases.GRAPHED)
+        for gain in (1, 4, 0.5, 2, 0.1):
+            call = [(torch.randn(32, 64) * gain).requires_grad_()]
+            results = [x.cpu() for x in step(case, twin, compiled, moved(call, device))]
+            expected = step(case, layer, emulation, call)
+            assert min(map(sqnr_db, expected, results)) > SAME_FP8_VALUES_DB
+        torch.testing.assert_close(
+            fp8_compile.state_dict(twin), fp8_compile.state_dict(layer), rtol=0, atol=0
+        )
+
+    def test_sqnr_of_an_mlp(self, device):
+        case = gpu_cases.Case(None, {"recipe": "blockwise", "debug_sqnr": True} | flavor_of(device))
+        model, [call] = gpu_cases.swiglu()
+        compiled = torch.compile(model.to(device), backend=fp8, options=case.options)
+        step(case, model, compiled, moved(call, device))
+        assert [26 < gemm.sqnr_db < 31 for gemm in fp8_compile.report().gemms] == [True] * 9
