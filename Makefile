@@ -1,16 +1,21 @@
-# Every target but gpu-check builds its own environment. `make test TORCH=2.11` picks the version.
+# Every target but the gpu ones builds its own environment. `make test TORCH=2.11` picks the version.
 PYTHON ?= python3
 TORCH ?= 2.14
 VENV := .venv-$(TORCH)
 BIN := $(VENV)/bin
+AT_HAND := $(if $(wildcard $(VENV)/ready),$(BIN)/python,$(PYTHON))
 UV := .venv-uv/bin/uv
 # Without cached bytecode, each process that a test starts spends 20 s importing torch.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow test-core lint format smoke benchmark gpu-check wheels
+.PHONY: demo finetune test test-slow test-core test-stand-in lint format smoke benchmark
+.PHONY: gpu-check gpu-tables wheels
 
 demo: $(VENV)/ready
 	$(BIN)/python examples/finetune_gpt2.py $(if $(RECIPE),--recipe $(RECIPE)) $(ARGS)
+
+finetune: $(VENV)/ready
+	$(BIN)/python -m benchmarks.finetune $(ARGS)
 
 test: $(VENV)/ready
 	$(BIN)/python -m pytest -q -n 2 --dist worksteal -m "not slow" $(ARGS)
@@ -20,6 +25,11 @@ test-slow: $(VENV)/ready
 
 test-core: $(VENV)/ready
 	$(BIN)/python -m pytest -q -n 2 --dist worksteal -m core $(ARGS)
+
+# Without rewritten asserts, pytest prints no tensor: the stand-in's hold nothing.
+test-stand-in: $(VENV)/ready
+	$(BIN)/python -m tests.support.stand_in -m pytest -q -n 2 --dist worksteal --assert=plain \
+		tests/test_gpu.py $(ARGS)
 
 lint: $(VENV)/ready
 	$(BIN)/ruff check .
@@ -35,7 +45,9 @@ smoke: $(UV)
 	bash .ci/smoke $(abspath $(UV)) $(TORCH)
 
 benchmark: $(VENV)/ready
+	$(BIN)/python -m benchmarks.stock
 	$(BIN)/python -m benchmarks.traffic
+	$(BIN)/python -m benchmarks.machine_code
 	$(BIN)/python -m benchmarks.compare
 	$(BIN)/python -m benchmarks.gather_bytes
 
@@ -43,11 +55,14 @@ benchmark: $(VENV)/ready
 gpu-check:
 	$(if $(wildcard wheels/*.whl),$(PYTHON) -m pip install -q --no-index --no-deps --upgrade --target build/wheels wheels/*.whl)
 	PYTHONPATH="$(CURDIR):$(CURDIR)/build/wheels:$$PYTHONPATH" \
-		$(if $(wildcard $(VENV)/ready),$(BIN)/python,$(PYTHON)) -m benchmarks.gpu_check $(ARGS)
+		$(AT_HAND) -m benchmarks.gpu.check $(addprefix --stage ,$(STAGE)) $(ARGS)
+
+gpu-tables:
+	$(PYTHON) -m benchmarks.gpu.tables $(or $(ARGS),gpu-check.json)
 
 wheels:
-	$(PYTHON) -m pip download -q --dest wheels pytest expecttest rich
-	$(PYTHON) -m pip download -q --dest wheels --no-deps "torchao==0.18.*"
+	$(PYTHON) -m pip download -q --dest wheels pytest expecttest rich importlib-metadata
+	$(PYTHON) -m pip download -q --dest wheels --no-deps "torchao==0.18.*" peft diffusers
 
 $(UV):
 	$(PYTHON) -m venv .venv-uv

@@ -16,7 +16,8 @@ from benchmarks.step_time import WORKLOADS
 
 def machine(device: str) -> dict[str, Any]:
     name = torch.cuda.get_device_name() if device == "cuda" else platform.machine()
-    versions = {each: metadata.version(each) for each in ("torchao",) if find_spec(each)}
+    packages = ("triton", "torchao", "transformers")
+    versions = {each: metadata.version(each) for each in packages if find_spec(each)}
     return {
         "device": name,
         "threads": torch.get_num_threads(),
@@ -24,15 +25,12 @@ def machine(device: str) -> dict[str, Any]:
     } | versions
 
 
-def time_way(workload: str, way: str, device: str, seconds: float | None = None) -> dict[str, Any]:
+def time_way(workload: str, way: str, device: str) -> dict[str, Any]:
     """The figures of `step_time.py`, or why there are none."""
     if way.startswith("torchao") and not find_spec("torchao"):
         return {"skipped": "torchao is not installed"}
     command = [sys.executable, "-m", "benchmarks.step_time", workload, way, device]
-    try:
-        done = subprocess.run(command, capture_output=True, text=True, timeout=seconds)
-    except subprocess.TimeoutExpired:
-        return {"skipped": "out of time"}
+    done = subprocess.run(command, capture_output=True, text=True)
     if done.returncode:
         return {"error": done.stderr[-4000:]}
     return json.loads(done.stdout.splitlines()[-1])

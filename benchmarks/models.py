@@ -1,5 +1,7 @@
 """The models that the benchmarks run, and torchao's conversion of them."""
 
+import re
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -64,7 +66,10 @@ def with_torchao(model: nn.Module, recipe: str, emulate: bool = False) -> nn.Mod
     from torchao.float8 import Float8LinearConfig, convert_to_float8_training
 
     config = dataclasses.replace(Float8LinearConfig.from_recipe_name(recipe), emulate=emulate)
-    return convert_to_float8_training(model, config=config)
+    # As its users do: not the vocabulary head, nor the one-row projections inside adaptive norms.
+    return convert_to_float8_training(
+        model, config=config, module_filter_fn=lambda _, name: not re.search("lm_head|norm", name)
+    )
 
 
 def stock_model(name: str) -> tuple[nn.Module, Tensor]:

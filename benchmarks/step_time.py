@@ -7,6 +7,7 @@ import argparse
 import json
 import statistics
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -21,19 +22,21 @@ from fp8_compile.targets import detect
 WORKLOADS: dict[str, tuple[Callable[[], nn.Module], tuple[int, ...], torch.dtype]] = {
     "block": (Block, (1, 8192, 4096), torch.bfloat16),
     "mlp": (lambda: FeedForward(512, 1792), (1024, 512), torch.float32),
-    "tiny": (lambda: nn.Sequential(nn.Linear(32, 48, bias=False)), (16, 32), torch.bfloat16),
 }
 
 
-def compiled(model: nn.Module, library: str, recipe: str, device: torch.device) -> nn.Module:
-    target = detect(device)
+def backend_for(
+    model: nn.Module, way: str, device: torch.device
+) -> tuple[Callable[..., Any], dict[str, Any]]:
+    """The backend for `way`, and its keyword arguments. torchao converts `model` in place."""
+    (library, _, recipe), target = way.partition(":"), detect(device)
     if library == "fp8_compile":
         options = {"recipe": recipe, "flavor": target.usual_flavor, "emulate": not target.native}
         # The function rather than its name, so that a checkout needs no installing.
-        return torch.compile(model, backend=fp8, options=options)
+        return fp8, {"options": options}
     if library == "torchao":
-        model = with_torchao(model, recipe, emulate=not target.native)
-    return torch.compile(model)
+        with_torchao(model, recipe, emulate=not target.native)
+    return torch._dynamo.lookup_backend("inductor"), {}
 
 
 def measure(workload: str, way: str, device: torch.device, rounds: int) -> dict[str, float]:
@@ -45,8 +48,8 @@ def measure(workload: str, way: str, device: torch.device, rounds: int) -> dict[
     with torch.no_grad():
         exact = model(x)
     grad = torch.randn_like(exact)
-    library, _, recipe = way.partition(":")
-    run = compiled(model, library, recipe, device)
+    backend, options = backend_for(model, way, device)
+    run = torch.compile(model, backend=backend, **options)
 
     def step() -> Tensor:
         output = run(x)

@@ -1,0 +1,168 @@
+"""Fine-tune SmolLM2 on real text with the code generated for a GPU, beside the emulation.
+
+With an FP8 GPU the whole model trains on it, and is timed beside bfloat16 and torchao. Without
+one, the last few layers train on the H100's code, which runs in Triton's interpreter.
+"""
+
+import argparse
+import copy
+import statistics
+import sys
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor, nn
+
+import fp8_compile
+from benchmarks.step_time import backend_for
+from fp8_compile.backend import fp8
+from fp8_compile.cli.hugging_face import sample_text
+from fp8_compile.diagnostics.calibrate import mean_seconds
+from fp8_compile.numerics.accuracy import sqnr_db
+from fp8_compile.numerics.recipes import RECIPE_NAMES
+from fp8_compile.targets import detect
+from tests.support import stand_in
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+OURS, EMULATION, PLAIN = "generated code", "emulation", "unconverted"
+Compile = Callable[[nn.Module], Callable[..., Any]]
+
+
+@dataclass
+class Run:
+    losses: list[float] = field(default_factory=list)
+    seconds: list[float] = field(default_factory=list)
+    gradients: list[Tensor] = field(default_factory=list)  # of the first steps, each in one vector
+
+
+def train(model: Any, compile: Compile, batches: Tensor, args: argparse.Namespace) -> Run:
+    """AdamW on float32 weights; the model computes in `args.dtype`, under autocast."""
+    model, run, device = copy.deepcopy(model).requires_grad_(False), Run(), batches.device
+    layers = model.model.layers[-args.layers :] if args.layers else model.model.layers
+    (layers if args.layers else model).requires_grad_(True)
+    for layer in layers:  # they share one graph
+        layer.forward = compile(copy.copy(layer)).__call__  # a module would become its child
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    optimizer = torch.optim.AdamW(trained, lr=args.lr)
+    for index, batch in enumerate(batches):
+
+        def forward_and_backward(batch: Tensor = batch) -> None:
+            with torch.autocast(device.type, torch.bfloat16, enabled=args.dtype == "bfloat16"):
+                loss = model(input_ids=batch, labels=batch, use_cache=False).loss
+            loss.backward()
+            run.losses.append(loss.item())
+
+        run.seconds.append(mean_seconds(forward_and_backward, device))
+        if index < 3:
+            run.gradients.append(torch.cat([p.grad.flatten() for p in layers.parameters()]).cpu())
+        optimizer.step()
+        optimizer.zero_grad()
+    return run
+
+
+def _ways(device: torch.device, recipe: str) -> dict[str, Compile]:
+    flavor = detect(device).usual_flavor
+    emulated = {"recipe": recipe, "flavor": flavor, "emulate": True}
+    ways: dict[str, Compile] = {
+        EMULATION: lambda m: torch.compile(m, backend=fp8, options=emulated)
+    }
+    if device.type == "cpu":
+        from tests.support.backends import Interpreted
+
+        return {OURS: lambda layer: Interpreted(layer, recipe=recipe)} | ways | {PLAIN: lambda m: m}
+
+    def as_way(way: str) -> Compile:
+        def compile(layer: nn.Module) -> Callable[..., Any]:
+            backend, options = backend_for(layer, way, device)
+            return torch.compile(layer, backend=backend, **options)
+
+        return compile
+
+    ways = {OURS: as_way(f"fp8_compile:{recipe}")} | ways | {PLAIN: as_way("inductor")}
+    if not find_spec("torchao"):
+        print("torchao is not installed, and is left out.")
+        return ways
+    return ways | {"torchao": as_way("torchao:tensorwise")}  # last: it changes Inductor
+
+
+def _arguments(has_gpu: bool) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default=MODEL, help="a Llama's name, or its folder")
+    parser.add_argument("--recipe", default="tensorwise", choices=RECIPE_NAMES)
+    parser.add_argument("--dtype", default="bfloat16", choices=("bfloat16", "float32"))
+    parser.add_argument("--layers", type=int, default=0 if has_gpu else 2, help="0 for all")
+    parser.add_argument("--steps", type=int, default=12 if has_gpu else 3)
+    parser.add_argument("--rows", type=int, default=4 if has_gpu else 1)
+    parser.add_argument("--length", type=int, default=2048 if has_gpu else 128)
+    parser.add_argument("--lr", type=float, default=1e-4)
+    return parser.parse_args()
+
+
+def _batches(args: argparse.Namespace) -> Tensor:
+    """Python's documentation, from the start again if it runs out."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained(args.model)
+    text = torch.tensor(tokenizer(sample_text(), verbose=False)["input_ids"])
+    positions = torch.arange(args.steps * args.rows * args.length) % len(text)
+    return text[positions].view(args.steps, args.rows, args.length)
+
+
+def mismatches(runs: dict[str, Run]) -> list[str]:
+    """Prints the comparison. Ours must be nearer to the emulation than FP8 is to no FP8."""
+    ours, emulation, plain = runs[OURS], runs[EMULATION], runs[PLAIN]
+    print(f"\n| Step | {' | '.join(f'Loss, {name}' for name in runs)} |")
+    print(f"|{'---|' * (len(runs) + 1)}")
+    for step, losses in enumerate(zip(*(run.losses for run in runs.values()), strict=True), 1):
+        print(f"| {step} | {' | '.join(f'{loss:.4f}' for loss in losses)} |")
+    found = [
+        f"step {step}: the losses are {a:.4f} and {b:.4f}"
+        for step, (a, b) in enumerate(zip(ours.losses, emulation.losses, strict=True), 1)
+        if not abs(a / b - 1) < 0.01
+    ]
+    print("\nSQNR of the layers' gradients:")
+    for step, gradients in enumerate(
+        zip(*(r.gradients for r in (ours, emulation, plain)), strict=True), 1
+    ):
+        ours_db, fp8_db = sqnr_db(gradients[1], gradients[0]), sqnr_db(gradients[2], gradients[1])
+        print(f"step {step}: {ours_db:.1f} dB against the emulation's, which have {fp8_db:.1f} dB")
+        if not ours_db > fp8_db:
+            found.append(f"step {step}: the gradients are {ours_db:.1f} dB from the emulation's")
+    return found
+
+
+def main() -> int:
+    has_gpu = torch.cuda.is_available() and detect(torch.device("cuda")).native
+    args, device = _arguments(has_gpu), torch.device("cuda" if has_gpu else "cpu")
+    if stand_in.IS_ACTIVE:
+        from tests.support.stand_in.process import replace_cudnn
+
+        replace_cudnn()
+    warnings.filterwarnings("ignore", "At these sizes FP8 is modelled")
+    model = transformers.AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
+    model, batches, runs = model.to(device).train(), _batches(args).to(device), {}
+    print(f"On {torch.cuda.get_device_name() if has_gpu else 'the CPU, interpreting H100 code'}.")
+    for name, compile in _ways(device, args.recipe).items():
+        torch.compiler.reset()
+        fp8_compile.reset()
+        runs[name] = train(model, compile, batches, args)
+        if name in (OURS, EMULATION):
+            gemms = fp8_compile.report().gemms
+            print(f"{name}: {sum(g.converted for g in gemms)} of {len(gemms)} GEMMs in FP8")
+    if stand_in.IS_ACTIVE:
+        print("The stand-in has no values or times to compare.")
+        return 0
+    found = mismatches(runs)
+    if has_gpu and args.steps > 3:
+        print(f"\nForward and backward, timed on {torch.cuda.get_device_name()}:")
+        for name, run in runs.items():
+            print(f"{name}: {1e3 * statistics.median(run.seconds[3:]):.1f} ms")
+    print(*found or ["The generated code matches the emulation."], sep="\n")
+    return int(bool(found))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,131 @@
+"""Time one of our kernels against a plain copy or the vendor's GEMM: `NAME`, one of `KERNELS`."""
+
+import functools
+import sys
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from benchmarks import machine_code
+from benchmarks.gpu import job
+from benchmarks.gpu.job import DEVICE
+from fp8_compile import pipeline
+from fp8_compile.diagnostics.calibrate import seconds
+from fp8_compile.graph import group_ops, ops
+from fp8_compile.numerics.formats import format_for
+from fp8_compile.numerics.groups import STACKED
+from fp8_compile.numerics.layouts import Layout, join_layouts
+from fp8_compile.numerics.recipes import MAX_HISTORY, ROLES, SCALE_BLOCKS
+from fp8_compile.targets import BF16, TRITON, detect
+
+TOKENS, DEPTH, WIDTH = (size // job.SHRINK for size in (8192, 4096, 14336))
+EXPERTS = 8
+
+
+def _seconds(function: Callable[..., Any], *arguments: Any) -> float:
+    run = job.compiled(lambda *given: function(*given), pipeline.operator_backend(detect(DEVICE)))
+    return seconds(functools.partial(run, *arguments), DEVICE)
+
+
+def _matrices(count: int, *shape: int) -> list[Tensor]:
+    with job.borrowing_the_gpu():
+        return [torch.randn(shape, dtype=torch.bfloat16, device=DEVICE) for _ in range(count)]
+
+
+def _layout(granularity: str) -> Layout:
+    format = format_for("e4m3", detect(DEVICE).usual_flavor)
+    return Layout(format, granularity, "ceil" if granularity == "mx" else "pow2")
+
+
+def _against_a_copy(taken: float, x: Tensor, bytes_an_element: float) -> None:
+    copy = torch.empty_like(x)
+    copy_rate = 2 * x.nbytes / seconds(lambda: copy.copy_(x), DEVICE)
+    rate = bytes_an_element * x.numel() / taken
+    job.publish(us=1e6 * taken, against="a copy's bandwidth", share=rate / copy_rate)
+
+
+def cast(granularity: str) -> None:
+    """Both layouts from one read."""
+    [x], layout = _matrices(1, WIDTH, WIDTH), _layout(granularity)
+    scale = torch.ones([WIDTH] if granularity == "row" else [], device=DEVICE)
+    scales = [] if layout.has_block_scales else [scale, scale]
+    layouts = join_layouts([layout, replace(layout, transposed=True)])
+    _against_a_copy(_seconds(ops.cast, x, scales, layouts), x, 2 + 2)
+
+
+def amax(*dims: int | None) -> None:
+    [x] = _matrices(1, WIDTH, WIDTH)
+    _against_a_copy(_seconds(lambda x: [ops.amax(x, dim) for dim in dims], x), x, 2)
+
+
+def swiglu(function: Callable[..., Any], operands: int, copies: int) -> None:
+    """The amax and the cast, each of which reads the operands."""
+    matrices = _matrices(3, TOKENS, WIDTH)
+    _against_a_copy(_seconds(function, *matrices), matrices[0], 2 * 2 * operands + copies)
+
+
+def history() -> None:
+    """Of eight layers. It moves next to nothing, so this is the cost of a call."""
+    histories = [torch.zeros(len(ROLES), MAX_HISTORY, device=DEVICE) for _ in range(8)]
+    pendings = [torch.ones(len(ROLES), device=DEVICE) for _ in histories]
+    flag = torch.ones([], dtype=torch.bool, device=DEVICE)
+
+    def both(histories: list[Tensor], pendings: list[Tensor], flag: Tensor) -> list[Tensor]:
+        advanced = [ops.advance(*pair, flag) for pair in zip(histories, pendings, strict=True)]
+        for old, pending, new in zip(histories, pendings, advanced, strict=True):
+            old.copy_(new[0]), pending.copy_(new[1])
+        return [ops.past_amaxes(new, MAX_HISTORY, "max") for new, _ in advanced]
+
+    job.publish(us=1e6 * _seconds(both, histories, pendings, flag))
+
+
+def _operand(rows: int, granularity: str) -> tuple[Tensor, Tensor]:
+    layout, [x] = _layout(granularity), _matrices(1, rows, DEPTH)
+    if layout.has_block_scales:
+        descales = torch.full([layout.scale_count(rows, DEPTH)], 127, dtype=layout.descale_dtype)
+    else:
+        descales = torch.ones(rows, 1)
+    return x.to(layout.format.dtype), descales.to(DEVICE)
+
+
+def gemm(granularities: tuple[str, str], kernel: str) -> None:
+    """Against the vendor's fastest FP8 GEMM, that with tensor scales."""
+    (a, a_descales), (b, b_descales) = map(_operand, (TOKENS, WIDTH), granularities)
+    layouts, one = join_layouts(list(map(_layout, granularities))), torch.ones([], device=DEVICE)
+    how = layouts, None, torch.bfloat16, False, kernel
+    taken = _seconds(ops.scaled_mm, a, b, a_descales, b_descales, *how)
+    vendor = seconds(lambda: torch._scaled_mm(a, b.t(), one, one, out_dtype=torch.bfloat16), DEVICE)
+    job.publish(us=1e6 * taken, against="the vendor's FP8 GEMM", share=vendor / taken)
+
+
+def grouped_gemm(granularities: tuple[str, str]) -> None:
+    """Against torch's grouped GEMM in bfloat16, which FP8 experts must beat."""
+    (a, a_descales), (b, b_descales) = map(_operand, (TOKENS, EXPERTS * WIDTH), granularities)
+    ends = (torch.arange(1, EXPERTS + 1, dtype=torch.int32) * (TOKENS // EXPERTS)).to(DEVICE)
+    how = join_layouts(list(map(_layout, granularities))), STACKED, torch.bfloat16, False, TRITON
+    taken = _seconds(group_ops.scaled_grouped_mm, a, b, a_descales, b_descales, ends, *how)
+    x, stack = a.bfloat16(), b.bfloat16().view(EXPERTS, WIDTH, DEPTH).mT
+    vendor = seconds(lambda: torch._grouped_mm(x, stack, ends), DEVICE)
+    job.publish(us=1e6 * taken, against="torch's bfloat16 grouped GEMM", share=vendor / taken)
+
+
+partial = functools.partial
+KERNELS: dict[str, Callable[[], None]] = {
+    "SwiGLU forward, amax and cast": partial(swiglu, machine_code.forward, 2, 2),
+    "SwiGLU backward, amax and cast": partial(swiglu, machine_code.backward, 3, 4),
+    **{f"cast, {granularity} scales": partial(cast, granularity) for granularity in SCALE_BLOCKS},
+    "amax of the tensor": partial(amax, None),
+    "amax of rows and columns": partial(amax, 0, 1),
+    "GEMM, row scales": partial(gemm, ("row", "row"), TRITON),
+    "GEMM, 128-block scales": partial(gemm, ("1x128", "128x128"), TRITON),
+    "GEMM, MX scales in bfloat16": partial(gemm, ("mx", "mx"), BF16),
+    "grouped GEMM, row scales": partial(grouped_gemm, ("row", "row")),
+    "grouped GEMM, 128-block scales": partial(grouped_gemm, ("1x128", "128x128")),
+    "advancing the history": history,
+}
+
+if __name__ == "__main__":
+    KERNELS[sys.argv[1]]()

@@ -1,0 +1,133 @@
+"""The stock models on which speed is judged: other people's code, at its published width."""
+
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import CheckpointPolicy, create_selective_checkpoint_contexts
+
+Step = tuple[nn.Module, dict[str, Tensor]]  # a model, and its keyword arguments
+
+
+@dataclass(frozen=True)
+class Workload:
+    """`build(shrink)` divides widths and token counts by `shrink`, for rehearsals."""
+
+    build: Callable[[int], Step]
+    package: str
+    one_pass: str  # the recipe that reads each tensor once, and suits the model
+
+    def on(self, device: str | torch.device, shrink: int = 1) -> Step:
+        with torch.device(device):
+            model, inputs = self.build(shrink)
+        return model.bfloat16().train(), inputs
+
+
+def _tokens(rows: int, length: int) -> Tensor:
+    return torch.randint(1024, (rows, length))
+
+
+def _llama_config(shrink: int, width: int, hidden: int, layers: int, **rest: Any) -> Any:
+    from transformers import LlamaConfig
+
+    return LlamaConfig(
+        hidden_size=width // shrink, intermediate_size=hidden // shrink, num_hidden_layers=layers,
+        num_attention_heads=32 // shrink, num_key_value_heads=8 // shrink, use_cache=False, **rest,
+    )  # fmt: skip
+
+
+def llama(shrink: int) -> Step:
+    """Two layers of Llama-3-8B, without the head."""
+    from transformers import LlamaModel
+
+    model = LlamaModel(_llama_config(shrink, 4096, 14336, layers=2))
+    return model, {"input_ids": _tokens(1, 8192 // shrink)}
+
+
+def checkpointed(shrink: int, **how: Any) -> Step:
+    """The same, with each layer recomputed."""
+    torch._dynamo.config.skip_fwd_side_effects_in_bwd_under_checkpoint = True
+    model, inputs = llama(shrink)
+    model.gradient_checkpointing_enable({"use_reentrant": False} | how)
+    return model, inputs
+
+
+def _keep_attention_and_every_other_gemm() -> Any:
+    gemms = (torch.ops.aten.mm.default, torch.ops.aten._scaled_mm.default)
+    turns = {is_recompute: itertools.cycle([True, False]) for is_recompute in (False, True)}
+
+    def policy(context: Any, op: Any, *args: Any, **kwargs: Any) -> CheckpointPolicy:
+        is_kept = next(turns[context.is_recompute]) if op in gemms else "attention" in str(op)
+        return CheckpointPolicy.MUST_SAVE if is_kept else CheckpointPolicy.PREFER_RECOMPUTE
+
+    return create_selective_checkpoint_contexts(policy)
+
+
+def selective(shrink: int) -> Step:
+    """The same, with the selective checkpointing of pre-training."""
+    return checkpointed(shrink, context_fn=_keep_attention_and_every_other_gemm)
+
+
+def head(shrink: int) -> Step:
+    """One layer of Llama-3.2-1B, with its tied head and the loss."""
+    from transformers import LlamaForCausalLM
+
+    config = _llama_config(
+        shrink, 2048, 8192, layers=1, vocab_size=128256 // shrink, tie_word_embeddings=True
+    )
+    tokens = _tokens(4, 2048 // shrink)
+    return LlamaForCausalLM(config), {"input_ids": tokens, "labels": tokens.clone()}
+
+
+def _one_layer_of_experts(name: str, shrink: int, **given: Any) -> Step:
+    import transformers
+
+    config = transformers.AutoConfig.for_model(
+        name, num_hidden_layers=1, vocab_size=1024, use_cache=False, **given
+    )
+    for size in ("hidden_size", "intermediate_size", "moe_intermediate_size"):
+        if hasattr(config, size):
+            setattr(config, size, getattr(config, size) // shrink)
+    model = transformers.MODEL_MAPPING[type(config)](config)
+    return model, {"input_ids": _tokens(4, 4096 // shrink)}
+
+
+def qwen3_moe(shrink: int) -> Step:
+    """One layer of Qwen3-30B-A3B: 128 experts, 8 for each token."""
+    return _one_layer_of_experts("qwen3_moe", shrink, head_dim=128)
+
+
+def mixtral(shrink: int) -> Step:
+    """One layer of Mixtral-8x7B: 8 experts, 2 for each token."""
+    return _one_layer_of_experts("mixtral", shrink)
+
+
+def flux(shrink: int) -> Step:
+    """One double-stream block of Flux."""
+    from diffusers.models.transformers.transformer_flux import FluxTransformerBlock
+
+    width = 3072 // shrink
+    shapes = {
+        "hidden_states": (2, 4096 // shrink, width),
+        "encoder_hidden_states": (2, 512 // shrink, width),
+        "temb": (2, width),
+    }
+    inputs = {
+        name: torch.randn(shape, dtype=torch.bfloat16, requires_grad=True)
+        for name, shape in shapes.items()
+    }
+    return FluxTransformerBlock(width, 24 // shrink, 128), inputs
+
+
+WORKLOADS = {
+    "llama": Workload(llama, "transformers", "delayed"),
+    "checkpointed": Workload(checkpointed, "transformers", "delayed"),
+    "selective": Workload(selective, "transformers", "delayed"),
+    "flux": Workload(flux, "diffusers", "delayed"),
+    "qwen3_moe": Workload(qwen3_moe, "transformers", "blockwise"),
+    "mixtral": Workload(mixtral, "transformers", "blockwise"),
+    "head": Workload(head, "transformers", "delayed"),
+}
