@@ -481,3 +481,13 @@ def test_a_weight_that_has_run_is_saved_and_copied_as_before():
     quick(layer)(torch.randn(2, 8))
     assert vars(saved_and_loaded(layer.weight)) == vars(layer.weight) and layer.weight.label
     assert type(copy.deepcopy(vars(layer.weight))) is dict
+
+
+@pytest.mark.core
+def test_quantising_keeps_a_weights_hooks_and_gradient():
+    layer, seen = nn.Linear(8, 8), []
+    layer.weight.grad = torch.ones(8, 8)
+    layer.weight.register_hook(torch.zeros_like)
+    layer.weight.register_post_accumulate_grad_hook(seen.append)
+    quantize_parameters(layer)(torch.randn(2, 8)).sum().backward()
+    assert torch.equal(layer.weight.grad, torch.ones(8, 8)) and len(seen) == 1

@@ -8,12 +8,14 @@ import tempfile
 
 import pytest
 import torch
-from accelerate import cpu_offload, disk_offload, dispatch_model
+import torch.distributed.checkpoint as dcp
+from accelerate import PartialState, cpu_offload, disk_offload, dispatch_model
 from accelerate.hooks import remove_hook_from_submodules
-from accelerate.utils import set_module_tensor_to_device
+from accelerate.utils import save, set_module_tensor_to_device
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule
+from safetensors.torch import load_file, save_model
 from torch import nn
 from torch.nn import init, utils
 from torch.nn.utils import parametrizations, parametrize, prune
@@ -21,6 +23,7 @@ from torch.nn.utils import parametrizations, parametrize, prune
 from fp8_compile import Fp8Error, dequantize_state_dict, quantize_parameters, with_master_weights
 from fp8_compile.storage.weight import StoredWeight
 from tests.support import oracle
+from tests.support.llama import tiny_llama
 
 ONE_ROUNDING_DB = 28  # e4m3 keeps about 31
 
@@ -304,6 +307,34 @@ def test_accelerate_offloads_each_weight_as_itself(how, dtype):
         assert torch.equal(model(x), expected) and torch.equal(model(x), expected)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_safetensors_holds_the_values(tmp_path, dtype):
+    model = quantize_parameters(tiny_llama().to(dtype), {"recipe": "rowwise"})
+    expected = dequantize_state_dict(model.state_dict())
+    model.save_pretrained(tmp_path / "pretrained")
+    torch.testing.assert_close(
+        type(model).from_pretrained(tmp_path / "pretrained").state_dict(), expected, rtol=0, atol=0
+    )
+    tied, _ = tied_chain().to(dtype), PartialState(cpu=True)
+    save(tied.state_dict(), tmp_path / "tied", safe_serialization=True)
+    saved = load_file(tmp_path / "tied")
+    assert len(saved) == 7 and all(torch.equal(x, tied.state_dict()[k]) for k, x in saved.items())
+    save_model(tied, tmp_path / "model")
+    torch.testing.assert_close(load_file(tmp_path / "model"), saved, rtol=0, atol=0)
+
+
+@pytest.mark.core
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_an_asynchronous_checkpoint_holds_the_weights_as_they_were(tmp_path):
+    model = tied_chain()
+    expected = dequantize_state_dict(model.state_dict())
+    pending = dcp.async_save(model.state_dict(), checkpoint_id=tmp_path, no_dist=True)
+    init.zeros_(model[1].weight)
+    pending.result()
+    dcp.load(model.state_dict(), checkpoint_id=tmp_path, no_dist=True)
+    torch.testing.assert_close(dequantize_state_dict(model.state_dict()), expected, rtol=0, atol=0)
+
+
 def test_only_tied_weights_have_equal_pointers():
     pointers = [layer.weight.data.data_ptr() for layer in tied_chain()]
     assert len(set(pointers)) == 3 and pointers[0] == pointers[2] != pointers[1]
@@ -337,6 +368,9 @@ UPDATES = {
     "index_put_": lambda layer, step: layer.weight.index_put_((step != 0,), step.flatten(), True),
     "decay": lambda layer, step: layer.weight.mul_(0.975),
     "rows": update_each_row,
+    "compiled": torch.compile(
+        lambda layer, step: layer.weight.copy_(layer.weight + step), backend="aot_eager"
+    ),
     "state": update_through_state,
     "assign": lambda layer, step: layer.load_state_dict(
         {"weight": layer.weight + step}, assign=True

@@ -1,4 +1,4 @@
-"""How torch's own code that replaces or initialises a parameter treats a tensor subclass."""
+"""How code that replaces, initialises or saves a parameter treats a tensor subclass."""
 
 import sys
 from collections.abc import Callable
@@ -57,19 +57,36 @@ def assign_data(tensor: Tensor, new: Tensor) -> None:
     descriptor.__set__(tensor, new)
 
 
-def running_initializer() -> dict[str, Any] | None:
-    """The locals of the outermost call into `nn.init`, or of a library's copy of `trunc_normal_`.
+def swap_keeping_hooks(parameter: Tensor, new: Tensor) -> None:
+    """`swap_tensors` leaves a parameter's hooks listed, but attached to its old contents."""
+    torch.utils.swap_tensors(parameter, new)
+    for name in ("_backward_hooks", "_post_accumulate_grad_hooks"):
+        if (hooks := getattr(parameter, name)) is not None:
+            setattr(parameter, name, hooks)
 
-    What is put in them lives until that call returns.
-    """
+
+def running_initializer() -> dict[str, Any] | None:
+    """The locals of the call into `nn.init`, or of a library's copy of `trunc_normal_`."""
+    return _outermost_call(
+        lambda frame: (
+            frame.f_code.co_filename == nn.init.__file__
+            or frame.f_code.co_name.endswith("trunc_normal_")
+        )
+    )
+
+
+def running_safetensors() -> dict[str, Any] | None:
+    """The locals of the call into safetensors, which reads a tensor through `data_ptr`."""
+    return _outermost_call(lambda frame: frame.f_globals.get("__name__") == "safetensors.torch")
+
+
+def _outermost_call(is_wanted: Callable[[FrameType], bool]) -> dict[str, Any] | None:
+    """Its locals, if one is under way. What is put in them lives until it returns."""
     found = None
     frame: FrameType | None = sys._getframe()
     while frame:
-        code = frame.f_code
-        if code.co_filename == nn.init.__file__ or code.co_name.endswith("trunc_normal_"):
-            found = frame
-        frame = frame.f_back
-    return found and found.f_locals
+        found, frame = frame if is_wanted(frame) else found, frame.f_back
+    return None if found is None else found.f_locals
 
 
 def graph_break(op: Any) -> Exception:

@@ -19,6 +19,7 @@ from torch.optim import Optimizer
 
 from fp8_compile._torch import fsdp
 from fp8_compile._torch.optimizers import within_step_hooks
+from fp8_compile._torch.wrapper import eager
 from fp8_compile.errors import StateError
 from fp8_compile.runtime.optimizers import AnyOptimizer, unwrap_optimizer
 from fp8_compile.storage.quantize import quantize_each
@@ -134,6 +135,7 @@ class _Masters:
                 "loaded. Call with_master_weights(optimizer) first, then load_state_dict."
             )
 
+    @eager
     @torch.no_grad()
     def _master(self, parameter: Tensor) -> Tensor:
         """Takes it out of the state, which optimizers expect to be empty on their first step."""
@@ -165,6 +167,7 @@ class _Masters:
         self.put_in_state[parameter] = master.values
         return master.values
 
+    @eager
     @torch.no_grad()
     def _quantize(self, masters: dict[Tensor, Tensor]) -> None:
         stores = [fsdp.local(parameter).store for parameter in masters]
@@ -182,6 +185,7 @@ class _Masters:
         finally:
             self._swap({new: old for old, new in stand_ins.items()})
 
+    @eager
     def _swap(self, stand_ins: dict[Tensor, Tensor]) -> None:
         state = self.optimizer.state
         for group in self.optimizer.param_groups:
@@ -199,6 +203,7 @@ def _share(master: _Master, store: Store) -> None:
     store.master = weakref.ref(master) if store.master is None else lambda: master
 
 
+@eager
 def _share_gradients(masters: dict[Tensor, Tensor]) -> None:
     for parameter, master in masters.items():
         master.grad = None if parameter.grad is None else parameter.grad.float()

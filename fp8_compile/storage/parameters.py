@@ -5,10 +5,9 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
-from fp8_compile._torch import fsdp
+from fp8_compile._torch import conversions, fsdp
 from fp8_compile.config import Config, parse_options
 from fp8_compile.errors import ConfigError, Fp8Warning
 from fp8_compile.numerics.layouts import Layout
@@ -97,10 +96,11 @@ def _install(old: nn.Parameter, stored: StoredWeight) -> nn.Parameter:
         fsdp.set_local(old, stored)
         return old
     new = nn.Parameter(stored, old.requires_grad)
+    new.grad = old.grad
     vars(new).update(vars(old) | vars(new))
     try:
-        torch.utils.swap_tensors(old, new)
-    except RuntimeError:  # a compiled graph or autograd refers to it
+        conversions.swap_keeping_hooks(old, new)
+    except RuntimeError:  # DDP, a view or autograd refers to it
         if old.requires_grad:
             warnings.warn(
                 "This model has been run or wrapped, so its FP8 weights are new parameters. An "

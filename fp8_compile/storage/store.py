@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fp8_compile._torch import conversions, wrapper
+from fp8_compile._torch import conversions, dynamo, wrapper
 from fp8_compile._torch.wrapper import View
 from fp8_compile.errors import Fp8Error
 from fp8_compile.numerics.layouts import Layout
@@ -57,7 +57,8 @@ class Store:
 
     def lost_updates_after(self, old: Stored, exact: Tensor, new: Stored) -> int:
         """The count once `new`, which is `exact` rounded, replaces `old`. Raises at too many."""
-        if not self.was_read or old.data.is_meta or exact.is_meta:
+        was_read = self.was_read or dynamo.compiled_code() is not None  # a graph reads unseen
+        if not was_read or old.data.is_meta or exact.is_meta:
             return self.lost_updates
         device = old.data.device
         count = updates.count_lost(self.lost_updates, old, exact.to(device), new.copy(device))

@@ -25,22 +25,25 @@ _OWN_ATTRIBUTES = ("store", "span", "rows", "views")
 _ONE_BY_ONE = {aten._foreach_copy_: aten.copy_.default, aten._foreach_zero_: aten.zero_.default}
 
 
-class _NullPointer(int):
-    """Zero, by which torch knows a wrapper, but a key of its own for each store.
+class _Pointer(int):
+    """An address that, as a key, stands for the address of a weight's bytes.
 
-    Accelerate takes weights with equal pointers to be tied, and would put one in place of another.
+    torch knows a wrapper by its null pointer. But Accelerate takes weights with equal pointers to
+    be tied, and safetensors compares a tensor's pointer with its storage's.
     """
 
-    store: int
+    key: int
 
     def __eq__(self, other: object) -> bool:
-        return self.store == other.store if isinstance(other, _NullPointer) else other == 0
+        if isinstance(other, _Pointer):
+            return (int(self), self.key) == (int(other), other.key)
+        return other in (int(self), self.key)
 
     def __ne__(self, other: object) -> bool:
         return not self == other
 
     def __hash__(self) -> int:
-        return self.store
+        return hash(self.key)
 
 
 class StoredWeight(LazyMatrix):
@@ -139,11 +142,21 @@ class StoredWeight(LazyMatrix):
             self.store.lost_updates = store.lost_updates
         return new
 
+    def storage(self) -> Any:
+        """That of its bytes, by which Hugging Face's libraries tell tied weights."""
+        return self.store.held.data.untyped_storage()
+
     def data_ptr(self) -> int:
+        """Null, but for safetensors, which is shown the values for as long as it is writing."""
         if self.is_meta:
             return 0
-        pointer = _NullPointer()
-        pointer.store = id(self.store)
+        pointer = _Pointer(0)
+        if (variables := conversions.running_safetensors()) is not None:
+            copies = variables.setdefault("fp8_compile_copies", {})
+            if (key := (self.store, self.span, self.dtype)) not in copies:
+                copies[key], self.store.was_read = self.matrix(), True
+            pointer = _Pointer(wrapper.replay(copies[key], self.views).data_ptr())
+        pointer.key = self.storage().data_ptr()
         return pointer
 
     def share_memory_(self) -> StoredWeight:
@@ -170,6 +183,12 @@ class StoredWeight(LazyMatrix):
         if written:
             return _write(op, args, kwargs, written)
         x = args[0]
+        # `dcp.async_save` makes one so, and gives it copies of the attributes.
+        if op is aten.new_empty.default and _is_twin(x, args[1], kwargs):
+            zeros = Stored.zeros(
+                x.span[1] - x.span[0], x.fp8_bytes.shape[1], x.store.wanted, kwargs["device"]
+            )
+            return cls.over(Store(zeros, x.store.wanted), x.dtype, views=x.views)
         if not isinstance(x, cls) or x.views or wrapper.is_traced(x.store.held.data):
             return NOT_HANDLED
         if op is aten.is_pinned.default:
@@ -274,6 +293,11 @@ def rebuild(version: int, fields: dict[str, Any]) -> Tensor:
 
 
 torch.serialization.add_safe_globals([rebuild])
+
+
+def _is_twin(x: StoredWeight, shape: Sequence[int], kwargs: dict[str, Any]) -> bool:
+    is_alike = tuple(shape) == x.shape and kwargs.get("dtype") in (None, x.dtype)
+    return is_alike and bool(kwargs.get("device")) and not wrapper.is_traced(x.store.held.data)
 
 
 def _rows_taken(op: Any, x: Tensor, *arguments: Any) -> tuple[int, int] | None:
