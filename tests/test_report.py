@@ -13,15 +13,7 @@ from fp8_compile import Fp8Warning, GemmRecord, Report
 from fp8_compile.runtime import names
 from tests.support import oracle
 from tests.support.backends import quick, quick_backend
-
-
-class Block(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.proj = nn.Linear(32, 32, bias=False)
-
-    def forward(self, x):
-        return self.proj(x)
+from tests.test_running import Block
 
 
 def compiled_blocks(count, **options):

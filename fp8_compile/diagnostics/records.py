@@ -25,7 +25,7 @@ class GemmRecord:
     reason: str | None = None  # why it was not converted
     parameter: str | None = None
     recipe: str | None = None
-    kernel: str | None = None  # "vendor", "triton" or "emulated"
+    kernel: str | None = None  # "vendor", "triton", "bf16" or "emulated"
     gathers: dict[str, str] = field(default_factory=dict)  # how each gathered operand travels
     # The rest need debug_sqnr.
     samples: int = 0
