@@ -256,6 +256,7 @@ class Twins(RuleBasedStateMachine):
     @rule(name=st.sampled_from(OPTIMIZERS), between=st.sampled_from(list(IN_PLACE)))
     def train(self, name, between):
         """Each step is far too small to change an FP8 value by itself."""
+        self.seed += 1
         self.stored = copy.deepcopy(self.stored).float()  # without an earlier master
         gradient, plain = torch.randn(24, 40), self.plain()
         lr = 4e-3 * max(float(values(plain.weight).std()), 0.01)
