@@ -208,6 +208,7 @@ def write_index(folder, text):
         (lambda folder: (folder / "model.safetensors").write_bytes(b"cut"), 40, "SafetensorError"),
         (lambda folder: (folder / "config.json").unlink(), 40, "config.json"),
         (lambda folder: edit_config(folder, fp8_compile_format=2), 40, "needs an upgrade"),
+        (lambda folder: edit_config(folder, fp8_compile_format="1"), 40, "must be a number"),
         (lambda folder: edit_config(folder, quantization_config=None), 40, "no compressed-tensors"),
         (lambda folder: set_scale(folder, torch.nan), 40, "scales of 2.weight are NaN"),
         (lambda folder: set_scale(folder, torch.inf), 40, "scales of 2.weight are NaN"),

@@ -61,7 +61,10 @@ def _read(folder: Path) -> tuple[dict[str, Tensor], dict[str, Stored]]:
     if is_unfinished(folder):
         raise StateError("its export did not finish, and must be run again")
     config = _read_json(folder / "config.json")
-    if (version := config.get(VERSION_KEY, FORMAT_VERSION)) != FORMAT_VERSION:
+    version = config.get(VERSION_KEY, FORMAT_VERSION)
+    if not isinstance(version, int | float):
+        raise StateError(f"its {VERSION_KEY} must be a number, not {version!r}")
+    if version != FORMAT_VERSION:
         raise StateError(f"it has format version {version}, for which fp8_compile needs an upgrade")
     layouts = schemes.layouts_in(config.get("quantization_config"))
     index = folder / "model.safetensors.index.json"
