@@ -21,6 +21,7 @@ from torch import Tensor, nn
 import fp8_compile
 from benchmarks.step_time import backend_for
 from fp8_compile.backend import fp8
+from fp8_compile.cli.checks import SAME_FP8_VALUES_DB
 from fp8_compile.cli.hugging_face import sample_text
 from fp8_compile.diagnostics.calibrate import mean_seconds
 from fp8_compile.numerics.accuracy import sqnr_db
@@ -66,15 +67,15 @@ def train(model: Any, compile: Compile, batches: Tensor, args: argparse.Namespac
 
 
 def _ways(device: torch.device, recipe: str) -> dict[str, Compile]:
-    flavor = detect(device).usual_flavor
-    emulated = {"recipe": recipe, "flavor": flavor, "emulate": True}
-    ways: dict[str, Compile] = {
-        EMULATION: lambda m: torch.compile(m, backend=fp8, options=emulated)
-    }
     if device.type == "cpu":
         from tests.support.backends import Interpreted
 
-        return {OURS: lambda layer: Interpreted(layer, recipe=recipe)} | ways | {PLAIN: lambda m: m}
+        # The emulation runs among the same kernels of Inductor's, and so sees the same operands.
+        return {
+            OURS: lambda layer: Interpreted(layer, recipe=recipe),
+            EMULATION: lambda layer: Interpreted(layer, recipe=recipe, emulate=True),
+            PLAIN: lambda layer: layer,
+        }
 
     def as_way(way: str) -> Compile:
         def compile(layer: nn.Module) -> Callable[..., Any]:
@@ -83,7 +84,12 @@ def _ways(device: torch.device, recipe: str) -> dict[str, Compile]:
 
         return compile
 
-    ways = {OURS: as_way(f"fp8_compile:{recipe}")} | ways | {PLAIN: as_way("inductor")}
+    emulated = {"recipe": recipe, "flavor": detect(device).usual_flavor, "emulate": True}
+    ways = {
+        OURS: as_way(f"fp8_compile:{recipe}"),
+        EMULATION: lambda layer: torch.compile(layer, backend=fp8, options=emulated),
+        PLAIN: as_way("inductor"),
+    }
     if not find_spec("torchao"):
         print("torchao is not installed, and is left out.")
         return ways
@@ -111,26 +117,28 @@ def _batches(args: argparse.Namespace) -> Tensor:
     return text[positions].view(args.steps, args.rows, args.length)
 
 
-def mismatches(runs: dict[str, Run]) -> list[str]:
-    """Prints the comparison. Ours must be nearer to the emulation than FP8 is to no FP8."""
-    ours, emulation, plain = runs[OURS], runs[EMULATION], runs[PLAIN]
+def mismatches(runs: dict[str, Run], has_gpu: bool) -> list[str]:
+    """Prints the comparison, and returns what is wrong.
+
+    Interpreted, both runs must have had the same FP8 values. A GPU accumulates in another order,
+    which changes some roundings and then more; it must be as accurate as the emulation, to 3 dB.
+    """
+    ours, emulation, plain, found = runs[OURS], runs[EMULATION], runs[PLAIN], []
     print(f"\n| Step | {' | '.join(f'Loss, {name}' for name in runs)} |")
     print(f"|{'---|' * (len(runs) + 1)}")
-    for step, losses in enumerate(zip(*(run.losses for run in runs.values()), strict=True), 1):
-        print(f"| {step} | {' | '.join(f'{loss:.4f}' for loss in losses)} |")
-    found = [
-        f"step {step}: the losses are {a:.4f} and {b:.4f}"
-        for step, (a, b) in enumerate(zip(ours.losses, emulation.losses, strict=True), 1)
-        if not abs(a / b - 1) < 0.01
-    ]
-    print("\nSQNR of the layers' gradients:")
-    for step, gradients in enumerate(
-        zip(*(r.gradients for r in (ours, emulation, plain)), strict=True), 1
-    ):
-        ours_db, fp8_db = sqnr_db(gradients[1], gradients[0]), sqnr_db(gradients[2], gradients[1])
-        print(f"step {step}: {ours_db:.1f} dB against the emulation's, which have {fp8_db:.1f} dB")
-        if not ours_db > fp8_db:
-            found.append(f"step {step}: the gradients are {ours_db:.1f} dB from the emulation's")
+    for step, losses in enumerate(zip(*(run.losses for run in runs.values()), strict=True)):
+        print(f"| {step + 1} | {' | '.join(f'{loss:.4f}' for loss in losses)} |")
+        if not abs(ours.losses[step] / emulation.losses[step] - 1) < (1e-2 if has_gpu else 1e-4):
+            found.append(f"Step {step + 1}: the loss is not the emulation's.")
+    print("\n| Step | Gradients against the emulation's, dB | Against the unconverted model's |")
+    print("|---|---|---|")
+    for step, gradient in enumerate(ours.gradients):
+        emulated, exact = emulation.gradients[step], plain.gradients[step]
+        agreement, accuracy = sqnr_db(emulated, gradient), sqnr_db(exact, gradient)
+        print(f"| {step + 1} | {agreement:.1f} | {accuracy:.1f} |")
+        is_as_accurate = accuracy > sqnr_db(exact, emulated) - 3
+        if not (is_as_accurate if has_gpu else agreement > SAME_FP8_VALUES_DB):
+            found.append(f"Step {step + 1}: the gradients are not the emulation's.")
     return found
 
 
@@ -155,7 +163,7 @@ def main() -> int:
     if stand_in.IS_ACTIVE:
         print("The stand-in has no values or times to compare.")
         return 0
-    found = mismatches(runs)
+    found = mismatches(runs, has_gpu)
     if has_gpu and args.steps > 3:
         print(f"\nForward and backward, timed on {torch.cuda.get_device_name()}:")
         for name, run in runs.items():

@@ -67,7 +67,7 @@ def test_figures_that_can_be_worked_out_by_hand():
     delayed = fp8_compile.explain(layer, x, options={"recipe": "delayed"})
     assert delayed.traffic_bytes == pytest.approx((inputs + gradient) * 4, rel=0.01)
     with torch.no_grad():
-        inference = fp8_compile.explain(layer, x, options={"recipe": "mxfp8"})
+        inference = fp8_compile.explain(layer, x, target="b200", options={"recipe": "mxfp8"})
     assert (inference.launches, inference.saved_bytes, inference.backward_code) == (1, 0, "")
 
 

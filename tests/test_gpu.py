@@ -29,7 +29,10 @@ from tests.support.gpu_cases import CASES
 from tests.support.llama import tiny_llama, tokens
 from tests.support.stand_in import process
 
-pytestmark = pytest.mark.gpu
+pytestmark = [
+    pytest.mark.gpu,
+    pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning"),
+]
 HAS_VALUES = not stand_in.IS_ACTIVE
 WARM_UP_STEPS = 3  # a CUDA graph is warmed up, recorded and then replayed
 
@@ -87,11 +90,12 @@ def steady_state():
 
 
 def run_on_device(case, model, calls, device):
-    """The results of each call once it is warm, and what the stand-in saw of the first."""
-    model, dynamic = copy.deepcopy(model).to(device), len(calls) > 1
-    options = case.options | flavor_of(device)
-    compiled, results = torch.compile(model, backend=fp8, options=options, dynamic=dynamic), []
-    observations = []
+    """For each call once it is warm, its results and what the stand-in saw of it.
+
+    A second call has other sizes, for which Dynamo compiles a dynamic graph.
+    """
+    model, results, observations = copy.deepcopy(model).to(device), [], []
+    compiled = torch.compile(model, backend=fp8, options=case.options | flavor_of(device))
     for call in (moved(each, device) for each in calls):
         for _ in range(WARM_UP_STEPS):
             step(case, model, compiled, call)
@@ -104,16 +108,21 @@ def run_on_device(case, model, calls, device):
     if seen and "mode" in case.options:
         assert len(seen.journal["replay"]) == 1 + case.trains, "one CUDA graph for each direction"
         assert not (seen.compiled_only().launches or seen.journal["gemm"]), "outside the graphs"
-    return results, observations[0]
+    return results, observations
 
 
-def assert_as_explained(case, model, call, seen):
-    options = {key: given for key, given in case.options.items() if key != "mode"}
+def untimed_options(case):
+    return {key: given for key, given in case.options.items() if key != "mode"}
+
+
+def assert_as_explained(case, model, call, seen, is_dynamic=False):
     with torch.set_grad_enabled(case.trains), torch.autocast("cpu", enabled=case.autocast):
-        explained = fp8_compile.explain(model, *call, options=options)
+        explained = fp8_compile.explain(model, *call, options=untimed_options(case))
     assert seen.attention == process.attention_in(explained.forward_code + explained.backward_code)
-    assert len(seen.launches) == pytest.approx(explained.launches, rel=0.05), seen.launches
     assert seen.traffic_bytes == pytest.approx(explained.traffic_bytes, rel=0.05)
+    # `explain` has static shapes. Row amaxes of a symbolic length take one more fill.
+    if not is_dynamic:
+        assert len(seen.launches) == pytest.approx(explained.launches, rel=0.05), seen.launches
 
 
 def shortfalls_db(case, model, calls, results, flavor):
@@ -122,7 +131,7 @@ def shortfalls_db(case, model, calls, results, flavor):
     After one layer the GEMMs have had the same FP8 values. Deeper down a last bit changes some,
     and a result must only be as near to high precision as the emulation's is, to 3 dB.
     """
-    options = {key: given for key, given in case.options.items() if key != "mode"} | flavor
+    options = untimed_options(case) | flavor
     twin, found = copy.deepcopy(model), []
     emulation = quick(twin, **options)
     for call, ours in zip(calls, results, strict=True):
@@ -145,17 +154,18 @@ def test_a_step(device, name):
     case = CASES[name]
     pytest.importorskip(case.needs)
     model, calls = case.build()
-    results, seen = run_on_device(case, model, calls, device)
+    results, observations = run_on_device(case, model, calls, device)
     shortfalls = shortfalls_db(case, model, calls, results, flavor_of(device))
     if HAS_VALUES:
         assert all(each <= 0 for each in shortfalls), shortfalls
     elif not case.options.get("emulate"):  # `explain` counts an emulated operator as one launch
-        assert_as_explained(case, model, calls[0], seen)
+        for index, (call, seen) in enumerate(zip(calls, observations, strict=True)):
+            assert_as_explained(case, model, call, seen, is_dynamic=index > 0)
 
 
 def test_flex_attention(device):
     model, calls = gpu_cases.FLEX.build()
-    results, seen = run_on_device(gpu_cases.FLEX, model, calls, device)
+    results, [seen] = run_on_device(gpu_cases.FLEX, model, calls, device)
     if not HAS_VALUES:
         assert_as_explained(gpu_cases.FLEX, model, calls[0], seen)
     model.attend = nn.functional.scaled_dot_product_attention

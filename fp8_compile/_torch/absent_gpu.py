@@ -58,8 +58,11 @@ def pretend(chip: Any) -> Iterator[None]:
     is_amd = chip.gcnArchName.startswith("gfx")
     arch = chip.gcnArchName if is_amd else chip.major * 10 + chip.minor
     target = GPUTarget("hip" if is_amd else "cuda", arch, chip.warp_size)
+    # A kernel of a real GPU's may be freed meanwhile, and is unloaded through `utils`.
+    utils = getattr(triton.runtime.driver._active, "utils", None)
+    driver = SimpleNamespace(get_current_target=lambda: target, utils=utils)
     patches = [
-        (triton.runtime.driver, "_active", SimpleNamespace(get_current_target=lambda: target)),
+        (triton.runtime.driver, "_active", driver),
         (torch.version, "hip", "7.0.0" if is_amd else None),
         (torch.version, "cuda", None if is_amd else "13.0"),
         (torch.cuda, "is_available", lambda: True),

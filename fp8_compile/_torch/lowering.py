@@ -88,7 +88,7 @@ def empty(like: Buffer, dtype: torch.dtype, shape: Sequence[Any], strides: Seque
 
 def view_as_dtype(x: Buffer, dtype: torch.dtype) -> Buffer:
     """The same memory, for a GEMM to read as `dtype`."""
-    # Inductor's GEMM templates take the dtype of a view's storage, so they need a tensor of its own.
+    # Inductor's GEMM templates take the dtype of a view's storage, so they need a real tensor.
     may_use_templates = config.max_autotune or config.max_autotune_gemm
     return (call_eagerly if may_use_templates else call)(aten.view.dtype, x, dtype)
 

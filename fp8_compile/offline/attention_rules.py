@@ -64,11 +64,12 @@ def _cudnn_takes(call: Attention) -> bool:
         return False
     if mask is not None and (mask.requires_grad or mask.dim() == 3):
         return False
-    if torch.are_deterministic_algorithms_enabled():
+    if torch.are_deterministic_algorithms_enabled() or (call.dropout and call.query.shape[-2] == 1):
         return False
     if not _IS_FROM_2_14:
         return max(widths) <= (256 if call.arch == "sm90" else 128) or widths == (192, 128)
-    if (16 * call.dropout) % 1 or (call.arch == "sm100" and call.query.shape[-2] == 1):
+    refuses_one_query = call.arch == "sm100" and torch.__version__ < "2.15"
+    if (16 * call.dropout) % 1 or (refuses_one_query and call.query.shape[-2] == 1):
         return False
     return max(widths) <= (128 if call.trains else 256) or widths in ((192, 128), (256, 256))
 

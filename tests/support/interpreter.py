@@ -53,7 +53,7 @@ def launcher(name, source, chip, config_index):
         config = copy.copy(config)
         others = config.kwargs.get("R0_BLOCK", 512 if "R0_BLOCK" in source else 1)
         others *= config.kwargs.get("YBLOCK", 1)
-        wanted = {"XBLOCK": min(1024, max(config.kwargs.get("XBLOCK", 1), 2**16 // others))}
+        wanted = {"XBLOCK": min(4096, max(config.kwargs.get("XBLOCK", 1), 2**16 // others))}
         config.kwargs = {key: wanted.get(key, size) for key, size in config.kwargs.items()}
     names = [each for each in kernel.fn.arg_names if each not in config.kwargs]
     names += kernel.inductor_meta.get("extra_launcher_args", [])
