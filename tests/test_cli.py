@@ -93,7 +93,8 @@ def test_explain_needs_only_the_config_of_an_8b_model(run, tmp_path):
     assert code == 0 and progress[0] == "Loading 8b..."
     assert sum(gemm["converted"] for gemm in found["gemms"]) == 21
     assert found["modelled_seconds"] < found["baseline"]["modelled_seconds"]
-    assert "def fp8_cast" in (tmp_path / "page.html").read_text()
+    page = (tmp_path / "page.html").read_text()
+    assert "def fp8_cast" in page and "extrapolated to 32 layers" in page
 
 
 @slow

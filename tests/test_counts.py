@@ -26,7 +26,22 @@ def test_the_reference_blocks_counts_do_not_grow(way):
     assert all(ours <= most for ours, most in zip(counted, COUNTS[way], strict=True)), counted
 
 
-STOCK_COUNTS = {}
+STOCK_COUNTS = {
+    ("llama", "tensorwise"): (17193, 80, 2558),
+    ("llama", "delayed"): (13290, 84, 2558),
+    ("checkpointed", "tensorwise"): (21866, 123, 256),
+    ("checkpointed", "delayed"): (17946, 126, 256),
+    ("selective", "tensorwise"): (20906, 120, 930),
+    ("selective", "delayed"): (17002, 124, 930),
+    ("flux", "tensorwise"): (8759, 115, 1131),
+    ("flux", "delayed"): (7031, 119, 1131),
+    ("qwen3_moe", "tensorwise"): (28481, 155, 2357),
+    ("qwen3_moe", "blockwise"): (22242, 71, 2407),
+    ("mixtral", "tensorwise"): (54310, 149, 3887),
+    ("mixtral", "blockwise"): (40701, 65, 3922),
+    ("head", "tensorwise"): (17793, 50, 2719),
+    ("head", "delayed"): (16829, 52, 2719),
+}
 
 
 @slow

@@ -235,3 +235,7 @@ def test_training_with_flex_attention(is_masked):
     assert "OUTPUT_LOGSUMEXP : tl.constexpr = True" in found.forward_code
     assert "arg_DO" in found.backward_code
     assert 2 * 2e-6 < found.modelled_parts.attention < 3 * 2e-6, "a launch each way, of little work"
+    if not is_masked:
+        long = fp8_compile.explain(model, torch.empty(1, 8192, 128, dtype=torch.bfloat16))
+        arithmetic = 2 * 7 * 8192**2 * 128 / (0.78 * 989e12)
+        assert long.modelled_parts.attention == pytest.approx(arithmetic + 2 * 2e-6)

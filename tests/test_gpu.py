@@ -38,9 +38,13 @@ WARM_UP_STEPS = 3  # a CUDA graph is warmed up, recorded and then replayed
 
 
 @pytest.fixture(autouse=True)
-def as_a_trainer_sets_it():
+def settings():
     counters.clear()
-    with torch._dynamo.config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True):
+    with (
+        torch._dynamo.config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True),
+        # One launch config for each of Inductor's own kernels, unless under max-autotune.
+        torch._inductor.config.patch({"triton.autotune_pointwise": False}),
+    ):
         yield
 
 

@@ -48,16 +48,15 @@ def explain(given: Namespace) -> Outcome:
     found = explained(given.layers)
     data = {"version": JSON_VERSION, "target": given.target, "layers": given.layers}
     data |= _figures(found) | {"baseline": _figures(found.baseline)}
-    summary, kinds = figures(found), hugging_face.layer_kinds(given) if given.layers else []
+    kinds, caveat = hugging_face.layer_kinds(given) if given.layers else [], ""
     if len(kinds) > (given.layers or 0):
-        whole = at_full_depth(explained, given.layers, kinds)
-        data["extrapolated"] = {"layers": len(kinds), "baseline": _figures(whole.baseline)}
-        data["extrapolated"] |= _figures(whole)
-        summary = figures(whole, f"extrapolated to all {len(kinds)} layers from generated code")
-        summary += f"\nThe table lists only the first {given.layers}."
+        found = at_full_depth(explained, given.layers, kinds)
+        data["extrapolated"] = {"layers": len(kinds), "baseline": _figures(found.baseline)}
+        data["extrapolated"] |= _figures(found)
+        caveat = f"\nThe table lists only the first {given.layers}."
     if given.html:
         given.html.write_text(found.to_html())
-    return _outcome(found.report, data, summary)
+    return _outcome(found.report, data, figures(found) + caveat)
 
 
 def _figures(found: Explanation) -> dict[str, Any]:

@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 
 from fp8_compile.errors import first_few
+from fp8_compile.targets import BF16
 
 UNCOMPILED = "have not run, or ran outside compiled code"
 NO_GEMMS = (
@@ -122,7 +123,8 @@ def shape_text(record: GemmRecord) -> str:
 
 
 def verdict(record: GemmRecord) -> str:
-    return record.reason or f"{record.recipe} ({record.kernel})"
+    kernel = "bf16 GEMM on the FP8 values" if record.kernel == BF16 else record.kernel
+    return record.reason or f"{record.recipe} ({kernel})"
 
 
 def notes(layer: Collection[GemmRecord]) -> str:

@@ -26,7 +26,9 @@ def at_full_depth(
     terms = [(weight, explained(depth)) for depth, weight in weights.items() if weight]
     found = explained(layers)
     baseline = _summed(found.baseline, [(weight, each.baseline) for weight, each in terms])
-    return replace(_summed(found, terms), _unconverted=lambda: baseline)
+    return replace(
+        _summed(found, terms), _unconverted=lambda: baseline, _extrapolated_layers=len(kinds)
+    )
 
 
 def _summed(found: Explanation, terms: list[tuple[int, Explanation]]) -> Explanation:

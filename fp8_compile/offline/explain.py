@@ -48,6 +48,7 @@ class Explanation:
         default=None, repr=False, compare=False
     )
     modelled_parts: Parts = field(default=Parts(), kw_only=True)  # which add up to the seconds
+    _extrapolated_layers: int | None = field(default=None, kw_only=True, repr=False)
 
     @functools.cached_property
     def baseline(self) -> "Explanation":
@@ -68,9 +69,12 @@ class Explanation:
         return f"{self.report}\n\n{figures(self)}" if self.report.gemms else figures(self)
 
 
-def figures(found: Explanation, method: str = "counted from generated code") -> str:
+def figures(found: Explanation) -> str:
+    layers = found._extrapolated_layers
+    method = f"extrapolated to all {layers} layers" if layers else "counted"
     text = (
-        f"On {found.target}, {method}: {found.launches} launches moving "
+        f"On {found.target}, {method} from generated code: "
+        f"{found.launches} launches moving "
         f"{found.traffic_bytes / MIB:.0f} MiB besides GEMMs and attention; "
         f"{found.saved_bytes / MIB:.0f} MiB saved for backward.\n"
         f"Modelled, not timed: {1000 * found.modelled_seconds:.3g} ms"

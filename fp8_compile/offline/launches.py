@@ -13,7 +13,7 @@ import torch
 
 from fp8_compile._torch import output_code
 from fp8_compile._torch.nodes import tree_leaves
-from fp8_compile.offline.work import library_work, triton_work
+from fp8_compile.offline.work import is_flex_attention, library_work, triton_work
 from fp8_compile.roofline import Roofline, Work
 
 _NOT_KERNELS = ("empty", "_reinterpret_tensor", "_alloc_from_pool", "set_", "resize_storage_bytes_")
@@ -90,8 +90,8 @@ def replay(code: str, inputs: list[Any]) -> list[Launch]:
         def launch(*arguments: Any, **options: Any) -> None:
             given = dict(zip(parameters, arguments, strict=False))
             ins, outs = (_bytes([given.get(p) for p in group]) for group in (read, written))
-            work = triton_work(name, given) if "tl.dot(" in source else None
-            part = _computing_part("arg_Q" in given, work) if "tl.dot(" in source else REST
+            work = triton_work(name, source, given) if "tl.dot(" in source else None
+            part = _computing_part(is_flex_attention(given), work) if "tl.dot(" in source else REST
             launches.append(Launch(part, ins, outs, work))
 
         return launch

@@ -66,13 +66,6 @@ def _unmatched(node: fx.Node, gemm: str, reason: str | None) -> Match:
     return Match(0, gemm, nodes.calling_module(node), gemms.shape(node), reason=reason)
 
 
-def _picks_experts(node: fx.Node) -> bool:
-    """Whole matrices of a stack are weights, whatever chose them."""
-    indices = node.args[1] if node.target is gemms.aten.index.Tensor else None
-    is_first = isinstance(indices, list | tuple) and len(indices) == 1
-    return is_first and value(node.args[0]).dim() == 3
-
-
 def _stack_size(tensor: object) -> int:
     """0 for a lone matrix, and for one that is only repeated by `expand`."""
     if not isinstance(tensor, torch.Tensor) or tensor.dim() < 3 or known(tensor.stride(0) == 0):
@@ -108,7 +101,7 @@ class _Finder:
                 return Origin(frozenset([index]), stack_size=_stack_size(value(node)))
             return Origin(activations=index not in constants, gradients=nodes.is_backward(node))
         inputs = [self.origins[each] for each in node.all_input_nodes]
-        if _picks_experts(node) and inputs[0].is_weight:
+        if gemms.picks_experts(node) and inputs[0].is_weight:  # weights, whatever chose them
             return inputs[0]
         # What comes out of a layer is an activation, even if a parameter went in.
         is_layer = gemms.is_gemm(node) and nodes.is_from_a_linear(node)

@@ -150,5 +150,7 @@ def _comparisons(
         ("Traffic besides GEMMs and attention", "counted", "MiB", "traffic_bytes", 2**-20),
     ):
         ours, theirs = (factor * getattr(x, name) for x in (explanation, explanation.baseline))
+        if layers := explanation._extrapolated_layers:
+            how += f", extrapolated to {layers} layers"
         rows.append((what, how, unit, ours, theirs, "unconverted"))
     return rows
