@@ -86,6 +86,7 @@ BEARING_ROUNDING = {
     "rms_norm": lambda x: F.rms_norm(x, [32]),
     "layer_norm": lambda x: F.layer_norm(x, [32]),
     "layer_norm, bfloat16": lambda x: F.layer_norm(x.bfloat16(), [32]).float(),
+    "rms_norm of a sum": lambda x: F.rms_norm(x + x.flip(0), [32]),
     "layer_norm, far from zero": lambda x: F.layer_norm(x + 300, [32]),
 }
 NOT_BEARING_IT = {
@@ -100,6 +101,9 @@ NOT_BEARING_IT = {
     "threshold": lambda x: torch.where(x > 0.7, x, 0),
     "maximum": lambda x: torch.maximum(x, x.flip(0) * 1.01),
     "difference": lambda x: ((x + 100).cumsum(0) - (x + 100).cumsum(0).roll(1, 1)).tanh(),
+    "masked by -inf": lambda x: (x + torch.where(x.flip(0) > 1, -torch.inf, 0)).sigmoid(),
+    "masked by -1e9": lambda x: F.silu(x - 1e9 * (x.flip(0) > 1)),
+    "square less one": lambda x: (1 + x / 50).flip(0).square() - 1,
     "shifted": lambda x: ((x + 100).cummax(1).values - 100).sigmoid(),
 }
 

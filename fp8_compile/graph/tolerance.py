@@ -25,6 +25,7 @@ class Origin:
     roots: frozenset[fx.Node]  # the nearest values that could be rounded
     inputs: tuple[fx.Node, ...] = ()  # those through which it follows from them; none for a root
     is_linear: bool = True  # in each root
+    has_levelled_off: bool = False  # some part of it, so it is not a polynomial in the roots
 
 
 class Origins:
@@ -61,7 +62,13 @@ class Origins:
         if is_linear is None:
             return Origin(frozenset([node]))
         roots = frozenset[fx.Node]().union(*(origin.roots for origin in origins))
-        return Origin(roots, tuple(inputs), is_linear and all(o.is_linear for o in origins))
+        levels_off = family(node) in (*_LEVELLING_OFF, aten.exp)
+        return Origin(
+            roots,
+            tuple(inputs),
+            is_linear and all(o.is_linear for o in origins),
+            levels_off or any(o.has_levelled_off for o in origins),
+        )
 
     def _is_linear(self, node: fx.Node, origins: list[Origin]) -> bool | None:
         """Whether the operator is linear in each root. None if it does not bear their rounding."""
@@ -95,6 +102,9 @@ class Origins:
 def _cannot_cancel(addition: fx.Node, origins: list[Origin]) -> bool:
     """It is part of one function of the roots, such as `1 + erf(x)` or `x + x**3`."""
     constants = [each for each in addition.args if isinstance(each, int | float)]
+    is_difference = family(addition) is aten.sub or any(each < 0 for each in constants)
+    if is_difference and not any(o.has_levelled_off for o in origins):  # such as `x * x - 1`
+        return False
     if constants:
         return abs(constants[0]) <= 1 and not origins[0].is_linear
     are_alike = len(origins) == 2 and origins[0].roots == origins[1].roots

@@ -50,6 +50,7 @@ def run(graph: fx.Graph, plan: Plan) -> None:
     for reader, each in reads:
         if not origins.is_borne_by(reader, each):  # so its exact value is saved anyway
             roots -= origins.of[each].roots
+    roots -= _sums_that_may_hold_a_mask(graph)
     state = plan.module_state
     roots = {x for x in roots if nodes.input_index(x) not in state and _is_worth_it(x, converted)}
     rewriter = _Rewriter(roots, origins, plan)
@@ -81,6 +82,31 @@ def _share_centred(graph: fx.Graph) -> None:
                 forward[key] = node
             elif key in forward:
                 replace(node, forward[key])
+
+
+def _sums_that_may_hold_a_mask(graph: fx.Graph) -> set[fx.Node]:
+    """A row with `-inf` or `-1e9` in it has no scale that keeps its other values.
+
+    A sum is known to have none if a norm takes it, or if it is made of GEMMs and biases alone.
+    """
+    aten = gemms.aten
+    sums, of_layers, normalized = set[fx.Node](), set[fx.Node](), set[fx.Node]()
+    for node in graph.nodes:
+        if node.op == "output" or nodes.is_backward(node):
+            continue
+        op, inputs = gemms.family(node), node.all_input_nodes
+        is_linear = op in (aten.add, aten.sub, aten.mul, gemms.CONVERT) or pointwise.is_view(node)
+        is_bias = not isinstance(value(node), list | tuple) and getattr(value(node), "ndim", 0) < 2
+        if gemms.is_gemm(node) or is_bias or (is_linear and of_layers.issuperset(inputs)):
+            of_layers.add(node)
+        elif op in (aten.add, aten.sub):
+            sums.add(node)
+        if op in (aten.mean, aten.var_mean, aten.var, aten.sum):
+            x = _unconverted(node.args[0])
+            is_square = gemms.family(x) in (aten.pow, aten.mul) and len(x.all_input_nodes) == 1
+            normalized.add(_unconverted(x.args[0]) if is_square else x)
+    differences = (x for x in sums if gemms.family(x) is aten.sub)
+    return sums - normalized - {x for x in differences if _unconverted(x.args[0]) in normalized}
 
 
 def _unconverted(node: Any) -> Any:
