@@ -360,6 +360,10 @@ def update_each_row(layer, step):
         layer.weight[row::2] = layer.weight[row::2] + step[row::2]
 
 
+def near_identity(step):
+    return torch.eye(len(step)) + step.repeat(1, 2)[:, : len(step)]
+
+
 UPDATES = {
     "add_": lambda layer, step: layer.weight.add_(step),
     "copy_": lambda layer, step: layer.weight.copy_(layer.weight + step),
@@ -368,6 +372,9 @@ UPDATES = {
     "out": lambda layer, step: torch.add(layer.weight, step, out=layer.weight),
     "index_put_": lambda layer, step: layer.weight.index_put_((step != 0,), step.flatten(), True),
     "decay": lambda layer, step: layer.weight.mul_(0.975),
+    "addmm": lambda layer, step: layer.weight.copy_(torch.addmm(layer.weight, torch.eye(48), step)),
+    "right product": lambda layer, step: layer.weight.copy_(layer.weight @ near_identity(step.T)),
+    "left product": lambda layer, step: layer.weight.copy_(near_identity(step) @ layer.weight),
     "rows": update_each_row,
     "compiled": torch.compile(
         lambda layer, step: layer.weight.copy_(layer.weight + step), backend="aot_eager"
@@ -400,6 +407,69 @@ def test_repeated_small_updates_add_up_or_are_refused(name, recipe, size):
         assert "with_master_weights" in str(error) and name != "new optimizers"
     else:
         assert oracle.sqnr(plain.weight, values(stored.weight)) > ONE_ROUNDING_DB
+
+
+@torch.no_grad()
+def trained_with(change, recipe, every=1, steps=60):
+    """A plain weight and a stored one, each given `change` between an optimizer's steps."""
+    stored = quantize_parameters(nn.Linear(64, 48, bias=False), {"recipe": recipe}).weight
+    plain, grad = nn.Parameter(values(stored)), torch.randn(48, 64)
+    for weight in plain, stored:
+        optimizer, weight.grad = with_master_weights(torch.optim.SGD([weight], lr=1e-4)), grad
+        for step in range(steps):
+            optimizer.step()
+            if step % every == 0:
+                change(weight)
+    return plain, values(stored)
+
+
+@pytest.mark.parametrize("recipe", ["tensorwise", "rowwise"])
+@pytest.mark.parametrize(
+    ("change", "every"),
+    [
+        (lambda weight: weight.copy_(weight * 0.997), 1),
+        (lambda weight: setattr(weight, "data", weight.data * 0.997), 1),
+        (lambda weight: weight.mul_(0.985), 1),
+        (lambda weight: weight.copy_(weight - 2e-4 * weight.sign()), 5),
+    ],
+)
+def test_small_updates_between_an_optimizers_steps_are_refused(change, every, recipe):
+    with pytest.raises(Fp8Error, match="inside that optimizer's step"):
+        trained_with(change, recipe, every)
+
+
+@pytest.mark.parametrize("recipe", ["tensorwise", "rowwise"])
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda weight: weight.clamp_(-0.1, 0.1),
+        lambda weight: setattr(weight, "data", weight.data.clamp(-0.1, 0.1)),
+        lambda weight: weight.mul_(torch.arange(64) % 2),
+    ],
+)
+def test_it_can_be_clamped_or_pruned_after_each_step(change, recipe):
+    assert oracle.sqnr(*trained_with(change, recipe)) > ONE_ROUNDING_DB
+
+
+def test_an_average_can_be_swapped_in_for_each_evaluation():
+    def evaluate(weight):
+        kept = values(weight)
+        weight.copy_(kept * (1 + 0.01 * torch.randn_like(kept)))
+        weight.copy_(kept)
+
+    assert oracle.sqnr(*trained_with(evaluate, "rowwise", every=100, steps=301)) > ONE_ROUNDING_DB
+
+
+def test_scratch_space_of_its_shape_is_plain():
+    weight = quantize_parameters(nn.Linear(8, 8)).weight
+    assert type(weight.new_empty(weight.shape, device=weight.device)) is torch.Tensor
+
+
+@torch.no_grad()
+def test_two_results_are_not_written_to_it_at_once():
+    weight = quantize_parameters(nn.Linear(8, 8)).weight
+    with pytest.raises(Fp8Error, match="copy_"):
+        torch.aminmax(torch.randn(3, 8), dim=0, out=(weight[0], weight[1]))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

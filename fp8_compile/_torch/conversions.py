@@ -80,6 +80,12 @@ def running_safetensors() -> dict[str, Any] | None:
     return _outermost_call(lambda frame: frame.f_globals.get("__name__") == "safetensors.torch")
 
 
+def is_staging_checkpoint() -> bool:
+    """Whether `dcp.async_save` is copying a state dict."""
+    stager = "torch.distributed.checkpoint._state_dict_stager"
+    return _outermost_call(lambda frame: frame.f_globals.get("__name__") == stager) is not None
+
+
 def _outermost_call(is_wanted: Callable[[FrameType], bool]) -> dict[str, Any] | None:
     """Its locals, if one is under way. What is put in them lives until it returns."""
     found = None

@@ -24,6 +24,7 @@ from fp8_compile.errors import StateError
 from fp8_compile.runtime.optimizers import AnyOptimizer, unwrap_optimizer
 from fp8_compile.storage.quantize import quantize_each
 from fp8_compile.storage.store import Store
+from fp8_compile.storage.updates import STEPS_TO_FORGIVE
 from fp8_compile.storage.weight import StoredWeight
 
 MASTER = "master_weight"
@@ -65,6 +66,7 @@ class _Masters:
         self.optimizer = optimizer
         self.used: dict[Tensor, _Master] = {}
         self.put_in_state: dict[Tensor, Tensor] = {}  # any other that is there has been loaded
+        self.steps = 0
 
     def _stored(self) -> list[Tensor]:
         parameters = (p for group in self.optimizer.param_groups for p in group["params"])
@@ -172,9 +174,12 @@ class _Masters:
     def _quantize(self, masters: dict[Tensor, Tensor]) -> None:
         stores = [fsdp.local(parameter).store for parameter in masters]
         wanted = [(m, store.wanted) for m, store in zip(masters.values(), stores, strict=True)]
+        self.steps += 1
         for parameter, store, new in zip(masters, stores, quantize_each(wanted), strict=True):
             store.replace(new, is_agreed=True)
-            self.used[parameter].writes, store.lost_updates = store.writes, 0
+            self.used[parameter].writes, store.is_trained = store.writes, True
+            if self.steps % STEPS_TO_FORGIVE == 0:
+                store.lost_updates = 0
             torch.autograd.graph.increment_version(parameter)
 
     @contextlib.contextmanager

@@ -36,6 +36,7 @@ class Store:
         self.writes = 0
         self.was_read = False  # since the last write, and not only by GEMMs
         self.lost_updates = 0
+        self.is_trained = False  # through a master weight
         self.draft: Callable[[], Draft | None] = lambda: None
         self.master: Any = None  # what all optimizers share; see masters.py
 
@@ -61,7 +62,8 @@ class Store:
         if not was_read or old.data.is_meta or exact.is_meta:
             return self.lost_updates
         device = old.data.device
-        count = updates.count_lost(self.lost_updates, old, exact.to(device), new.copy(device))
+        exact, new = exact.to(device), new.copy(device)
+        count = updates.count_lost(self.lost_updates, old, exact, new, self.is_trained)
         if count > updates.MOST_LOST_UPDATES:
             self.lost_updates = 0
             raise updates.too_many_lost()

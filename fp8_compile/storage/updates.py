@@ -23,11 +23,13 @@ _REPLACING = (
 _RESCALING = (aten.mul_, aten.div_)
 _LEAST_RESCALING = 0.01  # less is an optimizer's weight decay, which its update is about to follow
 MOST_LOST_UPDATES = 2  # so an adapter can be merged and unmerged
+STEPS_TO_FORGIVE = 100  # of an optimizer, so an average can be swapped in for each evaluation
 _BINS = 16
 
 _REMEDY = (
-    "To train it, use fp8_compile.with_master_weights(optimizer). To edit it, make all the changes "
-    "to one copy from weight.dequantize(), and copy_ that in."
+    "To train it, use fp8_compile.with_master_weights(optimizer), and make each change inside that "
+    "optimizer's step. To edit it, make all the changes to one copy from weight.dequantize(), and "
+    "copy_ that in."
 )
 
 
@@ -43,7 +45,10 @@ def require_supported(op: Any, is_initializing: bool) -> None:
 
 
 def require_large_enough(op: Any, old: Tensor, new: Tensor) -> None:
-    if op.overloadpacket in _RESCALING and 0 < _norm(new - old) < _LEAST_RESCALING * _norm(old):
+    """Only the values that change count, so a pruning mask may be applied again."""
+    if op.overloadpacket not in _RESCALING:
+        return
+    if 0 < _norm(new - old) < _LEAST_RESCALING * _norm(old[new != old]):
         raise _too_small(op)
 
 
@@ -61,14 +66,18 @@ def too_many_lost() -> Fp8Error:
     )
 
 
-def count_lost(count: int, old: Stored, exact: Tensor, new: Stored) -> int:
-    """How many updates have been lost, once `new`, which is `exact` rounded, has replaced `old`."""
+def count_lost(count: int, old: Stored, exact: Tensor, new: Stored, is_trained: bool) -> int:
+    """How many updates have been lost, once `new`, which is `exact` rounded, has replaced `old`.
+
+    A master weight that still rounds to `new` is kept, so it misses even what a scale takes up.
+    """
     before, after = (each.values().to(exact.dtype).float() for each in (old, new))
     exact = exact.float()
     change = _norm(exact - before)
     if not change < _norm(before) / 2:  # other values altogether
         return 0
-    return count + (_norm(after - exact) > 0.3 * change and _follows_from(old, before, exact))
+    is_lost = _norm(after - exact) > 0.3 * change or (is_trained and change < _norm(before) / 16)
+    return count + (is_lost and _follows_from(old, before, exact))
 
 
 def _follows_from(old: Stored, before: Tensor, exact: Tensor) -> bool:
@@ -77,7 +86,7 @@ def _follows_from(old: Stored, before: Tensor, exact: Tensor) -> bool:
     Values that were never rounded fall evenly between the FP8 values, 2.6% from them on average.
     """
     changed = (exact != before) & (exact != 0)
-    if not changed.any():
+    if not (changed & (exact.min() < exact) & (exact < exact.max())).any():  # pruned or clamped
         return False
     if _norm((exact - before)[changed]) < 0.015 * _norm(exact[changed]):
         return True

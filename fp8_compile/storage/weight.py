@@ -134,7 +134,7 @@ class StoredWeight(LazyMatrix):
             store = Store(zeros, wanted)
         else:
             was_read, store = self.store.was_read, self.store.copied(self.held.copy(values.device))
-            store.was_read = was_read
+            store.was_read, store.is_trained = was_read, self.store.is_trained
         new = self.over(store, values.dtype)
         try:
             new.copy_(values)
@@ -174,12 +174,9 @@ class StoredWeight(LazyMatrix):
             for arguments in zip(*args[:2], strict=True):
                 _ONE_BY_ONE[op.overloadpacket](*arguments)
             return None
-        if not op.is_view and op.overloadpacket not in (*gemms.PLAIN, *gemms.WITH_ADDEND):
-            # `copy_` and its like take their target first, and do not read it.
-            is_overwrite = written and op.overloadpacket in (aten.copy_, aten.fill_, aten.zero_)
-            for x in wrapper.tree_leaves(args[1:] if is_overwrite else args):
-                if isinstance(x, cls):
-                    x.store.was_read = True
+        for x in wrapper.tree_leaves(_read_by(op, args)):
+            if isinstance(x, cls):
+                x.store.was_read = True
         if written:
             return _write(op, args, kwargs, written)
         x = args[0]
@@ -295,9 +292,21 @@ def rebuild(version: int, fields: dict[str, Any]) -> Tensor:
 torch.serialization.add_safe_globals([rebuild])
 
 
+def _read_by(op: Any, args: Sequence[Any]) -> Sequence[Any]:
+    """The arguments that a weight's next values could follow from, unlike a layer's output."""
+    if op.is_view:
+        return ()
+    if op.overloadpacket in (*gemms.PLAIN, *gemms.WITH_ADDEND):
+        left, right = args[-2:]
+        is_rotated = left.shape[-2] == left.shape[-1] and not getattr(right, "views", ())
+        return args if is_rotated and op.overloadpacket in gemms.PLAIN else args[:-1]
+    # `copy_` and its like take their target first, and do not read it.
+    return args[1:] if op.overloadpacket in (aten.copy_, aten.fill_, aten.zero_) else args
+
+
 def _is_twin(x: StoredWeight, shape: Sequence[int], kwargs: dict[str, Any]) -> bool:
     is_alike = tuple(shape) == x.shape and kwargs.get("dtype") in (None, x.dtype)
-    return is_alike and bool(kwargs.get("device")) and not wrapper.is_traced(x.store.held.data)
+    return is_alike and bool(kwargs.get("device")) and conversions.is_staging_checkpoint()
 
 
 def _rows_taken(op: Any, x: Tensor, *arguments: Any) -> tuple[int, int] | None:
@@ -330,6 +339,11 @@ def _write(
         first.store.write(*first.span, args[1].held)
         first.store.lost_updates = args[1].store.lost_updates
         return first
+    if wrapper.writes_to_out(op) and len({x.store for x in written}) < len(written):
+        raise Fp8Error(
+            f"{op} would write to two parts of a weight that is stored in FP8 at once. Write to "
+            "plain tensors, and copy_ each one in."
+        )
     matrices = {id(x): x.matrix() for x in written}
 
     def values(x: LazyMatrix) -> Tensor:
