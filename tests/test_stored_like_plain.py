@@ -20,7 +20,14 @@ from torch import nn
 from torch.nn import init, utils
 from torch.nn.utils import parametrizations, parametrize, prune
 
-from fp8_compile import Fp8Error, dequantize_state_dict, quantize_parameters, with_master_weights
+from fp8_compile import (
+    Fp8Error,
+    dequantize_state_dict,
+    export_safetensors,
+    load_safetensors,
+    quantize_parameters,
+    with_master_weights,
+)
 from fp8_compile.storage.weight import StoredWeight
 from tests.support import oracle
 from tests.support.llama import tiny_llama
@@ -458,6 +465,47 @@ def test_an_average_can_be_swapped_in_for_each_evaluation():
         weight.copy_(kept)
 
     assert oracle.sqnr(*trained_with(evaluate, "rowwise", every=100, steps=301)) > ONE_ROUNDING_DB
+
+
+PARTS = {
+    "first rows": lambda weight: weight[:16],
+    "middle rows": lambda weight: weight[16:32],
+    "columns": lambda weight: weight[:, 8:40],
+    "transpose": lambda weight: weight.t(),
+}
+
+
+def layer_over(part):
+    """Its parameter is a view of a stored weight, as when a fused layer is taken apart."""
+    model = quantize_parameters(nn.Sequential(nn.Linear(64, 48, bias=False)))
+    model[0].weight = nn.Parameter(PARTS[part](model[0].weight.data))
+    return model, model[0].weight
+
+
+@pytest.mark.parametrize("part", PARTS)
+def test_a_parameter_that_is_a_view_trains_once_it_has_its_own_memory(part):
+    _, weight = layer_over(part)
+    before, weight.grad = values(weight), torch.randn(weight.shape)
+    optimizer = with_master_weights(torch.optim.SGD([weight], lr=0.1))
+    with pytest.raises(Fp8Error, match=r"data\.clone"):
+        optimizer.step()
+    weight.data = weight.data.clone()
+    optimizer.step()
+    assert oracle.sqnr(before - 0.1 * weight.grad, values(weight)) > ONE_ROUNDING_DB
+
+
+@pytest.mark.parametrize("part", PARTS)
+def test_a_parameter_that_is_a_view_saves_and_loads_as_itself(part, tmp_path):
+    model, weight = layer_over(part)
+    export_safetensors(model, tmp_path)
+    twin = nn.Sequential(nn.Linear(*reversed(weight.shape), bias=False))
+    load_safetensors(twin, tmp_path)
+    for saved in twin[0].weight, reloaded(weight):
+        assert isinstance(saved, nn.Parameter) and saved.requires_grad
+        assert oracle.sqnr(values(weight), values(saved)) > ONE_ROUNDING_DB
+    new = torch.randn(weight.shape) / 10
+    model.load_state_dict({"0.weight": new})
+    assert oracle.sqnr(new, values(weight)) > ONE_ROUNDING_DB
 
 
 def test_scratch_space_of_its_shape_is_plain():

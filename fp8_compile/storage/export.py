@@ -138,6 +138,8 @@ def _quantized(model: nn.Module, options: Mapping[str, Any] | Config | None) -> 
         elif layout.granularity == "mx" and weight.shape[1] % layout.block[1]:
             others.append(f"{name} has {weight.shape[1]} inputs, which are not whole MX blocks")
         else:
+            if isinstance(weight, StoredWeight) and weight.views:
+                weight = weight.dequantize().contiguous()
             is_stored = isinstance(weight, StoredWeight)
             stored = weight.held if is_stored else Stored.of(weight.detach(), Tiling(layout))  # type: ignore[attr-defined]
             held[name] = stored.copy(torch.device("cpu"))

@@ -130,6 +130,13 @@ class _Masters:
                 self.put_in_state.pop(parameter, None)
 
     def _check(self, parameter: Tensor) -> None:
+        stored = fsdp.local(parameter)
+        is_padded = fsdp.is_distributed(parameter) and not (stored.span[0] and stored.numel())
+        if stored.views or not (stored.rows is stored.store or is_padded):
+            raise StateError(
+                "This parameter is a slice or another view of a weight that is stored in FP8. To "
+                "train it, give it its own memory: parameter.data = parameter.data.clone()."
+            )
         master = self.optimizer.state[parameter].get(MASTER)
         if master is not None and master.element_size() < 4:
             raise StateError(

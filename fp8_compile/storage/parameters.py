@@ -118,7 +118,7 @@ def _on_load(
     """Quantise a plain weight before torch copies it, while the ranks can agree on its scales."""
     weight: Any = getattr(module, attribute, None)
     given, stored = state.get(prefix + attribute), fsdp.local(weight)
-    if not (isinstance(stored, StoredWeight) and isinstance(given, Tensor)):
+    if not (isinstance(stored, StoredWeight) and isinstance(given, Tensor)) or stored.views:
         return
     if given.shape == weight.shape and not isinstance(fsdp.local(given), StoredWeight):
         layout = stored.store.wanted

@@ -234,7 +234,10 @@ class StoredWeight(LazyMatrix):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         if self.views:
-            return self.dequantize().__reduce_ex__(protocol)
+            plain = self.dequantize().requires_grad_(self.requires_grad)
+            if isinstance(self, nn.Parameter):
+                plain = nn.Parameter(plain, self.requires_grad)
+            return plain.__reduce_ex__(protocol)
         self.store.was_read = True
         # torch.save writes all the memory that a tensor is a view of.
         held = self.held if self.held is self.store.held else self.held.copy()
