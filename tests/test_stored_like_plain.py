@@ -467,6 +467,36 @@ def test_an_average_can_be_swapped_in_for_each_evaluation():
     assert oracle.sqnr(*trained_with(evaluate, "rowwise", every=100, steps=301)) > ONE_ROUNDING_DB
 
 
+def add_to_largest(weight, step):
+    weight[3, 3] = weight[3, 3] + 1e-3
+
+
+def drift_beside_an_edit(weight, step):
+    new = weight + 2e-4
+    new[step % 48, :4] *= -1
+    weight.copy_(new)
+
+
+@pytest.mark.parametrize(
+    ("start", "change"),
+    [
+        (init.normal_, add_to_largest),
+        (init.ones_, lambda weight, _: weight.copy_(weight - 3e-3)),
+        (lambda weight: weight.copy_(weight.sign()), lambda weight, _: weight.copy_(weight * 0.99)),
+        (lambda weight: weight, drift_beside_an_edit),
+    ],
+)
+@torch.no_grad()
+def test_small_updates_do_not_pass_for_clamping_or_editing(start, change):
+    weight = quantize_parameters(nn.Linear(64, 48), {"recipe": "rowwise"}).weight
+    start(weight)
+    if change is add_to_largest:
+        weight[3, 3] = 8
+    with pytest.raises(Fp8Error, match="rounded away"):
+        for step in range(10):
+            change(weight, step)
+
+
 PARTS = {
     "first rows": lambda weight: weight[:16],
     "middle rows": lambda weight: weight[16:32],

@@ -77,6 +77,9 @@ def count_lost(count: int, old: Stored, exact: Tensor, new: Stored, is_trained: 
     if not change < _norm(before) / 2:  # other values altogether
         return 0
     is_lost = _norm(after - exact) > 0.3 * change or (is_trained and change < _norm(before) / 16)
+    # A few large changes must not hide many small ones.
+    missed = ((after - exact).abs() > 0.3 * (exact - before).abs())[exact != before]
+    is_lost = is_lost or 2 * int(missed.sum()) > len(missed)
     return count + (is_lost and _follows_from(old, before, exact))
 
 
@@ -86,7 +89,7 @@ def _follows_from(old: Stored, before: Tensor, exact: Tensor) -> bool:
     Values that were never rounded fall evenly between the FP8 values, 2.6% from them on average.
     """
     changed = (exact != before) & (exact != 0)
-    if not (changed & (exact.min() < exact) & (exact < exact.max())).any():  # pruned or clamped
+    if not changed.any() or _is_clamped(before, exact):
         return False
     if _norm((exact - before)[changed]) < 0.015 * _norm(exact[changed]):
         return True
@@ -96,6 +99,13 @@ def _follows_from(old: Stored, before: Tensor, exact: Tensor) -> bool:
     shares = torch.bincount((places * _BINS).long(), minlength=_BINS).cumsum(0).cpu() / len(places)
     even = torch.arange(1, _BINS + 1, device="cpu") / _BINS
     return float((shares - even).abs().max()) > 0.08 + 1.5 / math.sqrt(len(places))
+
+
+def _is_clamped(before: Tensor, exact: Tensor) -> bool:
+    """Clamping again loses nothing. But where all values are at the bounds, it may be a decay."""
+    least, most = exact.aminmax()
+    is_inside = (least < before) & (before < most) & (before != 0)
+    return bool(is_inside.any()) and torch.equal(exact, before.clamp(least, most))
 
 
 def edited(old: Stored, before: Tensor, values: Tensor) -> Stored | None:
