@@ -538,6 +538,19 @@ def test_a_parameter_that_is_a_view_saves_and_loads_as_itself(part, tmp_path):
     assert oracle.sqnr(new, values(weight)) > ONE_ROUNDING_DB
 
 
+@pytest.mark.parametrize(
+    "mend", [torch.Tensor.nan_to_num_, lambda weight: weight.masked_fill_(weight.isnan(), 0)]
+)
+@torch.no_grad()
+def test_values_that_a_nan_took_with_it_are_not_replaced_unnoticed(mend):
+    weight = quantize_parameters(nn.Linear(8, 8)).weight
+    weight[0] = 0
+    weight.div_(weight.norm(dim=1, keepdim=True))
+    with pytest.raises(Fp8Error, match="NaN"):
+        mend(weight)
+    assert torch.equal(values(weight.copy_(torch.eye(8))), torch.eye(8))
+
+
 def test_scratch_space_of_its_shape_is_plain():
     weight = quantize_parameters(nn.Linear(8, 8)).weight
     assert type(weight.new_empty(weight.shape, device=weight.device)) is torch.Tensor

@@ -20,6 +20,7 @@ _REPLACING = (
     aten._index_put_impl_, aten.scatter_, aten.tril_, aten.triu_, aten.clamp_, aten.clamp_min_,
     aten.clamp_max_, aten.nan_to_num_, aten.neg_, aten.abs_,
 )  # fmt: skip
+_MENDING = (aten.nan_to_num_, aten.masked_fill_, aten.index_put_, aten._index_put_impl_)
 _RESCALING = (aten.mul_, aten.div_)
 _LEAST_RESCALING = 0.01  # less is an optimizer's weight decay, which its update is about to follow
 MOST_LOST_UPDATES = 2  # so an adapter can be merged and unmerged
@@ -50,6 +51,15 @@ def require_large_enough(op: Any, old: Tensor, new: Tensor) -> None:
         return
     if 0 < _norm(new - old) < _LEAST_RESCALING * _norm(old[new != old]):
         raise _too_small(op)
+
+
+def require_intact(op: Any, old: Tensor) -> None:
+    """Replacing the NaNs would also replace the values that were lost with their scale."""
+    if op.overloadpacket in _MENDING and not old.isfinite().all():
+        raise Fp8Error(
+            "A NaN or an infinity in this FP8 weight has destroyed the values that share its "
+            "scale. Remove those from a plain matrix first, and copy_ that in."
+        )
 
 
 def _too_small(op: Any) -> Fp8Error:

@@ -366,6 +366,7 @@ def _write(
             x.store.lost_updates = 0
             x.store.keep_draft(x.span, new)
             continue
+        updates.require_intact(op, old)
         updates.require_large_enough(op, *(wrapper.replay(each, x.views) for each in (old, new)))
         rounded = updates.edited(x.held, old, new)
         rounded = rounded or Stored.of(new, Tiling(x.store.wanted, x.span[0]))
