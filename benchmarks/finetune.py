@@ -23,10 +23,10 @@ from benchmarks.step_time import backend_for
 from fp8_compile.backend import fp8
 from fp8_compile.cli.checks import SAME_FP8_VALUES_DB
 from fp8_compile.cli.hugging_face import sample_text
-from fp8_compile.diagnostics.calibrate import mean_seconds
+from fp8_compile.hardware.calibrate import mean_seconds
+from fp8_compile.hardware.targets import detect
 from fp8_compile.numerics.accuracy import sqnr_db
 from fp8_compile.numerics.recipes import RECIPE_NAMES
-from fp8_compile.targets import detect
 from tests.support import stand_in
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

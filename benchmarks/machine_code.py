@@ -14,9 +14,9 @@ from torch import Tensor
 
 from fp8_compile import pipeline
 from fp8_compile._torch import absent_gpu, sandbox
-from fp8_compile.graph import ops
-from fp8_compile.offline.chips import CHIPS
-from fp8_compile.targets import TARGETS
+from fp8_compile.hardware.chips import CHIPS
+from fp8_compile.hardware.targets import TARGETS
+from fp8_compile.ir import ops
 from tests.support import ahead_of_time
 
 CHIP = CHIPS["h100"]

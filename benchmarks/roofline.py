@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from fp8_compile.hardware.roofline import PRESETS, Linear, Roofline, linear_seconds
+from fp8_compile.hardware.targets import VENDOR
 from fp8_compile.numerics.recipes import GEMMS, Recipe
-from fp8_compile.roofline import PRESETS, Linear, Roofline, linear_seconds
-from fp8_compile.targets import VENDOR
 
 # Recipe, (M, K, N), and torchao's timed speed-up over bfloat16 for one linear on an H100.
 PUBLISHED = [

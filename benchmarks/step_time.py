@@ -14,9 +14,9 @@ from torch import Tensor, nn
 
 from benchmarks.models import Block, FeedForward, with_torchao
 from fp8_compile.backend import fp8
-from fp8_compile.diagnostics.calibrate import mean_seconds
+from fp8_compile.hardware.calibrate import mean_seconds
+from fp8_compile.hardware.targets import detect
 from fp8_compile.numerics.accuracy import sqnr_db
-from fp8_compile.targets import detect
 
 # The model, the shape of its input, and their dtype.
 WORKLOADS: dict[str, tuple[Callable[[], nn.Module], tuple[int, ...], torch.dtype]] = {

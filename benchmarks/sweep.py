@@ -21,7 +21,7 @@ import fp8_compile
 from benchmarks.architectures import ARCHITECTURES, build
 from benchmarks.models import with_torchao
 from fp8_compile.cli.hugging_face import random_batch
-from fp8_compile.graph.plan import HEAD, ROUTER
+from fp8_compile.ir.plan import HEAD, ROUTER
 from fp8_compile.numerics.accuracy import sqnr_db
 
 LEAST_SHARE = 0.99

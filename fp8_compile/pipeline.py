@@ -14,33 +14,16 @@ from torch import fx
 
 from fp8_compile._torch import dynamo, inductor, nodes, timing
 from fp8_compile.files import write_json
-from fp8_compile.graph import lowerings, matches  # noqa: F401 - importing registers the lowerings
-from fp8_compile.graph.matches import Finding
-from fp8_compile.graph.plan import Plan
-from fp8_compile.passes import (
-    collectives,
-    compress,
-    experts,
-    flatten,
-    fuse,
-    gather,
-    histories,
-    insert,
-    launch,
-    lower,
-    match,
-    memory,
-    normalize,
-    probe,
-    profit,
-    residuals,
-    select,
-    simplify,
-    survey,
-    tune,
-    verify,
-)
-from fp8_compile.targets import Target
+from fp8_compile.hardware.targets import Target
+from fp8_compile.ir import lowerings, matches  # noqa: F401
+from fp8_compile.ir.matches import Finding
+from fp8_compile.ir.plan import Plan
+from fp8_compile.passes.decide import collectives, flatten, match, normalize, profit, select
+from fp8_compile.passes.instrument import probe, survey
+from fp8_compile.passes.lower import histories, inline, launch, tune
+from fp8_compile.passes.memory import compress, recast, residuals
+from fp8_compile.passes.optimize import fuse, gather, simplify, verify
+from fp8_compile.passes.quantize import experts, insert
 
 log = logging.getLogger("fp8_compile")
 Pass = Callable[[fx.Graph, Plan], None]
@@ -56,7 +39,7 @@ JOINT_PASSES: dict[str, Pass] = {
     "flatten": flatten.run,
     "residuals": residuals.run,
     "compress": compress.run,
-    "memory": memory.run,  # after those two, which change what the backward pass has
+    "memory": recast.run,  # after those two, which change what the backward pass has
     "insert": insert.run,
     "experts": experts.run,
     "probe": probe.run,  # before simplify, which replaces the nodes that matches point to
@@ -77,7 +60,7 @@ PREPARING_PASSES: dict[str, Pass] = {
 LOWERING_PASSES: dict[str, Pass] = {
     "histories": histories.run,
     "launch": launch.run,
-    "lower": lower.run,
+    "lower": inline.run,
 }
 
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import fp8_compile
-from fp8_compile.targets import detect
+from fp8_compile.hardware.targets import detect
 from tests.support import stand_in
 from tests.support.stand_in import process
 

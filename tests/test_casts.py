@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from fp8_compile.graph import ops
+from fp8_compile.ir import ops
 from fp8_compile.numerics import reference
 from fp8_compile.numerics.formats import FORMATS, decode, encode, widen
 from fp8_compile.numerics.layouts import Layout

@@ -12,7 +12,7 @@ from torch import nn
 import fp8_compile
 from fp8_compile import Cast, Config, Delayed, Fp8Error, Gemm, Recipe
 from fp8_compile.config import parse_options
-from fp8_compile.targets import TARGETS, detect
+from fp8_compile.hardware.targets import TARGETS, detect
 
 pytestmark = pytest.mark.core
 

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import fp8_compile
-from fp8_compile.targets import TARGETS
+from fp8_compile.hardware.targets import TARGETS
 from tests.support import oracle
 from tests.support.backends import Interpreted, quick, quick_backend, real
 from tests.test_kernels import ARCHITECTURES, RECIPES, assert_compiles_well

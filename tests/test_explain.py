@@ -17,7 +17,7 @@ from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 import fp8_compile
 from benchmarks.models import Block
-from fp8_compile.targets import TARGETS
+from fp8_compile.hardware.targets import TARGETS
 from tests.support import gpu_cases, oracle
 from tests.support.backends import quick, real
 

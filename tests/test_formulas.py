@@ -11,10 +11,10 @@ from torch import nn
 from fp8_compile import pipeline
 from fp8_compile._torch import absent_gpu, output_code
 from fp8_compile._torch.sandbox import boxed
-from fp8_compile.graph import ops
+from fp8_compile.hardware.chips import CHIPS
+from fp8_compile.hardware.targets import TARGETS
+from fp8_compile.ir import ops
 from fp8_compile.kernels import formulas
-from fp8_compile.offline.chips import CHIPS
-from fp8_compile.targets import TARGETS
 from tests.support import ahead_of_time, interpreter, oracle
 from tests.support.backends import Interpreted
 

@@ -10,10 +10,10 @@ from torch import nn
 import fp8_compile
 from benchmarks.models import FeedForward
 from fp8_compile import pipeline
-from fp8_compile.graph import ops
-from fp8_compile.graph.plan import Plan
+from fp8_compile.hardware.targets import TARGETS
+from fp8_compile.ir import ops
+from fp8_compile.ir.plan import Plan
 from fp8_compile.kernels import formulas
-from fp8_compile.targets import TARGETS
 from tests.support import ahead_of_time, oracle
 from tests.support.backends import Interpreted, step
 

@@ -20,7 +20,7 @@ from torch.utils.checkpoint import (
 )
 
 import fp8_compile
-from fp8_compile.graph import gather_ops, ops
+from fp8_compile.ir import gather_ops, ops
 from fp8_compile.numerics.formats import FORMATS
 from fp8_compile.numerics.layouts import Layout
 from fp8_compile.numerics.shards import Sharding

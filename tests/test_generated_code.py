@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 import fp8_compile
 from benchmarks.models import FeedForward
 from fp8_compile import Cast, Gemm, Recipe
-from fp8_compile.targets import TARGETS
+from fp8_compile.hardware.targets import TARGETS
 from tests.support import oracle
 from tests.support.backends import Interpreted, delayed, quick, recipe, step
 

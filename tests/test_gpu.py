@@ -20,9 +20,9 @@ from benchmarks.models import FeedForward
 from fp8_compile.backend import fp8
 from fp8_compile.cli import checks
 from fp8_compile.cli.checks import SAME_FP8_VALUES_DB
+from fp8_compile.hardware.targets import detect
 from fp8_compile.numerics.accuracy import sqnr_db
 from fp8_compile.numerics.recipes import RECIPE_NAMES
-from fp8_compile.targets import detect
 from tests.support import gpu_cases, stand_in
 from tests.support.backends import quick
 from tests.support.gpu_cases import CASES

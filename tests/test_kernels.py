@@ -13,11 +13,11 @@ from benchmarks.models import FeedForward
 from fp8_compile import pipeline
 from fp8_compile._torch import absent_gpu, output_code
 from fp8_compile._torch.sandbox import run_eagerly
-from fp8_compile.graph import ops
+from fp8_compile.hardware.chips import CHIPS
+from fp8_compile.hardware.targets import TARGETS
+from fp8_compile.ir import ops
 from fp8_compile.numerics.formats import FORMATS
 from fp8_compile.numerics.layouts import Layout, join_layouts
-from fp8_compile.offline.chips import CHIPS
-from fp8_compile.targets import TARGETS
 from tests.support import ahead_of_time, interpreter
 from tests.support.backends import Interpreted, step
 

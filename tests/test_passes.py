@@ -11,11 +11,11 @@ from torch.utils.checkpoint import checkpoint
 from benchmarks.models import FeedForward
 from fp8_compile import Fp8Error, pipeline
 from fp8_compile._torch.sandbox import run_eagerly
-from fp8_compile.graph import ops, probes
-from fp8_compile.graph.matches import matches
-from fp8_compile.graph.printer import format_graph
-from fp8_compile.passes import verify
-from fp8_compile.targets import TARGETS
+from fp8_compile.hardware.targets import TARGETS
+from fp8_compile.ir import ops, probes
+from fp8_compile.ir.matches import matches
+from fp8_compile.ir.printer import format_graph
+from fp8_compile.passes.optimize import verify
 from tests.support.backends import backend_for
 
 pytestmark = pytest.mark.core

@@ -7,9 +7,9 @@ import pytest
 import torch
 
 import fp8_compile
-from fp8_compile.calibration import roofline_for
+from fp8_compile.hardware.calibration import roofline_for
+from fp8_compile.hardware.targets import TARGETS
 from fp8_compile.storage.weight import StoredWeight
-from fp8_compile.targets import TARGETS
 from tests.stored.write_v1 import FOLDER, RECIPES, batch, config, mlp, optimizer_for, train
 from tests.support.backends import quick
 

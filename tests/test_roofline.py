@@ -10,10 +10,11 @@ from torch import nn
 
 import fp8_compile
 from benchmarks.roofline import points
-from fp8_compile import Fp8Error, Fp8Warning, cli, roofline
-from fp8_compile.calibration import calibration_file, roofline_for, save_calibration
-from fp8_compile.diagnostics.calibrate import calibrate
-from fp8_compile.targets import TARGETS, Target
+from fp8_compile import Fp8Error, Fp8Warning, cli
+from fp8_compile.hardware import roofline
+from fp8_compile.hardware.calibrate import calibrate
+from fp8_compile.hardware.calibration import calibration_file, roofline_for, save_calibration
+from fp8_compile.hardware.targets import TARGETS, Target
 from tests.support.backends import Interpreted, quick, quick_backend
 from tests.test_experts import Experts
 

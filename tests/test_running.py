@@ -17,7 +17,7 @@ from torch.utils.checkpoint import (
 
 import fp8_compile
 from benchmarks.models import FeedForward, RMSNorm
-from fp8_compile.graph import ops
+from fp8_compile.ir import ops
 from fp8_compile.runtime.layers import layer_of
 from tests.support import oracle
 from tests.support.backends import quick, quick_backend, real, step

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import fp8_compile
-from fp8_compile.graph.plan import ROUTER
+from fp8_compile.ir.plan import ROUTER
 from tests.support import oracle
 from tests.support.backends import quick, real
 

@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 import fp8_compile
 from benchmarks.models import FeedForward
-from fp8_compile.graph import ops, probes
+from fp8_compile.ir import ops, probes
 from fp8_compile.numerics import accuracy
 from tests.support import oracle
 from tests.support.backends import quick, quick_backend, real, step

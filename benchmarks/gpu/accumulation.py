@@ -8,12 +8,12 @@ from torch import Tensor
 
 from benchmarks.gpu import job
 from benchmarks.gpu.job import DEVICE
-from fp8_compile.diagnostics.calibrate import seconds
+from fp8_compile.hardware.calibrate import seconds
+from fp8_compile.hardware.targets import detect
 from fp8_compile.numerics import reference
 from fp8_compile.numerics.accuracy import sqnr_db
 from fp8_compile.numerics.layouts import Layout
 from fp8_compile.numerics.recipes import Recipe
-from fp8_compile.targets import detect
 
 # Rows, contraction and columns, for Llama-3-8B's MLP. The error grows with the contraction.
 SHAPES = [

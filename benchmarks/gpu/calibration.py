@@ -10,9 +10,9 @@ from benchmarks.gpu import job
 from benchmarks.gpu.job import DEVICE
 from benchmarks.roofline import PUBLISHED, speedup
 from benchmarks.step_time import backend_for
-from fp8_compile.calibration import roofline_for
-from fp8_compile.diagnostics.calibrate import calibrate, seconds
-from fp8_compile.targets import detect
+from fp8_compile.hardware.calibrate import calibrate, seconds
+from fp8_compile.hardware.calibration import roofline_for
+from fp8_compile.hardware.targets import detect
 
 LINEARS = {f"{recipe} {shape}": (recipe, shape) for recipe, shape, _ in PUBLISHED}
 

@@ -19,7 +19,7 @@ from benchmarks.gpu.job import DEVICE, LOCK_VARIABLE
 from benchmarks.gpu.stages import STAGES, Job
 from benchmarks.gpu.tables import VERSION, Row
 from fp8_compile.files import write_json
-from fp8_compile.targets import detect
+from fp8_compile.hardware.targets import detect
 from tests.support import stand_in
 from tests.support.stand_in import build
 

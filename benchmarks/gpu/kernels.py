@@ -13,13 +13,13 @@ from benchmarks import machine_code
 from benchmarks.gpu import job
 from benchmarks.gpu.job import DEVICE
 from fp8_compile import pipeline
-from fp8_compile.diagnostics.calibrate import seconds
-from fp8_compile.graph import group_ops, ops
+from fp8_compile.hardware.calibrate import seconds
+from fp8_compile.hardware.targets import BF16, TRITON, detect
+from fp8_compile.ir import group_ops, ops
 from fp8_compile.numerics.formats import format_for
 from fp8_compile.numerics.groups import STACKED
 from fp8_compile.numerics.layouts import Layout, join_layouts
 from fp8_compile.numerics.recipes import MAX_HISTORY, ROLES, SCALE_BLOCKS
-from fp8_compile.targets import BF16, TRITON, detect
 
 TOKENS, DEPTH, WIDTH = (size // job.SHRINK for size in (8192, 4096, 14336))
 EXPERTS = 8

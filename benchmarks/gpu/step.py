@@ -16,7 +16,7 @@ from benchmarks.gpu import job
 from benchmarks.gpu.job import DEVICE
 from benchmarks.step_time import backend_for
 from benchmarks.workloads import WORKLOADS
-from fp8_compile.diagnostics.calibrate import seconds
+from fp8_compile.hardware.calibrate import seconds
 from fp8_compile.numerics.accuracy import sqnr_db
 
 _SAMPLE = 2**16  # elements of the output, to compare with eager mode's

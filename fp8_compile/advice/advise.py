@@ -15,14 +15,14 @@ from fp8_compile.advice import choose
 from fp8_compile.advice.choose import Prices, Selection, Trials, everywhere, priced_as, recipe_of
 from fp8_compile.advice.records import as_advised
 from fp8_compile.advice.survey import CANDIDATES, Site, Survey, Trial, site_of
-from fp8_compile.calibration import roofline_for
 from fp8_compile.config import JSON_VERSION, Config, options_from_json, parse_options
 from fp8_compile.diagnostics.report import Report
 from fp8_compile.errors import ConfigError, require_choice
+from fp8_compile.hardware.calibration import roofline_for
+from fp8_compile.hardware.targets import TARGETS
 from fp8_compile.numerics.recipes import Recipe, as_recipe, recipe_to_data
 from fp8_compile.runtime.names import require_module
 from fp8_compile.runtime.notices import uncompiled_message
-from fp8_compile.targets import TARGETS
 
 DEFAULT_FLOOR_DB = 20.0
 DEFAULT_RESERVE = 0.1

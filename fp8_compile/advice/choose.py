@@ -9,9 +9,9 @@ from dataclasses import dataclass, replace
 import torch
 
 from fp8_compile.advice.survey import CANDIDATES, Trial
+from fp8_compile.hardware.roofline import Linear, Roofline, linear_seconds
+from fp8_compile.hardware.targets import Target, kernel_for
 from fp8_compile.numerics.recipes import GEMMS, Recipe
-from fp8_compile.roofline import Linear, Roofline, linear_seconds
-from fp8_compile.targets import Target, kernel_for
 
 # A laptop's batch is far smaller than a GPU's, and at its size launches would decide the order.
 LEAST_TOKENS, LEAST_FEATURES = 16384, 4096

@@ -6,7 +6,7 @@ from dataclasses import replace
 from fp8_compile.advice.choose import Prices, Selection, Trials, as_run, everywhere, usable
 from fp8_compile.advice.survey import site_of
 from fp8_compile.diagnostics.records import GemmRecord
-from fp8_compile.roofline import Linear
+from fp8_compile.hardware.roofline import Linear
 
 
 def as_advised(

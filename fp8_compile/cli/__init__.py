@@ -16,8 +16,8 @@ from fp8_compile import __version__
 from fp8_compile.advice.advise import DEFAULT_FLOOR_DB, DEFAULT_RESERVE
 from fp8_compile.cli import factory, machine, models
 from fp8_compile.errors import Fp8Error
+from fp8_compile.hardware.targets import TARGETS
 from fp8_compile.numerics.recipes import RECIPE_NAMES
-from fp8_compile.targets import TARGETS
 
 _COMMANDS = {
     "explain": (models.explain, "show what a GPU would run for a model, from its shapes alone"),

@@ -9,13 +9,13 @@ from torch import Tensor, nn
 from fp8_compile import pipeline
 from fp8_compile.backend import fp8
 from fp8_compile.config import Config
-from fp8_compile.graph import ops
+from fp8_compile.hardware.targets import detect
+from fp8_compile.ir import ops
 from fp8_compile.numerics import trials
 from fp8_compile.numerics.accuracy import sqnr_db
 from fp8_compile.numerics.formats import format_for
 from fp8_compile.numerics.layouts import Layout, join_layouts
 from fp8_compile.numerics.recipes import GEMMS, RECIPE_NAMES, Recipe
-from fp8_compile.targets import detect
 
 # One bfloat16 rounding is 55 dB down, and FP8 itself 28. Tensor cores accumulate in fewer bits
 # than float32, which lies between.

@@ -9,12 +9,12 @@ import torch
 from rich.table import Table
 
 from fp8_compile import __version__
-from fp8_compile.calibration import save_calibration
 from fp8_compile.cli import checks
 from fp8_compile.cli.terminal import JSON_VERSION, Outcome, as_text, working
-from fp8_compile.diagnostics.calibrate import calibrate as time_rates
+from fp8_compile.hardware.calibrate import calibrate as time_rates
+from fp8_compile.hardware.calibration import save_calibration
+from fp8_compile.hardware.targets import TARGETS, Target, detect, kernel_for
 from fp8_compile.numerics.recipes import RECIPE_NAMES, Recipe
-from fp8_compile.targets import TARGETS, Target, detect, kernel_for
 
 
 def targets(given: Namespace) -> Outcome:

@@ -17,9 +17,9 @@ from fp8_compile.config import options_from_json, parse_options
 from fp8_compile.diagnostics.records import folded
 from fp8_compile.diagnostics.report import Report, table_of
 from fp8_compile.errors import ConfigError
+from fp8_compile.hardware.targets import TARGETS
 from fp8_compile.offline.depth import TOTALS, at_full_depth
 from fp8_compile.offline.explain import Explanation, figures
-from fp8_compile.targets import TARGETS
 
 _NOTHING = "No GEMM of this model would run in FP8. The report gives the reasons."
 

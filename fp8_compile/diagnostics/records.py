@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 
 from fp8_compile.errors import first_few
-from fp8_compile.targets import BF16
+from fp8_compile.hardware.targets import BF16
 
 UNCOMPILED = "have not run, or ran outside compiled code"
 NO_GEMMS = (

@@ -14,7 +14,7 @@ from fp8_compile.config import Config, parse_options
 from fp8_compile.distributed import amaxes
 from fp8_compile.distributed.source import Source
 from fp8_compile.errors import ConfigError, Fp8Warning
-from fp8_compile.graph.plan import GATHER_IS_OFF
+from fp8_compile.ir.plan import GATHER_IS_OFF
 from fp8_compile.runtime import names, session
 from fp8_compile.runtime.layers import layer_of
 from fp8_compile.runtime.planning import foresee

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fp8_compile._torch.wrapper import NOT_HANDLED, LazyMatrix, View, aten, written_by
 from fp8_compile.errors import Fp8Error
-from fp8_compile.graph import weight_ops
+from fp8_compile.ir import weight_ops
 
 
 class GatheredWeight(LazyMatrix):

@@ -16,8 +16,8 @@ from torch import Tensor
 from fp8_compile._torch import dynamo, fsdp
 from fp8_compile.distributed import amaxes
 from fp8_compile.distributed.gathered import GatheredWeight
-from fp8_compile.graph import ops, weight_ops
-from fp8_compile.graph.plan import ALSO_READ_EXACTLY, NO_SMALLER
+from fp8_compile.ir import ops, weight_ops
+from fp8_compile.ir.plan import ALSO_READ_EXACTLY, NO_SMALLER
 from fp8_compile.numerics import history, shards
 from fp8_compile.numerics.layouts import Layout
 from fp8_compile.numerics.recipes import ROLES, Delayed, Recipe

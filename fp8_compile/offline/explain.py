@@ -10,21 +10,21 @@ import torch
 from torch import fx, nn
 
 from fp8_compile._torch import absent_gpu, dynamo, inductor, nodes, sandbox, wrapper
-from fp8_compile.calibration import roofline_for
 from fp8_compile.config import Config, parse_options
 from fp8_compile.diagnostics import page
 from fp8_compile.diagnostics.report import Report
 from fp8_compile.errors import Fp8Error, require_choice
-from fp8_compile.graph.printer import format_graph
+from fp8_compile.hardware.calibration import roofline_for
+from fp8_compile.hardware.chips import CHIPS, MIB
+from fp8_compile.hardware.targets import TARGETS
+from fp8_compile.ir.printer import format_graph
 from fp8_compile.offline.attention import gpu_attention
-from fp8_compile.offline.chips import CHIPS, MIB
 from fp8_compile.offline.launches import REST, Launch, Parts, replay
 from fp8_compile.pipeline import Compiler
 from fp8_compile.runtime.compiled import CompiledGraph
 from fp8_compile.runtime.names import require_module
 from fp8_compile.runtime.planning import Layers
 from fp8_compile.runtime.session import Session
-from fp8_compile.targets import TARGETS
 
 # These work by timing candidates on the device.
 _UNTIMED = {"shape_padding": False, "benchmark_fusion": False, "triton.cudagraphs": False}

@@ -13,8 +13,8 @@ import torch
 
 from fp8_compile._torch import output_code
 from fp8_compile._torch.nodes import tree_leaves
-from fp8_compile.offline.work import is_flex_attention, library_work, triton_work
-from fp8_compile.roofline import Roofline, Work
+from fp8_compile.hardware.roofline import Roofline, Work
+from fp8_compile.hardware.work import is_flex_attention, library_work, triton_work
 
 _NOT_KERNELS = ("empty", "_reinterpret_tensor", "_alloc_from_pool", "set_", "resize_storage_bytes_")
 _COMPUTE = re.compile(r"mm(_v2)?$|attention|convolution")

@@ -15,12 +15,12 @@ from fp8_compile import pipeline
 from fp8_compile._torch import dynamo, recompiles
 from fp8_compile._torch.unpacking import Unpacked, picker
 from fp8_compile.config import Config
-from fp8_compile.graph.matches import Finding
-from fp8_compile.graph.plan import Plan
+from fp8_compile.hardware.targets import Target
+from fp8_compile.ir.matches import Finding
+from fp8_compile.ir.plan import Plan
 from fp8_compile.runtime.instance import Instance
 from fp8_compile.runtime.planning import Layers, plan_layers
 from fp8_compile.runtime.session import Session
-from fp8_compile.targets import Target
 
 
 @dataclass(frozen=True)

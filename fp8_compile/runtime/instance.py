@@ -12,7 +12,7 @@ from fp8_compile._torch import dynamo
 from fp8_compile._torch.recompiles import CompiledFunction
 from fp8_compile.config import Config
 from fp8_compile.diagnostics.records import GemmRecord
-from fp8_compile.graph.matches import Finding
+from fp8_compile.ir.matches import Finding
 from fp8_compile.runtime.layers import Layer, layer_of
 from fp8_compile.runtime.notices import Progress
 from fp8_compile.runtime.planning import Layers

@@ -9,9 +9,10 @@ from torch import Tensor
 
 from fp8_compile._torch import fsdp
 from fp8_compile._torch.dynamo import Input
-from fp8_compile.calibration import roofline_for
 from fp8_compile.config import Config
-from fp8_compile.graph.plan import (
+from fp8_compile.hardware.calibration import roofline_for
+from fp8_compile.hardware.targets import Target, detect
+from fp8_compile.ir.plan import (
     CONVERTIBLE,
     HEAD,
     MOST_LABELS,
@@ -23,7 +24,6 @@ from fp8_compile.graph.plan import (
 )
 from fp8_compile.numerics.recipes import as_recipe
 from fp8_compile.runtime.names import Directory, Name, directories, without_wrappers
-from fp8_compile.targets import Target, detect
 
 # Only names that no ordinary last layer has: "head" and "output" are left to the graph.
 _HEAD_NAMES = (

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from fp8_compile._torch import conversions, fsdp, wrapper
 from fp8_compile._torch.wrapper import NOT_HANDLED, LazyMatrix, View, aten
 from fp8_compile.errors import Fp8Error, StateError
-from fp8_compile.graph import gemms, weight_ops
-from fp8_compile.graph.plan import CONVERTIBLE
+from fp8_compile.ir import gemms, weight_ops
+from fp8_compile.ir.plan import CONVERTIBLE
 from fp8_compile.numerics.layouts import Layout
 from fp8_compile.numerics.stored import Stored
 from fp8_compile.numerics.tiles import Tiling

@@ -1,0 +1,59 @@
+"""The arithmetic of a GEMM, attention or convolution launch, for the roofline model."""
+
+import math
+import re
+from typing import Any
+
+import torch
+from torch.utils.flop_counter import flop_registry
+
+from fp8_compile._torch.wrapper import named_arguments
+from fp8_compile.hardware.roofline import Work
+from fp8_compile.hardware.targets import TRITON
+
+
+def is_flex_attention(arguments: dict[str, Any]) -> bool:
+    return "arg_KV_NUM_BLKS" in arguments
+
+
+def triton_work(name: str, source: str, arguments: dict[str, Any]) -> Work | None:
+    """For our GEMMs, and for Inductor's FlexAttention."""
+    if name.startswith(("fp8_gemm", "fp8_grouped_gemm")):
+        a, out = arguments["A"], arguments["OUT"]
+        return Work(2 * a.numel() * out.shape[-1], a.element_size(), kernel=TRITON)
+    if not (is_flex_attention(arguments) and "arg_LSE" in arguments):  # decoding is bound by bytes
+        return None
+    # From the source: where Q, K and V are views of one tensor, that is the only argument.
+    sizes = dict(re.findall(r"^ +(\w+)(?: : tl.constexpr)? = (\d+)$", source, re.MULTILINE))
+    volume = math.prod(int(sizes[n]) for n in ("ZQ", "HQ", "Q_LEN", "KV_LEN", "QK_HEAD_DIM"))
+    itemsize = next(iter(arguments.values())).element_size()
+    # Which blocks a mask skips is data, so all are priced.
+    return _attention_work(volume, itemsize, is_backward="arg_DO" in arguments)
+
+
+def _attention_work(volume: float, itemsize: int, is_backward: bool) -> Work:
+    """Two products forward and five backward, each of `volume` multiplications."""
+    return Work(2 * (5 if is_backward else 2) * volume, itemsize)
+
+
+def library_work(op: Any, args: Any, kwargs: dict[str, Any], result: Any) -> Work | None:
+    name, first = op.overloadpacket.__name__, args[0]
+    if "attention" in name:
+        query, key = args[1:3] if "backward" in name else args[:2]
+        is_causal = named_arguments(op, args, kwargs).get("is_causal", False)
+        volume = query.numel() * key.shape[-2] / (2 if is_causal else 1)
+        return _attention_work(volume, query.element_size(), "backward" in name)
+    if name == "_scaled_mm":
+        return Work(2 * first.numel() * args[1].shape[1], 1, _granularity(args[2]))
+    if name.endswith("grouped_mm"):
+        return Work(2 * first.numel() * result.shape[-1], first.element_size(), "row")
+    if name == "mm":  # torch's formula knows no `out_dtype`
+        return Work(2 * first.numel() * args[1].shape[1], first.element_size())
+    count = flop_registry.get(op.overloadpacket)
+    return count and Work(count(*args, out_val=result), first.element_size())
+
+
+def _granularity(descales: torch.Tensor) -> str:
+    if descales.element_size() == 1:
+        return "mx"
+    return "tensor" if descales.numel() == 1 else "row" if descales.shape[1] == 1 else "1x128"

@@ -1,0 +1,1 @@
+"""What our graphs are made of: operators, the records on each GEMM, and the builder."""

@@ -1,0 +1,92 @@
+"""The operators of an FP8 all-gather. `numerics/shards.py` has their arithmetic."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fp8_compile._torch import collectives
+from fp8_compile.ir.ops import as_float8, define
+from fp8_compile.numerics import shards
+from fp8_compile.numerics.layouts import Layout
+from fp8_compile.numerics.shards import Sharding
+
+
+def _parse(sharding: str, layout: str) -> tuple[Sharding, Layout]:
+    return Sharding.parse(sharding), Layout.parse(layout)
+
+
+@define("(str group, Device device) -> Tensor", lambda _, device: _index(0, device))
+def rank(group: str, device: torch.device) -> Tensor:
+    """A tensor rather than a constant, because ranks share the compile cache."""
+    return _index(collectives.rank_in(group), device)
+
+
+def _index(number: int, device: torch.device) -> Tensor:
+    return torch.full([], number, dtype=torch.int64, device=device)
+
+
+def _shard_amaxes_like(shard: Tensor, rank: Tensor, *texts: str) -> Tensor:
+    sharding, layout = _parse(*texts)
+    rows = sharding.shape(shard)[0] * sharding.extent(shard)
+    shape = sharding.amax_shape(layout, shard, rows)
+    kept = [n for n, block in zip(shape, sharding.block(layout), strict=True) if block is not None]
+    return shard.new_empty(kept, dtype=layout.descale_dtype)
+
+
+@define("(Tensor shard, Tensor rank, str sharding, str layout) -> Tensor", _shard_amaxes_like)
+def shard_amaxes(shard: Tensor, rank: Tensor, sharding: str, layout: str) -> Tensor:
+    return shards.shared_amaxes(shard, rank, *_parse(sharding, layout))
+
+
+@define("(Tensor[] amaxes) -> Tensor")
+def join(amaxes: list[Tensor]) -> Tensor:
+    """One vector of integers: a floating-point maximum over ranks can drop a NaN."""
+    joined = torch.cat([each.flatten() for each in amaxes])
+    return joined.view(torch.int32) if joined.is_floating_point() else joined
+
+
+@define("(Tensor joined, Tensor[] like) -> Tensor[]")
+def separate(joined: Tensor, like: list[Tensor]) -> list[Tensor]:
+    parts = joined.view(like[0].dtype).split_with_sizes([each.numel() for each in like])
+    return [part.reshape(each.shape).clone() for part, each in zip(parts, like, strict=True)]
+
+
+def _packed_like(shard: Tensor, rank: Any, amaxes: Any, sharding: str, layout: str, _: int) -> Any:
+    size = shards.packed_size(shard, *_parse(sharding, layout))
+    return shard.new_empty([size], dtype=torch.uint8)
+
+
+@define(
+    "(Tensor shard, Tensor rank, Tensor? amaxes, str sharding, str layout, int margin) -> Tensor",
+    _packed_like,
+)
+def pack(
+    shard: Tensor, rank: Tensor, amaxes: Tensor | None, sharding: str, layout: str, margin: int
+) -> Tensor:
+    return shards.pack(shard, rank, amaxes, *_parse(sharding, layout), margin)
+
+
+def _unpacked_like(gathered: Tensor, shard: Tensor, amaxes: Any, *texts: str) -> list[Tensor]:
+    sharding, layout = _parse(*texts)
+    outer, _, columns = sharding.shape(shard)
+    rows = outer * sharding.extent(shard)
+    shape = sharding.orient(layout).shape(rows, columns)
+    data = shard.new_empty_strided(shape, (shape[1], 1), dtype=layout.format.dtype)
+    if layout.has_block_scales:
+        count = layout.scale_count(*shape)
+    else:
+        count = rows if amaxes is None else amaxes.numel()
+    return [data, shard.new_empty([count], dtype=layout.descale_dtype)]
+
+
+@define(
+    "(Tensor gathered, Tensor shard, Tensor? amaxes, str sharding, str layout) -> Tensor[]",
+    _unpacked_like,
+)
+def unpack(
+    gathered: Tensor, shard: Tensor, amaxes: Tensor | None, sharding: str, layout: str
+) -> list[Tensor]:
+    """Of `shard` it reads only the shape."""
+    data, scales = shards.unpack(gathered, shard, amaxes, *_parse(sharding, layout))
+    return [as_float8(data, Layout.parse(layout).format.dtype), scales]

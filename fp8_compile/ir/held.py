@@ -1,0 +1,53 @@
+"""Recognising an operand as a weight that is already held in FP8."""
+
+from dataclasses import dataclass, replace
+
+from torch import fx
+
+from fp8_compile._torch.nodes import value
+from fp8_compile.ir import weight_ops
+from fp8_compile.ir.gemms import CONVERT, argument
+from fp8_compile.numerics.layouts import Layout
+
+HOLDERS = (weight_ops.stored_values, weight_ops.gathered_values)
+
+
+@dataclass(frozen=True)
+class Held:
+    holder: fx.Node
+    transposed: bool
+
+    @property
+    def is_stored(self) -> bool:
+        return self.holder.target is weight_ops.stored_values
+
+    def relative(self, layout: Layout) -> Layout:
+        return replace(layout, transposed=layout.transposed != self.transposed)
+
+    def why_not_as_stored(self, layout: Layout) -> str | None:
+        stored = Layout.parse(str(self.holder.args[2]))
+        if (stored.format, stored.granularity) != (layout.format, layout.granularity):
+            return f"it is stored as {stored.format.name} with {stored.granularity} scales"
+        if self.relative(layout).transposed and not layout.is_symmetric:
+            return "its stored scales run along the other axis"
+        return None
+
+
+def find_held(matrix: fx.Node, conversions: int = 1) -> Held | None:
+    """The holder whose whole result `matrix` is, perhaps transposed and in another dtype."""
+    base = matrix
+    while getattr(base.target, "is_view", False):
+        base = argument(base)
+    if base.target is CONVERT.default and conversions:
+        held = find_held(argument(base), conversions - 1)
+    else:
+        held = Held(base, False) if base.target in HOLDERS else None
+    if held is None or value(base).dtype != value(matrix).dtype:
+        return None
+    ours, theirs = (
+        [str(pair) for pair in zip(x.shape, x.stride(), strict=True)]
+        for x in map(value, (matrix, base))
+    )
+    if len(ours) != 2 or theirs not in (ours, ours[::-1]):
+        return None
+    return Held(held.holder, held.transposed != (ours != theirs))

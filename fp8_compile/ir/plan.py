@@ -1,0 +1,87 @@
+"""Everything that the passes are told. Its text is part of the compile cache's key."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import takewhile
+
+import torch
+
+from fp8_compile.hardware.roofline import Roofline
+from fp8_compile.hardware.targets import Target
+from fp8_compile.numerics.recipes import Recipe
+
+CONVERTIBLE = (torch.float32, torch.bfloat16, torch.float16)
+MOST_LABELS = 16  # an embedding this small holds classes or segments, not tokens
+HEAD = "vocabulary head; set convert_head=True to convert it"
+NOT_LISTED = "matches no pattern in only"
+ROUTER = "feeds topk, as an expert router does; set convert_head=True to convert it"
+GATHER_IS_OFF = "all_gather is False"
+ALSO_READ_EXACTLY = "another consumer needs the gathered value"
+NO_SMALLER = "its FP8 copies together are no smaller"
+
+
+@dataclass(frozen=True)
+class Choice:
+    """What the options say about a weight under one of its names."""
+
+    recipe: Recipe
+    reason: str | None = None  # why it stays in high precision
+    module: str = ""  # its module's path, if the weight has several names
+    vocabulary: int | None = None  # the model's vocabulary size, if this might be its head
+    recast: bool = False  # in the backward pass, rather than save an FP8 copy for it
+
+
+def choose(choices: Sequence[Choice], caller: str) -> int:
+    """Which name of a tied weight a GEMM uses: the one that ends most like its caller's path."""
+
+    def shared_parts(index: int) -> int:
+        paths = (path.split(".")[::-1] for path in (caller, choices[index].module))
+        return sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], zip(*paths, strict=False)))
+
+    return max(range(len(choices)), key=shared_parts)
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Integers are positions among the inputs of Dynamo's graph."""
+
+    target: Target
+    flavor: str
+    convert_head: bool
+    all_gather: bool
+    debug_sqnr: bool
+    input_count: int
+    weights: tuple[tuple[int, tuple[Choice, ...]], ...]
+    constants: tuple[int, ...]  # module state other than weights
+    memory: str = "balanced"
+    templates: bool = True
+    policy: str = "all"
+    roofline: Roofline | None = None
+
+    @staticmethod
+    def for_operators(target: Target) -> "Plan":
+        """For a graph that has our operators in it already."""
+        return Plan(target, target.usual_flavor, False, False, False, 0, (), ())
+
+    @property
+    def module_state(self) -> set[int]:
+        return {*dict(self.weights), *self.constants}
+
+    @property
+    def delayed_weights(self) -> list[int]:
+        return [
+            index
+            for index, choices in self.weights
+            if any(choice.recipe.delayed and not choice.reason for choice in choices)
+        ]
+
+    @property
+    def state_inputs(self) -> list[str]:
+        """The added inputs that are updated in place, and keep their address."""
+        return [f"{part}_{i}" for i in self.delayed_weights for part in ("history", "pending")]
+
+    @property
+    def added_inputs(self) -> list[str]:
+        """The inputs that we append to the graph's own, in order."""
+        names = self.state_inputs
+        return names + ["new_step"] * bool(names) + ["ticket"] * self.debug_sqnr

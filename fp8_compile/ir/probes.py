@@ -1,0 +1,118 @@
+"""The operators that measure GEMMs, and the tickets that keep them in the graph."""
+
+from typing import Any, Protocol
+from weakref import WeakValueDictionary
+
+import torch
+from torch import Tensor, fx
+
+from fp8_compile._torch import nodes
+from fp8_compile.ir.builder import Builder, write_input
+from fp8_compile.ir.matches import added_inputs
+from fp8_compile.ir.ops import ON_HOST, define, first_like
+from fp8_compile.ir.plan import Plan
+from fp8_compile.numerics import groups
+from fp8_compile.numerics.accuracy import Measurement, measure, sqnr_db
+from fp8_compile.numerics.layouts import Layout
+
+
+class Tickets:
+    """Each direction's probes hand a ticket on. Writing the last one back keeps them all alive."""
+
+    def __init__(self, graph: fx.Graph, plan: Plan) -> None:
+        self.first = added_inputs(graph, plan)["ticket"]
+        self.last = {False: self.first, True: self.first}  # by whether it is the backward pass's
+
+    def append(self, builder: Builder, op: Any, index: int, backward: bool, *rest: Any) -> None:
+        self.last[backward] = builder.call(op, self.last[backward], index, backward, *rest)
+        nodes.pin(self.last[backward], backward=backward)
+
+    def write_back(self) -> None:
+        for backward, final in self.last.items():
+            if final is not self.first:
+                write_input(final.graph, self.first, final, backward=backward)
+
+
+class Listener(Protocol):
+    def saw_backward(self) -> None: ...
+
+    def receive(self, index: int, measurement: Measurement) -> None: ...
+
+    def inspect(self, index: int, *tensors: Tensor | None) -> None: ...
+
+
+# A ticket holds the key of a listener here, and whether to measure forward and backward.
+LISTENERS: WeakValueDictionary[int, Listener] = WeakValueDictionary()
+
+
+def listening(ticket: Tensor, backward: bool) -> Listener | None:
+    """Who wants this GEMM measured, if anyone does."""
+    identity, *wanted = ticket.tolist()
+    listener = LISTENERS.get(identity)
+    if listener and backward:
+        listener.saw_backward()
+    return listener if wanted[backward] else None
+
+
+@define(
+    "(Tensor ticket, Tensor x) -> (Tensor, Tensor)",
+    lambda ticket, x: (torch.empty_like(ticket), torch.empty_like(x)),
+    ON_HOST,
+)
+def keep_for_probe(ticket: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
+    """A copy of `x` for a probe in the backward pass; left unwritten if that will not measure."""
+    return ticket.clone(), x.clone() if ticket[2] else torch.empty_like(x)
+
+
+@define(
+    "(Tensor ticket, int index, bool backward, Tensor result, Tensor? bias, Tensor[] operands,"
+    " int[] transposed, Tensor[] quantized, str[] layouts) -> Tensor",
+    first_like,
+    ON_HOST,
+)
+def probe(
+    ticket: Tensor,
+    index: int,
+    backward: bool,
+    result: Tensor,
+    bias: Tensor | None,
+    operands: list[Tensor],
+    transposed: list[int],
+    quantized: list[Tensor],
+    layouts: list[str],
+) -> Tensor:
+    """Measure GEMM number `index` if the ticket asks for it. Hands the ticket on."""
+    if listener := listening(ticket, backward):
+        exact = [x.t() if flip else x for x, flip in zip(operands, transposed, strict=True)]
+        parts = iter(quantized)
+        cast = [(next(parts), next(parts), Layout.parse(t)) if t else None for t in layouts]
+        listener.receive(index, measure(result, bias, exact, cast))
+    return ticket.clone()
+
+
+@define(
+    "(Tensor ticket, int index, bool backward, Tensor left, Tensor right, Tensor? ends,"
+    " Tensor? gradient) -> Tensor",
+    first_like,
+    ON_HOST,
+)
+def survey(ticket: Tensor, index: int, backward: bool, *tensors: Tensor | None) -> Tensor:
+    """Show the operands of GEMM number `index`, if the ticket asks for it. Hands the ticket on."""
+    if listener := listening(ticket, backward):
+        listener.inspect(index, *tensors)
+    return ticket.clone()
+
+
+@define(
+    "(Tensor ticket, int index, bool backward, Tensor[] tensors) -> Tensor", first_like, ON_HOST
+)
+def probe_grouped(ticket: Tensor, index: int, backward: bool, tensors: list[Tensor]) -> Tensor:
+    """`probe` for a result and its arguments. It does not count what underflows or saturates."""
+    if listener := listening(ticket, backward):
+        result, a, b, *ends = tensors
+        with torch.autocast(a.device.type, enabled=False):
+            exact = groups.product(a.float(), b.float(), *ends) if ends else a.float() @ b.float()
+        rows = int(ends[0][-1]) if result.dim() == 2 else None  # torch leaves the rest undefined
+        sqnr = sqnr_db(exact[:rows], result[:rows].float())
+        listener.receive(index, Measurement(sqnr, (None, None), (None, None)))
+    return ticket.clone()

@@ -1,0 +1,1 @@
+"""Find the GEMMs of each linear layer, and decide which of them run in FP8."""

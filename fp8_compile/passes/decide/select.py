@@ -1,0 +1,211 @@
+"""Give each matched GEMM its recipe, or the reason why it stays in high precision."""
+
+import dataclasses
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import fx
+
+from fp8_compile._torch import nodes
+from fp8_compile._torch.nodes import known, value
+from fp8_compile.ir import gemms
+from fp8_compile.ir.gemms import argument, aten, family
+from fp8_compile.ir.matches import Match, matches
+from fp8_compile.ir.plan import (
+    CONVERTIBLE,
+    HEAD,
+    MOST_LABELS,
+    NOT_LISTED,
+    ROUTER,
+    Choice,
+    Plan,
+    choose,
+)
+
+_REARRANGING = (*gemms.RESHAPES, gemms.CONVERT, aten.permute, aten.slice, aten.select, aten.expand)
+_ARITHMETIC = (aten.add, aten.sub, aten.mul, aten.div, aten.tanh)
+_ON_LOGITS = (*_ARITHMETIC, aten.amax, aten.exp, aten.sum, aten.log, aten.sigmoid)
+_MOST_EXPERTS = 1024
+_COPIED_FOR_EACH_TOKEN = (
+    "each token has its own copy of an expert, which costs more to cast than to multiply"
+)
+# A softmax over this many classes is a vocabulary even if its embedding is in another graph.
+_SURELY_A_VOCABULARY = 4096
+
+
+def run(graph: fx.Graph, plan: Plan) -> None:
+    choices = dict(plan.weights)
+    tables = _embedding_tables(graph)
+    for node, match in matches(graph):
+        if match.reason:
+            continue
+        if match.forward:
+            match.recipe, match.weights = match.forward.recipe, match.forward.weights
+            match.is_grouped = match.forward.is_grouped
+            match.recasts = match.forward.recasts and match.gemm == "grad_input"
+            match.reason = match.forward.layer_reason or _why_not_possible(node, match)
+        else:
+            chosen = {i: choices[i][choose(choices[i], match.caller)] for i in match.weights}
+            # Of the parameters that make up a weight, `only` need list one; any can be skipped.
+            listed = [i for i in match.weights if chosen[i].reason != NOT_LISTED]
+            match.weights = tuple(listed or match.weights)
+            main = chosen[match.weights[0]]
+            match.recipe, match.recasts = main.recipe, main.recast
+            match.is_grouped = _is_grouped(node, match)
+            if match.is_grouped or match.is_from_a_stack:  # one history would span the experts
+                match.recipe = dataclasses.replace(main.recipe, delayed=None)
+            match.reason = match.layer_reason = (
+                _why_not_possible(node, match)
+                or next(filter(None, (chosen[i].reason for i in match.weights)), None)
+                or (None if plan.convert_head else _why_sensitive(node, match, main, tables))
+            )
+        if match.recipe and not match.reason and not any(match.recipe.casts(match.gemm).values()):
+            match.reason = f"the recipe keeps {match.gemm} in high precision"
+        if match.is_grouped and not match.reason:
+            match.reason = _why_not_for_experts(match)
+
+
+def _is_grouped(node: fx.Node, match: Match) -> bool:
+    assert match.roles
+    weight = value(gemms.factors(node)[match.roles.index("weight")])
+    if weight.dim() == 2 or family(node) in gemms.GROUPED:
+        return bool(weight.dim() == 3)
+    return not (known(weight.shape[0] == 1) or known(weight.stride(0) == 0))
+
+
+def _why_not_for_experts(match: Match) -> str | None:
+    assert match.recipe
+    for role, cast in match.recipe.casts(match.gemm).items():
+        if cast is None:
+            return "experts need both operands in FP8"
+        if cast.granularity == "128x128" and role != "weight":
+            return f"128x128 scales on the {role} would span experts"
+    return None
+
+
+def _why_not_possible(node: fx.Node, match: Match) -> str | None:
+    assert match.roles
+    factors = dict(zip(match.roles, gemms.factors(node), strict=True))
+    dtype = value(gemms.factors(node)[0]).dtype
+    if dtype not in CONVERTIBLE:
+        name = str(dtype).removeprefix("torch.")
+        return f"{name} operands; only float32, bfloat16 and float16 are converted"
+    if family(node) in gemms.WITHOUT_FP8_FORM:
+        return f"{family(node).__name__} is not converted"
+    if match.is_grouped:
+        if not match.forward and _is_a_copy_for_each_token(factors):
+            return _COPIED_FOR_EACH_TOKEN
+        count = gemms.group_count(node)
+        if not isinstance(count, int) or not 0 < count <= _MOST_EXPERTS:
+            return f"a stack of {count} weight matrices; a fixed 1 to {_MOST_EXPERTS} are converted"
+        return "an empty operand" if 0 in match.shape else None
+    if family(node) in gemms.GROUPED:
+        return "its groups cut up one weight matrix"
+    if value(node).dim() == 2 or known(value(node).shape[0] == 1):
+        return None
+    if "weight" not in factors:
+        return None if _is_only_summed(node) else "each sample's weight gradient is used on its own"
+    return "an empty batch" if known(value(node).shape[0] == 0) else None
+
+
+def _is_a_copy_for_each_token(factors: dict[str, fx.Node]) -> bool:
+    """As in `bmm(x[:, None], w[expert_ids])`, which is how transformers decodes experts."""
+    x, weight = value(factors["input"]), factors["weight"]
+    while family(weight) in _REARRANGING:
+        weight = argument(weight)
+    is_one_row = x.dim() == 3 and any(known(size == 1) for size in x.shape[1:])
+    return is_one_row and gemms.picks_experts(weight)
+
+
+def _is_only_summed(batch: fx.Node) -> bool:
+    """Whether nothing but the sum over the first dimension is taken."""
+    for user in batch.users:
+        if family(user) is aten.sum:
+            dims: Any = user.args[1] if len(user.args) > 1 else ()
+            if dims and 0 not in [dim % value(batch).dim() for dim in dims]:
+                return False
+            continue
+        order: Any = user.args[1] if family(user) is aten.permute else [0]
+        keeps_batch = (
+            family(user) in (*gemms.RESHAPES, gemms.CONVERT, aten.permute) and not order[0]
+        )
+        if not (keeps_batch and known(value(user).shape[0] == value(batch).shape[0])):
+            return False
+        if not _is_only_summed(user):
+            return False
+    return True
+
+
+def _embedding_tables(graph: fx.Graph) -> dict[fx.Node, int]:
+    """The tables that are looked up by the model's inputs, and their sizes. Positions are not."""
+    return {
+        _base(argument(node)): nodes.size_hint(value(argument(node)).shape[0])
+        for node in graph.find_nodes(op="call_function", target=aten.embedding.default)
+        if family(_base(argument(node, 1), also=_ARITHMETIC)) is not gemms.prims.iota
+    }
+
+
+def _base(node: fx.Node, also: tuple[object, ...] = ()) -> fx.Node:
+    while family(node) in (*_REARRANGING, *also) and isinstance(node.args[0], fx.Node):
+        node = argument(node)
+    return node
+
+
+def _why_sensitive(
+    node: fx.Node, match: Match, choice: Choice, tables: dict[fx.Node, int]
+) -> str | None:
+    assert match.roles
+    side = match.roles.index("weight")
+    if _base(gemms.factors(node)[side]) in tables:
+        return HEAD
+    features = nodes.size_hint(value(node).shape[side - 2])
+    consumers = _consumers(node)
+    if aten.topk in consumers and features <= _MOST_EXPERTS:
+        return ROUTER
+    vocabulary = max([choice.vocabulary or 0, *tables.values()])
+    is_vocabulary = features == vocabulary > MOST_LABELS or (
+        features >= _SURELY_A_VOCABULARY and aten.gather in consumers
+    )
+    joins_residual = aten.add in consumers
+    return HEAD if is_vocabulary and not joins_residual and not _feeds_a_gemm(node) else None
+
+
+def _forward_users(node: fx.Node) -> list[fx.Node]:
+    return [user for user in node.users if not nodes.is_backward(user)]
+
+
+def _consumers(gemm: fx.Node) -> set[object]:
+    """The operators that take the result, seen through bias, scaling, capping and softmax."""
+    derived, consumers = {gemm}, set()
+    for node in _descendants(gemm, lambda node: node in derived):
+        others = [each for each in node.all_input_nodes if each not in derived]
+        # Mixing with another activation, as a residual connection does, ends the logits.
+        mixes = any(_is_activation_sized(each) for each in others)
+        if family(node) in _REARRANGING or (family(node) in _ON_LOGITS and not mixes):
+            derived.add(node)
+        else:
+            consumers.add(family(node))
+    return consumers
+
+
+def _is_activation_sized(node: fx.Node) -> bool:
+    tensor = value(node)
+    return isinstance(tensor, torch.Tensor) and tensor.dim() > 1 and _base(node).op != "placeholder"
+
+
+def _feeds_a_gemm(gemm: fx.Node) -> bool:
+    return any(gemms.is_gemm(node) for node in _descendants(gemm, lambda node: True))
+
+
+def _descendants(start: fx.Node, follow: Callable[[fx.Node], bool]) -> Iterator[fx.Node]:
+    """Forward nodes after `start`, in order, going on from those that `follow` accepts."""
+    waiting = set(_forward_users(start))
+    node = start
+    while waiting:
+        node = node.next
+        if node in waiting:
+            waiting.remove(node)
+            yield node
+            if follow(node):
+                waiting.update(_forward_users(node))

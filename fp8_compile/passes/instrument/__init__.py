@@ -1,0 +1,1 @@
+"""Add the operators that measure GEMMs, for `debug_sqnr` and `advise`."""

@@ -1,0 +1,1 @@
+"""After partitioning: fuse operators into tile programs, and hand the rest to Inductor."""

@@ -1,0 +1,79 @@
+"""Under max-autotune, time each of our choices against the alternative, on the device.
+
+Inductor does the same for the vendor GEMMs that it knows, against its own Triton template.
+"""
+
+import dataclasses
+from collections.abc import Callable, Iterable
+
+from torch import Tensor, fx
+
+from fp8_compile._torch.nodes import value
+from fp8_compile.analysis.producers import READERS, find_producer
+from fp8_compile.hardware.targets import TRITON, VENDOR
+from fp8_compile.ir import ops
+from fp8_compile.ir.gemms import argument
+from fp8_compile.ir.plan import Plan
+from fp8_compile.numerics.layouts import parse_layouts
+
+Timer = Callable[[fx.GraphModule, Plan], float]
+_DERIVED = (*READERS, ops.scale, ops.descale)
+
+
+def run(graph: fx.Graph, plan: Plan, timer: Timer) -> None:
+    timed: dict[str, float] = {}
+
+    def seconds(members: Iterable[fx.Node], plan: Plan) -> float:
+        module = _extract(graph, set(members))
+        inputs = [value(node) for node in module.graph.find_nodes(op="placeholder")]
+        strides = [each.stride() for each in inputs if isinstance(each, Tensor)]
+        key = f"{module.code} {inputs} {strides} {plan.templates}"
+        if key not in timed:  # layers repeat
+            timed[key] = timer(module, plan)
+        return timed[key]
+
+    without_templates = dataclasses.replace(plan, templates=False)
+    for source in dict.fromkeys(argument(n) for n in graph.nodes if n.target in READERS):
+        readers = [user for user in source.users if user.target in READERS]
+        members = {*find_producer(source).steps, *_with_derived(readers)}
+        if plan.templates and seconds(members, without_templates) < seconds(members, plan):
+            for reader in readers:
+                reader.meta[ops.BY_INDUCTOR] = True
+    for gemm in graph.find_nodes(op="call_function", target=ops.scaled_mm):
+        has_blocks = any(layout.has_block_scales for layout in parse_layouts(str(gemm.args[4])))
+        if has_blocks and gemm.args[-1] == VENDOR:
+            vendor = seconds([gemm], plan)
+            gemm.update_arg(len(gemm.args) - 1, TRITON)
+            if seconds([gemm], plan) >= vendor:
+                gemm.update_arg(len(gemm.args) - 1, VENDOR)
+
+
+def _with_derived(readers: list[fx.Node]) -> set[fx.Node]:
+    found = set(readers)
+    for node in readers:
+        is_cast = node.target is ops.cast
+        users = [user for user in node.users if is_cast or user.target in (ops.scale, ops.descale)]
+        found |= set(users) if is_cast else _with_derived(users)
+    return found
+
+
+def _extract(graph: fx.Graph, members: set[fx.Node]) -> fx.GraphModule:
+    """A graph of `members` alone, with names that do not depend on where they stood."""
+    part = fx.Graph()
+    copies: dict[fx.Node, fx.Node] = {}
+    ordered = [node for node in graph.nodes if node in members]
+    for outside in dict.fromkeys(
+        n for each in ordered for n in each.all_input_nodes if n not in members
+    ):
+        copies[outside] = part.placeholder(f"input_{len(copies)}")
+        copies[outside].meta["val"] = value(outside)
+    for node in ordered:
+        arguments, keywords = fx.node.map_arg((node.args, node.kwargs), copies.__getitem__)
+        copies[node] = part.create_node("call_function", node.target, arguments, keywords)
+    ours = [n for n in ordered if n.target in (*_DERIVED, ops.scaled_mm) or _unpacks_a_cast(n)]
+    part.output(tuple(copies[node] for node in ours if not set(node.users) <= members))
+    return fx.GraphModule({}, part)
+
+
+def _unpacks_a_cast(node: fx.Node) -> bool:
+    return any(each.target is ops.cast for each in node.all_input_nodes)

@@ -1,0 +1,112 @@
+"""Choose which FP8 copies the backward pass casts again, in place of having them saved for it.
+
+A copy can be cast again if its value follows, pointwise, from what the backward pass has anyway.
+"balanced" picks the cheapest until no more is saved than without FP8; the others pick them all.
+"""
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+from torch import fx
+
+from fp8_compile._torch import nodes
+from fp8_compile._torch.nodes import size_hint, value
+from fp8_compile.analysis import pointwise
+from fp8_compile.analysis.values import Values
+from fp8_compile.ir import gemms
+from fp8_compile.ir.held import find_held
+from fp8_compile.ir.matches import Match, conversions
+from fp8_compile.ir.plan import Plan
+from fp8_compile.numerics.recipes import SCALE_BLOCKS
+
+
+@dataclass
+class Copy:
+    matches: list[Match]
+    is_weight: bool
+    size: int  # in bytes, with its scales
+    recomputed: list[fx.Node]
+    cost: float  # bytes read for each one that is not saved
+
+
+def run(graph: fx.Graph, plan: Plan) -> None:
+    values, converted = Values(), dict(conversions(graph))
+    uses: dict[tuple[fx.Node, str], list[Match]] = defaultdict(list)
+    for gemm, match in converted.items():
+        for role, factor in zip(match.roles or (), gemms.factors(gemm), strict=True):
+            source = values.canonical(gemms.strip_transposes(factor)[0])
+            assert match.recipe
+            # Gradients, which are never saved, are backward nodes.
+            is_saved = not (nodes.is_backward(source) or nodes.is_recomputed(source))
+            if is_saved and match.forward and match.recipe.casts(match.gemm)[role]:
+                uses[source, role].append(match)
+    excess, copies = 0, []
+    at_hand = _AtHand(plan, set(converted))
+    for (source, role), matches in uses.items():
+        if role == "weight" and (matches[0].recasts or find_held(source)):
+            continue
+        size = _size(source, matches[0], role)
+        excess += size - (0 if at_hand(source) else pointwise.bytes_of(source))
+        if (chain := at_hand.chain(source)) is not None:
+            read = sum(map(pointwise.bytes_of, pointwise.region(source)[1]))
+            copies.append(Copy(matches, role == "weight", size, chain, round(read / max(size, 1))))
+    for copy in _enough(copies, excess) if plan.memory == "balanced" else copies:
+        for match in copy.matches:
+            match.recasts = True
+        for node in copy.recomputed:
+            nodes.recompute(node)
+
+
+def _size(source: fx.Node, match: Match, role: str) -> int:
+    cast = match.recipe and match.recipe.casts(match.gemm)[role]
+    assert cast
+    rows, columns = map(size_hint, value(source).shape)
+    across, along = SCALE_BLOCKS[cast.granularity]
+    scales = (
+        (max(rows, columns) if across else 1)
+        if not along
+        else rows * columns // along // (across or 1)
+    )
+    # A scale that is not found by the cast itself is saved with its amax and its inverse.
+    return rows * columns + scales * (1 if cast.granularity == "mx" else 4 if along else 12)
+
+
+def _enough(copies: list[Copy], excess: int) -> list[Copy]:
+    """The cheapest in turn, and to finish whichever one is just large enough."""
+    ordered = sorted(copies, key=lambda copy: (copy.cost, copy.is_weight, -copy.size))
+    choices = [ordered]
+    for count in range(len(ordered)):
+        if excess <= 0:
+            choices.append(ordered[:count])
+            break
+        if covering := [copy for copy in ordered[count:] if copy.size >= excess]:
+            choices.append([*ordered[:count], min(covering, key=lambda c: c.cost * c.size)])
+        excess -= ordered[count].size
+    return min(choices, key=lambda choice: sum(copy.cost * copy.size for copy in choice))
+
+
+class _AtHand:
+    def __init__(self, plan: Plan, converted: set[fx.Node]) -> None:
+        self.parameters = plan.module_state
+        self.converted = converted
+
+    def __call__(self, node: fx.Node) -> bool:
+        """Whether the backward pass has this value whatever is chosen here."""
+        base = pointwise.base_of(node)
+        if base.op == "placeholder" and nodes.input_index(base) in self.parameters:
+            return True
+        return any(
+            nodes.is_backward(n) and n not in self.converted for n in pointwise.readers(base)
+        )
+
+    def chain(self, node: fx.Node, depth: int = 8) -> list[fx.Node] | None:
+        """The nodes from values at hand to this one, if they are all cheap."""
+        if pointwise.is_view(node):
+            before = self.chain(gemms.argument(node), depth)
+            return before and [*before, node]
+        if self(node):
+            return []
+        if not (depth and pointwise.is_pointwise(node)):
+            return None
+        chains = [self.chain(each, depth - 1) for each in pointwise.full_inputs(node)]
+        return None if None in chains else [*(n for chain in chains for n in chain or ()), node]

@@ -1,0 +1,244 @@
+"""Cast each shard before it is gathered, and gather bytes.
+
+    x = all_gather(shard)        amax = all_reduce(shard_amaxes(shard))
+    q = cast(x, scale(amax(x)))  ->   q = unpack(all_gather(pack(shard, amax)))
+
+The bytes and scales are those of casting after the gather. The amaxes of all the weights that a
+process group gathers share one all-reduce.
+"""
+
+from collections import defaultdict
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor, fx
+
+from fp8_compile._torch import collectives, nodes
+from fp8_compile._torch.nodes import first_computation, value
+from fp8_compile.analysis.gathers import Gather, find_gather, readers, sharding_of
+from fp8_compile.analysis.producers import READERS
+from fp8_compile.ir import gather_ops, ops
+from fp8_compile.ir.builder import Builder, Order, replace
+from fp8_compile.ir.gemms import CONVERT, argument
+from fp8_compile.ir.matches import Match, Operand, conversions
+from fp8_compile.ir.plan import ALSO_READ_EXACTLY, GATHER_IS_OFF, NO_SMALLER, Plan
+from fp8_compile.numerics.layouts import Layout
+from fp8_compile.numerics.shards import Sharding
+
+Use = tuple[fx.Node, Match, Operand]
+
+
+@dataclass(eq=False)
+class Payload:
+    """One gather of bytes. It serves both orientations if they have the same scales."""
+
+    layout: Layout
+    scale: fx.Node | None  # None for block scales
+    casts: list[fx.Node] = field(default_factory=list)
+    passes: set[str] = field(default_factory=set)  # that need it, if the gather is repeated
+    amaxes: fx.Node | None = None  # agreed between the ranks
+
+
+@dataclass(eq=False)
+class Rewrite:
+    gather: Gather
+    sharding: Sharding
+    payloads: list[Payload]
+    uses: list[Use]
+    shard: Any = None
+    rank: Any = None
+
+
+def run(graph: fx.Graph, plan: Plan) -> None:
+    by_source: dict[fx.Node, list[Use]] = defaultdict(list)
+    for node, match in conversions(graph):
+        for operand in match.operands:
+            if operand.layout and operand.source.users:  # none if it is held in FP8
+                by_source[operand.source].append((node, match, operand))
+    rewrites = []
+    for source, uses in by_source.items():
+        if gather := find_gather(source):
+            _keep_resharding(gather)
+            outcome = _consider(gather, uses) if plan.all_gather else GATHER_IS_OFF
+            for _, match, operand in uses:
+                verdict = f"high precision: {outcome}" if isinstance(outcome, str) else "FP8"
+                match.gathers[operand.role] = verdict
+            rewrites += [outcome] if isinstance(outcome, Rewrite) else []
+    if rewrites:
+        _rewrite(graph, rewrites)
+
+
+def _casts(gather: Gather) -> list[fx.Node]:
+    return [user for user in gather.matrix.users if user.target is ops.cast]
+
+
+def _keep_resharding(gather: Gather) -> None:
+    """The user has the backward pass gather again, so no full-size FP8 copy may be saved for it."""
+    if nodes.is_recomputed(gather.path[0]):
+        for node in [*gather.path, *(n for cast in _casts(gather) for n in (cast, *cast.users))]:
+            nodes.recompute_with(node, gather.path[0])
+
+
+def _consider(gather: Gather, uses: list[Use]) -> Rewrite | str:
+    """The rewrite, or the reason to leave the gather alone."""
+    if any(n.target not in READERS or argument(n) is not gather.matrix for n in readers(gather)):
+        return ALSO_READ_EXACTLY
+    sharding = sharding_of(gather)
+    if sharding is None or not isinstance(gather.collective.args[2], str):
+        return "its shards are not whole rows or columns of the operand"
+    payloads: dict[Hashable, Payload] = {}
+    for cast in _casts(gather):
+        layout, scale = Layout.parse(str(cast.args[2])), next(iter(cast.all_input_nodes[1:]), None)
+        payload = payloads.setdefault((layout.essence(), scale), Payload(layout, scale))
+        payload.casts.append(cast)
+        payload.passes |= _passes(gather, [n for n, _, each in uses if each.layout == layout])
+    sent = sum(len(payload.passes) for payload in payloads.values())
+    repeats = len(set().union(*(payload.passes for payload in payloads.values())))
+    if sent >= repeats * value(gather.shard).element_size():
+        return NO_SMALLER
+    return Rewrite(gather, sharding, list(payloads.values()), uses)
+
+
+def _passes(gather: Gather, gemms: list[fx.Node]) -> set[str]:
+    if not nodes.is_recomputed(gather.path[0]):
+        return {"once"}
+    directions = {"backward" if nodes.is_backward(gemm) else "forward" for gemm in gemms}
+    return directions | {"backward" for gemm in gemms if nodes.is_recomputed(gemm)}
+
+
+def _rewrite(graph: fx.Graph, rewrites: list[Rewrite]) -> None:
+    order = Order(graph)
+    rewrites.sort(key=lambda rewrite: order[rewrite.gather.collective])
+    ranks: dict[Any, fx.Node] = {}
+    together, by_collective = defaultdict(list), defaultdict(list)
+    first = first_computation(graph)
+    for rewrite in rewrites:
+        gather, group = rewrite.gather, rewrite.gather.collective.args[2]
+        if group not in ranks:
+            like = next(n for n in graph.nodes if isinstance(value(n), Tensor))
+            ranks[group] = Builder(first, like=like).call(
+                gather_ops.rank, group, value(gather.shard).device
+            )
+        rewrite.rank, rewrite.shard = ranks[group], gather.shard
+        if (dtype := value(gather.matrix).dtype) != value(gather.shard).dtype:
+            rewrite.shard = Builder(gather.collective).call(CONVERT.default, gather.shard, dtype)
+        is_weight = all(operand.role == "weight" for _, _, operand in rewrite.uses)
+        together[group, is_weight or gather.collective].append(rewrite)
+        by_collective[gather.collective].append(rewrite)
+    order = Order(graph)
+    for each in together.values():
+        _agree_on_amaxes(each, order)
+    for collective, each in by_collective.items():
+        _gather_bytes(collective, each)
+    nodes.sort_topologically(graph)
+    graph.eliminate_dead_code()
+
+
+def _amax_nodes(payload: Payload) -> tuple[fx.Node, fx.Node | None]:
+    """The current amax behind a payload's scale, and the node that puts history in its place."""
+    assert payload.scale
+    used = argument(payload.scale)
+    descale = next(user for user in payload.scale.users if user.target is ops.descale)
+    return argument(descale, 1), used if used.target is ops.delayed_amax else None
+
+
+def _agree_on_amaxes(rewrites: list[Rewrite], order: Order) -> None:
+    anchor = rewrites[0].gather.collective
+    for rewrite in rewrites:
+        order.hoist(rewrite.shard, before=anchor)
+    builder, first_new = Builder(anchor), anchor.prev
+    local: dict[Any, fx.Node] = {}  # by the node, or for block scales the payload, that it is for
+    for rewrite in rewrites:
+        for payload in rewrite.payloads:
+            if rewrite.sharding.spans_ranks(payload.layout, value(rewrite.shard)):
+                current, delayed = _amax_nodes(payload) if payload.scale else (payload, None)
+                texts = str(rewrite.sharding), str(payload.layout)
+                local[current] = builder.call(
+                    gather_ops.shard_amaxes, rewrite.shard, rewrite.rank, *texts
+                )
+                if delayed:  # equal on all ranks, unless they loaded different states
+                    order.hoist(argument(delayed, 1), before=anchor)
+                    local[delayed] = argument(delayed, 1)
+    agreed: dict[Any, fx.Node] = {}
+    for dtype in dict.fromkeys(value(node).dtype for node in local.values()):
+        part = {key: node for key, node in local.items() if value(node).dtype == dtype}
+        joined = builder.call(gather_ops.join, list(part.values()))
+        reduced = builder.call(collectives.op("all_reduce"), joined, "max", anchor.args[2])
+        finished = builder.call(collectives.op("wait_tensor"), reduced)
+        parts = builder.unpack(builder.call(gather_ops.separate, finished, list(part.values())))
+        agreed |= dict(zip(part, parts, strict=True))
+    for payload in (payload for rewrite in rewrites for payload in rewrite.payloads):
+        current, delayed = _amax_nodes(payload) if payload.scale else (payload, None)
+        if delayed:
+            agreed[delayed] = builder.call(ops.past_or_current, agreed[delayed], agreed[current])
+        payload.amaxes = agreed.get(delayed or current)
+    for old, new in agreed.items():
+        if isinstance(old, fx.Node):
+            replace(old, new)
+    while (first_new := first_new.next) is not anchor:
+        nodes.save(first_new)  # so that gathering again needs no second all-reduce
+
+
+def _start(builder: Builder, tensors: list[fx.Node]) -> list[fx.Node]:
+    """Gather `tensors` in one collective, in the anchor's process group."""
+    group = builder.anchor.args[1:]
+    if len(tensors) == 1:
+        return [builder.call(collectives.op("all_gather_into_tensor"), tensors[0], *group)]
+    return builder.unpack(
+        builder.call(collectives.op("all_gather_into_tensor_coalesced"), tensors, *group)
+    )
+
+
+def _gather_bytes(collective: fx.Node, rewrites: list[Rewrite]) -> None:
+    builder, wait = Builder(collective), collectives.op("wait_tensor")
+    batches = defaultdict(list)
+    for rewrite in rewrites:
+        for payload in rewrite.payloads:
+            batches[frozenset(payload.passes)].append((rewrite, payload))
+    for passes, batch in batches.items():
+        packed = [_pack(builder, rewrite, payload) for rewrite, payload in batch]
+        if passes == {"backward"}:  # or the forward pass would send it too, and drop it
+            for node in packed:
+                nodes.pin(node, backward=True)
+        for (rewrite, payload), started in zip(batch, _start(builder, packed), strict=True):
+            late = Builder(rewrite.gather.path[0])  # keeps any overlap that the old wait allowed
+            _unpack(late, late.call(wait, started), rewrite, payload)
+
+    finished = collectives.results(collective)
+    for rewrite in rewrites:
+        for old in finished.pop(rewrite.gather.index):  # read for its sizes at most
+            stand_in = Builder(old).inline(
+                _shaped_as_gathered, rewrite.gather.shard, rewrite.sharding.world
+            )
+            old.replace_all_uses_with(stand_in)
+        for _, _, operand in rewrite.uses:
+            operand.source = rewrite.shard
+    others = [collectives.inputs(collective)[index] for index in finished]
+    for olds, started in zip(
+        finished.values(), _start(builder, others) if others else [], strict=True
+    ):
+        for old in olds:
+            old.replace_all_uses_with(Builder(old).call(wait, started))
+    collectives.erase(collective)
+
+
+def _pack(builder: Builder, rewrite: Rewrite, payload: Payload) -> fx.Node:
+    margin = payload.scale.args[-1] if payload.scale else 0
+    texts = str(rewrite.sharding), str(payload.layout)
+    return builder.call(
+        gather_ops.pack, rewrite.shard, rewrite.rank, payload.amaxes, *texts, margin
+    )
+
+
+def _unpack(builder: Builder, gathered: fx.Node, rewrite: Rewrite, payload: Payload) -> None:
+    for cast in payload.casts:
+        arguments = gathered, rewrite.shard, payload.amaxes, str(rewrite.sharding), cast.args[2]
+        data, scales = builder.unpack(builder.call(gather_ops.unpack, *arguments))
+        replace(cast, [data, scales])
+    if payload.scale and not payload.amaxes:  # each row's amax came with its bytes
+        replace(argument(payload.scale), scales)
+
+
+def _shaped_as_gathered(shard: Tensor, world: int) -> Tensor:
+    return shard.new_empty(world * shard.shape[0], *shard.shape[1:])

@@ -1,0 +1,71 @@
+"""The nodes that read and write delayed scaling's state. `numerics/history.py` has the rules."""
+
+import functools
+from collections import defaultdict
+
+from torch import fx
+
+from fp8_compile._torch import nodes
+from fp8_compile.ir import ops
+from fp8_compile.ir.builder import Builder, end_of_computation, write_input
+from fp8_compile.ir.gemms import aten
+from fp8_compile.ir.matches import Match, added_inputs, conversions
+from fp8_compile.ir.plan import Plan
+from fp8_compile.numerics.recipes import ROLES, Delayed
+
+
+class Histories:
+    def __init__(self, graph: fx.Graph, plan: Plan) -> None:
+        self.graph = graph
+        self.inputs = added_inputs(graph, plan)
+        self.advanced: dict[int, list[fx.Node]] = {}
+        self.pasts: dict[tuple[int, Delayed], list[fx.Node]] = {}
+        self.observed: dict[int, dict[str, dict[fx.Node, None]]] = defaultdict(
+            lambda: defaultdict(dict)
+        )
+        first = nodes.first_computation(graph)
+        for _, match in conversions(graph):
+            if match.recipe and match.recipe.delayed:
+                self._read(first, match.weights[0], match.recipe.delayed)
+
+    def _read(self, first: fx.Node, weight: int, delayed: Delayed) -> None:
+        if (weight, delayed) in self.pasts:
+            return
+        state = [self.inputs[name] for name in (f"history_{weight}", f"pending_{weight}")]
+        builder = Builder(first, like=state[0])
+        if weight not in self.advanced:
+            advance = builder.call(ops.advance, *state, self.inputs["new_step"])
+            self.advanced[weight] = builder.unpack(advance)
+        history = self.advanced[weight][0]
+        amaxes = builder.call(ops.past_amaxes, history, delayed.history, delayed.algorithm)
+        nodes.save(amaxes)  # the history may have moved on by the time of the backward pass
+        rows = range(len(ROLES))
+        self.pasts[weight, delayed] = [builder.call(aten.select.int, amaxes, 0, r) for r in rows]
+
+    def past(self, builder: Builder, sharing: list[tuple[Match, str]]) -> fx.Node:
+        """One amax for a value that several layers take: the largest that any of them has seen."""
+        pasts = {
+            self.pasts[match.weights[0], match.recipe.delayed][ROLES.index(role)]: None
+            for match, role in sharing
+            if match.recipe and match.recipe.delayed
+        }
+        return functools.reduce(functools.partial(builder.call, aten.maximum.default), pasts)
+
+    def observe(self, match: Match, role: str, amax: fx.Node) -> None:
+        self.observed[match.weights[0]][role][amax] = None
+
+    def write_back(self) -> None:
+        recorded = {}
+        if any(map(nodes.is_backward, self.graph.find_nodes(op="placeholder"))):
+            for weight, by_role in self.observed.items():
+                pending = self.inputs[f"pending_{weight}"]
+                seen = [(amax, ROLES.index(role)) for role in by_role for amax in by_role[role]]
+                amaxes, rows = map(list, zip(*seen, strict=True))
+                builder = Builder(end_of_computation(self.graph), like=pending)
+                recorded[pending] = builder.call(ops.record, pending, amaxes, rows)
+                nodes.pin(recorded[pending], backward=True)
+        for weight, (history, pending) in self.advanced.items():
+            write_input(self.graph, self.inputs[f"history_{weight}"], history, backward=False)
+            write_input(self.graph, self.inputs[f"pending_{weight}"], pending, backward=False)
+        for pending, result in recorded.items():
+            write_input(self.graph, pending, result, backward=True)
