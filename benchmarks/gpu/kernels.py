@@ -17,9 +17,10 @@ from fp8_compile.hardware.calibrate import seconds
 from fp8_compile.hardware.targets import BF16, TRITON, detect
 from fp8_compile.ir import group_ops, ops
 from fp8_compile.numerics.formats import format_for
+from fp8_compile.numerics.granularities import SCALE_SCHEMES
 from fp8_compile.numerics.groups import STACKED
 from fp8_compile.numerics.layouts import Layout, join_layouts
-from fp8_compile.numerics.recipes import MAX_HISTORY, ROLES, SCALE_BLOCKS
+from fp8_compile.numerics.recipes import MAX_HISTORY, ROLES
 
 TOKENS, DEPTH, WIDTH = (size // job.SHRINK for size in (8192, 4096, 14336))
 EXPERTS = 8
@@ -116,7 +117,7 @@ partial = functools.partial
 KERNELS: dict[str, Callable[[], None]] = {
     "SwiGLU forward, amax and cast": partial(swiglu, machine_code.forward, 2, 2),
     "SwiGLU backward, amax and cast": partial(swiglu, machine_code.backward, 3, 4),
-    **{f"cast, {granularity} scales": partial(cast, granularity) for granularity in SCALE_BLOCKS},
+    **{f"cast, {granularity} scales": partial(cast, granularity) for granularity in SCALE_SCHEMES},
     "amax of the tensor": partial(amax, None),
     "amax of rows and columns": partial(amax, 0, 1),
     "GEMM, row scales": partial(gemm, ("row", "row"), TRITON),

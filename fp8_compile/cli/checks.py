@@ -14,13 +14,18 @@ from fp8_compile.ir import ops
 from fp8_compile.numerics import trials
 from fp8_compile.numerics.accuracy import sqnr_db
 from fp8_compile.numerics.formats import format_for
+from fp8_compile.numerics.granularities import SCALE_SCHEMES
 from fp8_compile.numerics.layouts import Layout, join_layouts
 from fp8_compile.numerics.recipes import GEMMS, RECIPE_NAMES, Recipe
 
 # One bfloat16 rounding is 55 dB down, and FP8 itself 28. Tensor cores accumulate in fewer bits
 # than float32, which lies between.
 SAME_FP8_VALUES_DB = 45
-_SCALINGS = [("tensor", "exact"), ("1x128", "pow2"), ("128x128", "pow2"), ("mx", "ceil")]
+_SCALINGS = [("tensor", "exact")] + [
+    (name, "ceil" if scheme.is_e8m0 else "pow2")
+    for name, scheme in SCALE_SCHEMES.items()
+    if scheme.along
+]
 Results = Iterator[tuple[str, bool, str]]
 
 

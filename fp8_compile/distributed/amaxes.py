@@ -9,25 +9,26 @@ import torch.distributed as dist
 from torch import Tensor
 
 from fp8_compile._torch.fsdp import RowShard
+from fp8_compile.numerics import reference
+from fp8_compile.numerics.blocks import Blocks
 from fp8_compile.numerics.layouts import Layout
-from fp8_compile.numerics.tiles import Tiling
 
 Key = TypeVar("Key", bound=Hashable)
 
 
 def spans_ranks(layout: Layout, place: RowShard) -> bool:
-    height = Tiling(layout).block[0]
+    height = Blocks.of(layout).height
     return place.group.size() > 1 and (height is None or place.padded_rows % height != 0)
 
 
 def own_part(shard: Tensor, layout: Layout, place: RowShard, *dtypes: torch.dtype) -> Tensor:
     """The amaxes of the whole matrix, as far as this rank's rows show them."""
-    tiling = Tiling(layout, place.first_row)
-    own = tiling.amaxes(shard, *dtypes)
+    blocks = Blocks.of(layout, place.first_row)
+    own = reference.block_amaxes(shard, blocks, layout, *dtypes)
     whole = own.new_zeros(
-        Tiling(layout).grid(place.padded_rows * place.group.size(), shard.shape[1])
+        Blocks.of(layout).grid(place.padded_rows * place.group.size(), shard.shape[1])
     )
-    tiling.within(whole, len(shard)).copy_(own)
+    blocks.within(whole, len(shard)).copy_(own)
     return whole
 
 

@@ -17,7 +17,7 @@ from fp8_compile.errors import ConfigError, Fp8Warning
 from fp8_compile.ir.plan import GATHER_IS_OFF
 from fp8_compile.runtime import names, session
 from fp8_compile.runtime.layers import layer_of
-from fp8_compile.runtime.planning import foresee
+from fp8_compile.runtime.planning import predict_choice
 
 _enabled: weakref.WeakKeyDictionary[nn.Module, Config] = weakref.WeakKeyDictionary()
 
@@ -107,7 +107,7 @@ class _Steps:
             is_stored = isinstance(fsdp.local(weight), LazyMatrix)  # and so travels as FP8 anyway
             if weight.dim() != 2 or weight not in directory or is_stored or not managed.is_gathered:
                 continue
-            choice = foresee(directory, weight, self.config)
+            choice = predict_choice(directory, weight, self.config)
             reason = choice.reason or self._objection(managed)
             if not reason:
                 name = directory[weight][0].parameter

@@ -19,9 +19,9 @@ from fp8_compile.distributed.gathered import GatheredWeight
 from fp8_compile.ir import ops, weight_ops
 from fp8_compile.ir.plan import ALSO_READ_EXACTLY, NO_SMALLER
 from fp8_compile.numerics import history, shards
+from fp8_compile.numerics.blocks import Blocks
 from fp8_compile.numerics.layouts import Layout
 from fp8_compile.numerics.recipes import ROLES, Delayed, Recipe
-from fp8_compile.numerics.tiles import Tiling
 from fp8_compile.runtime.layers import layer_of
 
 
@@ -35,7 +35,7 @@ class Need:
 
 
 @dataclass(frozen=True)
-class Payload:
+class Received:
     gathered: Tensor
     amaxes: Tensor | None  # if they did not travel with the bytes: those used, then the current
 
@@ -55,7 +55,7 @@ class Source:
         }
         self.asked: dict[bool, dict[Need, None]] = {False: {}, True: {}}
         self.agreed: dict[Need, Tensor] = {}
-        self.payloads: dict[Need, Payload] = {}
+        self.received: dict[Need, Received] = {}
         self.gathered_in_backward = False
         self.sent_sizes: list[tuple[int, torch.dtype]] = []
         self.is_in_step = False  # if not, nothing has said that `agreed` is still true
@@ -74,7 +74,7 @@ class Source:
             return []
         dtype, device = self.managed.compute_dtype, self.shard.device.type
         dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else dtype
-        return [Need(Layout.of(cast, recipe, flavor, backward).essence(), dtype, recipe.delayed)]
+        return [Need(Layout.of(cast, recipe, flavor, backward).canonical(), dtype, recipe.delayed)]
 
     def needs(self, backward: bool) -> list[Need]:
         found = list(self.asked[backward]) or self.guessed[backward]
@@ -121,17 +121,14 @@ class Source:
             self.agreed[need] = agreed
 
     def _pack(self, need: Need) -> tuple[Tensor, Tensor | None]:
-        values = self._padded().to(need.dtype)
-        tiling = Tiling(need.layout, self.place.first_row)
+        values, blocks = self._padded().to(need.dtype), Blocks.of(need.layout, self.place.first_row)
         if need not in self.agreed:
-            own = tiling.amaxes(values)
-            parts = own.flatten().view(torch.uint8), tiling.cast(values, own).flatten()
-            return torch.cat(parts), None
+            return shards.pack(values, blocks, need.layout, None, 0), None
         past, current = self.agreed[need][0], self.agreed[need][-1]
         used = history.past_or_current(past, current) if need.delayed else current
         margin = need.delayed.margin if need.delayed else 0
-        data = tiling.cast(values, tiling.within(used, len(values)), margin)
-        return data.flatten(), torch.stack([used, current])
+        sent = shards.pack(values, blocks, need.layout, blocks.within(used, len(values)), margin)
+        return sent, torch.stack([used, current])
 
     def _padded(self) -> Tensor:
         shard = self.shard.to(self.managed.compute_dtype)
@@ -165,15 +162,15 @@ class Source:
         self, outputs: tuple[Tensor, ...], described: Any, dtype: torch.dtype, *, out: Any = None
     ) -> Any:
         if described is None:
-            contents, self.payloads = outputs[0][: self.shape[0]].detach(), {}
+            contents, self.received = outputs[0][: self.shape[0]].detach(), {}
             # A graph that only reads its values, as a router's does, goes on reading them by key.
             if out is not None and self.layer.is_compiled and not any(self.asked.values()):
                 self.gathered_exactly = contents
                 return None
         else:
             self.gathered_in_backward, agreed = described
-            self.payloads = {
-                need: Payload(data, agreed[need])
+            self.received = {
+                need: Received(data, agreed[need])
                 for need, data in zip(agreed, outputs, strict=True)
             }
             if out is not None:
@@ -194,20 +191,20 @@ class Source:
         return self._gather_now(self._padded())[: self.shape[0]]
 
     def cast(self, layout: Layout, dtype: torch.dtype, delayed: Delayed | None) -> list[Tensor]:
-        need = Need(layout.essence(), dtype, delayed)
+        need = Need(layout.canonical(), dtype, delayed)
         self.asked[self.gathered_in_backward][need] = None
-        payload = self.payloads.get(need)
-        if payload is None or not payload.gathered.untyped_storage().nbytes():
+        copy = self.received.get(need)
+        if copy is None or not copy.gathered.untyped_storage().nbytes():
             self._agree([need])
             sent, agreed = self._pack(need)
-            payload = Payload(self._gather_now(sent), agreed)
+            copy = Received(self._gather_now(sent), agreed)
         used = current = None
-        if payload.amaxes is not None:
-            used, current = payload.amaxes[:, : Tiling(layout).grid(*self.shape)[0]]
-        data, scales = shards.unpack(payload.gathered, self.like_shard, used, self.sharding, layout)
+        if copy.amaxes is not None:
+            used, current = copy.amaxes[:, : Blocks.of(layout).grid(*self.shape)[0]]
+        data, scales = shards.unpack(copy.gathered, self.like_shard, used, self.sharding, layout)
         data = ops.as_float8(data, layout.format.dtype)
         if layout.has_block_scales:
             return [data, scales.clone()]
-        shape = [] if layout.granularity == "tensor" else [-1]
+        shape = [] if layout.has_one_scale else [-1]
         current = scales if current is None else current
         return [data, scales.reshape(shape), current.reshape(shape).clone()]

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from fp8_compile.hardware.targets import BF16, EMULATED, TARGETS, TRITON, VENDOR, Target
-from fp8_compile.numerics.recipes import ROLES, SCALE_BLOCKS, Cast, Recipe
+from fp8_compile.numerics.recipes import ROLES, Cast, Recipe
 
 # A share of the FP8 rate, and seconds more for each GEMM. Those for rows and blocks are fitted to
 # published timings; that of our Triton GEMM is a guess.
@@ -123,7 +123,7 @@ def _with_padded_groups(linear: Linear, casts: Mapping[str, Cast]) -> Linear:
     """Where the tokens are the contraction, each expert's are padded to whole scale blocks."""
     if linear.experts == 1 or not casts:
         return linear
-    multiple = max(SCALE_BLOCKS[cast.granularity][1] or 16 for cast in casts.values())
+    multiple = max(cast.scheme.along or 16 for cast in casts.values())
     return replace(linear, tokens=linear.tokens + linear.experts * multiple)
 
 
@@ -146,7 +146,7 @@ def _gemm_seconds(
 def _cast_seconds(
     roofline: Roofline, linear: Linear, role: str, cast: Cast, is_delayed: bool, readers: int
 ) -> float:
-    needs_amax = SCALE_BLOCKS[cast.granularity][1] is None
+    needs_amax = cast.scheme.along is None
     passes = 1 + (needs_amax and not is_delayed)
     launches = 0 if role == "weight" else 1 + needs_amax  # a weight shares its input's
     size = linear.elements(role) * (passes * linear.itemsize / readers + 1)
@@ -157,7 +157,7 @@ def _grouped_cast_seconds(
     roofline: Roofline, linear: Linear, gemm: str, role: str, cast: Cast
 ) -> float:
     """Each GEMM over experts casts both its operands itself, and grad_weight first pads them."""
-    needs_amax = SCALE_BLOCKS[cast.granularity][1] is None
+    needs_amax = cast.scheme.along is None
     passes = 1 + needs_amax + 2 * (gemm == "grad_weight")
     size = linear.elements(role) * (passes * linear.itemsize + 1)
     return roofline.moving(size, _GROUPED_LAUNCHES.get(cast.granularity, 2))

@@ -133,7 +133,7 @@ def vendor_objection(target: Target, a: Layout, b: Layout, out_dtype: torch.dtyp
 def _kernel_besides_the_vendors(target: Target, a: Layout, b: Layout) -> str:
     if target.native:
         # Scaling every 32 products in float32 would hold our GEMM far below bfloat16's speed.
-        return BF16 if a.granularity == b.granularity == "mx" else TRITON
+        return BF16 if a.scheme.is_e8m0 and b.scheme.is_e8m0 else TRITON
     # Tensor and row scales follow the product; a block's is exact only as a power of two.
     is_exact = not any(side.has_block_scales and side.rounding == "exact" for side in (a, b))
     return BF16 if target.has_bf16_units and is_exact else EMULATED
@@ -172,7 +172,7 @@ def alignments(kernel: str, a: Layout, b: Layout) -> tuple[int, int, int]:
 
 
 def contraction_multiple(a: Layout, b: Layout) -> int:
-    return max([16, *(side.block[1] for side in (a, b) if side.has_block_scales)])
+    return max(16, a.scheme.along or 1, b.scheme.along or 1)
 
 
 def takes_bias(target: Target, kernel: str, a: Layout, out_dtype: torch.dtype) -> bool:

@@ -30,7 +30,8 @@ def _shard_amaxes_like(shard: Tensor, rank: Tensor, *texts: str) -> Tensor:
     sharding, layout = _parse(*texts)
     rows = sharding.shape(shard)[0] * sharding.extent(shard)
     shape = sharding.amax_shape(layout, shard, rows)
-    kept = [n for n, block in zip(shape, sharding.block(layout), strict=True) if block is not None]
+    blocks = sharding.blocks(layout)
+    kept = [n for n, side in zip(shape, (blocks.height, blocks.width), strict=True) if side]
     return shard.new_empty(kept, dtype=layout.descale_dtype)
 
 
@@ -64,7 +65,7 @@ def _packed_like(shard: Tensor, rank: Any, amaxes: Any, sharding: str, layout: s
 def pack(
     shard: Tensor, rank: Tensor, amaxes: Tensor | None, sharding: str, layout: str, margin: int
 ) -> Tensor:
-    return shards.pack(shard, rank, amaxes, *_parse(sharding, layout), margin)
+    return shards.pack_in_graph(shard, rank, amaxes, *_parse(sharding, layout), margin)
 
 
 def _unpacked_like(gathered: Tensor, shard: Tensor, amaxes: Any, *texts: str) -> list[Tensor]:

@@ -14,7 +14,6 @@ from fp8_compile.kernels.template import (
 )
 from fp8_compile.numerics.groups import SUMMED
 from fp8_compile.numerics.layouts import Layout, Size
-from fp8_compile.numerics.recipes import SCALE_BLOCKS
 
 _tiles = functools.partial(tiles, ("TILE_M", "TILE_N"), stages=2)
 # Two stages of these fit gfx942's 64 KiB of shared memory, the least of our targets.
@@ -83,6 +82,6 @@ def _named(scale_strides: Sequence[Sequence[Size]]) -> dict[str, Size]:
 
 
 def _scaling(layouts: Sequence[Layout]) -> dict[str, Any]:
-    blocks = [SCALE_BLOCKS[layout.granularity] for layout in layouts]
+    blocks = [(layout.scheme.across, layout.scheme.along) for layout in layouts]
     sides = list(zip("ab", layouts, blocks, strict=False))
     return {"sides": sides, "step": min((along or 128 for _, along in blocks), default=64)}

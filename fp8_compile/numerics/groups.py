@@ -69,7 +69,7 @@ def cast_columns(
     values = widen(x).unflatten(0, (-1, height))
     groups = group_of(torch.arange(values.shape[0], device=x.device) * height, ends)
     amaxes = values.abs().amax(1)
-    amaxes = amaxes.amax(1, keepdim=True) if layout.granularity == "tensor" else amaxes
+    amaxes = amaxes.amax(1, keepdim=True) if layout.has_one_scale else amaxes
     amaxes = _maxima(amaxes, groups, count + 1)
     data = to_bytes(values * reference.factors(amaxes, layout)[groups][:, None], layout.format)
     data = reference.orient(data.flatten(0, 1), layout)

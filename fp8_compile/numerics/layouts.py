@@ -9,7 +9,8 @@ from typing import Any
 import torch
 
 from fp8_compile.numerics.formats import FORMATS, Format, format_for
-from fp8_compile.numerics.recipes import SCALE_BLOCKS, Cast, Recipe
+from fp8_compile.numerics.granularities import SCALE_SCHEMES, ScaleScheme
+from fp8_compile.numerics.recipes import Cast, Recipe
 
 Size = Any  # an int, a torch.SymInt or a sympy expression
 
@@ -20,7 +21,10 @@ def round_up(size: Size, multiple: int) -> Size:
 
 @dataclass(frozen=True)
 class Layout:
-    """Travels in graphs as text, such as "e4m3fn tensor exact T 1x16"."""
+    """An element format, a scale scheme and an arrangement in memory.
+
+    Graphs and checkpoints hold it as text, such as "e4m3fn tensor exact T 1x16".
+    """
 
     format: Format
     granularity: str
@@ -47,30 +51,37 @@ class Layout:
     @staticmethod
     def of(cast: Cast, recipe: Recipe, flavor: str, transposed: bool = False) -> Layout:
         rounding = "pow2" if cast.power_of_two else "exact"
-        if cast.granularity == "mx":
+        if cast.scheme.is_e8m0:
             rounding = recipe.mx_rounding
         return Layout(format_for(cast.format, flavor), cast.granularity, rounding, transposed)
 
     @property
+    def scheme(self) -> ScaleScheme:
+        return SCALE_SCHEMES[self.granularity]
+
+    @property
+    def has_one_scale(self) -> bool:
+        return self.scheme.across is None
+
+    @property
     def has_block_scales(self) -> bool:
-        """Block scales are found by the cast itself. Wider ones need an amax pass first."""
-        return SCALE_BLOCKS[self.granularity][1] is not None
+        """Whether the cast finds the scales itself. A tensor's or a row's need an amax first."""
+        return self.scheme.along is not None
 
     @property
     def is_symmetric(self) -> bool:
         """Whether a matrix and its transpose get the same bytes and scales."""
-        return self.granularity in ("tensor", "128x128")
+        return self.scheme.across == self.scheme.along
 
     @property
     def block(self) -> tuple[int, int]:
-        rows, columns = SCALE_BLOCKS[self.granularity]
-        assert rows and columns
-        return rows, columns
+        assert self.scheme.across and self.scheme.along
+        return self.scheme.across, self.scheme.along
 
     @property
     def descale_dtype(self) -> torch.dtype:
         # E8M0 is held as uint8, which every version of Inductor and Triton can store.
-        return torch.uint8 if self.granularity == "mx" else torch.float32
+        return torch.uint8 if self.scheme.is_e8m0 else torch.float32
 
     def shape(self, rows: Size, columns: Size) -> tuple[Size, Size]:
         """The padded shape of the result, for a source of `rows` by `columns`."""
@@ -78,13 +89,13 @@ class Layout:
             rows, columns = columns, rows
         return round_up(rows, self.multiples[0]), round_up(columns, self.multiples[1])
 
-    def essence(self) -> Layout:
-        """Equal for layouts that differ only in how the same bytes and scales are arranged."""
+    def canonical(self) -> Layout:
+        """The one layout for all that differ only in how the same bytes and scales are arranged."""
         transposed = self.transposed and not self.is_symmetric
         return Layout(self.format, self.granularity, self.rounding, transposed)
 
     def padded_to_blocks(self) -> Layout:
-        return replace(self, multiples=(1, self.block[1] if self.has_block_scales else 1))
+        return replace(self, multiples=(1, self.scheme.along or 1))
 
     def without_idle_padding(
         self, source_shape: Sequence[Size], divides: Callable[[Size, int], bool]
@@ -103,8 +114,7 @@ class Layout:
         Graphs hold them flat: a symbolic dimension that could be 1 would cost a recompile.
         """
         across, along = round_up(rows, self.block[0]) // self.block[0], columns // self.block[1]
-        # cuBLAS wants 1x128 scales with the rows adjacent.
-        return [across, along], [1, across] if self.granularity == "1x128" else [along, 1]
+        return [across, along], [1, across] if self.scheme.has_rows_adjacent else [along, 1]
 
     def scale_count(self, rows: Size, columns: Size) -> Size:
         (across, along), _ = self.scale_geometry(rows, columns)

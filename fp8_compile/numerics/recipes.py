@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from fp8_compile.errors import ConfigError, require_choice, require_flag, require_int
+from fp8_compile.numerics.granularities import SCALE_SCHEMES, ScaleScheme
 
 GEMMS = ("output", "grad_input", "grad_weight")
 ROLES = ("input", "weight", "grad_output")
@@ -15,14 +16,6 @@ OPERANDS = {
     "output": ("input", "weight"),
     "grad_input": ("grad_output", "weight"),
     "grad_weight": ("grad_output", "input"),
-}
-# Elements that share a scale, as (across, along) the contraction. None is the whole extent.
-SCALE_BLOCKS: dict[str, tuple[int | None, int | None]] = {
-    "tensor": (None, None),
-    "row": (1, None),
-    "1x128": (1, 128),
-    "128x128": (128, 128),
-    "mx": (1, 32),
 }
 MAX_HISTORY = 1024
 
@@ -37,8 +30,12 @@ class Cast:
 
     def __post_init__(self) -> None:
         require_choice("format", self.format, ("e4m3", "e5m2"))
-        require_choice("granularity", self.granularity, SCALE_BLOCKS)
+        require_choice("granularity", self.granularity, SCALE_SCHEMES)
         require_flag("power_of_two", self.power_of_two)
+
+    @property
+    def scheme(self) -> ScaleScheme:
+        return SCALE_SCHEMES[self.granularity]
 
 
 @dataclass(frozen=True)

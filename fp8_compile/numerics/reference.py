@@ -17,6 +17,7 @@ from torch import Tensor
 from fp8_compile._torch import blas
 from fp8_compile._torch.nodes import known
 from fp8_compile._torch.wrapper import is_traced
+from fp8_compile.numerics.blocks import Blocks
 from fp8_compile.numerics.formats import Format, decode, magnitude_bits, widen
 from fp8_compile.numerics.layouts import Layout, Size
 
@@ -117,7 +118,7 @@ def cast_all(
             yield layout, *cast_blocks(x, layout, to_bytes)
             continue
         scale = next(given)
-        key = id(scale), layout.essence()
+        key = id(scale), layout.canonical()
         if key not in by_scale:
             by_scale[key] = _scaled_bytes(x, scale, layout, to_bytes)
         yield layout, orient(by_scale[key], layout)
@@ -129,21 +130,21 @@ def row_major(x: Tensor) -> Tensor:
 
 def stored_amaxes(amaxes: Tensor, layout: Layout) -> Tensor:
     """As much of each amax as its scale depends on: for MX, the E8M0 byte."""
-    if layout.granularity == "mx":
+    if layout.scheme.is_e8m0:
         return mx_exponent(amaxes, layout.format, layout.rounding).to(torch.uint8)
     return amaxes
 
 
 def factors(amaxes: Tensor, layout: Layout, margin: int = 0) -> Tensor:
     """The scales that go with `stored_amaxes`."""
-    if layout.granularity == "mx":
+    if layout.scheme.is_e8m0:
         return ((254 - amaxes.int()).clamp(min=0) << 23).view(torch.float32)
     return scale(amaxes, layout.format, layout.rounding, margin)
 
 
 def descales(amaxes: Tensor, layout: Layout) -> Tensor:
     """The descales that go with `stored_amaxes`."""
-    return amaxes if layout.granularity == "mx" else descale(factors(amaxes, layout), amaxes)
+    return amaxes if layout.scheme.is_e8m0 else descale(factors(amaxes, layout), amaxes)
 
 
 def as_float32(descales: Tensor) -> Tensor:
@@ -155,33 +156,42 @@ def as_float32(descales: Tensor) -> Tensor:
 
 
 def arrange_descales(grid: Tensor, layout: Layout, shape: Sequence[Size]) -> Tensor:
-    """A matrix of descales as the GEMM takes them, for FP8 data of this padded `shape`."""
-    if layout.granularity == "tensor":
+    """A grid of descales as the GEMM takes them, for FP8 data of this padded `shape`."""
+    if layout.has_one_scale:
         return grid.reshape([])
-    across, along = (
-        (shape[0], 1) if layout.granularity == "row" else layout.scale_geometry(*shape)[0]
-    )
+    across, along = layout.scale_geometry(*shape)[0] if layout.has_block_scales else (shape[0], 1)
     grid = F.pad(grid, (0, along - grid.shape[1], 0, across - grid.shape[0]))
-    if layout.granularity == "row":
+    if not layout.has_block_scales:
         return grid
     if layout.swizzled:
         return swizzle(grid)
-    return (grid.t() if layout.granularity == "1x128" else grid).flatten()
+    return (grid.t() if layout.scheme.has_rows_adjacent else grid).flatten()
+
+
+def block_amaxes(x: Tensor, blocks: Blocks, layout: Layout, *dtypes: torch.dtype) -> Tensor:
+    """The grid of `stored_amaxes`, of `x` as rounded to each of `dtypes` in turn."""
+    largest = functools.reduce(Tensor.to, (*dtypes, torch.float32), blocks.largest(x))
+    return stored_amaxes(largest, layout)
+
+
+def block_bytes(
+    x: Tensor,
+    blocks: Blocks,
+    layout: Layout,
+    amaxes: Tensor,
+    margin: int = 0,
+    to_bytes: ToBytes = convert,
+) -> Tensor:
+    """The FP8 bytes of `x`, under the scales that a grid of `stored_amaxes` gives."""
+    return to_bytes(blocks.multiply(x, factors(amaxes, layout, margin)), layout.format)
 
 
 def cast_blocks(x: Tensor, layout: Layout, to_bytes: ToBytes = convert) -> tuple[Tensor, Tensor]:
     """The FP8 bytes of `x`, and each block's descale: float32, or for MX the E8M0 byte."""
-    values = row_major(orient(_widen(x, to_bytes), layout))
-    rows, columns = values.shape
-    (across, along), _ = layout.scale_geometry(rows, columns)
-    height, width = layout.block
-    if height > 1:
-        values = F.pad(values, (0, 0, 0, across * height - rows))
-    blocks = values.reshape(across, height, along, width)
-    amaxes = stored_amaxes(blocks.abs().amax(dim=(1, 3)).float(), layout)
-    data = to_bytes(blocks * factors(amaxes, layout)[:, None, :, None], layout.format)
-    arranged = arrange_descales(descales(amaxes, layout), layout, (rows, columns))
-    return data.reshape(values.shape)[:rows], arranged
+    values, blocks = row_major(orient(_widen(x, to_bytes), layout)), Blocks(*layout.block)
+    amaxes = block_amaxes(values, blocks, layout)
+    data = block_bytes(values, blocks, layout, amaxes, to_bytes=to_bytes)
+    return data, arrange_descales(descales(amaxes, layout), layout, values.shape)
 
 
 def apply_descales(values: Tensor, descales: Tensor, layout: Layout) -> Tensor:

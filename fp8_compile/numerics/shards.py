@@ -16,9 +16,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fp8_compile.numerics import reference
+from fp8_compile.numerics.blocks import Blocks
 from fp8_compile.numerics.formats import encode, magnitude_bits, widen
-from fp8_compile.numerics.layouts import Layout, Size, round_up
-from fp8_compile.numerics.tiles import Tiling
+from fp8_compile.numerics.layouts import Layout, Size
 
 
 @dataclass(frozen=True)
@@ -57,24 +57,19 @@ class Sharding:
     def orient(self, layout: Layout) -> Layout:
         return replace(layout, transposed=layout.transposed != self.by_columns)
 
-    def block(self, layout: Layout) -> tuple[int | None, int | None]:
-        """Rows and columns that share a scale; None is all."""
-        return Tiling(self.orient(layout)).block
+    def blocks(self, layout: Layout) -> Blocks:
+        return Blocks.of(self.orient(layout))
 
     def spans_ranks(self, layout: Layout, shard: Tensor) -> bool:
-        height, (outer, run, _) = self.block(layout)[0], self.shape(shard)
+        """Whether some scale block has rows on more than one rank."""
+        height, (outer, run, _) = self.blocks(layout).height, self.shape(shard)
         if height is None or height == 1:
             return height is None
         is_aligned = isinstance(run, int) and run % height == 0
         return not (is_aligned and (self.dropped == 0 or (isinstance(outer, int) and outer == 1)))
 
     def amax_shape(self, layout: Layout, shard: Tensor, rows: Size) -> tuple[Size, Size]:
-        height, width = self.block(layout)
-        return _count(rows, height), _count(self.shape(shard)[2], width)
-
-
-def _count(size: Size, block: int | None) -> Size:
-    return 1 if block is None else round_up(size, block) // block
+        return self.blocks(layout).grid(rows, self.shape(shard)[2])
 
 
 def _values(shard: Tensor, rank: Tensor, sharding: Sharding) -> tuple[Tensor, Tensor]:
@@ -91,34 +86,35 @@ def _values(shard: Tensor, rank: Tensor, sharding: Sharding) -> tuple[Tensor, Te
     return values.flatten(0, 1), (starts + within.clamp(max=extent - 1)).flatten()
 
 
-def _column_amaxes(values: Tensor, width: int | None) -> Tensor:
-    bits = magnitude_bits(values)
-    if width is None:
-        return bits.amax(dim=1, keepdim=True)
-    padded = F.pad(bits, (0, round_up(bits.shape[1], width) - bits.shape[1]))
-    return padded.unflatten(1, (-1, width)).amax(dim=2)
-
-
-def _as_amaxes(bits: Tensor, layout: Layout) -> Tensor:
-    amaxes = bits.contiguous().view(torch.float32)
-    return reference.stored_amaxes(amaxes, layout)
-
-
 def shared_amaxes(shard: Tensor, rank: Tensor, sharding: Sharding, layout: Layout) -> Tensor:
     """This rank's part in the amaxes of the whole matrix. The maximum over ranks is theirs."""
-    values, positions = _values(shard, rank, sharding)
-    height, width = sharding.block(layout)
-    bits = _column_amaxes(values, width)
-    if height is None:
-        whole = bits.amax(dim=0)
-        return _as_amaxes(whole if width else whole[0], layout)
-    rows = sharding.shape(shard)[0] * sharding.extent(shard)
-    blocks = (positions // height)[:, None].expand_as(bits)
-    whole = bits.new_zeros(sharding.amax_shape(layout, shard, rows))
-    return _as_amaxes(whole.scatter_reduce(0, blocks, bits, "amax"), layout)
+    (values, positions), blocks = _values(shard, rank, sharding), sharding.blocks(layout)
+    bits = magnitude_bits(Blocks(1, blocks.width).largest(values))  # integers keep a NaN
+    if blocks.height is None:
+        whole = bits.amax(dim=0) if blocks.width else bits.amax(dim=0)[0]
+    else:
+        rows = sharding.shape(shard)[0] * sharding.extent(shard)
+        whole = bits.new_zeros(sharding.amax_shape(layout, shard, rows))
+        index = (positions // blocks.height)[:, None].expand_as(bits)
+        whole = whole.scatter_reduce(0, index, bits, "amax")
+    return reference.stored_amaxes(whole.contiguous().view(torch.float32), layout)
 
 
 def pack(
+    rows: Tensor,
+    blocks: Blocks,
+    layout: Layout,
+    amaxes: Tensor | None,
+    margin: int,
+    to_bytes: reference.ToBytes = reference.convert,
+) -> Tensor:
+    """What a rank sends: the amaxes of its blocks unless they are given, then its FP8 bytes."""
+    used = reference.block_amaxes(rows, blocks, layout) if amaxes is None else amaxes
+    data = reference.block_bytes(rows, blocks, layout, used, margin, to_bytes).flatten()
+    return torch.cat([used.flatten().view(torch.uint8), data]) if amaxes is None else data
+
+
+def pack_in_graph(
     shard: Tensor,
     rank: Tensor,
     amaxes: Tensor | None,
@@ -126,23 +122,13 @@ def pack(
     layout: Layout,
     margin: int,
 ) -> Tensor:
-    """What this rank sends: the amaxes of its blocks unless they are given, then its FP8 bytes."""
-    values, positions = _values(shard, rank, sharding)
-    height, width = sharding.block(layout)
-    header = []
-    if amaxes is None:
-        bits = _column_amaxes(values, width).unflatten(0, (-1, height)).amax(dim=1)
-        amaxes, positions = (
-            _as_amaxes(bits, layout),
-            torch.arange(values.shape[0], device=rank.device),
-        )
-        header = [amaxes.flatten().view(torch.uint8)]
-    factors = reference.factors(amaxes, layout, margin)
-    if height is not None:
-        factors = factors[positions // height]
-    if width is not None and width > 1:
-        factors = factors[:, torch.arange(values.shape[1], device=rank.device) // width]
-    return torch.cat([*header, encode(values * factors, layout.format).flatten()])
+    """`pack`, where the rank is a tensor. Any `amaxes` are those of the whole matrix."""
+    (values, positions), blocks = _values(shard, rank, sharding), sharding.blocks(layout)
+    if amaxes is not None and blocks.height:
+        amaxes, blocks = amaxes[positions // blocks.height], Blocks(1, blocks.width)
+    elif amaxes is not None:
+        amaxes = amaxes.reshape(1, -1)
+    return pack(values, blocks, layout, amaxes, margin, encode)
 
 
 def packed_size(shard: Tensor, sharding: Sharding, layout: Layout) -> Size:

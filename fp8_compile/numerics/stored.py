@@ -9,15 +9,16 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fp8_compile.numerics import reference
+from fp8_compile.numerics.blocks import Blocks
+from fp8_compile.numerics.granularities import SCALE_SCHEMES
 from fp8_compile.numerics.layouts import Layout
-from fp8_compile.numerics.tiles import Tiling
-
-# Rows that are cut from a taller block each take a copy of its descale, which loses nothing.
-_ROW_BY_ROW = {"tensor": "row", "128x128": "1x128"}
 
 
 def row_by_row(layout: Layout) -> Layout:
-    return replace(layout, granularity=_ROW_BY_ROW.get(layout.granularity, layout.granularity))
+    """`layout` with blocks one row high. Each takes a copy of its descale, which loses nothing."""
+    wanted = 1, layout.scheme.along, layout.scheme.is_e8m0
+    names = (name for name, s in SCALE_SCHEMES.items() if (s.across, s.along, s.is_e8m0) == wanted)
+    return replace(layout, granularity=next(names))
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,18 +28,21 @@ class Stored:
     layout: Layout
 
     @staticmethod
-    def of(values: Tensor, tiling: Tiling, amaxes: Tensor | None = None) -> Stored:
-        """`amaxes` are given where other ranks hold the rest of the blocks."""
-        layout = tiling.layout
-        amaxes = tiling.amaxes(values) if amaxes is None else amaxes
-        data, descales = tiling.cast(values, amaxes), reference.descales(amaxes, layout)
-        if tiling.rows_above:
-            return Stored(data, tiling.spread(descales, len(data)).clone(), row_by_row(layout))
+    def of(
+        values: Tensor, layout: Layout, first_row: int = 0, amaxes: Tensor | None = None
+    ) -> Stored:
+        """`values` cast to `layout`. `amaxes` are given if other ranks hold parts of its blocks."""
+        blocks = Blocks.of(layout, first_row)
+        amaxes = reference.block_amaxes(values, blocks, layout) if amaxes is None else amaxes
+        data = reference.block_bytes(values, blocks, layout, amaxes).contiguous()
+        descales = reference.descales(amaxes, layout)
+        if blocks.rows_above:
+            return Stored(data, blocks.spread(descales, len(data)).clone(), row_by_row(layout))
         return Stored(data, descales, layout)
 
     @staticmethod
     def zeros(rows: int, columns: int, layout: Layout, device: torch.device) -> Stored:
-        grid = Tiling(layout).grid(rows, columns)
+        grid = Blocks.of(layout).grid(rows, columns)
         return Stored(
             torch.zeros(rows, columns, dtype=torch.uint8, device=device),
             torch.zeros(grid, dtype=layout.descale_dtype, device=device),
@@ -47,7 +51,7 @@ class Stored:
 
     def multiplied(self, factors: Tensor) -> Tensor:
         values = self.data.view(self.layout.format.dtype).float()
-        return Tiling(self.layout).multiply(values, factors)
+        return Blocks.of(self.layout).multiply(values, factors)
 
     def values(self) -> Tensor:
         return self.multiplied(reference.as_float32(self.descales))
@@ -60,46 +64,46 @@ class Stored:
         """The same values, with descales for each row."""
         if row_by_row(self.layout) == self.layout:
             return self
-        descales = Tiling(self.layout).spread(self.descales, len(self.data)).contiguous().clone()
+        descales = Blocks.of(self.layout).spread(self.descales, len(self.data)).contiguous().clone()
         return Stored(self.data, descales, row_by_row(self.layout))
 
     def rows(self, start: int, stop: int) -> Stored:
         if (start, stop) == (0, len(self.data)):
             return self
-        tiling = Tiling(self.layout, start)
-        if tiling.rows_above:
+        blocks = Blocks.of(self.layout, start)
+        if blocks.rows_above:
             return self.split().rows(start, stop)
-        descales = tiling.within(self.descales, stop - start)
+        descales = blocks.within(self.descales, stop - start)
         return Stored(self.data[start:stop].detach(), descales.detach(), self.layout)
 
     def padded(self, rows: int) -> Stored:
         if rows == len(self.data):
             return self
-        down, _ = Tiling(self.layout).grid(rows, 1)
+        down, _ = Blocks.of(self.layout).grid(rows, 1)
         data = F.pad(self.data, (0, 0, 0, rows - len(self.data)))
         return Stored(data, F.pad(self.descales, (0, 0, 0, down - len(self.descales))), self.layout)
 
     def merged_descales(self, layout: Layout) -> tuple[Tensor, Tensor]:
         """From a split matrix, the largest descale in each block of `layout`, and whether all the
         rows have theirs already."""
-        (rows, across), tiling = self.descales.shape, Tiling(layout)
-        down, height = tiling.grid(rows, 1)[0], tiling.block[0] or max(rows, 1)
+        (rows, across), blocks = self.descales.shape, Blocks.of(layout)
+        down, height = blocks.grid(rows, 1)[0], blocks.height or max(rows, 1)
         padded = F.pad(self.descales, (0, 0, 0, down * height - rows))
         largest = padded.view(down, height, across).amax(dim=1)
-        agrees = (self.descales == tiling.spread(largest, rows)) | (self.descales == 0)
+        agrees = (self.descales == blocks.spread(largest, rows)) | (self.descales == 0)
         return largest, agrees.all()
 
     def merged(self, layout: Layout) -> Stored:
         """From a split matrix. Rows that had a smaller descale than their block's round again."""
         largest, _ = self.merged_descales(layout)
-        ratios = self.descales / Tiling(layout).spread(largest, len(self.data))
+        ratios = self.descales / Blocks.of(layout).spread(largest, len(self.data))
         rescaled = self.multiplied(torch.where(self.descales == 0, 1.0, ratios))
         return Stored(reference.convert(rescaled, layout.format), largest, layout)
 
     def rounds_from(self, exact: Tensor) -> Tensor:
         """Where the stored value is what `exact` rounds to."""
         format = self.layout.format
-        scaled = Tiling(self.layout).multiply(exact, 1 / reference.as_float32(self.descales))
+        scaled = Blocks.of(self.layout).multiply(exact, 1 / reference.as_float32(self.descales))
         # That is the scale only to its last bit, which can decide a tie.
         low, high = (
             reference.convert(scaled * (1 + nudge), format) for nudge in (-(2.0**-20), 2.0**-20)

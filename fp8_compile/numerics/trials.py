@@ -9,7 +9,6 @@ from torch import Tensor
 from fp8_compile._torch import blas
 from fp8_compile.numerics.layouts import Layout
 from fp8_compile.numerics.stored import Stored
-from fp8_compile.numerics.tiles import Tiling
 
 Pair = tuple[Layout, Layout]
 
@@ -31,7 +30,7 @@ def products(left: Tensor, right: Tensor, ends: Tensor | None) -> Iterator[tuple
 
 def rounded(x: Tensor, layout: Layout) -> Tensor:
     """The values that a GEMM sees, for an operand whose rows run along the contraction."""
-    return Stored.of(x, Tiling(layout)).values().contiguous()
+    return Stored.of(x, layout).values().contiguous()
 
 
 def _errors(a: Tensor, b: Tensor, pairs: Iterable[Pair]) -> tuple[Tensor, Iterator[Tensor]]:

@@ -108,7 +108,7 @@ def plan_layers(
     return Layers(plan, names, prefix or "", models)
 
 
-def foresee(directory: Directory, weight: Tensor, config: Config) -> Choice:
+def predict_choice(directory: Directory, weight: Tensor, config: Config) -> Choice:
     """What the backend will choose for a weight, as far as can be told without its graph."""
     names, (module, _) = directory[weight], directory.slot(weight)
     choice = _choice(names[:1], config, is_parameter=True)

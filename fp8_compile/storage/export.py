@@ -17,7 +17,6 @@ from fp8_compile.config import Config, parse_options
 from fp8_compile.errors import ConfigError, Fp8Warning, optional_package
 from fp8_compile.numerics.layouts import Layout
 from fp8_compile.numerics.stored import Stored
-from fp8_compile.numerics.tiles import Tiling
 from fp8_compile.runtime import names
 from fp8_compile.storage import schemes
 from fp8_compile.storage.parameters import choose_weights, dequantize_state_dict
@@ -135,13 +134,13 @@ def _quantized(model: nn.Module, options: Mapping[str, Any] | Config | None) -> 
             others.append(f"{name} is a {type(module).__name__}, not an nn.Linear")
         elif weight.shape[0] == 1:  # as a shared expert's gate
             others.append(f"{name} has one output, and vLLM builds such gates in high precision")
-        elif layout.granularity == "mx" and weight.shape[1] % layout.block[1]:
+        elif layout.scheme.is_e8m0 and weight.shape[1] % layout.block[1]:
             others.append(f"{name} has {weight.shape[1]} inputs, which are not whole MX blocks")
         else:
             if isinstance(weight, StoredWeight) and weight.views:
                 weight = weight.dequantize().contiguous()
             is_stored = isinstance(weight, StoredWeight)
-            stored = weight.held if is_stored else Stored.of(weight.detach(), Tiling(layout))  # type: ignore[attr-defined]
+            stored = weight.held if is_stored else Stored.of(weight.detach(), layout)  # type: ignore[attr-defined]
             held[name] = stored.copy(torch.device("cpu"))
     if not held:
         why = others[0] if others else "the options choose no nn.Linear"

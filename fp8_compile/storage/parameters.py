@@ -13,7 +13,7 @@ from fp8_compile.errors import ConfigError, Fp8Warning
 from fp8_compile.numerics.layouts import Layout
 from fp8_compile.numerics.stored import Stored
 from fp8_compile.runtime import layers, names, session
-from fp8_compile.runtime.planning import foresee
+from fp8_compile.runtime.planning import predict_choice
 from fp8_compile.storage.quantize import quantize_each
 from fp8_compile.storage.store import Store
 from fp8_compile.storage.weight import StoredWeight
@@ -79,7 +79,7 @@ def choose_weights(
         if isinstance(fsdp.local(weight), StoredWeight):
             reasons["stored in FP8 already"] = None
             continue
-        choice = foresee(directory, weight, config)
+        choice = predict_choice(directory, weight, config)
         cast = choice.recipe.casts("output")["weight"]
         if choice.reason or cast is None:
             reasons[choice.reason or "the recipe keeps the weight in high precision"] = None

@@ -6,9 +6,9 @@ from torch import Tensor
 
 from fp8_compile._torch import fsdp
 from fp8_compile.distributed import amaxes
+from fp8_compile.numerics.blocks import Blocks
 from fp8_compile.numerics.layouts import Layout
 from fp8_compile.numerics.stored import Stored
-from fp8_compile.numerics.tiles import Tiling
 
 
 def quantize_each(weights: Sequence[tuple[Tensor, Layout]]) -> Iterator[Stored]:
@@ -26,6 +26,7 @@ def quantize_each(weights: Sequence[tuple[Tensor, Layout]]) -> Iterator[Stored]:
         if shard.is_meta:
             yield Stored.zeros(len(shard), shard.shape[1], layout, shard.device)
             continue
-        tiling = Tiling(layout, place.first_row if place else 0)
-        own = tiling.within(agreed[index], len(shard)) if index in agreed else None
-        yield Stored.of(shard, tiling, own)
+        first_row = place.first_row if place else 0
+        blocks = Blocks.of(layout, first_row)
+        own = blocks.within(agreed[index], len(shard)) if index in agreed else None
+        yield Stored.of(shard, layout, first_row, own)

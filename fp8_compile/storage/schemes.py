@@ -9,10 +9,10 @@ from torch import Tensor
 
 from fp8_compile.errors import StateError
 from fp8_compile.numerics import reference
+from fp8_compile.numerics.blocks import Blocks
 from fp8_compile.numerics.layouts import Layout
 from fp8_compile.numerics.recipes import Recipe
 from fp8_compile.numerics.stored import Stored
-from fp8_compile.numerics.tiles import Tiling
 
 _METHOD = "compressed-tensors"
 _MX = {"strategy": "group", "group_size": 32, "scale_dtype": "torch.uint8"}
@@ -89,7 +89,7 @@ def layouts_in(described: Any) -> list[Layout]:
 
 def tensors_of(held: Stored) -> tuple[Tensor, Tensor]:
     """A layer's `weight` and `weight_scale`."""
-    scale = held.descales.reshape(1) if held.layout.granularity == "tensor" else held.descales
+    scale = held.descales.reshape(1) if held.layout.has_one_scale else held.descales
     return held.data.view(torch.float8_e4m3fn), scale.contiguous()
 
 
@@ -97,7 +97,7 @@ def stored_from(name: str, weight: Tensor, scale: Tensor, layouts: list[Layout])
     descales = scale.reshape(1, 1) if scale.numel() == 1 else scale
     descales = descales.float() if descales.is_floating_point() else descales
     for layout in layouts if weight.dtype == torch.float8_e4m3fn and weight.dim() == 2 else ():
-        grid = Tiling(layout).grid(*weight.shape)
+        grid = Blocks.of(layout).grid(*weight.shape)
         if (descales.shape, descales.dtype) == (grid, layout.descale_dtype):
             factors = reference.as_float32(descales)
             if not (factors.isfinite() & (factors >= 0)).all():

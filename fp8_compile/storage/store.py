@@ -16,7 +16,6 @@ from fp8_compile._torch.wrapper import View
 from fp8_compile.errors import Fp8Error
 from fp8_compile.numerics.layouts import Layout
 from fp8_compile.numerics.stored import Stored, row_by_row
-from fp8_compile.numerics.tiles import Tiling
 from fp8_compile.storage import updates
 
 
@@ -103,7 +102,7 @@ class Store:
         if isinstance(source, Stored) and row_by_row(source.layout) != row_by_row(self.wanted):
             source = source.values()
         if isinstance(source, Tensor):
-            source = Stored.of(source.to(self.held.data.device), Tiling(self.wanted, start))
+            source = Stored.of(source.to(self.held.data.device), self.wanted, start)
         if stop - start == len(self.held.data) and source.layout == self.wanted:
             self.replace(source)
             return

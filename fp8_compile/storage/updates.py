@@ -9,8 +9,8 @@ from torch import Tensor
 from fp8_compile._torch.wrapper import aten, writes_to_out
 from fp8_compile.errors import Fp8Error
 from fp8_compile.numerics import reference
+from fp8_compile.numerics.blocks import Blocks
 from fp8_compile.numerics.stored import Stored
-from fp8_compile.numerics.tiles import Tiling
 
 # Each element either gets a new value or keeps its old one.
 _REPLACING = (
@@ -103,7 +103,7 @@ def _follows_from(old: Stored, before: Tensor, exact: Tensor) -> bool:
         return False
     if _norm((exact - before)[changed]) < 0.015 * _norm(exact[changed]):
         return True
-    scaled = Tiling(old.layout).multiply(exact, 1 / reference.as_float32(old.descales))[changed]
+    scaled = Blocks.of(old.layout).multiply(exact, 1 / reference.as_float32(old.descales))[changed]
     mantissas = torch.frexp(scaled.nan_to_num().abs()).mantissa
     places = (mantissas * 2 ** (old.layout.format.mantissa_bits + 1)).frac()
     shares = torch.bincount((places * _BINS).long(), minlength=_BINS).cumsum(0).cpu() / len(places)
@@ -128,11 +128,12 @@ def edited(old: Stored, before: Tensor, values: Tensor) -> Stored | None:
     kept = ((values == before) & (values != 0)).sum()
     if 4 * kept <= values.count_nonzero():
         return None
-    tiling = Tiling(old.layout)
-    needed, had = tiling.amaxes(values), old.descales * old.layout.format.max
+    needed = reference.block_amaxes(values, Blocks.of(old.layout), old.layout)
+    had = old.descales * old.layout.format.max
     # The largest value has been rounded to the weight's dtype, perhaps upwards.
     octaves = (needed / had / (1 + 2**-7)).log2().ceil()
-    return Stored.of(values, tiling, torch.where(octaves.isfinite(), had * octaves.exp2(), needed))
+    amaxes = torch.where(octaves.isfinite(), had * octaves.exp2(), needed)
+    return Stored.of(values, old.layout, amaxes=amaxes)
 
 
 def _norm(x: Tensor) -> float:

@@ -14,9 +14,9 @@ from fp8_compile._torch.wrapper import NOT_HANDLED, LazyMatrix, View, aten
 from fp8_compile.errors import Fp8Error, StateError
 from fp8_compile.ir import gemms, weight_ops
 from fp8_compile.ir.plan import CONVERTIBLE
+from fp8_compile.numerics.blocks import Blocks
 from fp8_compile.numerics.layouts import Layout
 from fp8_compile.numerics.stored import Stored
-from fp8_compile.numerics.tiles import Tiling
 from fp8_compile.storage import updates
 from fp8_compile.storage.store import Rows, Store
 
@@ -281,7 +281,7 @@ def rebuild(version: int, fields: dict[str, Any]) -> Tensor:
             f"{FORMAT_VERSION}. Upgrade fp8_compile."
         )
     held = Stored(fields["data"], fields["descales"], Layout.parse(fields["layout"]))
-    if held.descales.shape != Tiling(held.layout).grid(*held.data.shape):
+    if held.descales.shape != Blocks.of(held.layout).grid(*held.data.shape):
         raise StateError(
             f"This FP8 weight is damaged: it has {tuple(held.descales.shape)} scales for "
             f"{tuple(held.data.shape)} values. Restore the checkpoint from another copy."
@@ -369,7 +369,7 @@ def _write(
         updates.require_intact(op, old)
         updates.require_large_enough(op, *(wrapper.replay(each, x.views) for each in (old, new)))
         rounded = updates.edited(x.held, old, new)
-        rounded = rounded or Stored.of(new, Tiling(x.store.wanted, x.span[0]))
+        rounded = rounded or Stored.of(new, x.store.wanted, x.span[0])
         x.store.lost_updates = x.store.lost_updates_after(x.held, new, rounded)
         x.store.write(*x.span, rounded)
     return first if isinstance(result, Tensor) else result

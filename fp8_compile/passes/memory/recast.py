@@ -17,7 +17,6 @@ from fp8_compile.ir import gemms
 from fp8_compile.ir.held import find_held
 from fp8_compile.ir.matches import Match, conversions
 from fp8_compile.ir.plan import Plan
-from fp8_compile.numerics.recipes import SCALE_BLOCKS
 
 
 @dataclass
@@ -61,14 +60,14 @@ def _size(source: fx.Node, match: Match, role: str) -> int:
     cast = match.recipe and match.recipe.casts(match.gemm)[role]
     assert cast
     rows, columns = map(size_hint, value(source).shape)
-    across, along = SCALE_BLOCKS[cast.granularity]
+    across, along = cast.scheme.across, cast.scheme.along
     scales = (
         (max(rows, columns) if across else 1)
         if not along
         else rows * columns // along // (across or 1)
     )
     # A scale that is not found by the cast itself is saved with its amax and its inverse.
-    return rows * columns + scales * (1 if cast.granularity == "mx" else 4 if along else 12)
+    return rows * columns + scales * (1 if cast.scheme.is_e8m0 else 4 if along else 12)
 
 
 def _enough(copies: list[Copy], excess: int) -> list[Copy]:

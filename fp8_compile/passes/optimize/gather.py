@@ -90,7 +90,7 @@ def _consider(gather: Gather, uses: list[Use]) -> Rewrite | str:
     payloads: dict[Hashable, Payload] = {}
     for cast in _casts(gather):
         layout, scale = Layout.parse(str(cast.args[2])), next(iter(cast.all_input_nodes[1:]), None)
-        payload = payloads.setdefault((layout.essence(), scale), Payload(layout, scale))
+        payload = payloads.setdefault((layout.canonical(), scale), Payload(layout, scale))
         payload.casts.append(cast)
         payload.passes |= _passes(gather, [n for n, _, each in uses if each.layout == layout])
     sent = sum(len(payload.passes) for payload in payloads.values())

@@ -1,0 +1,77 @@
+"""Where the scale blocks of a matrix lie, and arithmetic block by block. Sizes may be symbolic."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fp8_compile._torch.nodes import known
+from fp8_compile._torch.wrapper import is_traced
+from fp8_compile.numerics.layouts import Layout, Size, round_up
+
+
+@dataclass(frozen=True)
+class Blocks:
+    """Blocks of `height` by `width`, on rows that start at `first_row` of the whole matrix.
+
+    None is the whole extent. A grid is a matrix with one entry for each block.
+    """
+
+    height: int | None
+    width: int | None
+    first_row: int = 0
+
+    @staticmethod
+    def of(layout: Layout, first_row: int = 0) -> "Blocks":
+        """The blocks of `layout`, as they lie in the matrix that is cast."""
+        sides = layout.scheme.across, layout.scheme.along
+        return Blocks(sides[layout.transposed], sides[not layout.transposed], first_row)
+
+    @property
+    def rows_above(self) -> int:
+        """How many rows of the first block come before these."""
+        return self.first_row % self.height if self.height else 0
+
+    def grid(self, rows: Size, columns: Size) -> tuple[Size, Size]:
+        """How many blocks these rows touch, down and across."""
+        return _count(self.rows_above + rows, self.height), _count(columns, self.width)
+
+    def _split(self, x: Tensor) -> Tensor:
+        (rows, columns), (down, across) = x.shape, self.grid(*x.shape)
+        height, width, above = self.height or rows, self.width or columns, self.rows_above
+        padding = (0, across * width - columns, above, down * height - rows - above)
+        is_whole = all(known(size == 0) for size in padding)
+        return (x if is_whole else F.pad(x, padding)).reshape(down, height, across, width)
+
+    def largest(self, x: Tensor) -> Tensor:
+        """The grid of each block's largest magnitude."""
+        if is_traced(x):
+            return self._split(x).abs().amax(dim=(1, 3))
+        if not x.numel():
+            return x.new_zeros(self.grid(*x.shape))
+        # The norm spares a copy of `x`, but is slow on a CPU. Either can give a NaN a sign.
+        if x.is_cpu:
+            return self._split(x).abs().amax(dim=(1, 3)).abs()
+        return torch.linalg.vector_norm(self._split(x), math.inf, dim=(1, 3)).abs()
+
+    def multiply(self, x: Tensor, factors: Tensor) -> Tensor:
+        """`x` times a grid of float32 `factors`."""
+        product = (self._split(x) * factors[:, None, :, None]).flatten(2).flatten(0, 1)
+        return product.narrow(0, self.rows_above, x.shape[0]).narrow(1, 0, x.shape[1])
+
+    def within(self, whole: Tensor, rows: int) -> Tensor:
+        """The part of the whole matrix's grid that these rows touch."""
+        first = self.first_row // self.height if self.height else 0
+        return whole[first : first + self.grid(rows, 1)[0]]
+
+    def spread(self, grid: Tensor, rows: int) -> Tensor:
+        """A line of `grid` for each row."""
+        if self.height is None:
+            return grid.expand(rows, -1)
+        return grid.repeat_interleave(self.height, 0).narrow(0, self.rows_above, rows)
+
+
+def _count(size: Size, side: int | None) -> Size:
+    return 1 if side is None else round_up(size, side) // side
