@@ -13,7 +13,7 @@ from torch import nn
 
 import fp8_compile
 from benchmarks.models import Block
-from fp8_compile import pipeline
+from fp8_compile import compiler
 
 
 def model_and_input(layers: int, device: str) -> tuple[nn.Module, torch.Tensor]:
@@ -40,7 +40,7 @@ def cold_and_warm(backend: str, layers: int) -> list[float]:
 
 def h100_seconds(backend: str, layers: int) -> tuple[float, float]:
     """Generating an H100's code, and how much of that is our passes."""
-    spent, run = [], pipeline._run
+    spent, run = [], compiler.run_stages
 
     def timed(*arguments: object) -> None:
         start = time.perf_counter()
@@ -49,7 +49,7 @@ def h100_seconds(backend: str, layers: int) -> tuple[float, float]:
 
     model, x = model_and_input(layers, "meta")
     start = time.perf_counter()
-    with mock.patch.object(pipeline, "_run", timed):
+    with mock.patch.object(compiler, "run_stages", timed):
         fp8_compile.explain(model, x, backend=backend)
     return time.perf_counter() - start, sum(spent)
 

@@ -16,8 +16,8 @@ from torch import fx, nn
 import fp8_compile
 from fp8_compile._torch import inductor
 from fp8_compile._torch.sandbox import boxed, run_eagerly
+from fp8_compile.compiler import Compiler
 from fp8_compile.config import Config
-from fp8_compile.pipeline import Compiler
 from fp8_compile.runtime import session
 from fp8_compile.runtime.compiled import CompiledGraph
 

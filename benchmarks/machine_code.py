@@ -12,8 +12,8 @@ import torch.nn.functional as F
 import triton
 from torch import Tensor
 
-from fp8_compile import pipeline
 from fp8_compile._torch import absent_gpu, sandbox
+from fp8_compile.compiler import Compiler, operator_backend
 from fp8_compile.hardware.chips import CHIPS
 from fp8_compile.hardware.targets import TARGETS
 from fp8_compile.ir import ops
@@ -58,8 +58,8 @@ def _cast_kernel(function: Callable[..., list[Tensor]], shape: tuple[int, int]) 
         codes.append(absent_gpu.generate(module, examples, CHIP, **options)[0])
         return sandbox.run_eagerly(module, examples)
 
-    compiler = pipeline.Compiler({"pattern_matcher": False}, generate)
-    backend = pipeline.operator_backend(TARGETS["h100"], compiler)
+    compiler = Compiler({"pattern_matcher": False}, generate)
+    backend = operator_backend(TARGETS["h100"], compiler)
     matrices = [torch.empty(shape, dtype=torch.bfloat16, device="meta") for _ in range(3)]
     mode, inputs = sandbox.without_storage(*matrices)
     with mode:

@@ -6,10 +6,10 @@ from typing import Any, NoReturn
 from torch import fx
 
 from fp8_compile._torch import inductor
+from fp8_compile.compiler import Compiler
 from fp8_compile.config import parse_options
 from fp8_compile.diagnostics import sqnr
 from fp8_compile.errors import ConfigError, Fp8Error
-from fp8_compile.pipeline import Compiler
 from fp8_compile.runtime import session
 from fp8_compile.runtime.compiled import CompiledGraph
 

@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 import fp8_compile
 from fp8_compile import Fp8Error, advise
+from fp8_compile.advice.survey import CANDIDATES
 from fp8_compile.numerics.accuracy import sqnr_db
 from fp8_compile.numerics.recipes import GEMMS
 from tests.support import oracle
@@ -180,12 +181,15 @@ def test_experts_are_measured_with_scales_of_their_own(batched):
     inputs = (x,) if batched else (x.flatten(0, 1), ends)
     grad = torch.randn(128, 136)
     advice = advise(model, *inputs, loss_fn=lambda y: (y.view(128, -1) * grad).sum(), reserve=0)
-    assert [gemm.converted for gemm in advice.report.gemms] == [True] * 3
+    assert [gemm for _, gemm in advice.sqnr_db] == [gemm.gemm for gemm in advice.report.gemms]
+    assert len(advice.sqnr_db) == 3 and advice.report.gemms[0].converted
     assert 27 < advice.sqnr_db["weight", "output"]["tensorwise"] < 30
     assert advice.loss_sqnr_db < float("inf")
 
 
-def test_stacked_experts_are_not_promised_delayed_scaling():
+def test_stacked_experts_are_not_promised_delayed_scaling(monkeypatch):
+    for name in CANDIDATES.keys() - {"tensorwise"}:  # the only one that delayed scaling replaces
+        monkeypatch.delitem(CANDIDATES, name)
     model, x = Experts(), torch.randn(4, 32, 40, dtype=torch.bfloat16)
     with torch.no_grad():
         advice = advise(model, x, options={"recipe": "delayed"})

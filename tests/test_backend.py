@@ -2,6 +2,7 @@
 
 import ast
 import os
+import pkgutil
 import subprocess
 import sys
 from pathlib import Path
@@ -15,7 +16,7 @@ from torch._inductor import config as inductor_config
 
 import fp8_compile
 from fp8_compile import pipeline
-from fp8_compile._torch import inductor
+from fp8_compile._torch import inductor, patches
 from tests.support import oracle
 from tests.support.backends import quick, real
 
@@ -48,12 +49,20 @@ def test_found_with_no_import_and_logged_pass_by_pass(tmp_path):
     log = run_fresh(tmp_path, TORCH_LOGS="+fp8_compile,output_code")
     assert log.count("accuracy work, not speed") == 1
     passes = [line.split("Graph after ")[1] for line in log.splitlines() if "Graph after" in line]
-    in_order = [*pipeline.JOINT_PASSES, *pipeline.PREPARING_PASSES, *pipeline.LOWERING_PASSES]
+    in_order = [
+        each.name for s in (*pipeline.JOINT, *pipeline.partitioned(None)) for each in s.passes
+    ]
     assert passes[: len(in_order)] == [f"{name}:" for name in in_order]
-    assert "lower:" in passes
+    assert "inline:" in passes
     code = [line for line in log.splitlines() if "output_code" in line and "#" not in line]
     assert any("empty_strided_cpu" in line and "torch.float8_e4m3fn" in line for line in code)
     assert any("= torch.ops.fp8.scaled_mm" in line for line in code)
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("name", patches.REASONS)
+def test_what_we_patch_is_still_in_torch(name):
+    assert pkgutil.resolve_name(name)
 
 
 def test_the_cpu_path_needs_no_triton(tmp_path):

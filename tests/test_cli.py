@@ -56,17 +56,17 @@ def run(capsys, tmp_path, monkeypatch):
 def test_targets_says_which_gemm_runs(run):
     code, found, _ = run("targets --json")
     ours = {
-        target["name"]: [recipe for recipe, kernel in target["gemms"].items() if kernel == "triton"]
+        target["name"]: {name: gemm for name, gemm in target["gemms"].items() if gemm != "vendor"}
         for target in found["targets"]
     }
     assert code == 0
     assert ours == {
-        "l40s": ["blockwise", "mxfp8"],
-        "h100": ["mxfp8"],
-        "h200": ["mxfp8"],
-        "b200": ["blockwise"],
-        "mi300x": ["blockwise", "mxfp8"],
-        "mi350x": ["blockwise"],
+        "l40s": {"blockwise": "triton", "mxfp8": "bf16"},
+        "h100": {"mxfp8": "bf16"},
+        "h200": {"mxfp8": "bf16"},
+        "b200": {"blockwise": "triton"},
+        "mi300x": {"blockwise": "triton", "mxfp8": "bf16"},
+        "mi350x": {"blockwise": "triton"},
     }
 
 

@@ -80,6 +80,7 @@ def test_bmm_with_stacked_weights_and_their_sqnr(recipe):
 def test_the_sqnr_of_linear_layers_and_experts_that_feed_each_other_directly():
     first, last = nn.Linear(16, 40, bias=False, dtype=BF16), nn.Linear(136, 8, dtype=BF16)
     experts, ends = Experts(1), torch.tensor([24], dtype=torch.int32)
+    nn.init.normal_(experts.weight)  # a tiny product would be rounded away beside the bias
     compiled = quick(lambda x: last(experts(first(x), ends)), debug_sqnr=True)
     output = compiled(torch.randn(24, 16, dtype=BF16, requires_grad=True))
     output.backward(torch.randn_like(output))

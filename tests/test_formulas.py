@@ -8,9 +8,9 @@ import pytest
 import torch
 from torch import nn
 
-from fp8_compile import pipeline
 from fp8_compile._torch import absent_gpu, output_code
 from fp8_compile._torch.sandbox import boxed
+from fp8_compile.compiler import Compiler, operator_backend
 from fp8_compile.hardware.chips import CHIPS
 from fp8_compile.hardware.targets import TARGETS
 from fp8_compile.ir import ops
@@ -72,8 +72,8 @@ def fused(functions, *inputs):
 
         return boxed(output_code.load(code, "cpu", launcher))
 
-    compiler = pipeline.Compiler({"pattern_matcher": False}, generate)
-    backend = pipeline.operator_backend(TARGETS["h100"], compiler)
+    compiler = Compiler({"pattern_matcher": False}, generate)
+    backend = operator_backend(TARGETS["h100"], compiler)
     results = torch.compile(observe, backend=backend, fullgraph=True, dynamic=False)(*inputs)
     return [(amax, data[:, 0].float()) for amax, data in results]
 

@@ -9,7 +9,7 @@ from torch import nn
 
 import fp8_compile
 from benchmarks.models import FeedForward
-from fp8_compile import pipeline
+from fp8_compile.compiler import time_on_device
 from fp8_compile.hardware.targets import TARGETS
 from fp8_compile.ir import ops
 from fp8_compile.ir.plan import Plan
@@ -191,7 +191,7 @@ def test_the_timer_runs_in_the_middle_of_a_compile():
         [placeholder] = module.graph.find_nodes(op="placeholder")
         placeholder.meta["val"] = graph.find_nodes(op="placeholder")[-1].meta["val"]
         plan = Plan.for_operators(TARGETS["h100"].configured("ocp", emulate=True))
-        seconds.append(pipeline.time_on_device(module, plan))
+        seconds.append(time_on_device(module, plan))
 
     x, state = torch.randn(8, 32), torch.get_rng_state()
     options = {"post_grad_custom_pre_pass": measure, "fx_graph_cache": False}

@@ -20,7 +20,7 @@ from torch.utils.checkpoint import (
 )
 
 import fp8_compile
-from fp8_compile.ir import gather_ops, ops
+from fp8_compile.ir import ops
 from fp8_compile.numerics.formats import FORMATS
 from fp8_compile.numerics.layouts import Layout
 from fp8_compile.numerics.shards import Sharding
@@ -58,12 +58,12 @@ def test_shards_cast_to_the_bytes_of_the_whole(shape, dim, world, scaling):
         texts, amaxes, scales = (sharding, str(layout)), None, []
         if Sharding.parse(sharding).spans_ranks(layout, shards[0]):
             amaxes = torch.stack(
-                [gather_ops.shard_amaxes(*each, *texts) for each in zip(shards, ranks, strict=True)]
+                [ops.shard_amaxes(*each, *texts) for each in zip(shards, ranks, strict=True)]
             ).amax(0)
         gathered = torch.cat(
-            [gather_ops.pack(*each, amaxes, *texts, 0) for each in zip(shards, ranks, strict=True)]
+            [ops.pack(*each, amaxes, *texts, 0) for each in zip(shards, ranks, strict=True)]
         )
-        got = gather_ops.unpack(gathered, shards[0], amaxes, *texts)
+        got = ops.unpack(gathered, shards[0], amaxes, *texts)
         if not layout.has_block_scales:
             amax = ops.amax(matrix, None if scaling[0] == "tensor" else int(not transposed))
             scales = [ops.scale(amax, "e4m3fn", scaling[1], 0)]
@@ -352,7 +352,7 @@ pack_0: u8[1056] = pack(model.weight, rank_0, 'rows over 2 dims 0:1 less 0', 'e4
 all_gather_into_tensor_0: u8[2112] = all_gather_into_tensor(pack_0, group_size=2)
 wait_tensor_0: u8[2112] = wait_tensor(all_gather_into_tensor_0)
 unpack_0: e4m3fn[64, 32], u8[64] = unpack(wait_tensor_0, model.weight, 'rows over 2 dims 0:1 less 0', 'e4m3fn mx ceil N 1x1')
-scaled_mm_0: bf16[16, 64] = scaled_mm(cast_0[0], unpack_0[0], cast_0[1], unpack_0[1], kernel='triton')""",
+scaled_mm_0: bf16[16, 64] = scaled_mm(cast_0[0], unpack_0[0], cast_0[1], unpack_0[1], kernel='bf16')""",
         )
 
 

@@ -10,9 +10,9 @@ from torch import nn
 
 import fp8_compile
 from benchmarks.models import FeedForward
-from fp8_compile import pipeline
 from fp8_compile._torch import absent_gpu, output_code
 from fp8_compile._torch.sandbox import run_eagerly
+from fp8_compile.compiler import Compiler, operator_backend
 from fp8_compile.hardware.chips import CHIPS
 from fp8_compile.hardware.targets import TARGETS
 from fp8_compile.ir import ops
@@ -54,8 +54,8 @@ def generated_cast(x, layouts, target):
         codes.append(absent_gpu.generate(module, examples, CHIPS[target], **options)[0])
         return run_eagerly(module, examples)
 
-    compiler = pipeline.Compiler({"pattern_matcher": False}, generate)
-    torch.compile(cast, backend=pipeline.operator_backend(TARGETS[target], compiler))(x, given)
+    compiler = Compiler({"pattern_matcher": False}, generate)
+    torch.compile(cast, backend=operator_backend(TARGETS[target], compiler))(x, given)
     counts = [
         len(interpreter.load_kernel(*kernel, CHIPS[target]).configs)
         for kernel in our_kernels(codes[0]).values()

@@ -1,6 +1,7 @@
 """Golden graphs for each pass. Run with EXPECTTEST_ACCEPT=1 to update them."""
 
 import dataclasses
+from unittest import mock
 
 import pytest
 import torch
@@ -11,35 +12,49 @@ from torch.utils.checkpoint import checkpoint
 from benchmarks.models import FeedForward
 from fp8_compile import Fp8Error, pipeline
 from fp8_compile._torch.sandbox import run_eagerly
+from fp8_compile.analysis.verify import verify_products
 from fp8_compile.hardware.targets import TARGETS
-from fp8_compile.ir import ops, probes
-from fp8_compile.ir.matches import matches
+from fp8_compile.ir import ops
 from fp8_compile.ir.printer import format_graph
-from fp8_compile.passes.optimize import verify
+from fp8_compile.ir.sites import by_index
+from fp8_compile.passes.stages import Pass, run_stages
 from tests.support.backends import backend_for
 
 pytestmark = pytest.mark.core
 
 
 def text(graph):
-    return format_graph(graph, lambda match: match.caller)
+    return format_graph(graph, lambda gemm: gemm.site.caller)
+
+
+def changed(stages, name, change):
+    """`stages`, with the passes that `change` gives in place of the one of this name."""
+    return [
+        stage._replace(
+            passes=[q for p in stage.passes for q in (change(p) if p.name == name else [p])]
+        )
+        for stage in stages
+    ]
+
+
+def compile_with(stages, model, x, target="h100", **options):
+    with mock.patch.object(pipeline, "JOINT", stages):
+        torch._dynamo.reset()
+        torch.compile(model, backend=backend_for(run_eagerly, options, TARGETS[target]))(x)
 
 
 @pytest.fixture
-def after(monkeypatch):
+def after():
     """Compiles a model for a target, and gives what `look` makes of the graph after one pass."""
 
-    def compile(name, model, x, look=text, target="h100", **options):
-        seen, run = [], pipeline.JOINT_PASSES[name]
+    def compile(name, model, x, look=text, **options):
+        seen = []
 
-        def watched(graph, plan):
-            run(graph, plan)
+        def watch(graph, plan):
             seen.append(look(graph, plan) if look.__code__.co_argcount == 2 else look(graph))
 
-        with monkeypatch.context() as patch:
-            patch.setitem(pipeline.JOINT_PASSES, name, watched)
-            torch._dynamo.reset()
-            torch.compile(model, backend=backend_for(run_eagerly, options, TARGETS[target]))(x)
+        stages = changed(pipeline.JOINT, name, lambda each: [each, Pass("watch", watch)])
+        compile_with(stages, model, x, **options)
         return seen[0]
 
     return compile
@@ -62,8 +77,8 @@ def one_layer(*sizes, **options):
 
 def describe(graph):
     return "\n".join(
-        f"{m.caller or '-'} {m.gemm} {m.shape} {m.roles}: {m.reason or (m.recipe and m.recipe.name)}"
-        for _, m in sorted(matches(graph), key=lambda pair: pair[1].index)
+        f"{s.caller or '-'} {s.gemm} {s.shape} {s.roles or None}: {d.reason or (d.recipe and d.recipe.name)}"
+        for s, d in ((gemm.site, gemm.decision) for gemm in by_index(graph))
     )
 
 
@@ -254,7 +269,7 @@ scaled_mm_2: f32[128, 128] = scaled_mm(cast_2[0], cast_4[0], cast_2[1], cast_4[1
 
 @torch.no_grad()
 def test_delayed_scaling(after):
-    graph = after("verify", Attention(), torch.randn(8, 32), recipe="delayed")
+    graph = after("fuse", Attention(), torch.randn(8, 32), recipe="delayed")
     assert_expected_inline(
         graph,
         """\
@@ -297,7 +312,7 @@ mm_0: f32[8, 8] = mm(f32[8, 16], f32[16, 8])""",
 
 def test_probe(after):
     def placed(graph):
-        found = [n for n in graph.nodes if n.target in (probes.probe, probes.keep_for_probe)]
+        found = [n for n in graph.nodes if n.target in (ops.probe, ops.keep_for_probe)]
         return "\n".join(
             f"{n.target.__name__} {n.meta['partitioner_tag']} {n.args[-1] if len(n.args) > 2 else ''}".strip()
             for n in found
@@ -317,8 +332,7 @@ def lowered(graph, plan):
     """The operators of ours, and the GEMMs, that Inductor is left with."""
     copy = torch.fx.Graph()
     copy.output(copy.graph_copy(graph, {}))
-    for run in pipeline.LOWERING_PASSES.values():
-        run(copy, plan)
+    run_stages(pipeline.partitioned(None), plan, copy)
     names = [str(node.target).removesuffix(".default") for node in copy.nodes]
     return " ".join(name for name in names if "fp8" in name or "mm" in name)
 
@@ -330,11 +344,11 @@ def test_launch_and_lower(after):
     for options, expected in [
         ({}, f"fp8.launch fp8.launch {gemm}"),
         ({"recipe": "delayed"}, f"fp8.advance_all fp8.launch fp8.launch {gemm}"),
-        ({"recipe": "mxfp8"}, "fp8.launch fp8.scaled_mm"),
-        ({"templates": False}, f"fp8.stored fp8.as_float8 fp8.stored fp8.as_float8 {gemm}"),
+        ({"recipe": "blockwise"}, "fp8.launch fp8.scaled_mm"),
+        ({"templates": False}, f"fp8.realize fp8.as_float8 fp8.realize fp8.as_float8 {gemm}"),
         ({"emulate": True, "recipe": "mxfp8"}, "fp8.cast fp8.cast fp8.scaled_mm"),
     ]:
-        assert after("verify", model, x, lowered, **options) == expected
+        assert after("fuse", model, x, lowered, **options) == expected
 
 
 def ours_by_direction(graph):
@@ -424,10 +438,10 @@ def test_verify_names_the_rule_and_the_line(after, changes, message):
         sound = node.args
         node.args = tuple(changes.get(index, each) for index, each in enumerate(sound))
         with pytest.raises(Fp8Error, match=rf"test_passes.py:\d+ cannot run on h100: .*{message}"):
-            verify.run(graph, plan)
+            verify_products(graph, plan)
         node.args = sound
         with pytest.raises(Fp8Error, match="flavour is fnuz"):
-            verify.run(graph, dataclasses.replace(plan, flavor="fnuz"))
+            verify_products(graph, dataclasses.replace(plan, flavor="fnuz"))
 
     layer = nn.Linear(32, 16, bias=False)
     after("fuse", lambda x: layer(x), torch.randn(8, 32), damage)

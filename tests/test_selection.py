@@ -146,7 +146,7 @@ def hugging_face(name):
     [
         ("llama", real, 7, ["lm_head"]),
         ("bert", quick, 7, ["cls.predictions.decoder"]),
-        ("vit", quick, 7, []),
+        ("vit", quick, 7, ["vit.embeddings.patch_embeddings.projection"]),
     ],
 )
 def test_hugging_face_models_train(name, compile, layers, heads):

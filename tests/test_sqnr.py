@@ -10,7 +10,8 @@ from torch.utils.checkpoint import checkpoint
 
 import fp8_compile
 from benchmarks.models import FeedForward
-from fp8_compile.ir import ops, probes
+from fp8_compile.ir import ops
+from fp8_compile.ir.ops import probes
 from fp8_compile.numerics import accuracy
 from tests.support import oracle
 from tests.support.backends import quick, quick_backend, real, step

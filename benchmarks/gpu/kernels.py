@@ -12,10 +12,10 @@ from torch import Tensor
 from benchmarks import machine_code
 from benchmarks.gpu import job
 from benchmarks.gpu.job import DEVICE
-from fp8_compile import pipeline
+from fp8_compile.compiler import operator_backend
 from fp8_compile.hardware.calibrate import seconds
 from fp8_compile.hardware.targets import BF16, TRITON, detect
-from fp8_compile.ir import group_ops, ops
+from fp8_compile.ir import ops
 from fp8_compile.numerics.formats import format_for
 from fp8_compile.numerics.granularities import SCALE_SCHEMES
 from fp8_compile.numerics.groups import STACKED
@@ -27,7 +27,7 @@ EXPERTS = 8
 
 
 def _seconds(function: Callable[..., Any], *arguments: Any) -> float:
-    run = job.compiled(lambda *given: function(*given), pipeline.operator_backend(detect(DEVICE)))
+    run = job.compiled(lambda *given: function(*given), operator_backend(detect(DEVICE)))
     return seconds(functools.partial(run, *arguments), DEVICE)
 
 
@@ -107,7 +107,7 @@ def grouped_gemm(granularities: tuple[str, str]) -> None:
     (a, a_descales), (b, b_descales) = map(_operand, (TOKENS, EXPERTS * WIDTH), granularities)
     ends = (torch.arange(1, EXPERTS + 1, dtype=torch.int32) * (TOKENS // EXPERTS)).to(DEVICE)
     how = join_layouts(list(map(_layout, granularities))), STACKED, torch.bfloat16, False, TRITON
-    taken = _seconds(group_ops.scaled_grouped_mm, a, b, a_descales, b_descales, ends, *how)
+    taken = _seconds(ops.scaled_grouped_mm, a, b, a_descales, b_descales, ends, *how)
     x, stack = a.bfloat16(), b.bfloat16().view(EXPERTS, WIDTH, DEPTH).mT
     vendor = seconds(lambda: torch._grouped_mm(x, stack, ends), DEVICE)
     job.publish(us=1e6 * taken, against="torch's bfloat16 grouped GEMM", share=vendor / taken)

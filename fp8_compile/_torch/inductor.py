@@ -13,6 +13,7 @@ import torch._functorch.config
 from torch import fx
 from torch._inductor import config, list_mode_options
 from torch._inductor.custom_graph_pass import CustomGraphPass
+from torch.fx.passes.graph_transform_observer import GraphTransformObserver
 
 aten = torch.ops.aten
 GraphPass = Callable[[fx.Graph], None]
@@ -53,6 +54,12 @@ def without_autograd_cache() -> contextlib.AbstractContextManager[None]:
 def reset_cuda_graphs() -> None:
     if trees := sys.modules.get("torch._inductor.cudagraph_trees"):
         trees.reset_cudagraph_trees()
+
+
+def observed(graph: fx.Graph, name: str) -> contextlib.AbstractContextManager[Any]:
+    """Shows a pass to Inductor's graph dumps and provenance tracking, as its own passes are."""
+    module = graph.owning_module
+    return GraphTransformObserver(module, name) if module else contextlib.nullcontext()
 
 
 class _Chained(CustomGraphPass):

@@ -1,14 +1,12 @@
 """Emitting our own kernels from inside Inductor's lowering."""
 
-import contextlib
 import functools
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
-from unittest import mock
 
 import sympy
 import torch
-from torch._higher_order_ops import triton_kernel_wrap
 from torch._higher_order_ops.triton_kernel_wrap import (
     kernel_side_table,
     triton_kernel_wrapper_mutation,
@@ -18,6 +16,8 @@ from torch._inductor.codecache import PyCodeCache
 from torch._inductor.runtime.hints import DeviceProperties
 from torch._inductor.virtualized import V
 from torch.utils._sympy.functions import FloorDiv
+
+from fp8_compile._torch.patches import analysed_once
 
 Buffer = Any  # Inductor's handle on a tensor
 aten = torch.ops.aten
@@ -52,7 +52,7 @@ def simplify(size: Any) -> int | sympy.Expr:
     return int(expression) if expression.is_number else expression
 
 
-def stored(x: Buffer) -> Buffer:
+def realize(x: Buffer) -> Buffer:
     """`x` in memory, with its strides decided."""
     view = ir.ExternKernel.realize_input(x)
     if not ir.is_storage_and_layout(view):
@@ -62,7 +62,23 @@ def stored(x: Buffer) -> Buffer:
 
 
 def with_strides(x: Buffer, strides: Sequence[Any]) -> Buffer:
-    return stored(ir.ExternKernel.require_exact_strides(x, _expressions(strides)))
+    return realize(ir.ExternKernel.require_exact_strides(x, _expressions(strides)))
+
+
+def row_major(x: Buffer) -> Buffer:
+    return with_strides(x, [x.get_size()[1], 1])
+
+
+def sizes(x: Buffer) -> list[Any]:
+    return list(map(simplify, x.get_size()))
+
+
+def strides(x: Buffer) -> list[Any]:
+    return list(map(simplify, x.get_stride()))
+
+
+def has_triton(x: Buffer) -> bool:
+    return bool(x.get_device().type == "cuda")
 
 
 def _expressions(sizes: Sequence[Any]) -> list[sympy.Expr]:
@@ -72,17 +88,19 @@ def _expressions(sizes: Sequence[Any]) -> list[sympy.Expr]:
 def reinterpret(
     flat: Buffer, shape: Sequence[Any], strides: Sequence[Any], offset: int = 0
 ) -> Buffer:
-    storage, old = ir.as_storage_and_layout(with_strides(stored(flat), [1]))
+    storage, old = ir.as_storage_and_layout(with_strides(realize(flat), [1]))
     sizes = _expressions(shape), _expressions(strides)
     layout = ir.FixedLayout(old.device, old.dtype, *sizes, old.offset + offset)
     return ir.TensorBox(ir.ReinterpretView(data=storage, layout=layout))
 
 
-def empty(like: Buffer, dtype: torch.dtype, shape: Sequence[Any], strides: Sequence[Any]) -> Buffer:
+def empty(like: Buffer, dtype: torch.dtype, shape: Sequence[Any]) -> Buffer:
+    """A row-major tensor on the device of `like`."""
     if not shape:  # Inductor would launch a kernel to fill it
-        return reinterpret(empty(like, dtype, [1], [1]), [], [])
+        return reinterpret(empty(like, dtype, [1]), [], [])
+    steps = [math.prod(shape[dim + 1 :]) for dim in range(len(shape))]
     return lowering.empty_strided(
-        _expressions(shape), _expressions(strides), dtype=dtype, device=like.get_device()
+        _expressions(shape), _expressions(steps), dtype=dtype, device=like.get_device()
     )
 
 
@@ -100,7 +118,7 @@ def architecture(x: Buffer) -> int | str:
 
 def zeros(like: Buffer, shape: Sequence[Any]) -> Buffer:
     filled = lowering.full(_expressions(shape), 0, dtype=torch.float32, device=like.get_device())
-    return stored(filled)
+    return realize(filled)
 
 
 @functools.cache
@@ -114,38 +132,16 @@ def _load(name: str, source: str, configs: tuple[Any, ...]) -> Any:
     return triton.autotune(choices, key=[])(function)
 
 
-_analyses: dict[str, Any] = {}
-
-
-def _analysed_once(source: str) -> contextlib.AbstractContextManager[Any]:
-    """To see what a kernel writes, Inductor runs Triton's front end on it for every layer."""
-    names = ("identify_accessed_tensors", "identify_mutated_tensors")
-    name = next(each for each in names if hasattr(triton_kernel_wrap, each))
-    analyse = getattr(triton_kernel_wrap, name)
-
-    def remembered(*arguments: Any) -> Any:
-        if source not in _analyses:
-            _analyses[source] = analyse(*arguments)
-        return _analyses[source]
-
-    return mock.patch.object(triton_kernel_wrap, name, remembered)
-
-
-def launch(
-    name: str,
-    source: str,
-    configs: Sequence[Any],
-    programs: Sequence[Any],
-    arguments: Mapping[str, Any],
-) -> None:
-    """Add a kernel to the output code. Inductor times the `configs` at its first launch."""
-    with _analysed_once(source):
+def launch(kernel: Any, buffers: Mapping[str, Buffer]) -> None:
+    """Add a `Kernel` to the output code. Inductor times its configs at the first launch."""
+    function = _load(kernel.name, kernel.source, kernel.configs)
+    with analysed_once(kernel.source):
         lowering.lowerings[triton_kernel_wrapper_mutation](
-            kernel_idx=kernel_side_table.add_kernel(_load(name, source, tuple(configs))),
+            kernel_idx=kernel_side_table.add_kernel(function),
             constant_args_idx=kernel_side_table.add_constant_args({}),
-            grid=[[simplify(count), 1, 1] for count in programs],
+            grid=[[simplify(kernel.grid(config)), 1, 1] for config in kernel.configs],
             tma_descriptor_metadata={},
-            kwargs=dict(arguments),
+            kwargs={**buffers, **kernel.sizes},
         )
 
 

@@ -1,8 +1,10 @@
 """Reading and making the nodes of AOTAutograd's graphs."""
 
 import contextlib
+import functools
 import re
 from collections.abc import Callable, Iterator, Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -167,5 +169,15 @@ def user_line(node: fx.Node) -> str:
     return ":".join((outside or frames or [("an unknown line",)])[-1])
 
 
-def parameter_names(node: Any) -> list[str]:
-    return [parameter.name for parameter in node.target._schema.arguments]
+@functools.cache
+def parameter_names(op: Any) -> list[str]:
+    return [parameter.name for parameter in op._schema.arguments]
+
+
+def named(node: fx.Node) -> Any:
+    """The arguments of `node` as attributes, under the names in its operator's schema."""
+    return SimpleNamespace(**dict(zip(parameter_names(node.target), node.args, strict=False)))
+
+
+def set_argument(node: fx.Node, name: str, argument: Any) -> None:
+    node.update_arg(parameter_names(node.target).index(name), argument)

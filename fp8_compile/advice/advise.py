@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from fp8_compile.advice import choose
 from fp8_compile.advice.choose import Prices, Selection, Trials, everywhere, priced_as, recipe_of
 from fp8_compile.advice.records import as_advised
-from fp8_compile.advice.survey import CANDIDATES, Site, Survey, Trial, site_of
+from fp8_compile.advice.survey import CANDIDATES, Survey, Trial, WeightGemm, site_of
 from fp8_compile.config import JSON_VERSION, Config, options_from_json, parse_options
 from fp8_compile.diagnostics.report import Report
 from fp8_compile.errors import ConfigError, require_choice
@@ -35,7 +35,7 @@ class Advice:
     target: str
     min_sqnr_db: float
     report: Report  # each GEMM as advised
-    sqnr_db: dict[Site, dict[str, float]] = field(repr=False)  # of each GEMM, under each recipe
+    sqnr_db: dict[WeightGemm, dict[str, float]] = field(repr=False)  # under each recipe
     fp8_share: float  # of the FLOPs of the GEMMs that were measured
     loss_sqnr_db: float | None  # estimated, of one token's loss; None without a backward pass
     # Of those GEMMs, at a size where FP8 pays: as "advised", and with one recipe everywhere.

@@ -7,6 +7,7 @@ from fp8_compile.advice.choose import Prices, Selection, Trials, as_run, everywh
 from fp8_compile.advice.survey import site_of
 from fp8_compile.diagnostics.records import GemmRecord
 from fp8_compile.hardware.roofline import Linear
+from fp8_compile.ir.plan import SURVEYED
 
 
 def as_advised(
@@ -19,7 +20,7 @@ def as_advised(
 ) -> Iterator[GemmRecord]:
     for record in records:
         layer, gemm = site_of(record)
-        if not record.converted:
+        if record.reason != SURVEYED:
             yield _kept(record, prices)
         elif gemm in layers.get(layer, ()):
             linear, choice = as_run(layers[layer]), choices[layer]
@@ -27,10 +28,17 @@ def as_advised(
             record = _priced(record, prices, linear, choice, gemm)
             if name:
                 kernel = prices.kernel(linear, gemm, name)
-                yield replace(record, recipe=name, kernel=kernel, sqnr_db=sqnrs[name])
+                yield replace(
+                    record,
+                    converted=True,
+                    reason=None,
+                    recipe=name,
+                    kernel=kernel,
+                    sqnr_db=sqnrs[name],
+                )
             else:
                 reason = _reason(max(sqnrs.values()), floor, gemm == "output" and layer in spared)
-                yield replace(record, converted=False, recipe=None, kernel=None, reason=reason)
+                yield replace(record, reason=reason)
 
 
 def _reason(best: float, floor: float, is_spared: bool) -> str:

@@ -12,6 +12,7 @@ from torch import Tensor, fx, nn
 
 from fp8_compile import pipeline
 from fp8_compile._torch import nodes, sandbox
+from fp8_compile.compiler import Compiler
 from fp8_compile.config import Config
 from fp8_compile.diagnostics.records import GemmRecord
 from fp8_compile.errors import ConfigError
@@ -26,7 +27,7 @@ from fp8_compile.storage.weight import StoredWeight
 log = logging.getLogger("fp8_compile.advice")
 # On one batch, delayed scaling has no history, and is tensorwise.
 CANDIDATES = {name: Recipe.named(name) for name in RECIPE_NAMES if name != "delayed"}
-Site = tuple[str, str]  # a parameter's name, and one of its GEMMs
+WeightGemm = tuple[str, str]  # a parameter's name, and one of its GEMMs
 Operands = list[tuple[Tensor, Tensor]]  # of each expert's `a @ b.T`
 
 
@@ -51,7 +52,7 @@ class Survey:
             policy="all",
         )  # fmt: skip
         self.session = Session(is_real_run=False, surveyor=self._inspect)
-        self.trials: dict[Site, Trial] = {}
+        self.trials: dict[WeightGemm, Trial] = {}
         self.loss = 0.0
         self.stacks: set[str] = set()  # the weights that hold several matrices, and so no history
         self._stored: dict[str, str] = {}
@@ -81,7 +82,7 @@ class Survey:
 
     def _backend(self, module: fx.GraphModule, examples: Sequence[Any]) -> CompiledGraph:
         settings = {"pattern_matcher": False, "shape_padding": False}
-        compiler = pipeline.Compiler(settings, sandbox.run_eagerly, joint=pipeline.SURVEY_PASSES)
+        compiler = Compiler(settings, sandbox.run_eagerly, joint=pipeline.SURVEY)
         return CompiledGraph(module, examples, self.config, lambda _: compiler, self.session)
 
     def _inspect(
@@ -141,7 +142,7 @@ class Survey:
         return pairs
 
 
-def site_of(record: GemmRecord) -> Site:
+def site_of(record: GemmRecord) -> WeightGemm:
     return record.parameter or "", record.gemm
 
 

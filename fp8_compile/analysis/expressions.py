@@ -1,10 +1,11 @@
-"""Pointwise nodes as lines of the cast kernel, which computes in float32.
+"""Pointwise nodes as steps of a tile program, which computes in float32.
 
 As in Inductor, a 16-bit intermediate is not rounded. But a comparison turns a last bit into a
 different result, so whatever is compared is computed again, rounded at each step as ATen rounds.
 """
 
-from collections.abc import Callable
+import math
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -15,68 +16,81 @@ from fp8_compile._torch.nodes import value
 from fp8_compile.ir.gemms import CONVERT, RESHAPES, argument, aten, family
 from fp8_compile.ir.plan import CONVERTIBLE
 from fp8_compile.kernels import formulas
-from fp8_compile.numerics.formats import round_number
+from fp8_compile.kernels.program import Constant, Pointwise, Round, Step
+from fp8_compile.numerics.formats import dtype_name, round_number
+
+_CONSTANTS = (aten.full, aten.scalar_tensor)
 
 
-class Steps:
-    """The lines that compute some nodes from `leaves`, which have names already."""
+def is_expressible(node: fx.Node) -> bool:
+    """Whether a tile program can compute `node` from its inputs."""
+    op, dtype = family(node), getattr(value(node), "dtype", None)
+    if dtype not in (*CONVERTIBLE, torch.bool) or nodes.must_round(node):
+        return False
+    if _keeps_values(node):
+        return True
+    if op in _CONSTANTS:
+        return isinstance(node.args[op is aten.full], int | float)
+    if getattr(node.target, "namespace", "") != "aten" or node.kwargs or not node.args:
+        return False
+    if not all(isinstance(value(each), torch.Tensor | int | float) for each in node.args):
+        return False
+    if dtype == torch.bool and op in (aten.add, aten.sub):  # on truth values `add` is a logical or
+        return False
+    operands = ["x" if isinstance(x, torch.Tensor) else x for x in map(value, node.args)]
+    return formulas.expression(op.__name__, operands) is not None
+
+
+def _keeps_values(node: fx.Node) -> bool:
+    op = family(node)
+    return op in (*RESHAPES, aten.expand) or (op is CONVERT and value(node).dtype != torch.bool)
+
+
+class Expressions:
+    """Collects the steps that compute expressible nodes from `leaves`, which have names already."""
 
     def __init__(self, leaves: dict[fx.Node, str]) -> None:
         self._names = {(leaf, how): name for leaf, name in leaves.items() for how in (False, True)}
-        self._by_text: dict[str, str] = {}
+        self._steps: dict[str, Step] = {}  # by their text, which tells 0.0 from -0.0
 
     def name(self, node: fx.Node, is_compared: bool = False) -> str:
-        """The variable that holds `node`, once the lines up to it have been added."""
+        """The step that holds `node`, once those up to it have been added."""
         if (node, is_compared) not in self._names:
             dtype = value(node).dtype
-            compares = is_compared or dtype == torch.bool
-            text = expression(node, lambda each: self.name(each, compares))
-            assert text
-            if is_compared and dtype != torch.bool and family(node) not in RESHAPES:
-                text = formulas.rounded(text, dtype_name(dtype))
-            if not text.isidentifier():
-                text = self._by_text.setdefault(text, f"v{len(self._by_text)}")
-            self._names[node, is_compared] = text
+            name = self._compute(node, is_compared or dtype == torch.bool)
+            is_rounded = is_compared and family(node) not in RESHAPES
+            self._names[node, is_compared] = self._rounded(name, dtype) if is_rounded else name
         return self._names[node, is_compared]
 
-    def in_order(self) -> list[tuple[str, str]]:
-        return [(name, text) for text, name in self._by_text.items()]
+    def in_order(self) -> list[Step]:
+        return list(self._steps.values())
 
+    def _add(self, step: Step) -> str:
+        return self._steps.setdefault(str(step), replace(step, name=f"v{len(self._steps)}")).name
 
-def dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
+    def _rounded(self, name: str, dtype: torch.dtype) -> str:
+        is_narrow = dtype in (torch.bfloat16, torch.float16)
+        return self._add(Round("", name, dtype_name(dtype))) if is_narrow else name
 
+    def _compute(self, node: fx.Node, is_compared: bool) -> str:
+        if _keeps_values(node):
+            return self.name(argument(node), is_compared)
+        if family(node) in _CONSTANTS:
+            number: Any = node.args[family(node) is aten.full]
+            return self._add(Constant("", str(round_number(number, value(node).dtype))))
+        operands = tuple(self._operand(node, each, is_compared) for each in node.args)
+        return self._add(Pointwise("", family(node).__name__, operands))
 
-def expression(node: fx.Node, name: Callable[[fx.Node], str]) -> str | None:
-    """`node` in terms of the `name` of each input. None if the kernel cannot compute it."""
-    op, dtype = family(node), getattr(value(node), "dtype", None)
-    if dtype not in (*CONVERTIBLE, torch.bool) or nodes.must_round(node):
-        return None
-    if op in (*RESHAPES, aten.expand) or (op is CONVERT and dtype != torch.bool):
-        return name(argument(node))
-    if op in (aten.full, aten.scalar_tensor):
-        number: Any = node.args[op is aten.full]
-        is_number = isinstance(number, int | float)
-        return formulas.constant(round_number(number, dtype)) if is_number else None
-    if getattr(node.target, "namespace", "") != "aten" or node.kwargs or not node.args:
-        return None
-    if not all(isinstance(value(each), torch.Tensor | int | float) for each in node.args):
-        return None
-    if dtype == torch.bool and op in (aten.add, aten.sub):  # on truth values `add` is a logical or
-        return None
-    return formulas.expression(op.__name__, [_operand(node, each, name) for each in node.args])
-
-
-def _operand(node: fx.Node, given: Any, name: Callable[[fx.Node], str]) -> formulas.Argument:
-    """One argument of `node`, rounded if ATen rounds it to the operands' common dtype."""
-    operator, operand = family(node).__name__, value(given)
-    is_number = not isinstance(operand, torch.Tensor)
-    result = operand if is_number else name(given)
-    if operator not in (formulas.ROUNDS_NUMBERS if is_number else formulas.ROUNDS_TENSORS):
-        return result
-    common = torch.result_type(*map(value, node.args[-2:]))
-    if is_number:
-        return round_number(operand, common)
-    # Only a tensor of no dimensions can be wider than the common dtype.
-    is_narrowed = common in CONVERTIBLE and operand.dtype not in (common, torch.bool)
-    return formulas.rounded(result, dtype_name(common)) if is_narrowed else result
+    def _operand(self, node: fx.Node, given: Any, is_compared: bool) -> str | float:
+        """One argument of `node`, rounded if ATen rounds it to the operands' common dtype."""
+        operator, operand = family(node).__name__, value(given)
+        if isinstance(operand, torch.Tensor):
+            name = self.name(given, is_compared)
+            if operator not in formulas.ROUNDS_TENSORS:
+                return name
+            # Only a tensor of no dimensions can be wider than the common dtype.
+            common = torch.result_type(*map(value, node.args[-2:]))
+            return name if operand.dtype in (common, torch.bool) else self._rounded(name, common)
+        if operator in formulas.ROUNDS_NUMBERS:
+            operand = round_number(operand, torch.result_type(*map(value, node.args[-2:])))
+        return operand if math.isfinite(operand) else self._add(Constant("", str(operand)))

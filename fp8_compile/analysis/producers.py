@@ -1,16 +1,21 @@
-"""The pointwise computation behind a matrix, as far as the cast kernel can do it itself."""
+"""The computation behind a matrix, as far as a tile program can do it in the cast kernel.
+
+That is its pointwise operators. A reduction, such as a norm's, is a leaf that Inductor computes.
+"""
 
 import itertools
 import math
+from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import fx
 
-from fp8_compile._torch.nodes import known, value
+from fp8_compile._torch import nodes
+from fp8_compile._torch.nodes import known, named, value
 from fp8_compile.analysis import pointwise
-from fp8_compile.analysis.expressions import expression
+from fp8_compile.analysis.expressions import is_expressible
 from fp8_compile.ir import ops
 from fp8_compile.ir.gemms import CONVERT, RESHAPES, aten, family
 from fp8_compile.ir.plan import CONVERTIBLE
@@ -19,8 +24,9 @@ from fp8_compile.ir.walks import depth_first
 Extent = tuple[bool, bool]  # whether a value varies from row to row, and from column to column
 FULL: Extent = (True, True)
 READERS = (ops.amax, ops.delayed_amax, ops.cast)
+BY_INDUCTOR = "fp8_by_inductor"  # marks a reader whose own kernel was timed, and lost to Inductor's
 # More would spill registers.
-_MOST_FULL_LEAVES, _MOST_STEPS = 4, 64
+_MOST_FULL_LEAVES, _MOST_STEPS, _MOST_LAYOUTS = 4, 64, 2
 _LOADABLE = (*CONVERTIBLE, torch.bool, torch.float8_e4m3fn, torch.float8_e4m3fnuz)
 
 
@@ -73,6 +79,19 @@ def feeds_a_scale(amax: fx.Node) -> bool:
     return amax.target is ops.amax and any(user.target is ops.scale for user in amax.users)
 
 
+def mergeable_casts(graph: fx.Graph, recomputed_too: bool) -> list[list[fx.Node]]:
+    """The groups of casts that each could be one."""
+    siblings = defaultdict(list)
+    for cast in (node for node in graph.nodes if node.target is ops.cast):
+        if len(ops.layouts_of(cast)) == 1 and (recomputed_too or not nodes.is_recomputed(cast)):
+            siblings[named(cast).x, nodes.is_pinned_backward(cast)].append(cast)
+    return [
+        casts[start : start + _MOST_LAYOUTS]
+        for casts in siblings.values()
+        for start in range(0, len(casts) - 1, _MOST_LAYOUTS)
+    ]
+
+
 def _is_in_memory(node: fx.Node, ours: set[fx.Node]) -> bool:
     base = pointwise.base_of(node)
     if not pointwise.is_pointwise(base):
@@ -101,7 +120,7 @@ def _visit(
 
 def _inputs(node: fx.Node, extent: Extent) -> dict[fx.Node, Extent] | None:
     """None unless the kernel can compute `node` from them."""
-    if expression(node, lambda each: "x") is None:
+    if not is_expressible(node):
         return None
     result, found = value(node), {}
     for each in node.all_input_nodes:

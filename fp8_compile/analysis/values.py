@@ -5,7 +5,15 @@ from collections.abc import Hashable
 from torch import fx
 
 from fp8_compile._torch.nodes import value
-from fp8_compile.ir.gemms import CONVERT, RESHAPES, argument, aten, family
+from fp8_compile.ir.gemms import (
+    CONVERT,
+    RESHAPES,
+    argument,
+    aten,
+    factors,
+    family,
+    strip_transposes,
+)
 from fp8_compile.ir.walks import depth_first
 
 _STRUCTURAL = (aten.permute, aten.select, aten.slice, aten.expand)
@@ -25,6 +33,12 @@ class Values:
             number = self._elements[argument(each)] if _keeps_elements(each) else self._number(each)
             self._elements[each] = number
         return self._first.setdefault(self._identity(node), node)
+
+    def matrices(self, gemm: fx.Node) -> list[tuple[fx.Node, bool]]:
+        """`gemm` as `a @ b.T`: for each side a canonical matrix, and whether it is transposed."""
+        sides = enumerate(map(strip_transposes, factors(gemm)))
+        # `mm` takes its right operand with the contraction first.
+        return [(self.canonical(x), transposed != (side == 1)) for side, (x, transposed) in sides]
 
     def _unseen_source(self, node: fx.Node) -> list[fx.Node]:
         is_derived = _keeps_elements(node) or family(node) in (CONVERT, *_STRUCTURAL)

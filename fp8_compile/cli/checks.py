@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from fp8_compile import pipeline
 from fp8_compile.backend import fp8
+from fp8_compile.compiler import operator_backend
 from fp8_compile.config import Config
 from fp8_compile.hardware.targets import detect
 from fp8_compile.ir import ops
@@ -54,7 +54,7 @@ def casts(device: torch.device) -> Results:
     target, scale = detect(device), torch.tensor(0.7391)
     x = torch.arange(-(2**15), 2**15).to(torch.int16).view(torch.bfloat16).nan_to_num(0, 0, 0)
     x = x.reshape(256, 256)[:250, 3:]
-    backend = pipeline.operator_backend(target)
+    backend = operator_backend(target)
     for family in ("e4m3", "e5m2"):
         format = format_for(family, target.usual_flavor)
         layouts = [

@@ -8,7 +8,7 @@ import json
 import math
 from collections import Counter
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 from fp8_compile.diagnostics import page
 from fp8_compile.diagnostics.records import (
@@ -30,9 +30,11 @@ from fp8_compile.numerics.recipes import GEMMS
 if TYPE_CHECKING:
     from rich.table import Table
 
-    from fp8_compile.offline.explain import Explanation
-
 JSON_VERSION = 1
+
+
+class _Explained(Protocol):
+    def _for_page(self) -> page.Step: ...
 
 
 @dataclass(frozen=True)
@@ -74,14 +76,15 @@ class Report:
                         scalars[f"fp8/{kind}/{path}/{role}"] = share
         return scalars
 
-    def to_html(self, explanation: Explanation | None = None) -> str:
+    def to_html(self, explanation: _Explained | None = None) -> str:
         """One self-contained page. An `explanation` adds the step's memory and generated code."""
-        if explanation is not None and not hasattr(explanation, "forward_code"):
+        if explanation is not None and not hasattr(explanation, "_for_page"):
             raise ConfigError(
                 f"to_html() takes the result of explain(), not {type(explanation).__name__}. "
                 "It returns the page, for you to write to a file."
             )
-        return page.render(self.gemms, self.uncompiled, self._trends, explanation)
+        step = explanation._for_page() if explanation else None
+        return page.render(self.gemms, self.uncompiled, self._trends, step)
 
     def _repr_html_(self) -> str:
         return page.framed(self.to_html())

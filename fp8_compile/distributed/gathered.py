@@ -11,11 +11,11 @@ from torch import Tensor
 
 from fp8_compile._torch.wrapper import NOT_HANDLED, LazyMatrix, View, aten, written_by
 from fp8_compile.errors import Fp8Error
-from fp8_compile.ir import weight_ops
+from fp8_compile.ir import ops
 
 
 class GatheredWeight(LazyMatrix):
-    """`contents` is a key into `weight_ops.SOURCES`, or the matrix once it is gathered exactly."""
+    """`contents` is a key into `ops.SOURCES`, or the matrix once it is gathered exactly."""
 
     contents: Tensor
     matrix_shape: tuple[int, int]
@@ -39,7 +39,7 @@ class GatheredWeight(LazyMatrix):
     def matrix_from(self, *parts: Any) -> Tensor:
         if self.contents.is_floating_point():
             return parts[0]
-        return weight_ops.gathered_values(*parts, self.matrix_shape, self.dtype, self.device)
+        return ops.gathered_values(*parts, self.matrix_shape, self.dtype, self.device)
 
     def with_views(self, views: tuple[View, ...]) -> GatheredWeight:
         return self.holding(self.contents, self.matrix_shape, self.dtype, self.device, views)

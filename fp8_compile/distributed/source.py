@@ -16,7 +16,7 @@ from torch import Tensor
 from fp8_compile._torch import dynamo, fsdp
 from fp8_compile.distributed import amaxes
 from fp8_compile.distributed.gathered import GatheredWeight
-from fp8_compile.ir import ops, weight_ops
+from fp8_compile.ir import ops
 from fp8_compile.ir.plan import ALSO_READ_EXACTLY, NO_SMALLER
 from fp8_compile.numerics import history, shards
 from fp8_compile.numerics.blocks import Blocks
@@ -62,7 +62,7 @@ class Source:
         self.was_read_exactly = False
         self.is_exact = False
         self.gathered_exactly: Tensor | None = None  # FSDP2's buffer, which it frees and refills
-        weight_ops.SOURCES[id(self)] = self
+        ops.SOURCES[id(self)] = self
 
     @property
     def shard(self) -> Tensor:

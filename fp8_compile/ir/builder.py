@@ -10,19 +10,27 @@ from torch.fx.node import map_arg
 
 from fp8_compile._torch import nodes
 from fp8_compile._torch.nodes import value
+from fp8_compile.ir.plan import Plan
 from fp8_compile.ir.walks import depth_first
 
 Traces = dict[Hashable, fx.Graph]
 
 
 class Builder:
-    """Inserts before `anchor`. New nodes take their direction and checkpointing tags from `like`,
-    which is the anchor unless given."""
+    """Inserts nodes before `anchor`.
+
+    They take their direction and checkpointing tags from `like`, which is the anchor unless given.
+    If it `pins`, they stay in the backward pass: the partitioner cannot run them early.
+    """
 
     def __init__(
-        self, anchor: fx.Node, traces: Traces | None = None, like: fx.Node | None = None
+        self,
+        anchor: fx.Node,
+        traces: Traces | None = None,
+        like: fx.Node | None = None,
+        pins: bool = False,
     ) -> None:
-        self.anchor, self.like = anchor, like or anchor
+        self.anchor, self.like, self.pins = anchor, like or anchor, pins
         self.traces = {} if traces is None else traces
         nearby = map(value, (self.like, *self.like.all_input_nodes))
         self.example = next(tensor for tensor in nearby if isinstance(tensor, torch.Tensor))
@@ -31,12 +39,19 @@ class Builder:
         with self.anchor.graph.inserting_before(self.anchor):
             node = self.anchor.graph.call_function(target, args, kwargs)
         nodes.inherit(node, self.like)
+        if self.pins:
+            nodes.pin(node, backward=True)
         with nodes.faking(self.example):
             node.meta["val"] = target(*map_arg(args, value), **map_arg(kwargs, value))
         return node
 
     def unpack(self, node: fx.Node) -> list[fx.Node]:
         return [self.call(operator.getitem, node, index) for index in range(len(value(node)))]
+
+    def transpose(self, x: fx.Node) -> fx.Node:
+        """Swap the last two dimensions of a matrix, or of a stack of them."""
+        order = [1, 0] if value(x).dim() == 2 else [0, 2, 1]
+        return self.call(torch.ops.aten.permute.default, x, order)
 
     def inline(self, function: Callable[..., Any], *args: Any) -> Any:
         """Splice in the operators of a tensor function, and return the nodes of its result."""
@@ -73,6 +88,12 @@ def replace(node: fx.Node, result: Any) -> None:
         for item in list(node.users):
             replace(item, result[item.args[1]])
     node.graph.erase_node(node)
+
+
+def added_inputs(graph: fx.Graph, plan: Plan) -> dict[str, fx.Node]:
+    """The placeholder for each name in `plan.added_inputs`."""
+    by_index = {nodes.input_index(node): node for node in graph.find_nodes(op="placeholder")}
+    return {name: by_index[i] for i, name in enumerate(plan.added_inputs, plan.input_count)}
 
 
 def end_of_computation(graph: fx.Graph) -> fx.Node:

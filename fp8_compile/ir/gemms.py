@@ -6,13 +6,13 @@ import torch
 from torch import Tensor, fx
 
 from fp8_compile._torch.nodes import value
-from fp8_compile.ir import group_ops
+from fp8_compile.ir import ops
 
 aten, prims = torch.ops.aten, torch.ops.prims
 
 PLAIN = (aten.mm, aten.bmm)
 WITH_ADDEND = (aten.addmm, aten.baddbmm)
-GROUPED = (aten._grouped_mm, group_ops.grouped_mm.overloadpacket)
+GROUPED = (aten._grouped_mm, ops.grouped_mm.overloadpacket)
 WITHOUT_FP8_FORM = (aten.addbmm, aten._int_mm)
 FUSED_ATTENTION_LAYERS = ("_transformer_encoder_layer_fwd", "_native_multi_head_attention")
 _FUSED_LAYERS = ("mkldnn_rnn_layer", "_cudnn_rnn", "miopen_rnn", "_trilinear", "_scaled_mm")
@@ -50,6 +50,9 @@ def factors(gemm: fx.Node) -> tuple[fx.Node, fx.Node]:
 
 
 def group_ends(gemm: fx.Node) -> Any:
+    """Where a grouped GEMM's groups end. None for any other."""
+    if family(gemm) not in GROUPED:
+        return None
     return gemm.args[2] if len(gemm.args) > 2 else gemm.kwargs.get("offs")
 
 
@@ -62,7 +65,7 @@ def picks_experts(node: fx.Node) -> bool:
 
 def group_count(gemm: fx.Node) -> Any:
     """How many matrices a batched or grouped GEMM runs over."""
-    ends = value(group_ends(gemm)) if family(gemm) in GROUPED else None
+    ends = value(group_ends(gemm))
     return (value(gemm) if ends is None else ends).shape[0]
 
 

@@ -4,12 +4,12 @@ from dataclasses import dataclass, replace
 
 from torch import fx
 
-from fp8_compile._torch.nodes import value
-from fp8_compile.ir import weight_ops
+from fp8_compile._torch.nodes import named, value
+from fp8_compile.ir import ops
 from fp8_compile.ir.gemms import CONVERT, argument
 from fp8_compile.numerics.layouts import Layout
 
-HOLDERS = (weight_ops.stored_values, weight_ops.gathered_values)
+HOLDERS = (ops.stored_values, ops.gathered_values)
 
 
 @dataclass(frozen=True)
@@ -19,16 +19,17 @@ class Held:
 
     @property
     def is_stored(self) -> bool:
-        return self.holder.target is weight_ops.stored_values
+        return self.holder.target is ops.stored_values
 
-    def relative(self, layout: Layout) -> Layout:
-        return replace(layout, transposed=layout.transposed != self.transposed)
+    def text_of(self, layout: Layout) -> str:
+        """The layout of the holder's matrix that gives the operand in `layout`."""
+        return str(replace(layout, transposed=layout.transposed != self.transposed))
 
     def why_not_as_stored(self, layout: Layout) -> str | None:
-        stored = Layout.parse(str(self.holder.args[2]))
+        stored = Layout.parse(named(self.holder).layout)
         if (stored.format, stored.granularity) != (layout.format, layout.granularity):
             return f"it is stored as {stored.format.name} with {stored.granularity} scales"
-        if self.relative(layout).transposed and not layout.is_symmetric:
+        if layout.transposed != self.transposed and not layout.is_symmetric:
             return "its stored scales run along the other axis"
         return None
 

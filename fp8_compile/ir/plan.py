@@ -15,6 +15,7 @@ MOST_LABELS = 16  # an embedding this small holds classes or segments, not token
 HEAD = "vocabulary head; set convert_head=True to convert it"
 NOT_LISTED = "matches no pattern in only"
 ROUTER = "feeds topk, as an expert router does; set convert_head=True to convert it"
+SURVEYED = "only measured, for advise()"
 GATHER_IS_OFF = "all_gather is False"
 ALSO_READ_EXACTLY = "another consumer needs the gathered value"
 NO_SMALLER = "its FP8 copies together are no smaller"

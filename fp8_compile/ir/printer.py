@@ -6,29 +6,31 @@ A value that they compute is named after the first GEMM that takes it, as in `ml
 
 import operator
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import fx
 
 from fp8_compile._torch import collectives, nodes
-from fp8_compile._torch.nodes import value
-from fp8_compile.ir import gemms, group_ops, ops, weight_ops
-from fp8_compile.ir.matches import Match, matches
+from fp8_compile._torch.nodes import named, value
+from fp8_compile.ir import gemms, ops
+from fp8_compile.ir.held import find_held
+from fp8_compile.ir.operands import Operand, bias_of, operands
+from fp8_compile.ir.sites import GemmNode, by_index
 
 _DTYPES = {"float8_": "", "bfloat": "bf", "float": "f", "uint": "u", "int": "i"}
 _IMPLIED = {("dim", None), ("margin", 0), ("multiple", 1), ("amaxes", None)}
 _MACHINE_SPECIFIC = ("group", "group_name", "device", "key")
-_OF_STORED_WEIGHTS = (weight_ops.stored_values, weight_ops.stored_operand)
-_PRODUCTS = (ops.scaled_mm, group_ops.scaled_grouped_mm, group_ops.grouped_mm)
+_OF_STORED_WEIGHTS = (ops.stored_values, ops.stored_operand)
 _STATE = (gemms.aten.select.int, gemms.aten.maximum.default)
 
 
-def format_graph(graph: fx.Graph, layer_name: Callable[[Match], str]) -> str:
+def format_graph(graph: fx.Graph, layer_name: Callable[[GemmNode], str]) -> str:
     printer = _Printer()
-    for node, match in sorted(matches(graph), key=lambda pair: pair[1].index):
-        printer.gemm(node, match, layer_name(match) or "model")
+    for gemm in by_index(graph):
+        printer.gemm(gemm, layer_name(gemm) or "model")
     return "\n".join(printer.lines)
 
 
@@ -49,40 +51,53 @@ def _is_inserted(node: fx.Node) -> bool:
         return _is_inserted(gemms.argument(node))
     if collectives.name(node):
         return all(map(_is_inserted, collectives.inputs(node)))
-    return node.target in ops.BODIES and node.target not in _PRODUCTS
+    return node.target in ops.OPERATORS and node.target not in (*ops.PRODUCTS, ops.grouped_mm)
 
 
 class _Printer:
     def __init__(self) -> None:
         self.lines: list[str] = []
-        self.names: dict[fx.Node, str] = {}
+        self.names: dict[Hashable, str] = {}
         self.counts: Counter[str] = Counter()
         self.layer, self.is_grouped = "", False
 
-    def gemm(self, node: fx.Node, match: Match, layer: str) -> None:
-        self.layer, self.is_grouped = layer, match.is_grouped
-        heading = f"# {layer} {match.gemm}"
-        self.lines.append(f"{heading}: not converted ({match.reason})" if match.reason else heading)
-        for operand in match.operands:
-            self._outside(operand.source, operand.role)
-        if match.bias:
-            self._outside(match.bias, "bias")
-        if node.target is ops.scaled_mm:
-            *operands, _, bias, _, fast_accum, kernel = node.args
-            arguments = [self._text(each) for each in (*operands, *([bias] if bias else []))]
-            arguments += [f"{kernel=}", *["fast_accum=True"] * bool(fast_accum)]
-            self._define(node, "scaled_mm", arguments)
-        elif node.target is group_ops.scaled_grouped_mm:
-            *operands, _, form, _, _, kernel = node.args
-            self._define(
-                node, "scaled_grouped_mm", [*map(self._text, (*operands, form)), f"{kernel=}"]
-            )
+    def gemm(self, gemm: GemmNode, layer: str) -> None:
+        node, reason = gemm.node, gemm.decision.reason
+        self.layer, self.is_grouped = layer, gemm.decision.is_grouped
+        heading = f"# {layer} {gemm.site.gemm}"
+        self.lines.append(f"{heading}: not converted ({reason})" if reason else heading)
+        taken = [] if self.is_grouped else operands(gemm)
+        for operand in taken:
+            self._operand(operand, value(node).dtype)
+        if bias := bias_of(gemm) if taken else None:
+            self._outside(bias, "bias")
+        if node.target in ops.PRODUCTS:
+            given = named(node)
+            last = [given.ends, given.form] if self.is_grouped else [bias] * bool(bias)
+            arguments = [*map(self._text, (*node.args[:4], *last)), f"kernel={given.kernel!r}"]
+            arguments += ["fast_accum=True"] * (given.fast_accum and not self.is_grouped)
+            self._define(node, gemms.family(node).__name__, arguments)
         elif gemms.is_gemm(node):
             self._define(node, "mm", [self._factor(each) for each in gemms.factors(node)])
 
+    def _operand(self, operand: Operand, dtype: torch.dtype) -> None:
+        """Name it. A weight that is held in FP8 has one name, whether or not it is cast again."""
+        source = operand.source
+        held = source and operand.role == "weight" and find_held(source)
+        if source and not held:
+            self._outside(source, operand.role)
+            return
+        holder = held.holder if held else operand.maker
+        given = named(holder)
+        shape = getattr(given, "shape", None) or value(given.data).shape
+        dtype = value(source).dtype if source else getattr(given, "dtype", dtype)
+        key = gemms.argument(holder), str(dtype)
+        self._outside(key, operand.role, _type(SimpleNamespace(dtype=dtype, shape=shape)))
+        self.names[source] = self.names[key]
+
     def _factor(self, factor: fx.Node) -> str:
         node = factor
-        while node.all_input_nodes and not gemms.is_gemm(node) and node.target not in ops.BODIES:
+        while node.all_input_nodes and not gemms.is_gemm(node) and node.target not in ops.OPERATORS:
             node = node.all_input_nodes[0]
         return self._text(node) if node.target is ops.dequantize else _type(value(factor))
 
@@ -90,11 +105,11 @@ class _Printer:
         self.counts[stem] += 1
         return f"{stem}_{self.counts[stem] - 1}"
 
-    def _outside(self, node: fx.Node, role: str) -> None:
+    def _outside(self, node: Hashable, role: str, type: str = "") -> None:
         if node not in self.names:
             stem = f"{self.layer}.{role}"
             self.names[node] = self._fresh(stem).removesuffix("_0")
-            self.lines.append(f"{self.names[node]}: {_type(value(node))}")
+            self.lines.append(f"{self.names[node]}: {type or _type(value(node))}")
 
     def _define(self, node: fx.Node, op: str, arguments: list[str]) -> None:
         self.names[node] = self._fresh(op)
@@ -122,7 +137,7 @@ class _Printer:
 
     def _arguments(self, node: fx.Node) -> list[str]:
         arguments = []
-        for name, argument in zip(nodes.parameter_names(node), node.args, strict=True):
+        for name, argument in zip(nodes.parameter_names(node.target), node.args, strict=True):
             if name in _MACHINE_SPECIFIC:
                 continue
             if argument is not None and not isinstance(argument, int):

@@ -5,6 +5,12 @@ from collections.abc import Callable, Iterable, Iterator
 from torch import fx
 
 
+def between(first: fx.Node, last: fx.Node) -> Iterator[fx.Node]:
+    """The nodes after `first` and before `last`, in the graph's order."""
+    while (first := first.next) is not last:
+        yield first
+
+
 def depth_first(
     start: fx.Node, neighbours: Callable[[fx.Node], Iterable[fx.Node]]
 ) -> Iterator[fx.Node]:

@@ -1,1 +1,1 @@
-"""Triton kernels, as templates. Nothing here knows of FX."""
+"""Triton kernels, and the tile programs that they run. Nothing here knows of FX."""

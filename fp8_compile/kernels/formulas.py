@@ -42,15 +42,10 @@ ROUNDS_NUMBERS = (*_COMPARISONS, "maximum", "minimum", "clamp_min", "clamp_max",
 ROUNDS_TENSORS = (*ROUNDS_NUMBERS, "add", "sub")
 
 
-def constant(number: float) -> str:
+def constant(number: float | str) -> str:
     # Not a bare literal: Triton would make a very small one a float64.
-    literal = repr(float(number)) if math.isfinite(number) else f'float("{number}")'
+    literal = repr(float(number)) if math.isfinite(float(number)) else f'float("{number}")'
     return f"tl.full((1, 1), {literal}, tl.float32)"
-
-
-def rounded(text: str, dtype: str) -> str:
-    """The float32 expression `text`, holding only values of `dtype`."""
-    return text if dtype == "float32" else f"({text}).to(tl.{dtype}).to(tl.float32)"
 
 
 def expression(operator: str, arguments: Sequence[Argument]) -> str | None:

@@ -1,87 +1,89 @@
-"""An FP8 GEMM for the scalings that a chip's vendor library lacks."""
+"""FP8 GEMMs for the scalings that a chip's vendor library lacks. Each ends in a tile program."""
 
-import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
+from fp8_compile.kernels.program import PRODUCT, Load, Pointwise, Program, Store
 from fp8_compile.kernels.template import (
     Kernel,
     LaunchConfig,
+    Sizes,
     ceil_div,
     needs_64_bits,
     render,
     tiles,
 )
+from fp8_compile.kernels.tile import Strided, Tile
 from fp8_compile.numerics.groups import SUMMED
 from fp8_compile.numerics.layouts import Layout, Size
 
-_tiles = functools.partial(tiles, ("TILE_M", "TILE_N"), stages=2)
 # Two stages of these fit gfx942's 64 KiB of shared memory, the least of our targets.
-_CONFIGS = _tiles((64, 128, 8), (128, 64, 8), (64, 64, 4))
+_CONFIGS = tiles((64, 128, 8), (128, 64, 8), (64, 64, 4), stages=2)
 
 
-def gemm_kernel(
-    m: Size,
-    n: Size,
-    k: Size,
-    layouts: Sequence[Layout],
-    scale_strides: Sequence[Sequence[Size]],
-    has_bias: bool,
-) -> Kernel:
-    """Takes A [m, k], B [n, k], their descales and OUT [m, n], all but the descales row-major."""
+class Factor(NamedTuple):
+    """A row-major operand of `A @ B.T`. With no layout it is bfloat16, and has no descales."""
+
+    shape: Sequence[Size]
+    layout: Layout | None = None
+    descale_strides: Sequence[Size] = ()
+
+
+def bias_epilogue(dtype: str, has_bias: bool) -> Program:
+    """Stores the product as `OUT`, after adding input 0 if it has a bias."""
+    adding = (Load("bias", 0), Pointwise("biased", "add", (PRODUCT, "bias"))) * has_bias
+    return Program((*adding, Store("OUT", "biased" if has_bias else PRODUCT, dtype)))
+
+
+def gemm_kernel(a: Factor, b: Factor, epilogue: Program, inputs: Sequence[Strided]) -> Kernel:
+    """Takes `A`, `B` and their descales, then the `inputs` and the outputs of the `epilogue`."""
+    (m, k), (n, _) = a.shape, b.shape
     return render(
         "fp8_gemm",
-        {"m": m, "n": n, "k": k, "b_k": k} | _named(scale_strides),
-        _CONFIGS,
-        lambda tile: ceil_div(m, tile["TILE_M"]) * ceil_div(n, tile["TILE_N"]),
-        has_bias=has_bias,
+        configs=_CONFIGS,
+        grid=lambda tile: ceil_div(m, tile["TILE_ROWS"]) * ceil_div(n, tile["TILE_COLUMNS"]),
         form=None,
         wide=needs_64_bits(m * k, n * k, m * n),
-        **_scaling(layouts),
+        **_context(a, b, epilogue, Tile((m, n), inputs, Sizes())),
     )
 
 
 def grouped_gemm_kernel(
-    a_shape: Sequence[Size],
-    b_shape: Sequence[Size],
-    n: Size,
-    count: int,
-    form: str,
-    layouts: Sequence[Layout],
-    scale_strides: Sequence[Sequence[Size]],
+    a: Factor, b: Factor, n: Size, count: int, form: str, epilogue: Program
 ) -> Kernel:
-    """The same for `count` groups, which also takes their `ends`. With no layouts, on bfloat16."""
-    m, k = a_shape
+    """The same for `count` groups with `n` columns each. It also takes their `ends`."""
+    m, k = a.shape
 
-    def programs(tile: LaunchConfig) -> Size:
-        bands = ceil_div(m, tile["TILE_M"])
+    def grid(tile: LaunchConfig) -> Size:
+        bands = ceil_div(m, tile["TILE_ROWS"])
         bands = bands * count if form == SUMMED else bands + count  # enough for any routing
-        return bands * ceil_div(n, tile["TILE_N"])
+        return bands * ceil_div(n, tile["TILE_COLUMNS"])
 
+    written = m * n * (count if form == SUMMED else 1)
     return render(
         "fp8_grouped_gemm",
-        {"m": m, "n": n, "k": k, "b_k": b_shape[1]} | _named(scale_strides),
-        _CONFIGS,
-        programs,
+        configs=_CONFIGS,
+        grid=grid,
         form=form,
         count=count,
         slots=1 << count.bit_length(),
-        wide=needs_64_bits(
-            m * k, b_shape[0] * b_shape[1], m * n * (count if form == SUMMED else 1)
-        ),
-        **_scaling(layouts),
+        wide=needs_64_bits(m * k, b.shape[0] * b.shape[1], written),
+        **_context(a, b, epilogue, Tile((m, n), (), Sizes(), last_row="last_row")),
     )
 
 
-def _named(scale_strides: Sequence[Sequence[Size]]) -> dict[str, Size]:
+def _context(a: Factor, b: Factor, epilogue: Program, tile: Tile) -> dict[str, Any]:
+    """What the main loop in `templates/product.py.jinja`, and the epilogue after it, are given."""
+    sizes = {"m": a.shape[0], "n": tile.shape[1], "k": a.shape[1], "b_k": b.shape[1]}
+    sides = {side: x.layout for side, x in zip("ab", (a, b), strict=True) if x.layout}
+    for side, x in zip(sides, (a, b), strict=False):
+        sizes[f"{side}_across"], sizes[f"{side}_along"] = x.descale_strides or (0, 0)
+    outputs = [output.name for step in epilogue.steps for output in step.outputs(*tile.shape)]
     return {
-        f"{side}_{name}": stride
-        for side, strides in zip("ab", scale_strides, strict=False)
-        for name, stride in zip(("across", "along"), strides or (0, 0), strict=True)
+        "sizes": tile.sizes,
+        "size": {name: tile.size(name, size) for name, size in sizes.items()},
+        "sides": sides,
+        "step": min((layout.scheme.along or 128 for layout in sides.values()), default=64),
+        "pointers": ", ".join([*(f"X{i}" for i in range(len(tile.inputs))), *outputs]),
+        "epilogue": tile.render(epilogue),
     }
-
-
-def _scaling(layouts: Sequence[Layout]) -> dict[str, Any]:
-    blocks = [(layout.scheme.across, layout.scheme.along) for layout in layouts]
-    sides = list(zip("ab", layouts, blocks, strict=False))
-    return {"sides": sides, "step": min((along or 128 for _, along in blocks), default=64)}

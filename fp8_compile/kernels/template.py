@@ -1,14 +1,18 @@
 """A kernel's source, rendered for one set of sizes, with the launch configs to choose from."""
 
-import functools
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import jinja2
+import torch
 
+from fp8_compile.kernels import formulas
+from fp8_compile.kernels.program import SUMMED_ROWS
+from fp8_compile.numerics.formats import round_number
 from fp8_compile.numerics.layouts import Size
+from fp8_compile.numerics.reference import MIN_AMAX
 
 _HEADER = """import triton
 import triton.language as tl
@@ -30,14 +34,25 @@ class LaunchConfig:
         return dict(self.blocks)[name]
 
 
-def tiles(
-    names: tuple[str, str], *shapes: tuple[int, int, int], stages: int = 1
-) -> tuple[LaunchConfig, ...]:
+def tiles(*shapes: tuple[int, int, int], stages: int = 1) -> tuple[LaunchConfig, ...]:
     """A config for each height, width and number of warps."""
     return tuple(
-        LaunchConfig(((names[0], height), (names[1], width)), warps, stages)
+        LaunchConfig((("TILE_ROWS", height), ("TILE_COLUMNS", width)), warps, stages)
         for height, width, warps in shapes
     )
+
+
+class Sizes:
+    """Spells a static size as a literal, from which Triton proves alignment; others by name."""
+
+    def __init__(self, simplify: Callable[[Size], Size] = lambda size: size) -> None:
+        self.simplify, self.symbolic = simplify, dict[str, Size]()
+
+    def spell(self, name: str, size: Size) -> int | str:
+        if isinstance(size := self.simplify(size), int):
+            return size
+        self.symbolic[name] = size
+        return name
 
 
 @dataclass(frozen=True)
@@ -46,7 +61,7 @@ class Kernel:
     source: str
     sizes: Mapping[str, Size]  # the symbolic ones, which are arguments
     configs: tuple[LaunchConfig, ...]
-    programs: Callable[[LaunchConfig], Size]
+    grid: Callable[[LaunchConfig], Size]
 
 
 def ceil_div(size: Size, divisor: int) -> Size:
@@ -58,30 +73,36 @@ def needs_64_bits(*extents: Size) -> bool:
     return any(not isinstance(extent, int) or extent >= 2**30 for extent in extents)
 
 
-@functools.cache
-def _template(name: str) -> jinja2.Template:
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader(__package__, "templates"),
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    return environment.get_template(f"{name}.py.jinja")
+_environment = jinja2.Environment(
+    loader=jinja2.PackageLoader(__package__, "templates"),
+    undefined=jinja2.StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+    auto_reload=False,
+)
+_environment.globals.update(
+    formulas=formulas,
+    float32=lambda number: round_number(number, torch.float32),
+    MIN_AMAX=MIN_AMAX,
+    SUMMED_ROWS=SUMMED_ROWS,
+)
+
+
+def template(name: str) -> jinja2.Template:
+    return _environment.get_template(f"{name}.py.jinja")
 
 
 def render(
     name: str,
-    sizes: Mapping[str, Size],
+    sizes: Sizes,
     configs: tuple[LaunchConfig, ...],
-    programs: Callable[[LaunchConfig], Size],
-    template: str | None = None,
+    grid: Callable[[LaunchConfig], Size],
+    template_name: str | None = None,
     **context: Any,
 ) -> Kernel:
-    """Static sizes become literals, from which Triton proves alignment; the rest are arguments."""
-    symbolic = {key: size for key, size in sizes.items() if not isinstance(size, int)}
-    spelled = {key: key if key in symbolic else size for key, size in sizes.items()}
-    context |= {"name": name, "size": spelled, "symbolic_sizes": _SYMBOLIC_SIZES}
-    body = _template(template or name).render(context).strip()
-    used = {key: size for key, size in symbolic.items() if re.search(rf"\b{key}\b", body)}
+    """The kernel `name`. The symbolic `sizes` that it uses become its last arguments."""
+    context |= {"name": name, "symbolic_sizes": _SYMBOLIC_SIZES}
+    body = template(template_name or name).render(context).strip()
+    used = {key: size for key, size in sizes.symbolic.items() if re.search(rf"\b{key}\b", body)}
     body = body.replace(_SYMBOLIC_SIZES, "".join(f"{key}, " for key in used))
-    return Kernel(name, f"{_HEADER}@triton.jit\n{body}\n", used, configs, programs)
+    return Kernel(name, f"{_HEADER}@triton.jit\n{body}\n", used, configs, grid)

@@ -81,6 +81,10 @@ def widen(x: Tensor) -> Tensor:
     return torch.where(_is_nan(wide), wide, rounded)
 
 
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
 def round_number(number: float, dtype: torch.dtype) -> float:
     """The value that a tensor of `dtype` would hold for `number`."""
     with untraced():

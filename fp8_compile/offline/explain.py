@@ -10,6 +10,7 @@ import torch
 from torch import fx, nn
 
 from fp8_compile._torch import absent_gpu, dynamo, inductor, nodes, sandbox, wrapper
+from fp8_compile.compiler import Compiler
 from fp8_compile.config import Config, parse_options
 from fp8_compile.diagnostics import page
 from fp8_compile.diagnostics.report import Report
@@ -20,7 +21,6 @@ from fp8_compile.hardware.targets import TARGETS
 from fp8_compile.ir.printer import format_graph
 from fp8_compile.offline.attention import gpu_attention
 from fp8_compile.offline.launches import REST, Launch, Parts, replay
-from fp8_compile.pipeline import Compiler
 from fp8_compile.runtime.compiled import CompiledGraph
 from fp8_compile.runtime.names import require_module
 from fp8_compile.runtime.planning import Layers
@@ -29,6 +29,11 @@ from fp8_compile.runtime.session import Session
 # These work by timing candidates on the device.
 _UNTIMED = {"shape_padding": False, "benchmark_fusion": False, "triton.cudagraphs": False}
 _PART_NAMES = ("FP8 GEMMs", "other GEMMs", "attention", "the rest")
+_COMPARED = (
+    ("Whole step", "modelled", "ms", "modelled_seconds", 1e3),
+    ("Saved for backward", "counted", "MiB", "saved_bytes", 2**-20),
+    ("Traffic besides GEMMs and attention", "counted", "MiB", "traffic_bytes", 2**-20),
+)
 
 
 @dataclass(frozen=True)
@@ -57,6 +62,15 @@ class Explanation:
 
     def to_html(self) -> str:
         return self.report.to_html(self)
+
+    def _for_page(self) -> page.Step:
+        layers, comparisons = self._extrapolated_layers, []
+        for what, how, unit, name, factor in _COMPARED if self.baseline is not self else ():
+            ours, theirs = (factor * getattr(x, name) for x in (self, self.baseline))
+            how += f", extrapolated to {layers} layers" if layers else ""
+            comparisons.append((what, how, unit, ours, theirs))
+        code = {"Graph": self.graph, "Forward": self.forward_code, "Backward": self.backward_code}
+        return page.Step(self.target, self.report.gemms, comparisons, code)
 
     def _repr_html_(self) -> str:
         return page.framed(self.to_html())
@@ -162,7 +176,7 @@ class _Recorder:
         def compiler(layers: Layers) -> Compiler:
             def observe(graph: fx.Graph) -> None:
                 self.graphs.append(
-                    format_graph(graph, lambda m: layers.fqn(next(iter(m.weights), None), m.caller))
+                    format_graph(graph, lambda g: layers.fqn(g.decision.weight, g.site.caller))
                 )
 
             return Compiler(self.settings, generator, observe, timer=None)

@@ -11,12 +11,12 @@ from typing import Any
 
 from torch import fx
 
-from fp8_compile import pipeline
 from fp8_compile._torch import dynamo, recompiles
 from fp8_compile._torch.unpacking import Unpacked, picker
+from fp8_compile.analysis.findings import Finding
+from fp8_compile.compiler import Compiler, compile_graph
 from fp8_compile.config import Config
 from fp8_compile.hardware.targets import Target
-from fp8_compile.ir.matches import Finding
 from fp8_compile.ir.plan import Plan
 from fp8_compile.runtime.instance import Instance
 from fp8_compile.runtime.planning import Layers, plan_layers
@@ -45,7 +45,7 @@ class CompiledGraph:
         module: fx.GraphModule,
         examples: Sequence[Any],
         config: Config,
-        compiler: Callable[[Layers], pipeline.Compiler],
+        compiler: Callable[[Layers], Compiler],
         session: Session,
         target: Target | None = None,
     ) -> None:
@@ -96,7 +96,7 @@ class CompiledGraph:
     def _compile(
         self, layers: Layers, inputs: Sequence[Any]
     ) -> tuple[Callable[..., Any], list[Finding]]:
-        return pipeline.compile_graph(self.module, inputs, layers.plan, self.compiler(layers))
+        return compile_graph(self.module, inputs, layers.plan, self.compiler(layers))
 
     def _bind(self, arguments: Sequence[Any]) -> Binding:
         layers, instance = self._identify(arguments)

@@ -10,9 +10,9 @@ from torch import Tensor
 
 from fp8_compile._torch import dynamo
 from fp8_compile._torch.recompiles import CompiledFunction
+from fp8_compile.analysis.findings import Finding
 from fp8_compile.config import Config
 from fp8_compile.diagnostics.records import GemmRecord
-from fp8_compile.ir.matches import Finding
 from fp8_compile.runtime.layers import Layer, layer_of
 from fp8_compile.runtime.notices import Progress
 from fp8_compile.runtime.planning import Layers
@@ -100,7 +100,7 @@ class Instance:
             seconds, bf16_seconds = finding.modelled or (None, None)
             modelled_on = self.plan.roofline.name if self.plan.roofline and seconds else None
             yield key, GemmRecord(
-                fqn, finding.gemm, finding.shape, finding.reason is None, finding.reason,
+                fqn, finding.gemm, finding.shape, bool(finding.kernel), finding.reason,
                 parameter, finding.recipe, finding.kernel, gathers, storage=finding.storage,
                 modelled_on=modelled_on, modelled_seconds=seconds,
                 modelled_bf16_seconds=bf16_seconds,

@@ -12,6 +12,7 @@ from fp8_compile._torch import dynamo
 from fp8_compile.config import Config
 from fp8_compile.diagnostics.records import GemmRecord, modelled_speedup
 from fp8_compile.errors import Fp8Warning, first_few, nearest
+from fp8_compile.ir.plan import SURVEYED
 from fp8_compile.runtime.layers import uncompiled_weights
 from fp8_compile.runtime.names import Name, in_compiled_modules
 from fp8_compile.runtime.planning import Layers, first_match
@@ -59,7 +60,7 @@ class Notices:
         progress.reasons |= {record.reason: None for record in records if record.reason}
         if layers.plan.target.native and self._is_real_run:
             progress.on_gpu |= {(record.fqn, record.gemm): record for record in records}
-        if any(record.converted for record in records):
+        if any(record.converted or record.reason == SURVEYED for record in records):
             progress.has_converted = True
             if not layers.plan.target.native and config.emulate is None:
                 self._warn_once(

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fp8_compile._torch import dynamo
 from fp8_compile.diagnostics import sqnr
-from fp8_compile.ir.probes import LISTENERS
+from fp8_compile.ir.ops import LISTENERS
 from fp8_compile.numerics.accuracy import Measurement
 from fp8_compile.runtime.session import Session
 

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from fp8_compile._torch import conversions, fsdp, wrapper
 from fp8_compile._torch.wrapper import NOT_HANDLED, LazyMatrix, View, aten
 from fp8_compile.errors import Fp8Error, StateError
-from fp8_compile.ir import gemms, weight_ops
+from fp8_compile.ir import gemms, ops
 from fp8_compile.ir.plan import CONVERTIBLE
 from fp8_compile.numerics.blocks import Blocks
 from fp8_compile.numerics.layouts import Layout
@@ -87,7 +87,7 @@ class StoredWeight(LazyMatrix):
         return self.held.descales
 
     def matrix_from(self, *parts: Any) -> Tensor:
-        return weight_ops.stored_values(*parts, str(self.held.layout), self.dtype)
+        return ops.stored_values(*parts, str(self.held.layout), self.dtype)
 
     def matrix(self) -> Tensor:
         draft = self.store.draft()

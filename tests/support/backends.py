@@ -7,11 +7,11 @@ import torch
 from fp8_compile import Delayed, Recipe
 from fp8_compile._torch import absent_gpu, output_code
 from fp8_compile._torch.sandbox import boxed, run_eagerly
+from fp8_compile.compiler import Compiler
 from fp8_compile.config import parse_options
 from fp8_compile.hardware.chips import CHIPS
 from fp8_compile.hardware.targets import TARGETS
 from fp8_compile.offline.attention import gpu_attention
-from fp8_compile.pipeline import Compiler
 from fp8_compile.runtime import session
 from fp8_compile.runtime.compiled import CompiledGraph
 from tests.support.vendor import Vendor

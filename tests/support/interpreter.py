@@ -156,6 +156,7 @@ def repaired(chip):
         (interpreter, "_patch_lang_tensor", with_scalar_indices),
         (interpreter, "_patch_lang", whole_language),
         (builder, "cast_impl", convert),
+        (builder, "create_fp_to_fp", lambda s, x, target, rounding: convert(s, x, target)),
         (builder, "binary_op", binary),
         (builder, "create_dot", lambda s, a, b, *rest: dot(s, widen(s, a), widen(s, b), *rest)),
         (builder, "get_bf16", lambda s, number: convert(s, s.get_fp32(number), tl.bfloat16)),

@@ -1,12 +1,10 @@
 """The report as one HTML page that needs no other file."""
 
-from __future__ import annotations
-
 import html
 import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple
 
 import jinja2
 
@@ -26,18 +24,24 @@ from fp8_compile.diagnostics.records import (
 from fp8_compile.diagnostics.trend import Point
 from fp8_compile.numerics.recipes import GEMMS
 
-if TYPE_CHECKING:
-    from fp8_compile.offline.explain import Explanation
-
 # Orange to blue, which stays readable with colour blindness.
 _COLOURS = {10: (230, 97, 60), 18: (253, 200, 120), 24: (222, 235, 240), 30: (110, 175, 220)}
+
+
+class Step(NamedTuple):
+    """What the page shows of an explained step."""
+
+    target: str
+    gemms: Sequence[GemmRecord]
+    comparisons: list[tuple[str, str, str, float, float]]  # what, how, unit, ours, unconverted
+    listings: dict[str, str]  # code, by its title
 
 
 def render(
     records: Sequence[GemmRecord],
     uncompiled: Sequence[str],
     trends: Mapping[int, list[Point]],
-    explanation: Explanation | None,
+    step: Step | None,
 ) -> str:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__name__, ""),
@@ -48,7 +52,7 @@ def render(
     )
     trend_of = {id(records[position]): points for position, points in trends.items()}
     layers = by_layer(records)
-    priced = explanation.report.gemms if explanation else records
+    priced = step.gemms if step else records
     measured = [record for record in records if _sqnr(record) is not None]
     page = environment.get_template("page.html.jinja").render(
         records=records,
@@ -67,8 +71,8 @@ def render(
             for layer in (layers if trends else ())
         ],
         chip=modelled_chip(priced),
-        comparisons=_comparisons(priced, explanation),
-        explanation=explanation,
+        comparisons=_comparisons(priced, step),
+        step=step,
     )
     # As ASCII it is right in whatever encoding it is saved.
     return page.encode("ascii", "xmlcharrefreplace").decode()
@@ -136,21 +140,8 @@ def _rounded(point: Point) -> tuple[int, float, float]:
     return point.step, round(point.sqnr_db, 1), float(f"{100 * point.underflow:.3g}")
 
 
-def _comparisons(
-    records: Sequence[GemmRecord], explanation: Explanation | None
-) -> list[tuple[Any, ...]]:
+def _comparisons(records: Sequence[GemmRecord], step: Step | None) -> list[tuple[Any, ...]]:
     """What is compared, how it was found, its unit, our figure, and another with its label."""
     ours, theirs = (1e3 * seconds for seconds in modelled_totals(records))
     rows = [("Linear layers", "modelled", "ms", ours, theirs, "bfloat16")] if ours else []
-    if not explanation or explanation.baseline is explanation:
-        return rows
-    for what, how, unit, name, factor in (
-        ("Whole step", "modelled", "ms", "modelled_seconds", 1e3),
-        ("Saved for backward", "counted", "MiB", "saved_bytes", 2**-20),
-        ("Traffic besides GEMMs and attention", "counted", "MiB", "traffic_bytes", 2**-20),
-    ):
-        ours, theirs = (factor * getattr(x, name) for x in (explanation, explanation.baseline))
-        if layers := explanation._extrapolated_layers:
-            how += f", extrapolated to {layers} layers"
-        rows.append((what, how, unit, ours, theirs, "unconverted"))
-    return rows
+    return rows + [(*row, "unconverted") for row in (step.comparisons if step else ())]

@@ -5,6 +5,8 @@ bmm(x[B, M, K], w[K, N].expand(B, ..))  ->  mm(x.flatten(0, 1), w).unflatten(0, 
 addmm(c[M, N], x, w, alpha=a)           ->  c + a * mm(x, w)
 """
 
+from typing import Any
+
 import torch.nn.functional as F
 from torch import Tensor, fx
 
@@ -12,42 +14,43 @@ from fp8_compile._torch.nodes import known, value
 from fp8_compile.ir import gemms
 from fp8_compile.ir.builder import Builder, Traces, replace
 from fp8_compile.ir.gemms import argument, aten, family
-from fp8_compile.ir.matches import Match, attach, conversions
 from fp8_compile.ir.plan import Plan
+from fp8_compile.ir.sites import GemmNode, selected_linears
 
 
 def run(graph: fx.Graph, plan: Plan) -> None:
     traces: Traces = {}
-    for node, match in conversions(graph):
+    for gemm in selected_linears(graph):
+        node = gemm.node
         if family(node) is aten.mm or _has_plain_bias(node):
             continue
         builder = Builder(node, traces)
         left, right = gemms.factors(node)
         if value(node).dim() == 2:
-            result = _mm(builder, match, left, right)
+            result = _mm(builder, gemm, left, right)
         elif known(value(node).shape[0] == 1):
-            product = _mm(builder, match, _first(builder, left), _first(builder, right))
+            product = _mm(builder, gemm, _first(builder, left), _first(builder, right))
             result = builder.call(aten.unsqueeze.default, product, 0)
         else:
-            result = _fold_batch(builder, match, left, right)
+            result = _fold_batch(builder, gemm, left, right)
         if family(node) in gemms.WITH_ADDEND:
             alpha, beta = node.kwargs.get("alpha", 1), node.kwargs.get("beta", 1)
             result = builder.inline(gemms.with_addend, result, argument(node), alpha, beta)
         replace(node, result)
-    for node, match in conversions(graph):
-        if 0 in match.shape:
-            replace(node, _without_empty_sizes(Builder(node, traces), match))
+    for gemm in selected_linears(graph):
+        if 0 in gemm.site.shape:
+            replace(gemm.node, _without_empty_sizes(Builder(gemm.node, traces), gemm))
 
 
-def _without_empty_sizes(builder: Builder, match: Match) -> fx.Node:
-    """A rank with no tokens must still cast its weights, to join the other ranks' collectives."""
-    node, shape = builder.anchor, match.shape
+def _without_empty_sizes(builder: Builder, gemm: GemmNode) -> fx.Node:
+    """Pad each empty size to one. A rank with no tokens must still join the others' collectives."""
+    node = gemm.node
     left, right = (
         builder.inline(_at_least_one, factor) if known(value(factor).numel() == 0) else factor
         for factor in gemms.factors(node)
     )
-    result = builder.inline(_shrink, _mm(builder, match, left, right), *gemms.factors(node))
-    match.shape = shape
+    product = _mm(builder, gemm, left, right, shape=gemm.site.shape)
+    result = builder.inline(_shrink, product, *gemms.factors(node))
     is_addmm = family(node) is aten.addmm
     return builder.call(aten.add.Tensor, result, argument(node)) if is_addmm else result
 
@@ -69,26 +72,22 @@ def _has_plain_bias(node: fx.Node) -> bool:
     return bool(bias.dim() == 1 and known(bias.shape[0] == value(node).shape[1]))
 
 
-def _mm(builder: Builder, match: Match, left: fx.Node, right: fx.Node) -> fx.Node:
+def _mm(builder: Builder, gemm: GemmNode, left: fx.Node, right: fx.Node, **site: Any) -> fx.Node:
+    """The `mm` that takes over the records of `gemm`, with any changes to its `site`."""
     dtype = value(builder.anchor).dtype
     if dtype == value(left).dtype:
         product = builder.call(aten.mm.default, left, right)
     else:
         product = builder.call(aten.mm.dtype, left, right, dtype)
-    attach(product, match)
-    match.shape = gemms.shape(product)
+    gemm.move_to(product, **{"shape": gemms.shape(product)} | site)
     return product
-
-
-def _transpose(builder: Builder, matrix: fx.Node) -> fx.Node:
-    return builder.call(aten.permute.default, matrix, [1, 0])
 
 
 def _first(builder: Builder, batch: fx.Node) -> fx.Node:
     # The transpose goes last, where the insert pass sees through it.
     base, transposed = gemms.strip_transposes(batch)
     matrix = builder.call(aten.select.int, base, 0, 0)
-    return _transpose(builder, matrix) if transposed else matrix
+    return builder.transpose(matrix) if transposed else matrix
 
 
 def _tokens(builder: Builder, batch: fx.Node, *, transposed: bool) -> fx.Node:
@@ -98,19 +97,20 @@ def _tokens(builder: Builder, batch: fx.Node, *, transposed: bool) -> fx.Node:
     return result
 
 
-def _fold_batch(builder: Builder, match: Match, left: fx.Node, right: fx.Node) -> fx.Node:
-    assert match.roles
-    if match.gemm == "grad_weight":
-        columns = _transpose(builder, _tokens(builder, left, transposed=True))
-        total = _mm(builder, match, columns, _tokens(builder, right, transposed=False))
+def _fold_batch(builder: Builder, gemm: GemmNode, left: fx.Node, right: fx.Node) -> fx.Node:
+    roles = gemm.site.roles
+    if gemm.site.gemm == "grad_weight":
+        columns = builder.transpose(_tokens(builder, left, transposed=True))
+        total = _mm(builder, gemm, columns, _tokens(builder, right, transposed=False))
         return builder.inline(_as_first_of_batch, total, left)
-    weight_is_left = match.roles[0] == "weight"
+    weight_is_left = roles[0] == "weight"
     if weight_is_left:
-        match.roles = match.roles[::-1]
-        batch, weight = right, _transpose(builder, _first(builder, left))
+        roles = roles[::-1]
+        batch, weight = right, builder.transpose(_first(builder, left))
     else:
         batch, weight = left, _first(builder, right)
-    product = _mm(builder, match, _tokens(builder, batch, transposed=weight_is_left), weight)
+    tokens = _tokens(builder, batch, transposed=weight_is_left)
+    product = _mm(builder, gemm, tokens, weight, roles=roles)
     return builder.inline(_unstack_rows, product, batch, weight_is_left)
 
 

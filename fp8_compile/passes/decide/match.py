@@ -7,7 +7,7 @@ weight norm and all-gathers in front of a GEMM make no difference.
 import math
 from collections import defaultdict
 from collections.abc import Container
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import fx
@@ -16,13 +16,13 @@ from fp8_compile._torch import nodes
 from fp8_compile._torch.nodes import known, value
 from fp8_compile.analysis.values import Values
 from fp8_compile.ir import gemms
-from fp8_compile.ir.matches import Match, attach
 from fp8_compile.ir.plan import Plan
+from fp8_compile.ir.sites import Decision, Site, attach
 from fp8_compile.numerics.recipes import GEMMS
 
 
 @dataclass(frozen=True)
-class Origin:
+class Provenance:
     """What a value is computed from."""
 
     weights: frozenset[int] = frozenset()
@@ -36,34 +36,37 @@ class Origin:
 
 
 def run(graph: fx.Graph, plan: Plan) -> None:
-    found = [node for node in graph.nodes if gemms.is_gemm(node)]
-    if not nodes.is_outermost(graph):
-        for node in found:
-            gemm = "grad_input" if nodes.is_backward(node) else "output"
-            attach(node, _unmatched(node, gemm, "inside a control-flow operator or nested region"))
-        return
     nodes.tag_backward(graph)
-    finder = _Finder(graph, plan)
-    matched = {node: finder.forward(node) for node in found if not nodes.is_backward(node)}
+    finder, found = _Finder(graph, plan), list(filter(gemms.is_gemm, graph.nodes))
+    forward = [node for node in graph.nodes if not nodes.is_backward(node)]
+    for node in filter(gemms.is_gemm, forward):
+        finder.forward(node)
     # grad_input goes first: its weight names the layer, and then its gradient does too.
     for node in sorted(filter(nodes.is_backward, found), key=lambda n: not finder.takes_weight(n)):
-        matched[node] = finder.backward(node)
-    opaque = [
-        node for node in graph.nodes if gemms.hides_gemms(node) and not nodes.is_backward(node)
-    ]
-    matched |= {node: match for node in opaque if (match := finder.opaque(node))}
-    convolutions = [node for node in graph.nodes if gemms.family(node) is gemms.aten.convolution]
-    matched |= {node: match for node in convolutions if (match := finder.convolution(node))}
-    position = {match: index for index, match in enumerate(matched.values())}
-    ordered = sorted(position, key=lambda m: (position[m.forward or m], GEMMS.index(m.gemm)))
-    for index, match in enumerate(ordered):
-        match.index = index
-    for node, match in matched.items():
-        attach(node, match)
+        finder.backward(node)
+    for node in filter(gemms.hides_gemms, forward):
+        finder.opaque(node)
+    for node in (each for each in forward if gemms.family(each) is gemms.aten.convolution):
+        finder.convolution(node)
+    sites, outputs = finder.sites, finder.outputs
+    position = {node: index for index, node in enumerate(sites)}
+    ordered = sorted(sites, key=lambda n: (position[outputs.get(n, n)], GEMMS.index(sites[n].gemm)))
+    indices = {node: index for index, node in enumerate(ordered)}
+    for node, site in sites.items():
+        output = indices[finder.outputs[node]] if node in outputs else None
+        decision = Decision(finder.reasons.get(node), weight=next(iter(site.weights), None))
+        attach(node, replace(site, index=indices[node], output=output), decision)
 
 
-def _unmatched(node: fx.Node, gemm: str, reason: str | None) -> Match:
-    return Match(0, gemm, nodes.calling_module(node), gemms.shape(node), reason=reason)
+def run_nested(graph: fx.Graph, plan: Plan) -> None:
+    """For the body of a `torch.cond` or the like, whose weights cannot be told from its inputs."""
+    for node in filter(gemms.is_gemm, graph.nodes):
+        site = _site(node, "grad_input" if nodes.is_backward(node) else "output")
+        attach(node, site, Decision("inside a control-flow operator or nested region"))
+
+
+def _site(node: fx.Node, gemm: str) -> Site:
+    return Site(gemm, nodes.calling_module(node), gemms.shape(node))
 
 
 def _stack_size(tensor: object) -> int:
@@ -73,117 +76,123 @@ def _stack_size(tensor: object) -> int:
     return nodes.size_hint(tensor.numel())
 
 
-def _set_roles(match: Match, side: int, role: str, other_role: str) -> None:
-    match.roles = (role, other_role) if side == 0 else (other_role, role)
+def _roles(side: int, role: str, other_role: str) -> tuple[str, str]:
+    return (role, other_role) if side == 0 else (other_role, role)
 
 
 class _Finder:
     def __init__(self, graph: fx.Graph, plan: Plan) -> None:
-        self.origins: dict[fx.Node, Origin] = {}
+        self.sites: dict[fx.Node, Site] = {}
+        self.reasons: dict[fx.Node, str] = {}  # why a GEMM is no linear's
+        self.outputs: dict[fx.Node, fx.Node] = {}  # the output GEMM of each gradient's
+        self.origins: dict[fx.Node, Provenance] = {}
         self.sizes: dict[int, int] = {}
         self.values = Values()
         # Ways from a backward GEMM to its forward one.
-        self.by_autograd_node: dict[int | None, list[Match]] = defaultdict(list)
-        self.by_weights: dict[frozenset[int], list[Match]] = defaultdict(list)
-        self.by_input: dict[fx.Node, list[Match]] = defaultdict(list)
-        self.by_gradient: dict[fx.Node, Match] = {}
+        self.by_autograd_node: dict[int | None, list[fx.Node]] = defaultdict(list)
+        self.by_weights: dict[frozenset[int], list[fx.Node]] = defaultdict(list)
+        self.by_input: dict[fx.Node, list[fx.Node]] = defaultdict(list)
+        self.by_gradient: dict[fx.Node, fx.Node] = {}
         weights, constants = dict(plan.weights), set(plan.constants)
         for node in graph.nodes:
             self.origins[node] = self._origin(node, weights.keys(), constants)
 
-    def _origin(self, node: fx.Node, weights: Container[int], constants: set[int]) -> Origin:
+    def _origin(self, node: fx.Node, weights: Container[int], constants: set[int]) -> Provenance:
         if not isinstance(value(node), torch.Tensor | list | tuple):  # a size, or a device mesh
-            return Origin()
+            return Provenance()
         if node.op == "placeholder":
             index = nodes.input_index(node)
             if index is not None and index in weights:
                 self.sizes[index] = nodes.size_hint(value(node).numel())
-                return Origin(frozenset([index]), stack_size=_stack_size(value(node)))
-            return Origin(activations=index not in constants, gradients=nodes.is_backward(node))
+                return Provenance(frozenset([index]), stack_size=_stack_size(value(node)))
+            return Provenance(activations=index not in constants, gradients=nodes.is_backward(node))
         inputs = [self.origins[each] for each in node.all_input_nodes]
         if gemms.picks_experts(node) and inputs[0].is_weight:  # weights, whatever chose them
             return inputs[0]
         # What comes out of a layer is an activation, even if a parameter went in.
         is_layer = gemms.is_gemm(node) and nodes.is_from_a_linear(node)
         if is_layer or any(origin.activations for origin in inputs):
-            return Origin(activations=True, gradients=any(origin.gradients for origin in inputs))
+            return Provenance(
+                activations=True, gradients=any(origin.gradients for origin in inputs)
+            )
         sources = frozenset[int]().union(*(origin.weights for origin in inputs))
         stacks = [_stack_size(value(node)), *(origin.stack_size for origin in inputs)]
-        return Origin(sources, stack_size=max(stacks) if sources else 0)
+        return Provenance(sources, stack_size=max(stacks) if sources else 0)
 
-    def opaque(self, node: fx.Node) -> Match | None:
-        """A record for an operator that takes weights and does its own multiplying."""
-        weights = [self.origins[each] for each in node.all_input_nodes]
-        indices = [i for origin in weights if origin.is_weight for i in sorted(origin.weights)]
+    def _largest_first(self, weights: frozenset[int]) -> tuple[int, ...]:
+        return tuple(sorted(weights, key=lambda index: (-self.sizes[index], index)))
+
+    def opaque(self, node: fx.Node) -> None:
+        """Note an operator that takes weights and does its own multiplying."""
+        origins = [self.origins[each] for each in node.all_input_nodes]
+        weights = tuple(i for origin in origins if origin.is_weight for i in sorted(origin.weights))
         name = gemms.family(node).__name__
         reason = f"inside {name}, which is one opaque operator"
         if name in gemms.FUSED_ATTENTION_LAYERS:
             reason += "; call torch.backends.mha.set_fastpath_enabled(False) to convert it"
-        caller = nodes.calling_module(node)
-        return (
-            Match(0, "output", caller, (), None, tuple(indices), reason=reason) if indices else None
-        )
+        if weights:
+            self.sites[node] = Site("output", nodes.calling_module(node), (), weights=weights)
+            self.reasons[node] = reason
 
-    def convolution(self, node: fx.Node) -> Match | None:
-        """A record for a layer's convolution, so that the report does not pass over its weight."""
-        weight = self.origins[gemms.argument(node, 1)]
-        if nodes.is_backward(node) or not weight.is_weight:
-            return None
-        indices = tuple(sorted(weight.weights, key=lambda index: (-self.sizes[index], index)))
-        reason = "a convolution; only matrix products are converted"
-        return Match(0, "output", nodes.calling_module(node), (), None, indices, reason=reason)
+    def convolution(self, node: fx.Node) -> None:
+        """Note a layer's convolution, so that the report does not pass over its weight."""
+        if (origin := self.origins[gemms.argument(node, 1)]).is_weight:
+            weights = self._largest_first(origin.weights)
+            self.sites[node] = Site("output", nodes.calling_module(node), (), weights=weights)
+            self.reasons[node] = "a convolution; only matrix products are converted"
 
     def takes_weight(self, node: fx.Node) -> bool:
         return any(self.origins[factor].is_weight for factor in gemms.factors(node))
 
-    def forward(self, node: fx.Node) -> Match:
-        match, factors = _unmatched(node, "output", None), gemms.factors(node)
-        self.by_autograd_node[nodes.autograd_node(node)].append(match)
+    def forward(self, node: fx.Node) -> None:
+        self.sites[node], factors = _site(node, "output"), gemms.factors(node)
+        self.by_autograd_node[nodes.autograd_node(node)].append(node)
         sides = [side for side in (0, 1) if self.origins[factors[side]].is_weight]
+        if not sides:
+            self.reasons[node] = "a product of two activations: neither operand is a weight matrix"
+            return
         # Of two weights, one may be learned queries that are passed through a layer.
         if len(sides) == 2 and not nodes.is_from_a_linear(node):
-            match.reason = "a product of two weights"
-        elif not sides:
-            match.reason = "a product of two activations: neither operand is a weight matrix"
-        if sides:
-            weight, x = factors[sides[-1]], factors[1 - sides[-1]]
-            weights = self.origins[weight].weights
-            match.weights = tuple(sorted(weights, key=lambda index: (-self.sizes[index], index)))
-            matrix_size = nodes.size_hint(math.prod(value(weight).shape[-2:]))
-            match.is_from_a_stack = self.origins[weight].stack_size >= 2 * matrix_size > 0
-            _set_roles(match, sides[-1], "weight", "input")
-            self.by_weights[weights].append(match)
-            self.by_input[self._matrix(x)].append(match)
-        match.layer_reason = match.reason
-        return match
+            self.reasons[node] = "a product of two weights"
+        weight, x = factors[sides[-1]], factors[1 - sides[-1]]
+        origin, size = self.origins[weight], nodes.size_hint(math.prod(value(weight).shape[-2:]))
+        self.sites[node] = replace(
+            self.sites[node],
+            roles=_roles(sides[-1], "weight", "input"),
+            weights=self._largest_first(origin.weights),
+            is_from_a_stack=origin.stack_size >= 2 * size > 0,
+        )
+        self.by_weights[origin.weights].append(node)
+        self.by_input[self._matrix(x)].append(node)
 
-    def backward(self, node: fx.Node) -> Match:
-        match, factors = _unmatched(node, "grad_input", None), gemms.factors(node)
+    def backward(self, node: fx.Node) -> None:
+        self.sites[node], factors = _site(node, "grad_input"), gemms.factors(node)
         siblings = self.by_autograd_node[nodes.autograd_node(node)]
         sides = [side for side in (0, 1) if not self.origins[factors[side]].gradients]
-        linear, role = siblings[0] if len(siblings) == 1 else None, "input"
+        output, role = siblings[0] if len(siblings) == 1 else None, "input"
         if len(sides) == 1:
             saved, gradient = factors[sides[0]], self._matrix(factors[1 - sides[0]])
             origin = self.origins[saved]
             with_weight = self.by_weights[origin.weights] if origin.is_weight else []
             # An autograd.Function's backward has no link to its forward but the values it uses.
-            linear = linear or self._by_values(with_weight, self._matrix(saved), gradient)
-            if linear in with_weight:
-                role, self.by_gradient[gradient] = "weight", linear
-        if linear is None or len(sides) != 1:
-            match.reason = "not the gradient of a linear in this graph"
-            return match
-        match.forward, match.caller, match.weights = linear, linear.caller, linear.weights
-        if linear.roles:
-            match.gemm = "grad_input" if role == "weight" else "grad_weight"
-            _set_roles(match, sides[0], role, "grad_output")
-        else:
-            match.reason = linear.reason
-        return match
+            output = output or self._by_values(with_weight, self._matrix(saved), gradient)
+            if output in with_weight:
+                role, self.by_gradient[gradient] = "weight", output
+        if output is None or len(sides) != 1:
+            self.reasons[node] = "not the gradient of a linear in this graph"
+            return
+        self.outputs[node], layer = output, self.sites[output]
+        self.sites[node] = replace(layer, gemm="grad_input", shape=gemms.shape(node))
+        if layer.roles:
+            gemm = "grad_input" if role == "weight" else "grad_weight"
+            roles = _roles(sides[0], role, "grad_output")
+            self.sites[node] = replace(self.sites[node], gemm=gemm, roles=roles)
+        if output in self.reasons:
+            self.reasons[node] = self.reasons[output]
 
     def _by_values(
-        self, with_weight: list[Match], saved: fx.Node, gradient: fx.Node
-    ) -> Match | None:
+        self, with_weight: list[fx.Node], saved: fx.Node, gradient: fx.Node
+    ) -> fx.Node | None:
         if with_weight:
             return with_weight[-1]
         with_input = self.by_input[saved]

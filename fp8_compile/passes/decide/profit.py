@@ -12,29 +12,27 @@ from fp8_compile.hardware.roofline import Linear, Roofline, linear_seconds
 from fp8_compile.hardware.targets import TARGETS, kernel_for
 from fp8_compile.ir import gemms
 from fp8_compile.ir.held import find_held
-from fp8_compile.ir.matches import Match, matches
 from fp8_compile.ir.plan import Plan
+from fp8_compile.ir.sites import GemmNode, all_gemms
 from fp8_compile.numerics.recipes import Recipe
 
 _MOST_TOKENS = 2**24
 
 
 def run(graph: fx.Graph, plan: Plan) -> None:
-    layers: dict[Match, dict[str, Match]] = defaultdict(dict)
-    forward_nodes = {}
-    for node, match in matches(graph):
-        if match.recipe and gemms.is_gemm(node):
-            layers[match.forward or match][match.gemm] = match
-            forward_nodes[match] = node
-    for forward, by_gemm in layers.items():
-        if plan.roofline and forward in forward_nodes:
-            _price(forward_nodes[forward], by_gemm, plan, plan.roofline)
+    layers: dict[int, dict[str, GemmNode]] = defaultdict(dict)
+    for gemm in all_gemms(graph):
+        if gemm.decision.recipe:
+            site = gemm.site
+            layers[site.index if site.output is None else site.output][site.gemm] = gemm
+    for by_gemm in layers.values() if plan.roofline else ():
+        _price(by_gemm, plan)
 
 
-def _price(node: fx.Node, by_gemm: dict[str, Match], plan: Plan, roofline: Roofline) -> None:
-    forward = by_gemm["output"]
-    recipe, roles = forward.recipe, forward.roles
-    assert recipe and roles
+def _price(by_gemm: dict[str, GemmNode], plan: Plan) -> None:
+    forward, roofline = by_gemm["output"], plan.roofline
+    node, recipe, roles = forward.node, forward.recipe, forward.site.roles
+    assert roofline
     side, result = roles.index("weight"), value(node)
     weight, depth = gemms.factors(node)[side], value(gemms.factors(node)[0]).shape[-1]
     width = result.shape[side - 2]
@@ -42,24 +40,25 @@ def _price(node: fx.Node, by_gemm: dict[str, Match], plan: Plan, roofline: Roofl
     linear = Linear(
         size_hint(tokens), size_hint(depth), size_hint(width), tuple(by_gemm),
         result.element_size(), weight_is_fp8=find_held(weight) is not None,
-        experts=size_hint(value(weight).shape[0]) if forward.is_grouped else 1,
+        experts=size_hint(value(weight).shape[0]) if forward.decision.is_grouped else 1,
     )  # fmt: skip
     target = plan.target if plan.target.native else TARGETS.get(roofline.name, TARGETS["h100"])
     kernels = {
         gemm: kernel_for(target, recipe, gemm, result.dtype, linear.experts)
-        for gemm, match in by_gemm.items()
-        if match.reason is None
+        for gemm, each in by_gemm.items()
+        if each.is_selected
     }
     # With a size that depends on data, or no tokens on this rank, there is nothing to go by.
     if plan.policy == "profitable" and linear.tokens:
         best = _best_for_all_sizes(roofline, linear, recipe, kernels, tokens)
         for gemm in kernels.keys() - best.keys():
-            by_gemm[gemm].reason = f"modelled to be slower in FP8 on {roofline.name} at this size"
+            reason = f"modelled to be slower in FP8 on {roofline.name} at this size"
+            by_gemm[gemm].decide(reason=reason)
         kernels = best
     ours = linear_seconds(roofline, linear, recipe, kernels)
     bf16 = linear_seconds(roofline, replace(linear, itemsize=2), recipe, {})
-    for gemm, match in by_gemm.items():
-        match.modelled = ours[gemm], bf16[gemm]
+    for gemm, each in by_gemm.items():
+        each.decide(modelled=(ours[gemm], bf16[gemm]))
 
 
 def _best(

@@ -1,7 +1,7 @@
 """Give each matched GEMM its recipe, or the reason why it stays in high precision."""
 
-import dataclasses
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -11,7 +11,6 @@ from fp8_compile._torch import nodes
 from fp8_compile._torch.nodes import known, value
 from fp8_compile.ir import gemms
 from fp8_compile.ir.gemms import argument, aten, family
-from fp8_compile.ir.matches import Match, matches
 from fp8_compile.ir.plan import (
     CONVERTIBLE,
     HEAD,
@@ -22,6 +21,7 @@ from fp8_compile.ir.plan import (
     Plan,
     choose,
 )
+from fp8_compile.ir.sites import Decision, GemmNode, attach, by_index
 
 _REARRANGING = (*gemms.RESHAPES, gemms.CONVERT, aten.permute, aten.slice, aten.select, aten.expand)
 _ARITHMETIC = (aten.add, aten.sub, aten.mul, aten.div, aten.tanh)
@@ -35,71 +35,77 @@ _SURELY_A_VOCABULARY = 4096
 
 
 def run(graph: fx.Graph, plan: Plan) -> None:
-    choices = dict(plan.weights)
-    tables = _embedding_tables(graph)
-    for node, match in matches(graph):
-        if match.reason:
+    choices, tables = dict(plan.weights), _embedding_tables(graph)
+    layers: dict[int, Decision] = {}  # what holds for all three GEMMs, by the index of the first
+    for gemm in by_index(graph):
+        site = gemm.site
+        if gemm.decision.reason:
             continue
-        if match.forward:
-            match.recipe, match.weights = match.forward.recipe, match.forward.weights
-            match.is_grouped = match.forward.is_grouped
-            match.recasts = match.forward.recasts and match.gemm == "grad_input"
-            match.reason = match.forward.layer_reason or _why_not_possible(node, match)
+        if site.output is None:
+            decision = layers[site.index] = _decide_layer(gemm, choices, tables, plan)
         else:
-            chosen = {i: choices[i][choose(choices[i], match.caller)] for i in match.weights}
-            # Of the parameters that make up a weight, `only` need list one; any can be skipped.
-            listed = [i for i in match.weights if chosen[i].reason != NOT_LISTED]
-            match.weights = tuple(listed or match.weights)
-            main = chosen[match.weights[0]]
-            match.recipe, match.recasts = main.recipe, main.recast
-            match.is_grouped = _is_grouped(node, match)
-            if match.is_grouped or match.is_from_a_stack:  # one history would span the experts
-                match.recipe = dataclasses.replace(main.recipe, delayed=None)
-            match.reason = match.layer_reason = (
-                _why_not_possible(node, match)
-                or next(filter(None, (chosen[i].reason for i in match.weights)), None)
-                or (None if plan.convert_head else _why_sensitive(node, match, main, tables))
-            )
-        if match.recipe and not match.reason and not any(match.recipe.casts(match.gemm).values()):
-            match.reason = f"the recipe keeps {match.gemm} in high precision"
-        if match.is_grouped and not match.reason:
-            match.reason = _why_not_for_experts(match)
+            layer = layers[site.output]
+            reason = layer.reason or _why_not_possible(gemm, layer.is_grouped)
+            recasts = layer.recasts and site.gemm == "grad_input"
+            decision = replace(layer, reason=reason, recasts=recasts)
+        reason = decision.reason or _why_not_by_recipe(site.gemm, decision)
+        attach(gemm.node, site, replace(decision, reason=reason))
 
 
-def _is_grouped(node: fx.Node, match: Match) -> bool:
-    assert match.roles
-    weight = value(gemms.factors(node)[match.roles.index("weight")])
+def _decide_layer(
+    gemm: GemmNode, choices: dict[int, tuple[Choice, ...]], tables: dict[fx.Node, int], plan: Plan
+) -> Decision:
+    site, is_grouped = gemm.site, _is_grouped(gemm)
+    chosen = {i: choices[i][choose(choices[i], site.caller)] for i in site.weights}
+    # Of the parameters that make up a weight, `only` need list one; any can be skipped.
+    weights = [i for i in site.weights if chosen[i].reason != NOT_LISTED] or site.weights
+    main = chosen[weights[0]]
+    has_experts = is_grouped or site.is_from_a_stack  # which one history would span
+    reason = (
+        _why_not_possible(gemm, is_grouped)
+        or next(filter(None, (chosen[i].reason for i in weights)), None)
+        or (None if plan.convert_head else _why_sensitive(gemm, main, tables))
+    )
+    recipe = replace(main.recipe, delayed=None) if has_experts else main.recipe
+    return Decision(reason, recipe, weights[0], is_grouped, main.recast)
+
+
+def _is_grouped(gemm: GemmNode) -> bool:
+    node, weight = gemm.node, value(gemm.factor("weight"))
     if weight.dim() == 2 or family(node) in gemms.GROUPED:
         return bool(weight.dim() == 3)
     return not (known(weight.shape[0] == 1) or known(weight.stride(0) == 0))
 
 
-def _why_not_for_experts(match: Match) -> str | None:
-    assert match.recipe
-    for role, cast in match.recipe.casts(match.gemm).items():
+def _why_not_by_recipe(gemm: str, decision: Decision) -> str | None:
+    assert decision.recipe
+    casts = decision.recipe.casts(gemm)
+    if not any(casts.values()):
+        return f"the recipe keeps {gemm} in high precision"
+    for role, cast in casts.items() if decision.is_grouped else ():
         if cast is None:
             return "experts need both operands in FP8"
-        if cast.granularity == "128x128" and role != "weight":
-            return f"128x128 scales on the {role} would span experts"
+        if (cast.scheme.across or 1) > 1 and role != "weight":
+            return f"{cast.granularity} scales on the {role} would span experts"
     return None
 
 
-def _why_not_possible(node: fx.Node, match: Match) -> str | None:
-    assert match.roles
-    factors = dict(zip(match.roles, gemms.factors(node), strict=True))
+def _why_not_possible(gemm: GemmNode, is_grouped: bool) -> str | None:
+    node, site = gemm.node, gemm.site
+    factors = dict(zip(site.roles, gemms.factors(node), strict=True))
     dtype = value(gemms.factors(node)[0]).dtype
     if dtype not in CONVERTIBLE:
         name = str(dtype).removeprefix("torch.")
         return f"{name} operands; only float32, bfloat16 and float16 are converted"
     if family(node) in gemms.WITHOUT_FP8_FORM:
         return f"{family(node).__name__} is not converted"
-    if match.is_grouped:
-        if not match.forward and _is_a_copy_for_each_token(factors):
+    if is_grouped:
+        if site.output is None and _is_a_copy_for_each_token(factors):
             return _COPIED_FOR_EACH_TOKEN
         count = gemms.group_count(node)
         if not isinstance(count, int) or not 0 < count <= _MOST_EXPERTS:
             return f"a stack of {count} weight matrices; a fixed 1 to {_MOST_EXPERTS} are converted"
-        return "an empty operand" if 0 in match.shape else None
+        return "an empty operand" if 0 in site.shape else None
     if family(node) in gemms.GROUPED:
         return "its groups cut up one weight matrix"
     if value(node).dim() == 2 or known(value(node).shape[0] == 1):
@@ -152,11 +158,9 @@ def _base(node: fx.Node, also: tuple[object, ...] = ()) -> fx.Node:
     return node
 
 
-def _why_sensitive(
-    node: fx.Node, match: Match, choice: Choice, tables: dict[fx.Node, int]
-) -> str | None:
-    assert match.roles
-    side = match.roles.index("weight")
+def _why_sensitive(gemm: GemmNode, choice: Choice, tables: dict[fx.Node, int]) -> str | None:
+    """The reason to spare a layer, if it is the vocabulary head or an expert router."""
+    node, side = gemm.node, gemm.site.roles.index("weight")
     if _base(gemms.factors(node)[side]) in tables:
         return HEAD
     features = nodes.size_hint(value(node).shape[side - 2])

@@ -5,59 +5,58 @@ from typing import Any
 from torch import fx
 
 from fp8_compile._torch import nodes
-from fp8_compile.ir import probes
+from fp8_compile.analysis.values import Values
+from fp8_compile.ir import gemms, ops
 from fp8_compile.ir.builder import Builder
-from fp8_compile.ir.matches import Match, Operand, conversions, matches
+from fp8_compile.ir.operands import bias_of, operands
 from fp8_compile.ir.plan import Plan
+from fp8_compile.ir.sites import REPLACED, GemmNode, selected
+from fp8_compile.passes.instrument.tickets import Tickets
 
 
 def run(graph: fx.Graph, plan: Plan) -> None:
     if not plan.debug_sqnr:
         return
-    tickets = probes.Tickets(graph, plan)
-    selected = dict(conversions(graph))
-    grouped = {match.exact[0]: match for _, match in matches(graph) if match.exact}
+    tickets, values = Tickets(graph, plan), Values()
+    replaced = {node.meta[REPLACED]: node for node in graph.nodes if REPLACED in node.meta}
+    exact = {gemm.node: replaced[gemm.site.index] for gemm in selected(graph)}
+    linears = [node for node in exact if not GemmNode(node).decision.is_grouped]
+    sides = {node: values.matrices(exact[node]) for node in linears}
     to_keep = {
-        operand.source
-        for node, match in selected.items()
-        for operand in match.operands
-        if nodes.is_backward(node) and _needs_a_copy(operand)
+        source
+        for node in filter(nodes.is_backward, linears)
+        for role, (source, _) in zip(GemmNode(node).site.roles, sides[node], strict=True)
+        if role == "input" and _needs_a_copy(source)
     }
     kept: dict[fx.Node, fx.Node] = {}
-    for node in list(graph.nodes):
-        if node not in to_keep and node not in selected and node not in grouped:
-            continue
+    for node in [each for each in graph.nodes if each in to_keep or each in exact]:
         backward, builder = nodes.is_backward(node), Builder(node.next, like=node)
         if node in to_keep:
-            keep = builder.call(probes.keep_for_probe, tickets.last[False], node)
+            keep = builder.call(ops.keep_for_probe, tickets.last[False], node)
             tickets.last[False], kept[node] = builder.unpack(keep)
             for each in (keep, tickets.last[False], kept[node]):
                 nodes.save(each)
-        if match := selected.get(node):
-            sources = [operand.source for operand in match.operands]
-            exact = [kept.get(source, source) for source in sources] if backward else sources
-            tickets.append(
-                builder, probes.probe, match.index, backward, *_shown(node, match, exact)
-            )
-        elif match := grouped.get(node):
-            tickets.append(builder, probes.probe_grouped, match.index, backward, match.exact)
+        gemm = GemmNode(node)
+        if node in sides:
+            sources = [kept.get(x, x) if backward else x for x, _ in sides[node]]
+            shown = _shown(gemm, sources, [int(transposed) for _, transposed in sides[node]])
+            tickets.append(builder, ops.probe, gemm.site.index, backward, *shown)
+        elif node in exact:
+            factors, ends = list(gemms.factors(exact[node])), gemms.group_ends(exact[node])
+            if gemm.site.roles[0] == "weight":
+                factors = [builder.transpose(factor) for factor in factors[::-1]]
+            tensors = [node, *factors, *([ends] if ends else [])]
+            tickets.append(builder, ops.probe_grouped, gemm.site.index, backward, tensors)
     tickets.write_back()
 
 
-def _needs_a_copy(operand: Operand) -> bool:
-    """Saving an input itself would change what else is saved or recomputed, and so the rounding."""
-    source = operand.source
-    is_at_hand = (
-        source.op == "placeholder" or nodes.is_backward(source) or nodes.is_recomputed(source)
-    )
-    return operand.role == "input" and not is_at_hand
+def _needs_a_copy(x: fx.Node) -> bool:
+    """Whether the backward pass lacks `x`. Saving `x` itself would change what is recomputed."""
+    return not (x.op == "placeholder" or nodes.is_backward(x) or nodes.is_recomputed(x))
 
 
-def _shown(result: fx.Node, match: Match, exact: list[fx.Node]) -> tuple[Any, ...]:
-    cast = [operand for operand in match.operands if operand.layout]
-    return (
-        result, match.bias, exact,
-        [int(operand.transposed) for operand in match.operands],
-        [node for operand in cast for node in (operand.data, operand.descales)],
-        [str(operand.layout or "") for operand in match.operands],
-    )  # fmt: skip
+def _shown(gemm: GemmNode, sources: list[fx.Node], transposed: list[int]) -> tuple[Any, ...]:
+    cast = [operand.quantized for operand in operands(gemm)]
+    parts = [node for each in cast if each for node in (each.data, each.descales)]
+    layouts = [str(each.layout) if each else "" for each in cast]
+    return gemm.node, bias_of(gemm), sources, transposed, parts, layouts

@@ -6,37 +6,33 @@ An output GEMM is shown again in the backward pass, with the gradient of its res
 from torch import Tensor, fx
 
 from fp8_compile._torch import nodes
-from fp8_compile.ir import gemms, probes
+from fp8_compile.ir import gemms, ops
 from fp8_compile.ir.builder import Builder
-from fp8_compile.ir.matches import Match, matches
-from fp8_compile.ir.plan import Plan
+from fp8_compile.ir.plan import SURVEYED, Plan
+from fp8_compile.ir.sites import GemmNode, selected
+from fp8_compile.passes.instrument.tickets import Tickets
 
 
 def run(graph: fx.Graph, plan: Plan) -> None:
-    tickets = probes.Tickets(graph, plan)
-    without_gradient: dict[Match | None, fx.Node] = {}
-    for node, match in matches(graph):
-        if match.reason:
-            continue
-        backward, builder = nodes.is_backward(node), Builder(node)
-        shown: list[tuple[Match, fx.Node, fx.Node | None]] = [(match, node, None)]
-        if not match.forward:
-            without_gradient[match] = node
-        elif output := without_gradient.pop(match.forward, None):
-            shown.append((match.forward, output, _gradient(builder, node, match)))
-        for each, gemm, gradient in shown:
-            ends = gemms.group_ends(gemm) if gemms.family(gemm) in gemms.GROUPED else None
-            tensors = *gemms.factors(gemm), ends, gradient
-            tickets.append(builder, probes.survey, each.index, backward, *tensors)
+    tickets, without_gradient = Tickets(graph, plan), dict[int, GemmNode]()
+    for gemm in selected(graph):
+        backward, builder = nodes.is_backward(gemm.node), Builder(gemm.node)
+        shown: list[tuple[GemmNode, fx.Node | None]] = [(gemm, None)]
+        if gemm.site.output is None:
+            without_gradient[gemm.site.index] = gemm
+        elif output := without_gradient.pop(gemm.site.output, None):
+            shown.append((output, _gradient(builder, gemm)))
+        for each, gradient in shown:
+            tensors = *gemms.factors(each.node), gemms.group_ends(each.node), gradient
+            tickets.append(builder, ops.survey, each.site.index, backward, *tensors)
+        gemm.decide(reason=SURVEYED)
     tickets.write_back()
 
 
-def _gradient(builder: Builder, node: fx.Node, match: Match) -> fx.Node:
+def _gradient(builder: Builder, gemm: GemmNode) -> fx.Node:
     """A backward GEMM's grad_output, with a row for each token."""
-    assert match.roles
-    side = match.roles.index("grad_output")
-    is_transposed = (match.gemm == "grad_input") == bool(side)
-    return builder.inline(_as_rows, gemms.factors(node)[side], is_transposed)
+    is_transposed = (gemm.site.gemm == "grad_input") == (gemm.site.roles[1] == "grad_output")
+    return builder.inline(_as_rows, gemm.factor("grad_output"), is_transposed)
 
 
 def _as_rows(gradient: Tensor, is_transposed: bool) -> Tensor:

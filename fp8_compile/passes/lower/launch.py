@@ -14,9 +14,10 @@ import torch
 from torch import fx
 
 from fp8_compile._torch import nodes
-from fp8_compile._torch.nodes import value
+from fp8_compile._torch.nodes import named, value
 from fp8_compile.analysis import pointwise
 from fp8_compile.analysis.producers import (
+    BY_INDUCTOR,
     READERS,
     Producer,
     feeds_a_scale,
@@ -27,16 +28,16 @@ from fp8_compile.ir import ops
 from fp8_compile.ir.builder import Builder, Order, Traces
 from fp8_compile.ir.gemms import argument, aten
 from fp8_compile.ir.plan import Plan
-from fp8_compile.passes.lower.programs import Launch, Task
+from fp8_compile.passes.lower.programs import LaunchBuilder, Task
 
-# More jobs would hold many FP8 weights at once; more values in a job would spill registers.
-_MOST_JOBS, _MOST_VALUES = 8, 2
+# More programs would hold many FP8 weights at once; more values in one would spill registers.
+_MOST_PROGRAMS, _MOST_VALUES = 8, 2
 
 
 def run(graph: fx.Graph, plan: Plan) -> None:
     if not (plan.target.native and plan.templates):
         return
-    readers = [n for n in graph.nodes if n.target in READERS and not n.meta.get(ops.BY_INDUCTOR)]
+    readers = [n for n in graph.nodes if n.target in READERS and not n.meta.get(BY_INDUCTOR)]
     found = {source: find_producer(source) for source in dict.fromkeys(map(argument, readers))}
     zeros: dict[torch.device, fx.Node] = {}
     taken: dict[torch.device, int] = {}
@@ -51,7 +52,7 @@ def run(graph: fx.Graph, plan: Plan) -> None:
                     aten.full.default, [1], 0.0, dtype=torch.float32, device=device
                 )
                 taken[device] = 0
-            launch = Launch(builder, groups)
+            launch = LaunchBuilder(builder, groups)
             taken[device] += launch.emit(zeros[device], taken[device])
             replacements += launch.replacements
         for old, new in replacements:
@@ -72,7 +73,7 @@ def _phases(producers: Iterable[Producer]) -> tuple[list[Task], ...]:
         first_amaxes += [Task(producer, amaxes=[u]) for u in users if u.target is ops.delayed_amax]
         waited_for = [user for user in users if user.target is ops.amax]
         if own:
-            own[0].amaxes = [a for a in waited_for if a.args[1] is None and not feeds_a_scale(a)]
+            own[0].amaxes = [a for a in waited_for if named(a).dim is None and not feeds_a_scale(a)]
             own[0].sums = list(filter(sums_rows, users))
             waited_for = [amax for amax in waited_for if amax not in own[0].amaxes]
         amaxes += [Task(producer, amaxes=waited_for)] if waited_for else []
@@ -93,7 +94,7 @@ def _batches(graph: fx.Graph, tasks: list[Task]) -> Iterable[tuple[fx.Node, list
         shared = next((group for group in groups if _shares_a_pass(task, group)), None)
         if is_ready and shared:
             shared.append(task)
-        elif is_ready and len(groups) < _MOST_JOBS:
+        elif is_ready and len(groups) < _MOST_PROGRAMS:
             groups.append([task])
         else:
             batches.append((start(task), [[task]]))
@@ -113,7 +114,12 @@ def _can_join(task: Task, first: Task, order: Order, anchor: fx.Node) -> bool:
 
 def _shares_a_pass(task: Task, group: list[Task]) -> bool:
     ours, theirs = task.producer, group[0].producer
-    if len(group) >= _MOST_VALUES or ours.source is theirs.source or task.unless or group[0].unless:
+    if (
+        len(group) >= _MOST_VALUES
+        or ours.source is theirs.source
+        or task.skip_if_history
+        or group[0].skip_if_history
+    ):
         return False
     smaller, larger = sorted((set(each.full_leaves) for each in (ours, theirs)), key=len)
     return smaller <= larger and str(value(ours.source).shape) == str(value(theirs.source).shape)

@@ -1,22 +1,31 @@
-"""Replacing the amaxes, scales and casts of some matrices with one launch of the cast kernel."""
+"""Writing the amaxes, scales and casts of some matrices as the tile programs of one launch."""
 
-import operator
+import itertools
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
-from fp8_compile._torch.nodes import value
+from fp8_compile._torch.nodes import named, value
 from fp8_compile.analysis import producers
-from fp8_compile.analysis.expressions import Steps, dtype_name
-from fp8_compile.analysis.producers import FULL, Extent, Producer
-from fp8_compile.ir import kernel_ops, ops
+from fp8_compile.analysis.expressions import Expressions
+from fp8_compile.analysis.producers import FULL, Producer
+from fp8_compile.ir import ops
 from fp8_compile.ir.builder import Builder
-from fp8_compile.ir.gemms import CONVERT, argument, aten
-from fp8_compile.kernels import jobs
-from fp8_compile.numerics.layouts import parse_layouts
+from fp8_compile.ir.gemms import CONVERT, aten
+from fp8_compile.kernels.program import (
+    Amax,
+    ColumnSums,
+    Load,
+    Matrix,
+    Program,
+    Quantize,
+    SkipIfHistory,
+    Step,
+)  # fmt: skip
+from fp8_compile.numerics.formats import dtype_name
 
 
 @dataclass(eq=False)
@@ -29,12 +38,13 @@ class Task:
     sums: list[fx.Node] = field(default_factory=list)
 
     @property
-    def unless(self) -> list[fx.Node]:
+    def skip_if_history(self) -> list[fx.Node]:
+        """The past amaxes that make this task needless once there are any."""
         first = self.cast or self.amaxes[0]
-        return _pasts(argument(first, 1)) if first.target is ops.delayed_amax else []
+        return _pasts(named(first).past) if first.target is ops.delayed_amax else []
 
     def inputs(self) -> Iterator[fx.Node]:
-        yield from (*self.producer.leaves, *self.unless)
+        yield from (*self.producer.leaves, *self.skip_if_history)
         for scale in self.cast.all_input_nodes[1:] if self.cast else ():
             yield from _made_from(scale) or [scale]
 
@@ -49,124 +59,123 @@ def _made_from(scale: fx.Node) -> list[fx.Node]:
     """The amax behind a scale, then any pasts that take its place. Nothing for a saved scale."""
     if scale.target is not ops.scale:
         return []
-    amax = argument(scale)
+    amax = named(scale).amax
     if amax.target is not ops.past_or_current:
         return [amax]
-    return [argument(amax, 1), *_pasts(argument(amax))]
+    return [named(amax).current, *_pasts(named(amax).past)]
 
 
-class Launch:
+class LaunchBuilder:
+    """Writes a program for each of the `groups`, whose tasks share a pass."""
+
     def __init__(self, builder: Builder, groups: list[list[Task]]) -> None:
         self.builder = builder
-        self.inputs: dict[Any, int] = {}
+        self.positions: dict[Any, int] = {}
+        self.inputs: list[fx.Node] = []
         self.replacements: list[tuple[fx.Node, fx.Node]] = []
-        self.tensors: list[fx.Node] = []
-        self.wanted: dict[
-            tuple[int, str], list[fx.Node]
-        ] = {}  # the nodes that each output replaces
-        self.jobs = [self._job(index, tasks) for index, tasks in enumerate(groups)]
+        self.replaced: list[dict[str, list[fx.Node]]] = []  # by program, and then by its output
+        self.programs = [str(self._program(tasks)) for tasks in groups]
 
     def emit(self, zeros: fx.Node, first_zero: int) -> int:
-        """Returns how many of the `zeros` it takes."""
-        text = jobs.to_text(self.jobs)
-        node = self.builder.call(kernel_ops.launch, self.tensors, zeros, first_zero, text)
-        outputs = kernel_ops.outputs_of(text, [value(each).shape for each in self.tensors])
-        for (job, output), result in zip(outputs, self.builder.unpack(node), strict=True):
-            for old in self.wanted.get((job, output.name), ()):
+        """Add the launch to the graph, and return how many of the `zeros` it takes."""
+        node = self.builder.call(ops.launch, self.inputs, zeros, first_zero, self.programs)
+        outputs = ops.launch_outputs(self.programs, [value(each).shape for each in self.inputs])
+        for (index, output), result in zip(outputs, self.builder.unpack(node), strict=True):
+            for old in self.replaced[index].get(output.name, ()):
                 self.replacements.append((old, self._finish(old, result)))
-        sizes = (kernel_ops.zeros_taken(output) for _, output in outputs)
+        sizes = (ops.zeros_taken(output) for _, output in outputs)
         return sum(size for size in sizes if isinstance(size, int))
 
     def _finish(self, old: fx.Node, result: fx.Node) -> fx.Node:
         if old.target is ops.delayed_amax:
-            return Builder(old).call(ops.past_or_current, old.args[1], result)
+            return Builder(old).call(ops.past_or_current, named(old).past, result)
         if producers.sums_rows(old):
             total = self.builder.inline(_finish_sum, result, value(old).dim() == 2)
             return self.builder.call(CONVERT.default, total, value(old).dtype)
         return result
 
     def _input(self, node: fx.Node, shape: Any = None) -> int:
+        """The position of `node` among the kernel's inputs, as a matrix of `shape` if given."""
         key = node, str(shape)
-        if key not in self.inputs:
+        if key not in self.positions:
             if shape is not None and str(list(value(node).shape)) != str(shape):
-                sizes = [1 if str(size) == "1" else -1 for size in shape]
-                node = self.builder.inline(_as_matrix, node, sizes[1] == 1)
-            self.inputs[key] = len(self.tensors)
-            self.tensors.append(node)
-        return self.inputs[key]
+                node = self.builder.inline(_as_matrix, node, str(shape[1]) == "1")
+            self.positions[key] = len(self.inputs)
+            self.inputs.append(node)
+        return self.positions[key]
 
-    def _job(self, index: int, tasks: list[Task]) -> jobs.Job:
+    def _program(self, tasks: list[Task]) -> Program:
+        self.replaced.append({})
         shape = value(tasks[0].producer.source).shape
-        extents: dict[fx.Node, Extent] = {}
-        for task in tasks:
-            extents |= task.producer.leaves
-        leaves = {
-            leaf: self._input(
-                leaf, [n if varies else 1 for n, varies in zip(shape, extents[leaf], strict=True)]
-            )
-            for leaf in sorted(extents, key=lambda leaf: extents[leaf] != FULL)
-        }
-        steps = Steps({leaf: f"x{position}" for leaf, position in leaves.items()})
-        values = [
-            self._value(task, steps.name(task.producer.source), index, v)
-            for v, task in enumerate(tasks)
+        extents = {leaf: extent for task in tasks for leaf, extent in task.producer.leaves.items()}
+        loads = {}
+        for leaf in sorted(extents, key=lambda leaf: extents[leaf] != FULL):
+            sizes = [n if varies else 1 for n, varies in zip(shape, extents[leaf], strict=True)]
+            position = self._input(leaf, sizes)
+            loads[leaf] = Load(f"x{position}", position)
+        expressions = Expressions({leaf: load.name for leaf, load in loads.items()})
+        writes = [
+            step
+            for number, task in enumerate(tasks)
+            for step in self._writes(task, expressions.name(task.producer.source), number)
         ]
-        unless = [self._input(past) for past in tasks[0].unless]
-        return jobs.Job(list(dict.fromkeys(leaves.values())), steps.in_order(), values, unless)
+        pasts = tuple(map(self._input, tasks[0].skip_if_history))
+        skip = [SkipIfHistory("skip", pasts)] if pasts else []
+        return Program((*skip, *loads.values(), *expressions.in_order(), *writes))
 
-    def _value(self, task: Task, name: str, job: int, v: int) -> jobs.Value:
-        for a, amax in enumerate(task.amaxes):
-            self.wanted[job, f"amax_{v}_{a}"] = [amax]
-        self.wanted[job, f"sums_{v}"] = task.sums
-        dims: Any = [amax.args[1] if amax.target is ops.amax else None for amax in task.amaxes]
-        dtype = dtype_name(value(task.producer.source).dtype)
-        return jobs.Value(name, dtype, list(self._copies(task, job, v)), dims, bool(task.sums))
-
-    def _copies(self, task: Task, job: int, v: int) -> Iterator[jobs.Copy]:
+    def _writes(self, task: Task, computed: str, number: int) -> Iterator[Step]:
+        """The steps that make a task's amaxes, sums and FP8 copies of the value `computed`."""
+        replaced, matrix = self.replaced[-1], f"m{number}"
+        yield Matrix(matrix, computed, dtype_name(value(task.producer.source).dtype))
+        amaxes = {amax: f"amax_{number}_{index}" for index, amax in enumerate(task.amaxes)}
+        for amax, name in amaxes.items():
+            replaced[name] = [amax]
+            yield Amax(name, matrix, named(amax).dim if amax.target is ops.amax else None)
+        if task.sums:
+            replaced[f"sums_{number}"] = task.sums
+            yield ColumnSums(f"sums_{number}", matrix)
         if task.cast is None:
             return
-        given: Any = task.cast.args[1]
-        scales, previous, position = iter(given), None, 0
-        for c, layout in enumerate(parse_layouts(str(task.cast.args[2]))):
-            for name in ("data", "descale")[: 1 + layout.has_block_scales]:
-                items = [u for u in task.cast.users if u.target is operator.getitem]
-                self.wanted[job, f"{name}_{v}_{c}"] = [u for u in items if u.args[1] == position]
-                position += 1
+        scales, results = iter(named(task.cast).scales), itertools.count()
+        earlier: dict[tuple[fx.Node | None, bool], str] = {}  # by scale and orientation
+        for index, layout in enumerate(ops.layouts_of(task.cast)):
+            step = Quantize(f"q{number}_{index}", matrix, layout)
+            for kind in ("data", "descale")[: 1 + layout.has_block_scales]:
+                position = next(results)
+                replaced[f"{kind}_{step.name}"] = [
+                    u for u in task.cast.users if u.args[1] == position
+                ]
             scale = None if layout.has_block_scales else next(scales)
             if scale is None:
-                yield jobs.Copy(str(layout))
-            elif previous == (scale, not layout.transposed) and layout.granularity == "tensor":
-                yield jobs.Copy(str(layout), mirrors=True)
-            elif not _made_from(scale):
-                yield jobs.Copy(str(layout), scale=self._input(scale))
+                yield step
+            elif layout.has_one_scale and (scale, not layout.transposed) in earlier:
+                yield replace(step, mirrors=earlier[scale, not layout.transposed])
+            elif _made_from(scale):
+                yield self._with_scaling(step, scale, amaxes)
             else:
-                yield self._scaling(task, scale, jobs.Copy(str(layout)), job, f"{v}_{c}")
-            previous = scale, layout.transposed
+                yield replace(step, scale=self._input(scale))
+            earlier[scale, layout.transposed] = step.name
 
-    def _scaling(
-        self, task: Task, scale: fx.Node, copy: jobs.Copy, job: int, suffix: str
-    ) -> jobs.Copy:
+    def _with_scaling(self, step: Quantize, scale: fx.Node, amaxes: dict[fx.Node, str]) -> Quantize:
+        """`step`, made to compute `scale` itself, and to write it and its inverse if needed."""
         amax, *pasts = _made_from(scale)
-        multiple = copy.layout.multiples[0] if copy.layout.granularity == "row" else 1
-        checked_by = task.amaxes if pasts else [amax]
+        multiple = 1 if step.layout.has_one_scale else step.layout.multiples[0]
         descales = [
             user
             for user in scale.users
             if user.target is ops.descale
-            and user.args[1] in checked_by
-            and user.args[2] == multiple
+            and named(user).amax in (amaxes if pasts else [amax])
+            and named(user).multiple == multiple
         ]
         others = [user for user in scale.users if user.target is not ops.cast]
-        is_wanted = any(
-            user not in descales for user in others if user.users or user.op == "output"
-        )
-        self.wanted[job, f"descale_{suffix}"] = descales
-        self.wanted[job, f"scale_{suffix}"] = [scale]
-        return copy._replace(
+        self.replaced[-1] |= {f"descale_{step.name}": descales, f"scale_{step.name}": [scale]}
+        return replace(
+            step,
             amax=self._input(amax),
-            pasts=[self._input(past) for past in pasts],
-            margin=int(str(scale.args[3])),
-            writes_scale=is_wanted,
+            pasts=tuple(map(self._input, pasts)),
+            current=amaxes[named(descales[0]).amax] if pasts and descales else None,
+            margin=named(scale).margin,
+            writes_scale=any(u not in descales for u in others if u.users or u.op == "output"),
             writes_descale=bool(descales),
         )
 

@@ -8,19 +8,20 @@ from collections.abc import Callable, Iterable
 
 from torch import Tensor, fx
 
-from fp8_compile._torch.nodes import value
-from fp8_compile.analysis.producers import READERS, find_producer
+from fp8_compile._torch.nodes import named, set_argument, value
+from fp8_compile.analysis.producers import BY_INDUCTOR, READERS, find_producer
 from fp8_compile.hardware.targets import TRITON, VENDOR
 from fp8_compile.ir import ops
 from fp8_compile.ir.gemms import argument
 from fp8_compile.ir.plan import Plan
-from fp8_compile.numerics.layouts import parse_layouts
 
 Timer = Callable[[fx.GraphModule, Plan], float]
 _DERIVED = (*READERS, ops.scale, ops.descale)
 
 
-def run(graph: fx.Graph, plan: Plan, timer: Timer) -> None:
+def run(graph: fx.Graph, plan: Plan, timer: Timer | None) -> None:
+    if timer is None:
+        return
     timed: dict[str, float] = {}
 
     def seconds(members: Iterable[fx.Node], plan: Plan) -> float:
@@ -38,14 +39,14 @@ def run(graph: fx.Graph, plan: Plan, timer: Timer) -> None:
         members = {*find_producer(source).steps, *_with_derived(readers)}
         if plan.templates and seconds(members, without_templates) < seconds(members, plan):
             for reader in readers:
-                reader.meta[ops.BY_INDUCTOR] = True
+                reader.meta[BY_INDUCTOR] = True
     for gemm in graph.find_nodes(op="call_function", target=ops.scaled_mm):
-        has_blocks = any(layout.has_block_scales for layout in parse_layouts(str(gemm.args[4])))
-        if has_blocks and gemm.args[-1] == VENDOR:
+        has_blocks = any(layout.has_block_scales for layout in ops.layouts_of(gemm))
+        if has_blocks and named(gemm).kernel == VENDOR:
             vendor = seconds([gemm], plan)
-            gemm.update_arg(len(gemm.args) - 1, TRITON)
+            set_argument(gemm, "kernel", TRITON)
             if seconds([gemm], plan) >= vendor:
-                gemm.update_arg(len(gemm.args) - 1, VENDOR)
+                set_argument(gemm, "kernel", VENDOR)
 
 
 def _with_derived(readers: list[fx.Node]) -> set[fx.Node]:

@@ -7,6 +7,7 @@ and only through operators that are known to bear the rounding; see `analysis/to
 """
 
 import operator
+from collections.abc import Container
 from typing import Any
 
 from torch import Tensor, fx
@@ -17,8 +18,9 @@ from fp8_compile.analysis import pointwise
 from fp8_compile.analysis.tolerance import Origins
 from fp8_compile.ir import gemms, ops
 from fp8_compile.ir.builder import Builder, Traces, replace
-from fp8_compile.ir.matches import Match, conversions
 from fp8_compile.ir.plan import CONVERTIBLE, Plan
+from fp8_compile.ir.quantized import quantize
+from fp8_compile.ir.sites import selected_linears
 from fp8_compile.numerics.formats import format_for
 from fp8_compile.numerics.layouts import Layout
 
@@ -26,13 +28,13 @@ from fp8_compile.numerics.layouts import Layout
 def run(graph: fx.Graph, plan: Plan) -> None:
     if plan.memory != "lowest":
         return
-    converted = dict(conversions(graph))
+    converted = {gemm.node: gemm for gemm in selected_linears(graph)}
     _share_centred(graph)
     origins = Origins(graph)
     roots: set[fx.Node] = set()
-    for gemm, match in converted.items():
-        if match.roles and match.gemm == "output" and not nodes.is_recomputed(gemm):
-            roots |= origins.of[gemms.factors(gemm)[match.roles.index("input")]].roots
+    for node, gemm in converted.items():
+        if gemm.site.gemm == "output" and not nodes.is_recomputed(node):
+            roots |= origins.of[gemm.factor("input")].roots
     reads = [
         (reader, each)
         for reader in graph.nodes
@@ -60,13 +62,13 @@ def run(graph: fx.Graph, plan: Plan) -> None:
             reader.replace_input_with(each, rewriter.approximate(each, reader))
 
 
-def run_partitioned(graph: fx.Graph, plan: Plan) -> None:
-    """As pointwise operators a dequantisation fuses into its readers.
+def expand(graph: fx.Graph, plan: Plan) -> None:
+    """Write each dequantisation as pointwise operators, which fuse into its readers.
 
-    Only now, because the partitioner counts what a fusible operator reads at twice its size.
+    Not before partitioning, because the partitioner counts what those read at twice its size.
     """
     for node in graph.find_nodes(op="call_function", target=ops.dequantize):
-        if plan.target.native and not Layout.parse(str(node.args[2])).has_block_scales:
+        if plan.target.native and not Layout.parse(nodes.named(node).layout).has_block_scales:
             replace(node, Builder(node).inline(_dequantize, *node.args[:2]))
 
 
@@ -120,7 +122,7 @@ def _dequantize(data: Tensor, descales: Tensor) -> Tensor:
     return data.float() * descales
 
 
-def _is_worth_it(root: fx.Node, converted: dict[fx.Node, Match]) -> bool:
+def _is_worth_it(root: fx.Node, converted: Container[fx.Node]) -> bool:
     """Not if something that cannot recompute it, such as attention, has it saved anyway."""
     tensor = value(root)
     if not isinstance(tensor, Tensor) or tensor.dtype not in CONVERTIBLE:
@@ -168,11 +170,8 @@ class _Rewriter:
         anchor = first_use if root.op == "placeholder" else root.next
         early, layout = Builder(anchor, self.traces, like=first_use), self.layout
         x = early.inline(_as_rows, root)
-        amax = early.call(ops.amax, x, 1)
-        scale = early.call(ops.scale, amax, layout.format.name, layout.rounding, 0)
-        [data] = early.unpack(early.call(ops.cast, x, [scale], str(layout)))
-        descales = early.call(ops.descale, scale, amax, 1)
-        values = late.call(ops.dequantize, data, descales, str(layout))
+        rows = quantize(early, x, layout)
+        values = late.call(ops.dequantize, rows.data, rows.descales, str(layout))
         nodes.pin(values, backward=True)
         narrow = late.call(gemms.CONVERT.default, values, value(root).dtype)
         result: fx.Node = late.inline(_shaped_like, narrow, root)

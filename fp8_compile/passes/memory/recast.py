@@ -15,13 +15,13 @@ from fp8_compile.analysis import pointwise
 from fp8_compile.analysis.values import Values
 from fp8_compile.ir import gemms
 from fp8_compile.ir.held import find_held
-from fp8_compile.ir.matches import Match, conversions
 from fp8_compile.ir.plan import Plan
+from fp8_compile.ir.sites import GemmNode, selected_linears
 
 
 @dataclass
-class Copy:
-    matches: list[Match]
+class SavedCopy:
+    readers: list[GemmNode]
     is_weight: bool
     size: int  # in bytes, with its scales
     recomputed: list[fx.Node]
@@ -29,35 +29,40 @@ class Copy:
 
 
 def run(graph: fx.Graph, plan: Plan) -> None:
-    values, converted = Values(), dict(conversions(graph))
-    uses: dict[tuple[fx.Node, str], list[Match]] = defaultdict(list)
-    for gemm, match in converted.items():
-        for role, factor in zip(match.roles or (), gemms.factors(gemm), strict=True):
-            source = values.canonical(gemms.strip_transposes(factor)[0])
-            assert match.recipe
+    values, converted = Values(), selected_linears(graph)
+    uses: dict[tuple[fx.Node, str], list[GemmNode]] = defaultdict(list)
+    for gemm in converted:
+        for role in gemm.site.roles:
+            source = values.canonical(gemms.strip_transposes(gemm.factor(role))[0])
             # Gradients, which are never saved, are backward nodes.
             is_saved = not (nodes.is_backward(source) or nodes.is_recomputed(source))
-            if is_saved and match.forward and match.recipe.casts(match.gemm)[role]:
-                uses[source, role].append(match)
+            if (
+                is_saved
+                and gemm.site.output is not None
+                and gemm.recipe.casts(gemm.site.gemm)[role]
+            ):
+                uses[source, role].append(gemm)
     excess, copies = 0, []
-    at_hand = _AtHand(plan, set(converted))
-    for (source, role), matches in uses.items():
-        if role == "weight" and (matches[0].recasts or find_held(source)):
+    is_saved_anyway = SavedForBackward(plan, {gemm.node for gemm in converted})
+    for (source, role), readers in uses.items():
+        if role == "weight" and (readers[0].decision.recasts or find_held(source)):
             continue
-        size = _size(source, matches[0], role)
-        excess += size - (0 if at_hand(source) else pointwise.bytes_of(source))
-        if (chain := at_hand.chain(source)) is not None:
+        size = _size(source, readers[0], role)
+        excess += size - (0 if is_saved_anyway(source) else pointwise.bytes_of(source))
+        if (chain := is_saved_anyway.chain(source)) is not None:
             read = sum(map(pointwise.bytes_of, pointwise.region(source)[1]))
-            copies.append(Copy(matches, role == "weight", size, chain, round(read / max(size, 1))))
+            copies.append(
+                SavedCopy(readers, role == "weight", size, chain, round(read / max(size, 1)))
+            )
     for copy in _enough(copies, excess) if plan.memory == "balanced" else copies:
-        for match in copy.matches:
-            match.recasts = True
+        for gemm in copy.readers:
+            gemm.decide(recasts=True)
         for node in copy.recomputed:
             nodes.recompute(node)
 
 
-def _size(source: fx.Node, match: Match, role: str) -> int:
-    cast = match.recipe and match.recipe.casts(match.gemm)[role]
+def _size(source: fx.Node, gemm: GemmNode, role: str) -> int:
+    cast = gemm.recipe.casts(gemm.site.gemm)[role]
     assert cast
     rows, columns = map(size_hint, value(source).shape)
     across, along = cast.scheme.across, cast.scheme.along
@@ -70,7 +75,7 @@ def _size(source: fx.Node, match: Match, role: str) -> int:
     return rows * columns + scales * (1 if cast.scheme.is_e8m0 else 4 if along else 12)
 
 
-def _enough(copies: list[Copy], excess: int) -> list[Copy]:
+def _enough(copies: list[SavedCopy], excess: int) -> list[SavedCopy]:
     """The cheapest in turn, and to finish whichever one is just large enough."""
     ordered = sorted(copies, key=lambda copy: (copy.cost, copy.is_weight, -copy.size))
     choices = [ordered]
@@ -84,13 +89,14 @@ def _enough(copies: list[Copy], excess: int) -> list[Copy]:
     return min(choices, key=lambda choice: sum(copy.cost * copy.size for copy in choice))
 
 
-class _AtHand:
+class SavedForBackward:
+    """Tells which values the backward pass has whatever is chosen here."""
+
     def __init__(self, plan: Plan, converted: set[fx.Node]) -> None:
         self.parameters = plan.module_state
         self.converted = converted
 
     def __call__(self, node: fx.Node) -> bool:
-        """Whether the backward pass has this value whatever is chosen here."""
         base = pointwise.base_of(node)
         if base.op == "placeholder" and nodes.input_index(base) in self.parameters:
             return True
@@ -99,7 +105,7 @@ class _AtHand:
         )
 
     def chain(self, node: fx.Node, depth: int = 8) -> list[fx.Node] | None:
-        """The nodes from values at hand to this one, if they are all cheap."""
+        """The nodes from values that are saved anyway to this one, if they are all cheap."""
         if pointwise.is_view(node):
             before = self.chain(gemms.argument(node), depth)
             return before and [*before, node]

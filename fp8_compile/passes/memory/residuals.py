@@ -11,18 +11,17 @@ from torch import fx
 from fp8_compile._torch import nodes
 from fp8_compile._torch.nodes import value
 from fp8_compile.analysis import pointwise
-from fp8_compile.ir import gemms, ops
+from fp8_compile.ir import ops
 from fp8_compile.ir.builder import Builder
-from fp8_compile.ir.matches import conversions
 from fp8_compile.ir.plan import Plan
+from fp8_compile.ir.sites import selected_linears
 from fp8_compile.ir.walks import depth_first
 
 
 def run(graph: fx.Graph, plan: Plan) -> None:
-    for gemm, match in conversions(graph):
-        if match.roles and match.gemm == "output":
-            operand = gemms.factors(gemm)[match.roles.index("input")]
-            for node in list(filter(_is_kept, depth_first(operand, _computed_from))):
+    for gemm in selected_linears(graph):
+        if gemm.site.gemm == "output":
+            for node in list(filter(_is_kept, depth_first(gemm.factor("input"), _computed_from))):
                 kept = Builder(node.next, like=node).call(ops.rounded, node)
                 node.replace_all_uses_with(kept, lambda user: user.target is not ops.rounded)
 

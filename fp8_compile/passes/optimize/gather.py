@@ -10,28 +10,34 @@ process group gathers share one all-reduce.
 from collections import defaultdict
 from collections.abc import Hashable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor, fx
 
 from fp8_compile._torch import collectives, nodes
-from fp8_compile._torch.nodes import first_computation, value
+from fp8_compile._torch.nodes import first_computation, named, value
 from fp8_compile.analysis.gathers import Gather, find_gather, readers, sharding_of
 from fp8_compile.analysis.producers import READERS
-from fp8_compile.ir import gather_ops, ops
+from fp8_compile.ir import ops
 from fp8_compile.ir.builder import Builder, Order, replace
 from fp8_compile.ir.gemms import CONVERT, argument
-from fp8_compile.ir.matches import Match, Operand, conversions
+from fp8_compile.ir.operands import operands
 from fp8_compile.ir.plan import ALSO_READ_EXACTLY, GATHER_IS_OFF, NO_SMALLER, Plan
+from fp8_compile.ir.sites import GemmNode, selected_linears
+from fp8_compile.ir.walks import between
 from fp8_compile.numerics.layouts import Layout
 from fp8_compile.numerics.shards import Sharding
 
-Use = tuple[fx.Node, Match, Operand]
+
+class Use(NamedTuple):
+    gemm: GemmNode
+    role: str
+    layout: Layout
 
 
 @dataclass(eq=False)
-class Payload:
-    """One gather of bytes. It serves both orientations if they have the same scales."""
+class ByteGather:
+    """One all-gather of FP8 data. It serves both orientations if they have the same scales."""
 
     layout: Layout
     scale: fx.Node | None  # None for block scales
@@ -44,7 +50,7 @@ class Payload:
 class Rewrite:
     gather: Gather
     sharding: Sharding
-    payloads: list[Payload]
+    payloads: list[ByteGather]
     uses: list[Use]
     shard: Any = None
     rank: Any = None
@@ -52,19 +58,20 @@ class Rewrite:
 
 def run(graph: fx.Graph, plan: Plan) -> None:
     by_source: dict[fx.Node, list[Use]] = defaultdict(list)
-    for node, match in conversions(graph):
-        for operand in match.operands:
-            if operand.layout and operand.source.users:  # none if it is held in FP8
-                by_source[operand.source].append((node, match, operand))
+    for gemm in selected_linears(graph):
+        for operand in operands(gemm):
+            if operand.quantized and operand.source:
+                by_source[operand.source].append(Use(gemm, operand.role, operand.quantized.layout))
     rewrites = []
     for source, uses in by_source.items():
         if gather := find_gather(source):
             _keep_resharding(gather)
             outcome = _consider(gather, uses) if plan.all_gather else GATHER_IS_OFF
-            for _, match, operand in uses:
-                verdict = f"high precision: {outcome}" if isinstance(outcome, str) else "FP8"
-                match.gathers[operand.role] = verdict
-            rewrites += [outcome] if isinstance(outcome, Rewrite) else []
+            if isinstance(outcome, Rewrite):
+                rewrites.append(outcome)
+                continue
+            for gemm, role, _ in uses:
+                gemm.decide(exact_gathers=(*gemm.decision.exact_gathers, (role, outcome)))
     if rewrites:
         _rewrite(graph, rewrites)
 
@@ -85,14 +92,14 @@ def _consider(gather: Gather, uses: list[Use]) -> Rewrite | str:
     if any(n.target not in READERS or argument(n) is not gather.matrix for n in readers(gather)):
         return ALSO_READ_EXACTLY
     sharding = sharding_of(gather)
-    if sharding is None or not isinstance(gather.collective.args[2], str):
+    if sharding is None or not isinstance(named(gather.collective).group_name, str):
         return "its shards are not whole rows or columns of the operand"
-    payloads: dict[Hashable, Payload] = {}
+    payloads: dict[Hashable, ByteGather] = {}
     for cast in _casts(gather):
-        layout, scale = Layout.parse(str(cast.args[2])), next(iter(cast.all_input_nodes[1:]), None)
-        payload = payloads.setdefault((layout.canonical(), scale), Payload(layout, scale))
+        layout, scale = ops.layouts_of(cast)[0], next(iter(named(cast).scales), None)
+        payload = payloads.setdefault((layout.canonical(), scale), ByteGather(layout, scale))
         payload.casts.append(cast)
-        payload.passes |= _passes(gather, [n for n, _, each in uses if each.layout == layout])
+        payload.passes |= _passes(gather, [use.gemm.node for use in uses if use.layout == layout])
     sent = sum(len(payload.passes) for payload in payloads.values())
     repeats = len(set().union(*(payload.passes for payload in payloads.values())))
     if sent >= repeats * value(gather.shard).element_size():
@@ -114,16 +121,16 @@ def _rewrite(graph: fx.Graph, rewrites: list[Rewrite]) -> None:
     together, by_collective = defaultdict(list), defaultdict(list)
     first = first_computation(graph)
     for rewrite in rewrites:
-        gather, group = rewrite.gather, rewrite.gather.collective.args[2]
+        gather, group = rewrite.gather, named(rewrite.gather.collective).group_name
         if group not in ranks:
             like = next(n for n in graph.nodes if isinstance(value(n), Tensor))
             ranks[group] = Builder(first, like=like).call(
-                gather_ops.rank, group, value(gather.shard).device
+                ops.rank, group, value(gather.shard).device
             )
         rewrite.rank, rewrite.shard = ranks[group], gather.shard
         if (dtype := value(gather.matrix).dtype) != value(gather.shard).dtype:
             rewrite.shard = Builder(gather.collective).call(CONVERT.default, gather.shard, dtype)
-        is_weight = all(operand.role == "weight" for _, _, operand in rewrite.uses)
+        is_weight = all(use.role == "weight" for use in rewrite.uses)
         together[group, is_weight or gather.collective].append(rewrite)
         by_collective[gather.collective].append(rewrite)
     order = Order(graph)
@@ -135,38 +142,38 @@ def _rewrite(graph: fx.Graph, rewrites: list[Rewrite]) -> None:
     graph.eliminate_dead_code()
 
 
-def _amax_nodes(payload: Payload) -> tuple[fx.Node, fx.Node | None]:
+def _amax_nodes(payload: ByteGather) -> tuple[fx.Node, fx.Node | None]:
     """The current amax behind a payload's scale, and the node that puts history in its place."""
     assert payload.scale
-    used = argument(payload.scale)
+    used = named(payload.scale).amax
     descale = next(user for user in payload.scale.users if user.target is ops.descale)
-    return argument(descale, 1), used if used.target is ops.delayed_amax else None
+    return named(descale).amax, used if used.target is ops.delayed_amax else None
 
 
 def _agree_on_amaxes(rewrites: list[Rewrite], order: Order) -> None:
     anchor = rewrites[0].gather.collective
     for rewrite in rewrites:
         order.hoist(rewrite.shard, before=anchor)
-    builder, first_new = Builder(anchor), anchor.prev
+    builder, before = Builder(anchor), anchor.prev
     local: dict[Any, fx.Node] = {}  # by the node, or for block scales the payload, that it is for
     for rewrite in rewrites:
         for payload in rewrite.payloads:
             if rewrite.sharding.spans_ranks(payload.layout, value(rewrite.shard)):
                 current, delayed = _amax_nodes(payload) if payload.scale else (payload, None)
                 texts = str(rewrite.sharding), str(payload.layout)
-                local[current] = builder.call(
-                    gather_ops.shard_amaxes, rewrite.shard, rewrite.rank, *texts
-                )
+                local[current] = builder.call(ops.shard_amaxes, rewrite.shard, rewrite.rank, *texts)
                 if delayed:  # equal on all ranks, unless they loaded different states
-                    order.hoist(argument(delayed, 1), before=anchor)
-                    local[delayed] = argument(delayed, 1)
+                    order.hoist(named(delayed).past, before=anchor)
+                    local[delayed] = named(delayed).past
     agreed: dict[Any, fx.Node] = {}
     for dtype in dict.fromkeys(value(node).dtype for node in local.values()):
         part = {key: node for key, node in local.items() if value(node).dtype == dtype}
-        joined = builder.call(gather_ops.join, list(part.values()))
-        reduced = builder.call(collectives.op("all_reduce"), joined, "max", anchor.args[2])
+        joined = builder.call(ops.join, list(part.values()))
+        reduced = builder.call(
+            collectives.op("all_reduce"), joined, "max", named(anchor).group_name
+        )
         finished = builder.call(collectives.op("wait_tensor"), reduced)
-        parts = builder.unpack(builder.call(gather_ops.separate, finished, list(part.values())))
+        parts = builder.unpack(builder.call(ops.separate, finished, list(part.values())))
         agreed |= dict(zip(part, parts, strict=True))
     for payload in (payload for rewrite in rewrites for payload in rewrite.payloads):
         current, delayed = _amax_nodes(payload) if payload.scale else (payload, None)
@@ -176,8 +183,8 @@ def _agree_on_amaxes(rewrites: list[Rewrite], order: Order) -> None:
     for old, new in agreed.items():
         if isinstance(old, fx.Node):
             replace(old, new)
-    while (first_new := first_new.next) is not anchor:
-        nodes.save(first_new)  # so that gathering again needs no second all-reduce
+    for node in between(before, anchor):
+        nodes.save(node)  # so that gathering again needs no second all-reduce
 
 
 def _start(builder: Builder, tensors: list[fx.Node]) -> list[fx.Node]:
@@ -212,8 +219,6 @@ def _gather_bytes(collective: fx.Node, rewrites: list[Rewrite]) -> None:
                 _shaped_as_gathered, rewrite.gather.shard, rewrite.sharding.world
             )
             old.replace_all_uses_with(stand_in)
-        for _, _, operand in rewrite.uses:
-            operand.source = rewrite.shard
     others = [collectives.inputs(collective)[index] for index in finished]
     for olds, started in zip(
         finished.values(), _start(builder, others) if others else [], strict=True
@@ -223,21 +228,25 @@ def _gather_bytes(collective: fx.Node, rewrites: list[Rewrite]) -> None:
     collectives.erase(collective)
 
 
-def _pack(builder: Builder, rewrite: Rewrite, payload: Payload) -> fx.Node:
-    margin = payload.scale.args[-1] if payload.scale else 0
+def _pack(builder: Builder, rewrite: Rewrite, payload: ByteGather) -> fx.Node:
+    margin = named(payload.scale).margin if payload.scale else 0
     texts = str(rewrite.sharding), str(payload.layout)
-    return builder.call(
-        gather_ops.pack, rewrite.shard, rewrite.rank, payload.amaxes, *texts, margin
-    )
+    return builder.call(ops.pack, rewrite.shard, rewrite.rank, payload.amaxes, *texts, margin)
 
 
-def _unpack(builder: Builder, gathered: fx.Node, rewrite: Rewrite, payload: Payload) -> None:
+def _unpack(builder: Builder, gathered: fx.Node, rewrite: Rewrite, payload: ByteGather) -> None:
     for cast in payload.casts:
-        arguments = gathered, rewrite.shard, payload.amaxes, str(rewrite.sharding), cast.args[2]
-        data, scales = builder.unpack(builder.call(gather_ops.unpack, *arguments))
+        arguments = (
+            gathered,
+            rewrite.shard,
+            payload.amaxes,
+            str(rewrite.sharding),
+            named(cast).layouts,
+        )
+        data, scales = builder.unpack(builder.call(ops.unpack, *arguments))
         replace(cast, [data, scales])
     if payload.scale and not payload.amaxes:  # each row's amax came with its bytes
-        replace(argument(payload.scale), scales)
+        replace(named(payload.scale).amax, scales)
 
 
 def _shaped_as_gathered(shard: Tensor, world: int) -> Tensor:

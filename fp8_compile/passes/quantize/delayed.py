@@ -7,28 +7,31 @@ from torch import fx
 
 from fp8_compile._torch import nodes
 from fp8_compile.ir import ops
-from fp8_compile.ir.builder import Builder, end_of_computation, write_input
+from fp8_compile.ir.builder import Builder, added_inputs, end_of_computation, write_input
 from fp8_compile.ir.gemms import aten
-from fp8_compile.ir.matches import Match, added_inputs, conversions
 from fp8_compile.ir.plan import Plan
+from fp8_compile.ir.sites import GemmNode, selected
 from fp8_compile.numerics.recipes import ROLES, Delayed
+from fp8_compile.passes.quantize.products import Request
+
+Weight = int | None  # a position among the graph's inputs
 
 
 class Histories:
     def __init__(self, graph: fx.Graph, plan: Plan) -> None:
         self.graph = graph
         self.inputs = added_inputs(graph, plan)
-        self.advanced: dict[int, list[fx.Node]] = {}
-        self.pasts: dict[tuple[int, Delayed], list[fx.Node]] = {}
-        self.observed: dict[int, dict[str, dict[fx.Node, None]]] = defaultdict(
+        self.advanced: dict[Weight, list[fx.Node]] = {}
+        self.pasts: dict[tuple[Weight, Delayed], list[fx.Node]] = {}
+        self.observed: dict[Weight, dict[str, dict[fx.Node, None]]] = defaultdict(
             lambda: defaultdict(dict)
         )
         first = nodes.first_computation(graph)
-        for _, match in conversions(graph):
-            if match.recipe and match.recipe.delayed:
-                self._read(first, match.weights[0], match.recipe.delayed)
+        for gemm in selected(graph):
+            if gemm.recipe.delayed:
+                self._read(first, gemm.decision.weight, gemm.recipe.delayed)
 
-    def _read(self, first: fx.Node, weight: int, delayed: Delayed) -> None:
+    def _read(self, first: fx.Node, weight: Weight, delayed: Delayed) -> None:
         if (weight, delayed) in self.pasts:
             return
         state = [self.inputs[name] for name in (f"history_{weight}", f"pending_{weight}")]
@@ -42,17 +45,18 @@ class Histories:
         rows = range(len(ROLES))
         self.pasts[weight, delayed] = [builder.call(aten.select.int, amaxes, 0, r) for r in rows]
 
-    def past(self, builder: Builder, sharing: list[tuple[Match, str]]) -> fx.Node:
+    def past(self, builder: Builder, uses: list[tuple[GemmNode, Request]]) -> fx.Node:
         """One amax for a value that several layers take: the largest that any of them has seen."""
         pasts = {
-            self.pasts[match.weights[0], match.recipe.delayed][ROLES.index(role)]: None
-            for match, role in sharing
-            if match.recipe and match.recipe.delayed
+            self.pasts[gemm.decision.weight, gemm.recipe.delayed][ROLES.index(request.role)]: None
+            for gemm, request in uses
+            if request.layout and gemm.recipe.delayed
         }
         return functools.reduce(functools.partial(builder.call, aten.maximum.default), pasts)
 
-    def observe(self, match: Match, role: str, amax: fx.Node) -> None:
-        self.observed[match.weights[0]][role][amax] = None
+    def observe(self, gemm: GemmNode, role: str, amax: fx.Node) -> None:
+        """Have the backward pass add `amax` to the layer's history."""
+        self.observed[gemm.decision.weight][role][amax] = None
 
     def write_back(self) -> None:
         recorded = {}

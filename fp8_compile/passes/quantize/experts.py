@@ -1,4 +1,4 @@
-"""Replace each selected GEMM over stacked weights with casts and a scaled_grouped_mm.
+"""The FP8 product for a GEMM over stacked weights, one for each expert.
 
     grouped_mm(x[T, K], w[E, K, N], ends)       rows of x, against each expert's matrix
     grouped_mm(x[K, T], dy[T, N], ends)         a matrix for each expert, summed over its rows
@@ -7,7 +7,7 @@
 No scale spans two experts, and no size depends on how the tokens were routed.
 """
 
-from dataclasses import replace as changed
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -17,129 +17,88 @@ from torch import Tensor, fx
 from fp8_compile._torch import nodes
 from fp8_compile._torch.nodes import known, value
 from fp8_compile.hardware.targets import VENDOR, contraction_multiple, grouped_kernel
-from fp8_compile.ir import gemms, group_ops, ops
-from fp8_compile.ir.builder import Builder, Traces, replace
-from fp8_compile.ir.gemms import argument, aten, family
-from fp8_compile.ir.matches import Match, attach, matches
+from fp8_compile.ir import gemms, ops
+from fp8_compile.ir.builder import Builder, Traces
+from fp8_compile.ir.gemms import CONVERT, argument, aten, family
 from fp8_compile.ir.plan import Plan
+from fp8_compile.ir.quantized import CONTRACTION, ROWS, Groups, Quantized
+from fp8_compile.ir.sites import GemmNode
 from fp8_compile.numerics.groups import SIDE_BY_SIDE, STACKED, SUMMED
 from fp8_compile.numerics.layouts import Layout, join_layouts, round_up
+from fp8_compile.passes.quantize.products import Request
 
 
-def run(graph: fx.Graph, plan: Plan) -> None:
-    traces: Traces = {}
-    results: dict[fx.Node, fx.Node] = {}
-    for node, match in matches(graph):
-        if match.is_grouped and not match.reason:
-            builder = Builder(node, traces)
-            result = _Rewrite(builder, match, plan).result()
-            if family(node) is aten.baddbmm:
-                factors = node.kwargs.get("alpha", 1), node.kwargs.get("beta", 1)
-                result = builder.inline(gemms.with_addend, result, argument(node), *factors)
-                result = builder.call(gemms.CONVERT.default, result, value(node).dtype)
-            replace(node, result)
-            results[node] = result
-    for _, match in matches(graph):
-        for operand in match.operands:  # where a linear layer takes the experts' result directly
-            operand.source = results.get(operand.source, operand.source)
+class ExpertsProduct:
+    """Stacks each operand's groups into one matrix, with the weight on the right."""
 
-
-class _Rewrite:
-    def __init__(self, builder: Builder, match: Match, plan: Plan) -> None:
-        assert match.recipe and match.roles
-        self.builder, self.call, self.match, self.node = (
-            builder,
-            builder.call,
-            match,
-            builder.anchor,
-        )
-        self.factors, roles = list(gemms.factors(self.node)), match.roles
-        self.is_flipped = roles[0] == "weight"
+    def __init__(self, gemm: GemmNode, plan: Plan, traces: Traces) -> None:
+        node, builder = gemm.node, Builder(gemm.node, traces)
+        self.gemm, self.builder, self.roles = gemm, builder, gemm.site.roles
+        self.factors, self.is_flipped = gemms.factors(node), self.roles[0] == "weight"
         if self.is_flipped:
-            self.factors, roles = [self._transposed(f) for f in self.factors[::-1]], roles[::-1]
-        casts: Any = match.recipe.casts(match.gemm)
-        self.layouts = [Layout.of(casts[role], match.recipe, plan.flavor) for role in roles]
-        self.multiple = contraction_multiple(*self.layouts)
-        a, b = self.layouts
-        self.dtype = value(self.node).dtype
-        match.kernel = grouped_kernel(plan.target, a, b, self.dtype, gemms.group_count(self.node))
-        if family(self.node) is aten.baddbmm and match.kernel != VENDOR:
+            right, left = self.factors
+            self.factors = builder.transpose(left), builder.transpose(right)
+            self.roles = self.roles[::-1]
+        casts: Any = gemm.recipe.casts(gemm.site.gemm)
+        self.layouts = a, b = [Layout.of(casts[r], gemm.recipe, plan.flavor) for r in self.roles]
+        self.multiple, self.dtype = contraction_multiple(a, b), value(node).dtype
+        self.kernel = grouped_kernel(plan.target, a, b, self.dtype, gemms.group_count(node))
+        if family(node) is aten.baddbmm and self.kernel != VENDOR:
             self.dtype = torch.float32  # so that the bias is added before rounding
+        self.form, self.requests = self._arrange(*self.factors)
 
-    def result(self) -> fx.Node:
-        left, right = self.factors
-        is_batch = value(left).dim() == value(right).dim() == 3
-        ends = None if is_batch else gemms.group_ends(self.node)
+    def _arrange(self, left: fx.Node, right: fx.Node) -> tuple[str, list[Request]]:
+        builder, is_batch = self.builder, value(left).dim() == value(right).dim() == 3
+        ends = None if is_batch else gemms.group_ends(self.gemm.node)
         if ends and value(ends).dtype != torch.int32:
-            ends = self.call(gemms.CONVERT.default, ends, torch.int32)
-        if self.match.gemm == "grad_weight":
-            x, y = self._transposed(left), right
-            (a, ends_of_a), (b, _) = (self._columns(*each, ends) for each in ((x, 0), (y, 1)))
-            form, new_ends = SUMMED, ends_of_a
-        else:
-            x, y = left, right
-            new_ends = ends or self.builder.inline(_even_ends, left, 1)
-            a = self._rows(self.builder.inline(_stacked, left, 1), 0, new_ends)
-            form, b = self._weight(right)
-        product = self.call(
-            group_ops.scaled_grouped_mm, a[0], b[0], a[1], b[1], new_ends,
-            join_layouts([a[2], b[2]]), form, self.dtype,
-            getattr(self.match.recipe, self.match.gemm).fast_accum, self.match.kernel,
-        )  # fmt: skip
-        attach(product, self.match)
-        result = self.builder.inline(_unpad, product, left, right)
-        self.match.exact = [result, left, right, *([ends] if ends else [])]
-        result = self._transposed(result) if self.is_flipped else result
-        return _with_strides_of(self.builder, result, self.node)
+            ends = builder.call(CONVERT.default, ends, torch.int32)
+        if self.gemm.site.gemm == "grad_weight":
+            sides = enumerate((builder.transpose(left), right))
+            return SUMMED, [self._by_contraction(builder, side, x, ends) for side, x in sides]
+        ends = ends or builder.inline(_even_ends, left, 1)
+        tokens = self._by_rows(0, builder.inline(_stacked, left, 1), ends)
+        # The weight is cast as it lies in memory.
+        builder = Builder(builder.anchor, builder.traces, pins=nodes.is_backward(builder.anchor))
+        if known(value(right).stride(2) == 1):
+            return SIDE_BY_SIDE, [tokens, self._by_contraction(builder, 1, right, None)]
+        weight, height = builder.transpose(right), max(16, self.layouts[1].scheme.across or 1)
+        stacked = builder.inline(_stacked, weight, height)
+        return STACKED, [
+            tokens,
+            self._by_rows(1, stacked, builder.inline(_even_ends, weight, height)),
+        ]
 
-    def _transposed(self, x: fx.Node) -> fx.Node:
-        return self.call(aten.permute.default, x, [1, 0] if value(x).dim() == 2 else [0, 2, 1])
+    def _by_rows(self, side: int, x: fx.Node, ends: fx.Node) -> Request:
+        layout = replace(self.layouts[side], multiples=(1, self.multiple))
+        return Request(self.roles[side], x, layout, Groups(ends, ROWS))
 
-    def _weight(self, weight: fx.Node) -> tuple[str, Any]:
-        """It is cast as it lies in memory. The backward pass casts it again: experts are large."""
-        before = self.node.prev
-        if known(value(weight).stride(2) == 1):
-            form, (operand, _) = SIDE_BY_SIDE, self._columns(weight, 1, None)
-        else:
-            height = max(16, self.layouts[1].block[0] if self.layouts[1].has_block_scales else 1)
-            weight = self._transposed(weight)
-            stacked = self.builder.inline(_stacked, weight, height)
-            ends = self.builder.inline(_even_ends, weight, height)
-            form, operand = STACKED, self._rows(stacked, 1, ends)
-        if nodes.is_backward(self.node):
-            while (before := before.next) is not self.node:
-                nodes.pin(before, backward=True)
-        return form, operand
-
-    def _rows(self, x: fx.Node, side: int, ends: fx.Node) -> tuple[fx.Node, fx.Node, Layout]:
-        layout = changed(self.layouts[side], multiples=(1, self.multiple))
-        if layout.has_block_scales:
-            return self._blocks(x, layout)
-        amax = self.call(ops.amax, x, 1)
-        if layout.granularity == "tensor":
-            amax, layout = (
-                self.call(group_ops.group_amax, amax, ends),
-                changed(layout, granularity="row"),
-            )
-        scale = self.call(ops.scale, amax, layout.format.name, layout.rounding, 0)
-        [data] = self.builder.unpack(self.call(ops.cast, x, [scale], str(layout)))
-        return data, self.call(ops.descale, scale, amax, 1), layout
-
-    def _columns(self, x: fx.Node, side: int, ends: fx.Node | None) -> tuple[Any, fx.Node]:
-        layout = changed(self.layouts[side], transposed=True, multiples=(16, self.multiple))
+    def _by_contraction(self, builder: Builder, side: int, x: fx.Node, ends: Any) -> Request:
+        """`x` transposed, with each group padded to whole scale blocks."""
+        layout = replace(self.layouts[side], transposed=True, multiples=(16, self.multiple))
         if ends is None:
-            ends = self.builder.inline(_even_ends, x, self.multiple)
-            x = self.builder.inline(_stacked, x, self.multiple)
+            ends, x = (builder.inline(each, x, self.multiple) for each in (_even_ends, _stacked))
         else:
-            x, ends = self.builder.unpack(self.call(group_ops.align, x, ends, self.multiple))
-        if layout.has_block_scales:
-            return self._blocks(x, layout), ends
-        cast = self.call(group_ops.group_cast, x, ends, str(layout))
-        return (*self.builder.unpack(cast), layout), ends
+            x, ends = builder.unpack(builder.call(ops.align, x, ends, self.multiple))
+        return Request(self.roles[side], x, layout, Groups(ends, CONTRACTION))
 
-    def _blocks(self, x: fx.Node, layout: Layout) -> tuple[fx.Node, fx.Node, Layout]:
-        data, descales = self.builder.unpack(self.call(ops.cast, x, [], str(layout)))
-        return data, descales, layout
+    def multiply(self, a: Quantized | None, b: Quantized | None) -> tuple[fx.Node, fx.Node]:
+        assert a and b and a.groups
+        node, builder = self.gemm.node, self.builder
+        product = builder.call(
+            ops.scaled_grouped_mm, a.data, b.data, a.descales, b.descales, a.groups.ends,
+            join_layouts([a.layout, b.layout]), self.form, self.dtype,
+            getattr(self.gemm.recipe, self.gemm.site.gemm).fast_accum, self.kernel,
+        )  # fmt: skip
+        result = builder.inline(_unpad, product, *self.factors)
+        result = builder.transpose(result) if self.is_flipped else result
+        # Views further on were traced for a dense result; torch's own may be padded.
+        if str(value(result).stride()) != str(value(node).stride()):
+            result = builder.call(aten.clone.default, result, memory_format=torch.contiguous_format)
+        if family(node) is aten.baddbmm:
+            factors = node.kwargs.get("alpha", 1), node.kwargs.get("beta", 1)
+            result = builder.inline(gemms.with_addend, result, argument(node), *factors)
+            result = builder.call(CONVERT.default, result, value(node).dtype)
+        return product, result
 
 
 def _stacked(x: Tensor, multiple: int) -> Tensor:
@@ -159,10 +118,3 @@ def _unpad(product: Tensor, left: Tensor, right: Tensor) -> Tensor:
     if product.dim() == 2 and left.dim() == 3:
         product = product.unflatten(0, left.shape[:2])
     return product.narrow(-2, 0, left.shape[-2]).narrow(-1, 0, right.shape[-1])
-
-
-def _with_strides_of(builder: Builder, result: fx.Node, old: fx.Node) -> fx.Node:
-    """Views further on were traced for a dense result; torch's own may be padded."""
-    if str(value(result).stride()) == str(value(old).stride()):
-        return result
-    return builder.call(aten.clone.default, result, memory_format=torch.contiguous_format)

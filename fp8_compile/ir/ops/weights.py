@@ -7,7 +7,8 @@ from weakref import WeakValueDictionary
 import torch
 from torch import Tensor
 
-from fp8_compile.ir.ops import ON_HOST, as_float8, define
+from fp8_compile.ir.ops.casts import as_float8
+from fp8_compile.ir.ops.registry import INLINED, ON_HOST, define
 from fp8_compile.numerics import reference
 from fp8_compile.numerics.layouts import Layout
 from fp8_compile.numerics.recipes import Delayed
@@ -17,12 +18,13 @@ from fp8_compile.numerics.stored import Stored
 @define(
     "(Tensor data, Tensor descales, str layout, ScalarType dtype) -> Tensor",
     lambda data, descales, layout, dtype: data.new_empty(data.shape, dtype=dtype),
+    INLINED,
 )
 def stored_values(data: Tensor, descales: Tensor, layout: str, dtype: torch.dtype) -> Tensor:
     return Stored(data, descales, Layout.parse(layout)).values().to(dtype).contiguous()
 
 
-@define("(Tensor data, Tensor descales, str layout) -> Tensor[]")
+@define("(Tensor data, Tensor descales, str layout) -> Tensor[]", traits=INLINED)
 def stored_operand(data: Tensor, descales: Tensor, layout: str) -> list[Tensor]:
     """Stored bytes and descales, transposed, padded and ordered as a GEMM takes them."""
     wanted = Layout.parse(layout)
@@ -31,7 +33,7 @@ def stored_operand(data: Tensor, descales: Tensor, layout: str) -> list[Tensor]:
     return [data, reference.arrange_descales(descales, wanted, data.shape).clone()]
 
 
-class Source(Protocol):
+class WeightSource(Protocol):
     """Has a weight's bytes, or can get them from the other ranks."""
 
     def values(self) -> Tensor: ...
@@ -40,7 +42,7 @@ class Source(Protocol):
 
 
 # A graph takes a key into this, so that identical blocks can share it.
-SOURCES: WeakValueDictionary[int, Source] = WeakValueDictionary()
+SOURCES: WeakValueDictionary[int, WeightSource] = WeakValueDictionary()
 
 
 @define(
@@ -64,7 +66,7 @@ def _gathered_cast_like(
             data.new_empty([layout.scale_count(rows, columns)], dtype=layout.descale_dtype),
         ]
     unpadded = replace(layout, multiples=(1, 1)).shape(*shape)[0]
-    size = [] if layout.granularity == "tensor" else [unpadded]
+    size = [] if layout.has_one_scale else [unpadded]
     return [data, *(data.new_empty(size, dtype=torch.float32) for _ in range(2))]
 
 

@@ -8,7 +8,8 @@ from typing import Any
 
 from torch import fx
 
-from fp8_compile.ir import kernel_ops, ops
+from fp8_compile._torch.nodes import named
+from fp8_compile.ir import ops
 from fp8_compile.ir.builder import Builder, replace
 from fp8_compile.ir.gemms import aten
 from fp8_compile.ir.plan import Plan
@@ -51,21 +52,21 @@ def _erase(node: fx.Node) -> None:
 
 def _advance(advances: list[fx.Node]) -> None:
     builder = Builder(advances[0])
-    reads: list[Any] = [_uses(node, ops.past_amaxes)[0] for node in advances]
-    windows = [window(*read.args[1:]) for read in reads]
+    reads = [_uses(node, ops.past_amaxes)[0] for node in advances]
+    windows = [window(read.length, read.algorithm) for read in map(named, reads)]
     histories, pendings, flags = map(list, zip(*(node.args for node in advances), strict=True))
-    node = builder.call(kernel_ops.advance_all, histories, pendings, flags[0], windows)
+    node = builder.call(ops.advance_all, histories, pendings, flags[0], windows)
     for read, past, advance in zip(reads, builder.unpack(node), advances, strict=True):
         replace(read, past)
         _erase(advance)
 
 
-def _record(records: list[Any]) -> None:
-    amaxes = [amax for node in records for amax in node.args[1]]
-    slots = [i * len(ROLES) + row for i, node in enumerate(records) for row in node.args[2]]
-    pendings = [node.args[0] for node in records]
+def _record(records: list[fx.Node]) -> None:
+    amaxes = [amax for node in records for amax in named(node).amaxes]
+    slots = [i * len(ROLES) + row for i, node in enumerate(records) for row in named(node).rows]
+    pendings = [named(node).pending for node in records]
     Builder(records[0].graph.output_node(), like=records[0]).call(
-        kernel_ops.record_all, pendings, amaxes, slots
+        ops.record_all, pendings, amaxes, slots
     )
     for node in records:
         _erase(node)

@@ -1,4 +1,4 @@
-"""Hold each scaled_mm to its target's rules. On a CPU nothing else would check them."""
+"""Holding each scaled_mm to its target's rules. On a CPU nothing else would check them."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -22,7 +22,7 @@ from fp8_compile.ir.plan import Plan
 from fp8_compile.numerics.layouts import Layout, parse_layouts
 
 
-def run(graph: fx.Graph, plan: Plan) -> None:
+def verify_products(graph: fx.Graph, plan: Plan) -> None:
     for node in graph.find_nodes(op="call_function", target=ops.scaled_mm):
         for problem in _problems(plan, *fx.node.map_arg(node.args, value)):
             raise GraphError(
@@ -46,7 +46,7 @@ def _problems(plan: Plan, *arguments: Any) -> Iterator[str]:
             yield f"the {side} operand {problem}"
         if not _descales_fit(data, descales, layout):
             yield f"the {side} operand's scales are not laid out for {layout.granularity} scaling"
-        wants_swizzle = kernel == VENDOR and layout.granularity == "mx" and not plan.target.is_amd
+        wants_swizzle = kernel == VENDOR and layout.scheme.is_e8m0 and not plan.target.is_amd
         if layout.swizzled != wants_swizzle:
             yield f"the {side} operand's scales are {'' if layout.swizzled else 'not '}swizzled"
     if _differ(a.shape[1], b.shape[1]):
@@ -80,7 +80,7 @@ def _operand_problems(
 
 
 def _descales_fit(data: torch.Tensor, descales: torch.Tensor, layout: Layout) -> bool:
-    shape: list[Any] = [] if layout.granularity == "tensor" else [data.shape[0], 1]
+    shape: list[Any] = [] if layout.has_one_scale else [data.shape[0], 1]
     if layout.has_block_scales:
         shape = [layout.scale_count(*data.shape)]
     return (

@@ -1,36 +1,15 @@
-"""The operators that measure GEMMs, and the tickets that keep them in the graph."""
+"""The operators that measure GEMMs, and the listeners that they report to."""
 
-from typing import Any, Protocol
+from typing import Protocol
 from weakref import WeakValueDictionary
 
 import torch
-from torch import Tensor, fx
+from torch import Tensor
 
-from fp8_compile._torch import nodes
-from fp8_compile.ir.builder import Builder, write_input
-from fp8_compile.ir.matches import added_inputs
-from fp8_compile.ir.ops import ON_HOST, define, first_like
-from fp8_compile.ir.plan import Plan
+from fp8_compile.ir.ops.registry import ON_HOST, define, first_like
 from fp8_compile.numerics import groups
 from fp8_compile.numerics.accuracy import Measurement, measure, sqnr_db
 from fp8_compile.numerics.layouts import Layout
-
-
-class Tickets:
-    """Each direction's probes hand a ticket on. Writing the last one back keeps them all alive."""
-
-    def __init__(self, graph: fx.Graph, plan: Plan) -> None:
-        self.first = added_inputs(graph, plan)["ticket"]
-        self.last = {False: self.first, True: self.first}  # by whether it is the backward pass's
-
-    def append(self, builder: Builder, op: Any, index: int, backward: bool, *rest: Any) -> None:
-        self.last[backward] = builder.call(op, self.last[backward], index, backward, *rest)
-        nodes.pin(self.last[backward], backward=backward)
-
-    def write_back(self) -> None:
-        for backward, final in self.last.items():
-            if final is not self.first:
-                write_input(final.graph, self.first, final, backward=backward)
 
 
 class Listener(Protocol):
@@ -107,11 +86,13 @@ def survey(ticket: Tensor, index: int, backward: bool, *tensors: Tensor | None) 
     "(Tensor ticket, int index, bool backward, Tensor[] tensors) -> Tensor", first_like, ON_HOST
 )
 def probe_grouped(ticket: Tensor, index: int, backward: bool, tensors: list[Tensor]) -> Tensor:
-    """`probe` for a result and its arguments. It does not count what underflows or saturates."""
+    """`probe` for a padded result and its arguments. It counts no underflow or saturation."""
     if listener := listening(ticket, backward):
         result, a, b, *ends = tensors
         with torch.autocast(a.device.type, enabled=False):
             exact = groups.product(a.float(), b.float(), *ends) if ends else a.float() @ b.float()
+        padded = result.view(*exact.shape[:-2], -1, result.shape[-1]) if exact.numel() else result
+        result = padded[..., : exact.shape[-2], : exact.shape[-1]]
         rows = int(ends[0][-1]) if result.dim() == 2 else None  # torch leaves the rest undefined
         sqnr = sqnr_db(exact[:rows], result[:rows].float())
         listener.receive(index, Measurement(sqnr, (None, None), (None, None)))

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from fp8_compile._torch import collectives
-from fp8_compile.ir.ops import as_float8, define
+from fp8_compile.ir.ops.casts import as_float8
+from fp8_compile.ir.ops.registry import INLINED, READS_MATRIX, define
 from fp8_compile.numerics import shards
 from fp8_compile.numerics.layouts import Layout
 from fp8_compile.numerics.shards import Sharding
@@ -35,19 +36,23 @@ def _shard_amaxes_like(shard: Tensor, rank: Tensor, *texts: str) -> Tensor:
     return shard.new_empty(kept, dtype=layout.descale_dtype)
 
 
-@define("(Tensor shard, Tensor rank, str sharding, str layout) -> Tensor", _shard_amaxes_like)
+@define(
+    "(Tensor shard, Tensor rank, str sharding, str layout) -> Tensor",
+    _shard_amaxes_like,
+    INLINED | READS_MATRIX,
+)
 def shard_amaxes(shard: Tensor, rank: Tensor, sharding: str, layout: str) -> Tensor:
     return shards.shared_amaxes(shard, rank, *_parse(sharding, layout))
 
 
-@define("(Tensor[] amaxes) -> Tensor")
+@define("(Tensor[] amaxes) -> Tensor", traits=INLINED)
 def join(amaxes: list[Tensor]) -> Tensor:
     """One vector of integers: a floating-point maximum over ranks can drop a NaN."""
     joined = torch.cat([each.flatten() for each in amaxes])
     return joined.view(torch.int32) if joined.is_floating_point() else joined
 
 
-@define("(Tensor joined, Tensor[] like) -> Tensor[]")
+@define("(Tensor joined, Tensor[] like) -> Tensor[]", traits=INLINED)
 def separate(joined: Tensor, like: list[Tensor]) -> list[Tensor]:
     parts = joined.view(like[0].dtype).split_with_sizes([each.numel() for each in like])
     return [part.reshape(each.shape).clone() for part, each in zip(parts, like, strict=True)]
@@ -61,6 +66,7 @@ def _packed_like(shard: Tensor, rank: Any, amaxes: Any, sharding: str, layout: s
 @define(
     "(Tensor shard, Tensor rank, Tensor? amaxes, str sharding, str layout, int margin) -> Tensor",
     _packed_like,
+    INLINED | READS_MATRIX,
 )
 def pack(
     shard: Tensor, rank: Tensor, amaxes: Tensor | None, sharding: str, layout: str, margin: int
@@ -84,10 +90,11 @@ def _unpacked_like(gathered: Tensor, shard: Tensor, amaxes: Any, *texts: str) ->
 @define(
     "(Tensor gathered, Tensor shard, Tensor? amaxes, str sharding, str layout) -> Tensor[]",
     _unpacked_like,
+    INLINED,
 )
 def unpack(
     gathered: Tensor, shard: Tensor, amaxes: Tensor | None, sharding: str, layout: str
 ) -> list[Tensor]:
-    """Of `shard` it reads only the shape."""
+    """FP8 data, then block descales or the amaxes of its scales. `shard` gives only a shape."""
     data, scales = shards.unpack(gathered, shard, amaxes, *_parse(sharding, layout))
     return [as_float8(data, Layout.parse(layout).format.dtype), scales]

@@ -1,0 +1,44 @@
+"""All that a real run replaces in torch, or reaches into, for want of a supported hook.
+
+`tests/test_backend.py` fails when a name goes away. `explain` and `advise` also patch torch while
+they run; `absent_gpu.py` and `sandbox.py` list what.
+"""
+
+from typing import Any
+from unittest import mock
+
+from torch._higher_order_ops import triton_kernel_wrap
+
+_ANALYSIS = "identify_accessed_tensors"
+if not hasattr(triton_kernel_wrap, _ANALYSIS):  # torch 2.11
+    _ANALYSIS = "identify_mutated_tensors"
+
+# fmt: off
+REASONS = {
+    f"{triton_kernel_wrap.__name__}.{_ANALYSIS}":
+        "is cached below, or Triton's front end would run again for each layer's launch",
+    "torch._dynamo.eval_frame._TorchDynamoContext.__call__":
+        "dynamo.py reads and marks its wrapper's frames, to tell the model and its calls apart",
+    "torch.nn.Module._apply":
+        "conversions.py looks for its frame, so that `to` keeps a stored weight's hooks",
+    "torch.nn.init":
+        "conversions.py keeps a plain copy in its frames, as it writes a weight in steps",
+    "torch._has_compatible_shallow_copy_type":
+        "conversions.py gives it a kernel, or `plain.data = stored` would follow a null pointer",
+    "torch._dynamo.guards.GuardBuilder.TENSOR_SUBCLASS_METADATA_MATCH":
+        "unpacking.py swaps this slow guard for a comparison of one string",
+}
+# fmt: on
+_analyses: dict[str, Any] = {}
+
+
+def analysed_once(source: str) -> Any:
+    """A context in which Inductor works out only once what the kernel with this source writes."""
+    analyse = getattr(triton_kernel_wrap, _ANALYSIS)
+
+    def cached(*arguments: Any) -> Any:
+        if source not in _analyses:
+            _analyses[source] = analyse(*arguments)
+        return _analyses[source]
+
+    return mock.patch.object(triton_kernel_wrap, _ANALYSIS, cached)

@@ -1,0 +1,59 @@
+"""What became of each GEMM. That it runs in FP8 is read from its operator, never from a record."""
+
+from dataclasses import dataclass
+
+from torch import fx
+
+from fp8_compile._torch.nodes import named
+from fp8_compile.hardware.targets import EMULATED
+from fp8_compile.ir import ops
+from fp8_compile.ir.held import find_held
+from fp8_compile.ir.operands import Operand, operands
+from fp8_compile.ir.sites import GemmNode, by_index
+
+
+@dataclass(frozen=True)
+class Finding:
+    """Plain data that outlives the graph. It has a `kernel` only if the GEMM is converted."""
+
+    gemm: str
+    caller: str
+    shape: tuple[int | str, ...]
+    roles: tuple[str, ...]
+    weight: int | None
+    reason: str | None
+    recipe: str | None
+    kernel: str | None
+    gathers: dict[str, str]
+    storage: str | None
+    modelled: tuple[float, ...]
+
+
+def findings(graph: fx.Graph) -> list[Finding]:
+    return list(map(_finding, by_index(graph)))
+
+
+def _finding(gemm: GemmNode) -> Finding:
+    site, decision, taken = gemm.site, gemm.decision, operands(gemm)
+    kernel = named(gemm.node).kernel if gemm.node.target in ops.PRODUCTS else EMULATED
+    gathers = {x.role: "FP8" for x in taken if x.maker.target in (ops.unpack, ops.gathered_cast)}
+    gathers |= {role: f"high precision: {why}" for role, why in decision.exact_gathers}
+    weights = (x for x in taken if x.role == "weight" and not decision.is_grouped)
+    return Finding(
+        site.gemm, site.caller, site.shape, site.roles, decision.weight, decision.reason,
+        recipe=gemm.recipe.name if taken else None,
+        kernel=kernel if taken else None,
+        gathers=gathers,
+        storage=next(map(_storage, weights), None),
+        modelled=decision.modelled,
+    )  # fmt: skip
+
+
+def _storage(weight: Operand) -> str | None:
+    """How a weight that is stored in FP8 is used."""
+    if weight.maker.target is ops.stored_operand:
+        return "used as stored"
+    held = weight.source and find_held(weight.source)
+    if weight.quantized and held and held.is_stored:
+        return f"cast again: {held.why_not_as_stored(weight.quantized.layout)}"
+    return None

@@ -1,0 +1,135 @@
+"""Running Inductor with our stages in it, and keeping their findings beside its cache."""
+
+import dataclasses
+import functools
+import hashlib
+import json
+import logging
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from torch import fx
+
+from fp8_compile import pipeline
+from fp8_compile._torch import dynamo, inductor, nodes, timing
+from fp8_compile.analysis.findings import Finding, findings
+from fp8_compile.files import write_json
+from fp8_compile.hardware.targets import Target
+from fp8_compile.ir.plan import Plan
+from fp8_compile.ir.sites import all_gemms
+from fp8_compile.passes.lower.tune import Timer
+from fp8_compile.passes.stages import Stage, log, run_stages
+
+
+def time_on_device(module: fx.GraphModule, plan: Plan) -> float:
+    settings: dict[str, Any] = {"max_autotune": False, "triton.cudagraphs": False}
+    settings |= dict.fromkeys(inductor.HOOKS)  # or they would be those of the graph under way
+    return timing.time_graph(
+        module, functools.partial(compile_operators, plan=plan, compiler=Compiler(settings))
+    )
+
+
+@dataclass(frozen=True)
+class Compiler:
+    """How to run Inductor."""
+
+    settings: dict[str, Any]
+    inner_compile: Callable[..., Any] | None = None  # stands in for its code generation
+    observe: Callable[[fx.Graph], None] | None = None  # is shown each rewritten joint graph
+    timer: Timer | None = time_on_device
+    joint: list[Stage] = dataclasses.field(default_factory=lambda: pipeline.JOINT)
+
+    def lower(self, plan: Plan, graph: fx.Graph) -> None:
+        tunes = plan.target.native and inductor.setting(self.settings, "max_autotune")
+        run_stages(pipeline.partitioned(self.timer if tunes else None), plan, graph)
+
+
+def compile_operators(
+    module: fx.GraphModule, inputs: Sequence[Any], plan: Plan, compiler: Compiler
+) -> Callable[..., Any]:
+    """Compile a graph that calls our operators itself, to test or time their kernels."""
+    return inductor.compile_graph(
+        module,
+        inputs,
+        compiler.settings,
+        joint_pass=lambda graph: None,
+        partitioned_pass=functools.partial(compiler.lower, plan),
+        cache_key=None,
+        inner_compile=compiler.inner_compile,
+    )
+
+
+def operator_backend(target: Target, compiler: Compiler | None = None) -> Callable[..., Any]:
+    plan = Plan.for_operators(target)
+    return functools.partial(compile_operators, plan=plan, compiler=compiler or Compiler({}))
+
+
+def compile_graph(
+    module: fx.GraphModule, inputs: Sequence[Any], plan: Plan, compiler: Compiler
+) -> tuple[Callable[..., Any], list[Finding]]:
+    """Compile a copy of Dynamo's graph that also takes `plan.added_inputs`."""
+    key = _digest(_source_digest(), repr(plan))
+    findings_file = (
+        inductor.cache_directory() / "fp8_compile" / _digest(key, dynamo.signature(module))
+    )
+    # A cached graph passes through no pass, and so could not be logged.
+    is_cached = not (compiler.inner_compile or log.isEnabledFor(logging.DEBUG))
+    found: list[list[Finding]] = []
+
+    def rewrite(graph: fx.Graph) -> None:
+        is_outermost = nodes.is_outermost(graph)
+        run_stages(compiler.joint if is_outermost else pipeline.NESTED, plan, graph)
+        # The outermost graph's come first, because probes refer to them by position.
+        found.insert(0 if is_outermost else len(found), findings(graph))
+        if compiler.observe:
+            compiler.observe(graph)
+        for gemm in all_gemms(graph):
+            gemm.detach()
+
+    def run_inductor() -> Callable[..., Any]:
+        state = set(plan.state_inputs)
+        added = [(f"fp8_{name}", name in state) for name in plan.added_inputs]
+        return inductor.compile_graph(
+            dynamo.copy_with_inputs(module, added),
+            inputs,
+            compiler.settings,
+            joint_pass=rewrite,
+            partitioned_pass=functools.partial(compiler.lower, plan),
+            cache_key=key if is_cached else None,
+            inner_compile=compiler.inner_compile,
+        )
+
+    compiled = run_inductor()
+    if not found:  # AOTAutograd's cache had the graph
+        if (kept := _load(findings_file)) is not None:
+            return compiled, kept
+        with inductor.without_autograd_cache():
+            compiled = run_inductor()
+    joined = [finding for group in found for finding in group]
+    if is_cached:
+        write_json(findings_file, [dataclasses.asdict(finding) for finding in joined])
+    return compiled, joined
+
+
+def _digest(*parts: str) -> str:
+    return hashlib.sha256("\0".join(parts).encode()).hexdigest()
+
+
+@functools.cache
+def _source_digest() -> str:
+    package = Path(__file__).parent
+    sources = sorted([*package.rglob("*.py"), *package.rglob("*.jinja")])
+    return _digest(*(path.read_text(encoding="utf-8") for path in sources))
+
+
+def _load(path: Path) -> list[Finding] | None:
+    try:
+        rows = json.loads(path.read_text(encoding="utf-8"))
+        return [
+            Finding(**row | {key: tuple(row[key]) for key in ("shape", "roles", "modelled")})
+            for row in rows
+        ]
+    except (OSError, ValueError, TypeError, KeyError):
+        return None

@@ -1,0 +1,64 @@
+"""Reading back what a GEMM really takes, from the operators that were emitted for it."""
+
+from typing import NamedTuple
+
+from torch import fx
+
+from fp8_compile._torch.nodes import named
+from fp8_compile.ir import ops
+from fp8_compile.ir.gemms import CONVERT, argument, aten, factors, family, strip_transposes
+from fp8_compile.ir.quantized import Quantized
+from fp8_compile.ir.sites import GemmNode
+from fp8_compile.numerics.layouts import Layout
+
+
+class Operand(NamedTuple):
+    role: str
+    quantized: Quantized | None  # None in high precision
+    maker: fx.Node  # the operator that gives its FP8 data; otherwise the matrix itself
+
+    @property
+    def source(self) -> fx.Node | None:
+        """The matrix in high precision, or this rank's shard of it. None if it is held in FP8."""
+        if self.quantized is None:
+            return self.maker
+        given = vars(named(self.maker))
+        return given.get("x") or given.get("shard")
+
+
+def operands(gemm: GemmNode) -> list[Operand]:
+    """Both sides of `a @ b.T`. Empty unless one of them has been through FP8."""
+    node, roles = gemm.node, gemm.site.roles
+    if node.target is ops.scaled_grouped_mm and roles[0] == "weight":
+        roles = roles[::-1]
+    if node.target in ops.PRODUCTS:
+        given = named(node)
+        sides = zip((given.a, given.b), (given.a_descales, given.b_descales), strict=True)
+        cast = (
+            Quantized(*s, layout) for s, layout in zip(sides, ops.layouts_of(node), strict=True)
+        )
+        return [Operand(role, q, argument(q.data)) for role, q in zip(roles, cast, strict=True)]
+    if not gemm.is_selected:
+        return []
+    found = [_widened(role, factor) for role, factor in zip(roles, factors(node), strict=True)]
+    return found if any(operand.quantized for operand in found) else []
+
+
+def bias_of(gemm: GemmNode) -> fx.Node | None:
+    """The bias that a converted GEMM adds itself."""
+    if gemm.node.target is ops.scaled_mm:
+        return named(gemm.node).bias
+    return argument(gemm.node) if family(gemm.node) is aten.addmm else None
+
+
+def _widened(role: str, factor: fx.Node) -> Operand:
+    """One side of a GEMM that has its other side in high precision, or this one."""
+    matrix = strip_transposes(factor)[0]
+    node = matrix = argument(matrix) if family(matrix) is CONVERT else matrix
+    while family(node) in (aten.slice, aten.clone):  # which drop the padding
+        node = argument(node)
+    if node.target is not ops.dequantize:
+        return Operand(role, None, strip_transposes(matrix)[0])
+    given = named(node)
+    quantized = Quantized(given.data, given.descales, Layout.parse(given.layout))
+    return Operand(role, quantized, argument(given.data))

@@ -1,0 +1,114 @@
+"""The operators of delayed scaling's state. `numerics/history.py` has their arithmetic."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fp8_compile._torch import lowering
+from fp8_compile._torch.lowering import Buffer
+from fp8_compile.ir.ops.registry import INLINED, READS_MATRIX, SHARED, define, first_like
+from fp8_compile.kernels.history import advance_kernel, record_kernel
+from fp8_compile.numerics import history, reference
+from fp8_compile.numerics.recipes import ROLES, Delayed
+
+
+@define("(Tensor history, Tensor pending, Tensor new_step) -> (Tensor, Tensor)", traits=INLINED)
+def advance(past: Tensor, pending: Tensor, new_step: Tensor) -> tuple[Tensor, Tensor]:
+    return history.advance(past, pending, new_step)
+
+
+@define("(Tensor history, int length, str algorithm) -> Tensor", traits=INLINED)
+def past_amaxes(past: Tensor, length: int, algorithm: str) -> Tensor:
+    return history.past_amaxes(past, Delayed(length, algorithm=algorithm))
+
+
+@define(
+    "(Tensor x, Tensor past) -> Tensor",
+    lambda x, past: x.new_empty([], dtype=torch.float32),
+    INLINED | SHARED | READS_MATRIX,
+)
+def delayed_amax(x: Tensor, past: Tensor) -> Tensor:
+    """`past`, or the amax of `x` if there is no history yet."""
+    return history.past_or_current(past, reference.amax(x, None))
+
+
+@define("(Tensor past, Tensor current) -> Tensor", first_like, INLINED)
+def past_or_current(past: Tensor, current: Tensor) -> Tensor:
+    return history.past_or_current(past, current)
+
+
+@define("(Tensor pending, Tensor[] amaxes, int[] rows) -> Tensor", first_like, INLINED)
+def record(pending: Tensor, amaxes: list[Tensor], rows: list[int]) -> Tensor:
+    slots = torch.arange(pending.shape[0], device=pending.device)
+    for observed, row in zip(amaxes, rows, strict=True):
+        pending = history.record(pending, torch.where(slots == row, observed, 0.0))
+    return pending
+
+
+_ADVANCE = "Tensor(a!)[] histories, Tensor(b!)[] pendings, Tensor new_step, int[] windows"
+
+
+def _pasts_like(histories: list[Tensor], pendings: list[Tensor], *rest: Any) -> list[Tensor]:
+    return [torch.empty_like(each) for each in pendings]
+
+
+def _numbered(**lists: Sequence[Buffer]) -> dict[str, Buffer]:
+    return {f"{name}_{i}": each for name, items in lists.items() for i, each in enumerate(items)}
+
+
+def _lower_advance(*arguments: Any) -> list[Buffer]:
+    histories, pendings, new_step, windows = arguments
+    pasts = [lowering.empty(each, torch.float32, lowering.sizes(each)) for each in pendings]
+    if lowering.has_triton(new_step):
+        buffers = _numbered(history=histories, pending=pendings, past=pasts)
+        lowering.launch(advance_kernel(windows), buffers | {"new_step": new_step})
+    else:
+        lowering.call_eagerly(advance_into, *arguments, pasts)
+    return pasts
+
+
+@define(f"({_ADVANCE}) -> Tensor[]", _pasts_like, lower=_lower_advance)
+def advance_all(*arguments: Any) -> list[Tensor]:
+    """`advance` in place, and then `past_amaxes`."""
+    pasts = _pasts_like(*arguments)
+    advance_into(*arguments, pasts)
+    return pasts
+
+
+@define(f"({_ADVANCE}, Tensor(c!)[] pasts) -> ()", lambda *arguments: None)
+def advance_into(
+    histories: list[Tensor],
+    pendings: list[Tensor],
+    new_step: Tensor,
+    windows: list[int],
+    pasts: list[Tensor],
+) -> None:
+    """The form of `advance_all` that Inductor can call."""
+    for old, pending, window, past in zip(histories, pendings, windows, pasts, strict=True):
+        new, left = history.advance(old, pending, new_step)
+        # Through `data`, as a graph that awaits its backward pass has saved these tensors.
+        old.data.copy_(new)
+        pending.data.copy_(left)
+        past.copy_(new[:, :window].amax(dim=1))
+
+
+def _lower_record(pendings: Sequence[Buffer], amaxes: Sequence[Buffer], slots: list[int]) -> None:
+    if lowering.has_triton(pendings[0]):
+        buffers = _numbered(pending=pendings, amax=list(map(lowering.realize, amaxes)))
+        lowering.launch(record_kernel(len(pendings), slots), buffers)
+    else:
+        lowering.call_eagerly(record_all, pendings, amaxes, slots)
+
+
+@define(
+    "(Tensor(a!)[] pendings, Tensor[] amaxes, int[] slots) -> ()",
+    lambda *arguments: None,
+    lower=_lower_record,
+)
+def record_all(pendings: list[Tensor], amaxes: list[Tensor], slots: list[int]) -> None:
+    """`record` in place."""
+    for amax, slot in zip(amaxes, slots, strict=True):
+        layer, role = divmod(slot, len(ROLES))
+        pendings[layer].data[role] = history.record(pendings[layer][role], amax)

@@ -1,0 +1,230 @@
+"""The FP8 GEMMs, plain and over groups, and which kernel each becomes."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from fp8_compile._torch import blas, lowering
+from fp8_compile._torch.lowering import Buffer, aten
+from fp8_compile._torch.nodes import named
+from fp8_compile.hardware.targets import BF16, EMULATED, TRITON, VENDOR, Target
+from fp8_compile.ir.ops.casts import layouts_of
+from fp8_compile.ir.ops.registry import ON_HOST, OPERATORS, Function, define
+from fp8_compile.kernels.gemm import Factor, bias_epilogue, gemm_kernel, grouped_gemm_kernel
+from fp8_compile.kernels.tile import Strided
+from fp8_compile.numerics import groups, reference
+from fp8_compile.numerics.formats import dtype_name
+from fp8_compile.numerics.layouts import Layout, parse_layouts
+
+
+def _multiplier(kernel: str) -> reference.Multiply:
+    return blas.bfloat16_linear if kernel == BF16 else blas.linear
+
+
+def _product_like(a: Tensor, b: Tensor, *rest: Any) -> Tensor:
+    rows, columns, out_dtype = a.shape[0], b.shape[0], rest[4]
+    return a.new_empty_strided((rows, columns), (columns, 1), dtype=out_dtype)
+
+
+def _vendor_gemm(
+    a: Tensor,
+    b: Tensor,
+    a_descales: Tensor,
+    b_descales: Tensor,
+    layouts: str,
+    bias: Tensor | None,
+    out_dtype: torch.dtype,
+    fast_accum: bool,
+    kernel: str,
+) -> Tensor:
+    if a_descales.dim() or b_descales.dim():  # row scales are needed on both sides or neither
+        a_descales = a_descales.expand(a.shape[0], 1).contiguous()
+        b_descales = b_descales.expand(b.shape[0], 1).contiguous().view(1, b.shape[0])
+    else:  # given scalars, torch 2.11 reshapes their whole storage
+        a_descales, b_descales = a_descales.view(1, 1), b_descales.view(1, 1)
+    bias = None if bias is None else bias.contiguous()
+    return torch._scaled_mm(
+        a, b.t(), a_descales, b_descales, bias, out_dtype=out_dtype, use_fast_accum=fast_accum
+    )
+
+
+def _expand(node: fx.Node, target: Target) -> Function | None:
+    """With tensor or row scales it is an ATen operator, which Inductor can tune."""
+    has_blocks = any(layout.has_block_scales for layout in layouts_of(node))
+    return _vendor_gemm if named(node).kernel == VENDOR and not has_blocks else None
+
+
+def _descales(data: Buffer, descales: Buffer, layout: Layout) -> Buffer:
+    if not layout.has_block_scales:
+        return lowering.realize(descales)
+    return lowering.reinterpret(descales, *layout.scale_geometry(*lowering.sizes(data)))
+
+
+def _operands(
+    data: Sequence[Buffer], descales: Sequence[Buffer], layouts: str
+) -> tuple[dict[str, Buffer], list[Factor]]:
+    """Both operands as our GEMMs take them: the buffers by name, and their descriptions."""
+    buffers, factors = {}, []
+    for side, x in enumerate(map(lowering.row_major, data)):
+        buffers["AB"[side]], factor = x, Factor(lowering.sizes(x))
+        if descales:
+            layout = parse_layouts(layouts)[side]
+            buffers[f"{'ab'[side]}_descales"] = own = _descales(x, descales[side], layout)
+            factor = Factor(factor.shape, layout, lowering.strides(own))
+        factors.append(factor)
+    return buffers, factors
+
+
+def _lower(*arguments: Any) -> Buffer:
+    layouts, bias, out_dtype, fast_accum, kernel = arguments[4:]
+    if kernel in (EMULATED, BF16):  # on a chip with FP8, the widen pass has replaced the latter
+        return lowering.call_eagerly(scaled_mm, *arguments)
+    buffers, (left, right) = _operands(arguments[:2], arguments[2:4], layouts)
+    a, a_descales, b, b_descales = buffers.values()
+    biases = [] if bias is None else [lowering.with_strides(bias, [1])]
+    if kernel == TRITON:
+        shape = left.shape[0], right.shape[0]
+        inputs = [Strided([1, shape[1]], [0, 1], each.get_dtype()) for each in biases]
+        epilogue = bias_epilogue(dtype_name(out_dtype), has_bias=bool(biases))
+        buffers |= {f"X{index}": each for index, each in enumerate(biases)}
+        buffers["OUT"] = lowering.empty(a, out_dtype, shape)
+        lowering.launch(gemm_kernel(left, right, epilogue, inputs), buffers)
+        return buffers["OUT"]
+    if a_descales.get_dtype() == torch.uint8:
+        a_descales, b_descales = (
+            lowering.call(aten.view.dtype, descales, torch.float8_e8m0fnu)
+            for descales in (a_descales, b_descales)
+        )
+    else:
+        b_descales = lowering.call(aten.permute.default, b_descales, [1, 0])
+    operands = [a, lowering.call(aten.permute.default, b, [1, 0]), a_descales, b_descales, *biases]
+    return lowering.vendor_scaled_mm(operands, out_dtype, fast_accum)
+
+
+@define(
+    "(Tensor a, Tensor b, Tensor a_descales, Tensor b_descales, str layouts, Tensor? bias,"
+    " ScalarType out_dtype, bool fast_accum, str kernel) -> Tensor",
+    _product_like,
+    expand=_expand,
+    lower=_lower,
+)
+def scaled_mm(
+    a: Tensor,
+    b: Tensor,
+    a_descales: Tensor,
+    b_descales: Tensor,
+    layouts: str,
+    bias: Tensor | None,
+    out_dtype: torch.dtype,
+    fast_accum: bool,
+    kernel: str,
+) -> Tensor:
+    """`a @ b.T + bias`."""
+    a_layout, b_layout = parse_layouts(layouts)
+    return reference.scaled_mm(
+        a, b, a_descales, b_descales, a_layout, b_layout, bias, out_dtype, _multiplier(kernel)
+    )
+
+
+def _grouped_shape(a: Any, b: Any, count: int, form: str) -> list[Any]:
+    if form == groups.SUMMED:
+        return [count, a[0], b[0]]
+    return [a[0], b[0] // count if form == groups.STACKED else b[0]]
+
+
+def _scaled_like(a: Tensor, b: Tensor, *rest: Any) -> Tensor:
+    ends, _, form, dtype = rest[2:6]
+    return _widened_like(a, b, ends, form, dtype)
+
+
+_SCALED = (
+    "(Tensor a, Tensor b, Tensor a_descales, Tensor b_descales, Tensor ends, str layouts, str form,"
+    " ScalarType out_dtype, bool fast_accum, str kernel) -> Tensor"
+)
+
+
+def _vendor_grouped_gemm(
+    a: Tensor, b: Tensor, a_descales: Tensor, b_descales: Tensor, ends: Tensor, *how: Any
+) -> Tensor:
+    _, form, out_dtype, fast_accum, _ = how
+    count = ends.shape[0]
+    right = right_of_groups(b, count, form)
+    b_descales = b_descales.flatten() if form == groups.SUMMED else b_descales.view(count, -1)
+    return torch._scaled_grouped_mm(
+        a, right, a_descales.flatten(), b_descales, ends, None, None, out_dtype, fast_accum
+    )
+
+
+def right_of_groups(b: Tensor, count: int, form: str) -> Tensor:
+    """Our right operand as torch's grouped GEMMs take it."""
+    if form == groups.SUMMED:
+        return b.t()
+    if form == groups.STACKED:
+        return b.unflatten(0, (count, -1)).mT
+    return b.unflatten(1, (count, -1)).permute(1, 2, 0)
+
+
+def _expand_grouped(node: fx.Node, target: Target) -> Function | None:
+    if not target.native:
+        return emulated_grouped_mm
+    return _vendor_grouped_gemm if named(node).kernel == VENDOR else None
+
+
+def _lower_grouped(
+    tensors: Sequence[Buffer], ends: Buffer, layouts: str, form: str, out_dtype: torch.dtype
+) -> Buffer:
+    buffers, (a, b) = _operands(tensors[:2], tensors[2:], layouts)
+    [count], epilogue = lowering.sizes(ends), bias_epilogue(dtype_name(out_dtype), has_bias=False)
+    shape = _grouped_shape(a.shape, b.shape, count, form)
+    out = lowering.empty(tensors[0], out_dtype, shape)
+    buffers |= {"ends": lowering.with_strides(ends, [1]), "OUT": out}
+    lowering.launch(grouped_gemm_kernel(a, b, shape[-1], count, form, epilogue), buffers)
+    return out
+
+
+@define(
+    _SCALED,
+    _scaled_like,
+    expand=_expand_grouped,
+    lower=lambda *given: _lower_grouped(given[:4], *given[4:8]),
+)
+def scaled_grouped_mm(
+    a: Tensor,
+    b: Tensor,
+    a_descales: Tensor,
+    b_descales: Tensor,
+    ends: Tensor,
+    layouts: str,
+    form: str,
+    out_dtype: torch.dtype,
+    fast_accum: bool,
+    kernel: str,
+) -> Tensor:
+    a_layout, b_layout = parse_layouts(layouts)
+    operands = [(a, a_descales, a_layout), (b, b_descales, b_layout)]
+    return groups.scaled_product(operands, ends, form, out_dtype, _multiplier(kernel))
+
+
+@define(_SCALED, _scaled_like, ON_HOST)
+def emulated_grouped_mm(*arguments: Any) -> Tensor:
+    """`scaled_grouped_mm` in plain torch. It reads `ends`, and so stays out of CUDA graphs."""
+    return OPERATORS[scaled_grouped_mm].reference(*arguments)
+
+
+def _widened_like(a: Tensor, b: Tensor, ends: Tensor, form: str, dtype: torch.dtype) -> Tensor:
+    return a.new_empty(_grouped_shape(a.shape, b.shape, ends.shape[0], form), dtype=dtype)
+
+
+@define(
+    "(Tensor a, Tensor b, Tensor ends, str form, ScalarType out_dtype) -> Tensor",
+    _widened_like,
+    lower=lambda a, b, ends, *how: _lower_grouped((a, b), ends, "", *how),
+)
+def widened_grouped_mm(*arguments: Any) -> Tensor:
+    """`scaled_grouped_mm` on operands that have been dequantised to bfloat16."""
+    raise NotImplementedError("This exists only as a kernel; its twin is scaled_grouped_mm.")
+
+
+PRODUCTS = (scaled_mm, scaled_grouped_mm)

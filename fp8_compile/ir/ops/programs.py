@@ -1,0 +1,63 @@
+"""The operator that stands for one launch of the cast kernel. It appears after partitioning."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from fp8_compile._torch import lowering
+from fp8_compile._torch.lowering import Buffer
+from fp8_compile.ir.ops.registry import define
+from fp8_compile.kernels.cast import cast_kernel
+from fp8_compile.kernels.program import Output, Program
+from fp8_compile.kernels.tile import Strided
+from fp8_compile.numerics.layouts import Size, round_up
+
+
+def launch_outputs(programs: Sequence[str], shapes: Sequence[Any]) -> list[tuple[int, Output]]:
+    """Each result of a launch on inputs of these `shapes`, with the position of its program."""
+    parsed = enumerate(map(Program.parse, programs))
+    return [(index, output) for index, program in parsed for output in program.outputs(shapes)]
+
+
+def zeros_taken(output: Output) -> Size:
+    """How many zeros a maximum needs: whole 16 bytes, the alignment that kernels expect."""
+    return round_up(output.shape[0] if output.shape else 1, 4) if output.is_maximum else 0
+
+
+def _launched_like(inputs: list[Tensor], zeros: Tensor, _: int, programs: list[str]) -> Any:
+    outputs = launch_outputs(programs, [x.shape for x in inputs])
+    return [zeros.new_empty_strided(x.shape, x.strides, dtype=x.dtype) for _, x in outputs]
+
+
+def _lower(inputs: Sequence[Buffer], zeros: Buffer, first_zero: int, texts: list[str]) -> Any:
+    inputs = [
+        lowering.with_strides(x, [1]) if len(x.get_size()) == 1 else lowering.realize(x)
+        for x in inputs
+    ]
+    described = [Strided(lowering.sizes(x), lowering.strides(x), x.get_dtype()) for x in inputs]
+    results = {}
+    for index, output in launch_outputs(texts, [each.shape for each in described]):
+        count = lowering.simplify(zeros_taken(output))
+        if not isinstance(count, int):
+            result = lowering.zeros(zeros, output.shape)
+        elif count:
+            result = lowering.reinterpret(zeros, output.shape, output.strides, first_zero)
+            first_zero += count
+        else:
+            result = lowering.empty(zeros, output.dtype, output.shape)
+        results[f"{output.name}_j{index}"] = result
+    programs = list(map(Program.parse, texts))
+    kernel = cast_kernel(programs, described, lowering.simplify, lowering.architecture(zeros))
+    lowering.launch(kernel, {f"X{index}": x for index, x in enumerate(inputs)} | results)
+    return list(results.values())
+
+
+@define(
+    "(Tensor[] inputs, Tensor zeros, int first_zero, str[] programs) -> Tensor[]",
+    _launched_like,
+    lower=_lower,
+)
+def launch(*arguments: Any) -> list[Tensor]:
+    """Runs tile programs. Maxima of a static size are taken in `zeros`, from `first_zero` on."""
+    raise NotImplementedError("This exists only as a kernel; its twins are the operators it fused.")

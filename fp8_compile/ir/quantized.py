@@ -1,0 +1,97 @@
+"""A matrix in FP8 as a graph holds it, and the one function that emits its nodes."""
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from torch import fx
+
+from fp8_compile._torch.nodes import named, value
+from fp8_compile.ir import ops
+from fp8_compile.ir.builder import Builder
+from fp8_compile.ir.held import Held
+from fp8_compile.numerics.layouts import Layout
+from fp8_compile.numerics.recipes import Delayed
+
+ROWS, CONTRACTION = 0, 1  # the axes of an FP8 matrix
+
+
+class Groups(NamedTuple):
+    """Runs along one axis, one for each expert. No scale spans two of them."""
+
+    ends: fx.Node
+    axis: int
+
+
+@dataclass(frozen=True)
+class Quantized:
+    data: fx.Node
+    descales: fx.Node
+    layout: Layout
+    groups: Groups | None = None
+
+    @property
+    def scaling(self) -> tuple[fx.Node, ...]:
+        """The current amax, the one that is used, and the scale; empty if those are not nodes."""
+        if self.descales.target is not ops.descale:
+            return ()
+        descale = named(self.descales)
+        return descale.amax, named(descale.scale).amax, descale.scale
+
+
+def quantize(
+    builder: Builder,
+    x: fx.Node,
+    layout: Layout,
+    *,
+    groups: Groups | None = None,
+    held: Held | None = None,
+    delayed: Delayed | None = None,
+    past: fx.Node | None = None,
+    late: Builder | None = None,
+) -> Quantized:
+    """Emit the nodes that give the matrix `x` in `layout`.
+
+    The bytes come from `held`, if `x` is a weight that is in FP8 already. Under `delayed` scaling,
+    `past` stands in for the amax. With a `late` builder the cast is left to the backward pass, and
+    only the amax is saved for it.
+    """
+    casting = late or builder
+    if held and held.is_stored:
+        stored = named(held.holder)
+        node = casting.call(ops.stored_operand, stored.data, stored.descales, held.text_of(layout))
+    elif held:
+        weight = named(held.holder)
+        history = (delayed.history, delayed.margin, delayed.algorithm) if delayed else (0, 0, "")
+        node = casting.call(
+            ops.gathered_cast, weight.key, weight.shape, value(x).dtype, weight.device,
+            held.text_of(layout), *history,
+        )  # fmt: skip
+        if not layout.has_block_scales:
+            data, used, current = casting.unpack(node)
+            return Quantized(data, _scale(casting, used, current, layout, delayed)[1], layout)
+    elif layout.has_block_scales:
+        node = casting.call(ops.cast, x, [], str(layout))
+    elif groups and groups.axis == CONTRACTION:
+        node = casting.call(ops.group_cast, x, groups.ends, str(layout))
+    else:
+        is_scalar = layout.has_one_scale and not groups
+        current = builder.call(ops.amax, x, None if is_scalar else int(not layout.transposed))
+        if groups and layout.has_one_scale:  # every row of a group gets that group's scale
+            current = builder.call(ops.group_amax, current, groups.ends)
+            layout = replace(layout, granularity="row")
+        used = builder.call(ops.delayed_amax, x, past) if past else current
+        scale, descales = _scale(builder if is_scalar else casting, used, current, layout, delayed)
+        [data] = casting.unpack(casting.call(ops.cast, x, [scale], str(layout)))
+        return Quantized(data, descales, layout, groups)
+    data, descales = casting.unpack(node)
+    return Quantized(data, descales, layout, groups)
+
+
+def _scale(
+    builder: Builder, used: fx.Node, current: fx.Node, layout: Layout, delayed: Delayed | None
+) -> tuple[fx.Node, fx.Node]:
+    """The scale that the amax `used` gives, and its inverse, which is NaN if `current` is."""
+    margin = delayed.margin if delayed else 0
+    scale = builder.call(ops.scale, used, layout.format.name, layout.rounding, margin)
+    multiple = 1 if layout.has_one_scale else layout.multiples[0]
+    return scale, builder.call(ops.descale, scale, current, multiple)

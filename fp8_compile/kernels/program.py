@@ -1,0 +1,200 @@
+"""The tile program: what a kernel does with each tile of a matrix, as a list of typed steps.
+
+The cast kernel runs a program on the tiles that it loads. A GEMM runs one, its epilogue, on each
+tile of its `PRODUCT`. A string names an earlier step, and an integer is the position of one of the
+kernel's inputs. Values are float32. Graphs and the output code hold a program as text:
+
+    x0 = Load(input=0)
+    v0 = Pointwise(operator='sigmoid', operands=('x0',))
+    m0 = Matrix(value='v0', dtype='bfloat16')
+    amax_0_0 = Amax(matrix='m0')
+"""
+
+import ast
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from typing import Any, ClassVar, NamedTuple
+
+import torch
+
+from fp8_compile.numerics.layouts import Layout, Size, round_up
+
+PRODUCT = "product"
+SUMMED_ROWS = 64  # for each partial column sum; every tile's height is a multiple of it
+
+
+class Output(NamedTuple):
+    """A row-major tensor that a step writes."""
+
+    name: str
+    shape: Sequence[Size]
+    dtype: torch.dtype
+    is_maximum: bool = False  # taken with atomics, so it must start at zero
+
+    @property
+    def strides(self) -> list[Size]:
+        return [*self.shape[1:], 1][: len(self.shape)]
+
+
+@dataclass(frozen=True)
+class Step:
+    """Each kind has a macro of its name in `templates/steps.py.jinja`."""
+
+    name: str
+    kinds: ClassVar[dict[str, type["Step"]]] = {}
+
+    def __init_subclass__(cls) -> None:
+        Step.kinds[cls.__name__] = cls
+
+    def outputs(self, rows: Size, columns: Size) -> list[Output]:
+        """What it writes, for a matrix of this shape."""
+        return []
+
+    def __str__(self) -> str:
+        given = ((field, getattr(self, field.name)) for field in fields(self)[1:])
+        arguments = (
+            f"{field.name}={str(value) if isinstance(value, Layout) else value!r}"
+            for field, value in given
+            if value != field.default
+        )
+        return f"{self.name} = {type(self).__name__}({', '.join(arguments)})"
+
+
+@dataclass(frozen=True)
+class Load(Step):
+    """A matrix, or a row, column or number that is broadcast. The first gives the shape."""
+
+    input: int
+    rows: int | None = None  # a vector of indices, to gather the input's rows in that order
+
+
+@dataclass(frozen=True)
+class Constant(Step):
+    number: str  # as text, which can spell a NaN
+
+
+@dataclass(frozen=True)
+class Pointwise(Step):
+    operator: str  # one of `formulas.OPERATORS`
+    operands: tuple[str | float, ...]
+
+
+@dataclass(frozen=True)
+class Round(Step):
+    value: str
+    dtype: str
+
+
+@dataclass(frozen=True)
+class RowSum(Step):
+    """The sum of each whole row, as a norm needs. Not in an epilogue, which has part of a row."""
+
+    value: str
+
+
+@dataclass(frozen=True)
+class Matrix(Step):
+    """`value` as a tensor of `dtype` would hold it, and zero beyond its edges."""
+
+    value: str
+    dtype: str
+
+
+@dataclass(frozen=True)
+class Amax(Step):
+    matrix: str
+    dim: int | None = None
+
+    def outputs(self, rows: Size, columns: Size) -> list[Output]:
+        shape = [] if self.dim is None else [(columns, rows)[self.dim]]
+        return [Output(self.name, shape, torch.float32, is_maximum=True)]
+
+
+@dataclass(frozen=True)
+class ColumnSums(Step):
+    """Partial sums, each of `SUMMED_ROWS` rows, for a bias gradient."""
+
+    matrix: str
+
+    def outputs(self, rows: Size, columns: Size) -> list[Output]:
+        # In pairs: a symbolic count that could be 1 would cost a recompile.
+        count = 2 * (round_up(rows, 2 * SUMMED_ROWS) // (2 * SUMMED_ROWS))
+        return [Output(self.name, [count, columns], torch.float32)]
+
+
+@dataclass(frozen=True)
+class Quantize(Step):
+    """One FP8 copy. With no `scale`, `amax` or `mirrors`, it finds its own block scales."""
+
+    matrix: str
+    layout: Layout
+    scale: int | None = None
+    amax: int | None = None
+    pasts: tuple[int, ...] = ()  # delayed scaling's; `amax` stands in while they are all zero
+    current: str | None = None  # with `pasts`: the `Amax` step that shows an overflow
+    margin: int = 0
+    writes_scale: bool = False
+    writes_descale: bool = False
+    mirrors: str | None = None  # an earlier copy that has the same bytes, transposed
+
+    def outputs(self, rows: Size, columns: Size) -> list[Output]:
+        layout, shape = self.layout, self.layout.shape(rows, columns)
+        found = [Output(f"data_{self.name}", shape, layout.format.dtype)]
+        if layout.has_block_scales:
+            count = layout.scale_count(*shape)
+            return [*found, Output(f"descale_{self.name}", [count], layout.descale_dtype)]
+        if self.writes_scale:
+            size = [] if layout.has_one_scale else [columns if layout.transposed else rows]
+            found.append(Output(f"scale_{self.name}", size, torch.float32))
+        if self.writes_descale:
+            size = [] if layout.has_one_scale else [shape[0], 1]
+            found.append(Output(f"descale_{self.name}", size, torch.float32, bool(self.pasts)))
+        return found
+
+
+@dataclass(frozen=True)
+class Store(Step):
+    value: str
+    dtype: str
+
+    def outputs(self, rows: Size, columns: Size) -> list[Output]:
+        return [Output(self.name, [rows, columns], getattr(torch, self.dtype))]
+
+
+@dataclass(frozen=True)
+class SkipIfHistory(Step):
+    """The whole program is skipped if any of delayed scaling's `pasts` is above zero."""
+
+    pasts: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Program:
+    steps: tuple[Step, ...]
+
+    def __str__(self) -> str:
+        return "\n".join(map(str, self.steps))
+
+    @staticmethod
+    @functools.cache
+    def parse(text: str) -> "Program":
+        return Program(tuple(map(_parse_step, ast.parse(text).body)))
+
+    def all(self, *kinds: type[Step]) -> list[Any]:
+        return [step for step in self.steps if isinstance(step, kinds)]
+
+    def shape(self, input_shapes: Sequence[Sequence[Size]]) -> tuple[Size, Size]:
+        first = self.all(Load)[0]
+        rows, columns = input_shapes[first.input]
+        return rows if first.rows is None else input_shapes[first.rows][0], columns
+
+    def outputs(self, input_shapes: Sequence[Sequence[Size]]) -> list[Output]:
+        shape = self.shape(input_shapes)
+        return [output for step in self.steps for output in step.outputs(*shape)]
+
+
+def _parse_step(line: Any) -> Step:
+    given = {each.arg: ast.literal_eval(each.value) for each in line.value.keywords}
+    given |= {"layout": Layout.parse(given["layout"])} if "layout" in given else {}
+    return Step.kinds[line.value.func.id](line.targets[0].id, **given)

@@ -1,0 +1,96 @@
+"""The FP8 product for a GEMM with one weight matrix."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, fx
+
+from fp8_compile._torch.nodes import known, value
+from fp8_compile.analysis.values import Values
+from fp8_compile.hardware.targets import EMULATED, route
+from fp8_compile.ir import gemms, ops
+from fp8_compile.ir.builder import Builder, Traces
+from fp8_compile.ir.gemms import CONVERT, argument, aten, family
+from fp8_compile.ir.plan import Plan
+from fp8_compile.ir.quantized import Quantized
+from fp8_compile.ir.sites import GemmNode
+from fp8_compile.numerics.layouts import Layout, join_layouts
+from fp8_compile.passes.quantize.products import Request
+
+
+class LinearProduct:
+    def __init__(self, gemm: GemmNode, plan: Plan, traces: Traces, values: Values) -> None:
+        self.gemm, self.builder, self.dtype = (
+            gemm,
+            Builder(gemm.node, traces),
+            value(gemm.node).dtype,
+        )
+        self.sides, casts = values.matrices(gemm.node), gemm.recipe.casts(gemm.site.gemm)
+        a, b = (
+            Layout.of(cast, gemm.recipe, plan.flavor, transposed) if cast else None
+            for cast, (_, transposed) in zip(
+                map(casts.get, gemm.site.roles), self.sides, strict=True
+            )
+        )
+        if a and b:
+            chosen = route(plan.target, a, b, self.dtype)
+            self.kernel, self.fuses_bias, a, b = (
+                chosen.kernel,
+                chosen.fuses_bias,
+                chosen.a,
+                chosen.b,
+            )
+        else:  # no chip multiplies FP8 by 16 bits, so the FP8 operand is widened again
+            self.kernel, self.fuses_bias = EMULATED, True
+            a, b = (layout and layout.padded_to_blocks() for layout in (a, b))
+        self.requests = [
+            Request(role, x, layout and layout.without_idle_padding(value(x).shape, _divides))
+            for role, (x, _), layout in zip(gemm.site.roles, self.sides, (a, b), strict=True)
+        ]
+
+    def multiply(self, a: Quantized | None, b: Quantized | None) -> tuple[fx.Node, fx.Node]:
+        node, builder = self.gemm.node, self.builder
+        has_bias = family(node) is aten.addmm
+        bias = argument(node) if has_bias and self.fuses_bias else None
+        if a and b:
+            if bias and not known(value(bias).shape[0] == value(b.data).shape[0]):
+                bias = builder.inline(_padded_bias, bias, b.data)
+            result = product = builder.call(
+                ops.scaled_mm, a.data, b.data, a.descales, b.descales,
+                join_layouts([a.layout, b.layout]), bias, self.dtype,
+                getattr(self.gemm.recipe, self.gemm.site.gemm).fast_accum, self.kernel,
+            )  # fmt: skip
+        else:
+            left, right = self._widened(0, a), self._widened(1, b)
+            start = (aten.addmm.default, bias) if bias else (aten.mm.default,)
+            result = product = builder.call(*start, left, builder.transpose(right))
+        sizes = zip(value(product).shape, value(node).shape, strict=True)
+        if not all(known(ours == theirs) for ours, theirs in sizes):
+            result = builder.inline(_unpad, product, *gemms.factors(node))
+        if has_bias and not bias:
+            result = builder.call(aten.add.Tensor, result, argument(node))
+        return product, result
+
+    def _widened(self, side: int, quantized: Quantized | None) -> fx.Node:
+        builder, (matrix, transposed) = self.builder, self.sides[side]
+        matrix = builder.transpose(matrix) if transposed else matrix
+        if q := quantized:
+            values = builder.call(ops.dequantize, q.data, q.descales, str(q.layout))
+            matrix = builder.inline(_unpad, values, matrix, matrix)
+        return builder.call(CONVERT.default, matrix, self.dtype)
+
+
+def _divides(size: int, multiple: int) -> bool:
+    return known(size % multiple == 0)
+
+
+def _padded_bias(bias: Tensor, weight: Tensor) -> Tensor:
+    return F.pad(bias, (0, weight.shape[0] - bias.shape[0]))
+
+
+def _unpad(padded: Tensor, rows_of: Tensor, columns_of: Tensor) -> Tensor:
+    shape = rows_of.shape[0], columns_of.shape[1]
+    if known(shape[1] == padded.shape[1]):
+        return padded.narrow(0, 0, shape[0])
+    # Not `contiguous`, which would specialise on whether a symbolic size needed padding.
+    unpadded = padded.narrow(0, 0, shape[0]).narrow(1, 0, shape[1])
+    return unpadded.clone(memory_format=torch.contiguous_format)
