@@ -3,11 +3,11 @@
 import functools
 
 from fp8_compile.analysis import invariants
+from fp8_compile.passes import instrument
 from fp8_compile.passes.decide import collectives, flatten, match, normalize, profit, select
-from fp8_compile.passes.instrument import probe, survey
-from fp8_compile.passes.lower import in_place, inline, launch, tune, widen
+from fp8_compile.passes.lower import in_place, inline, launch, tune
 from fp8_compile.passes.memory import compress, recast, residuals
-from fp8_compile.passes.optimize import fuse, gather, simplify
+from fp8_compile.passes.optimize import fuse, gather
 from fp8_compile.passes.quantize import insert
 from fp8_compile.passes.stages import Pass, Stage
 
@@ -32,16 +32,16 @@ JOINT = [
         Pass("insert", insert.run, after=("recast",)),
     ], invariants.quantized),
     Stage("instrument", [
-        Pass("probe", probe.run, after=("insert",)),
+        Pass("probe", instrument.probe, after=("insert",)),
     ], invariants.instrumented),
     Stage("optimize", [
-        Pass("simplify", simplify.run, after=("probe",)),  # it drops the GEMMs that probes read
+        Pass("simplify", fuse.simplify, after=("probe",)),  # it drops the GEMMs that probes read
         Pass("gather", gather.run, after=("collectives", "simplify")),
         Pass("fuse", fuse.run, after=("gather",)),  # which needs one layout in each cast
     ], invariants.optimized),
 ]
 # For `advise`, which converts nothing.
-SURVEY = [JOINT[0], Stage("instrument", [Pass("survey", survey.run)], invariants.quantized)]
+SURVEY = [JOINT[0], Stage("instrument", [Pass("survey", instrument.survey)], invariants.quantized)]
 # For the body of a control-flow operator.
 NESTED = [
     Stage("decide", [JOINT[0].passes[0], Pass("match", match.run_nested)], invariants.decided),
@@ -59,7 +59,7 @@ def partitioned(timer: tune.Timer | None) -> list[Stage]:
         Pass("tune", functools.partial(tune.run, timer=timer), after=("fuse_again", "expand")),
         Pass("in_place", in_place.run),
         Pass("launch", launch.run, after=("tune",)),
-        Pass("widen", widen.run),
+        Pass("widen", inline.widen),
         Pass("inline", inline.run, after=("in_place", "launch", "widen")),
     ], invariants.lowered)]
 # fmt: on

@@ -11,8 +11,9 @@ from torch.utils.checkpoint import checkpoint
 
 from benchmarks.models import FeedForward
 from fp8_compile import Fp8Error, pipeline
+from fp8_compile._torch import blas
 from fp8_compile._torch.sandbox import run_eagerly
-from fp8_compile.analysis.verify import verify_products
+from fp8_compile.analysis.invariants import verify_products
 from fp8_compile.hardware.targets import TARGETS
 from fp8_compile.ir import ops
 from fp8_compile.ir.printer import format_graph
@@ -323,8 +324,8 @@ def test_probe(after):
         after("probe", model, torch.randn(16, 32), placed, debug_sqnr=True),
         """\
 keep_for_probe.default is_forward
-probe.default must_be_in_forward ['e4m3fn tensor exact N 1x1', 'e4m3fn tensor exact N 1x1']
-probe.default must_be_in_backward ['e5m2 tensor exact T 1x1', 'e4m3fn tensor exact T 1x1']""",
+probe.default must_be_in_forward e4m3fn tensor exact N 1x1,e4m3fn tensor exact N 1x1
+probe.default must_be_in_backward e5m2 tensor exact T 1x1,e4m3fn tensor exact T 1x1""",
     )
 
 
@@ -338,13 +339,15 @@ def lowered(graph, plan):
 
 
 @torch.no_grad()
-def test_launch_and_lower(after):
+def test_launch_and_lower(after, monkeypatch):
+    monkeypatch.setattr(blas, "bfloat16_linear", blas.linear)  # a CPU has no such GEMM
     model, x = one_layer(32, 16, bias=False), torch.randn(8, 32)
     gemm = "aten._scaled_mm"
     for options, expected in [
         ({}, f"fp8.launch fp8.launch {gemm}"),
         ({"recipe": "delayed"}, f"fp8.advance_all fp8.launch fp8.launch {gemm}"),
         ({"recipe": "blockwise"}, "fp8.launch fp8.scaled_mm"),
+        ({"recipe": "mxfp8"}, "fp8.launch aten.mm"),
         ({"templates": False}, f"fp8.realize fp8.as_float8 fp8.realize fp8.as_float8 {gemm}"),
         ({"emulate": True, "recipe": "mxfp8"}, "fp8.cast fp8.cast fp8.scaled_mm"),
     ]:

@@ -23,6 +23,7 @@ from fp8_compile.kernels.program import (
     Quantize,
     RowSum,
     Store,
+    parse_programs,
 )
 from fp8_compile.kernels.tile import Strided
 from fp8_compile.numerics.layouts import Layout
@@ -45,7 +46,7 @@ def run(kernel, inputs, outputs):
 
 
 def run_cast(steps, *inputs):
-    program = Program.parse(str(Program(steps)))
+    [program] = parse_programs(str(Program(steps)))
     kernel = cast_kernel([program], described(inputs), int, 90)
     return run(kernel, inputs, program.outputs([x.shape for x in inputs]))
 
@@ -59,7 +60,7 @@ def test_text_gives_the_same_program_back():
             Quantize("q", "v", MX, amax=0, pasts=(1,), writes_scale=True),
         )
     )
-    assert Program.parse(str(program)) == program
+    assert parse_programs(str(program)) == [program]
 
 
 def test_the_output_code_lists_the_program():

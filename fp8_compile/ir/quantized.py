@@ -22,6 +22,15 @@ class Groups(NamedTuple):
     axis: int
 
 
+class Request(NamedTuple):
+    """One side of `a @ b.T` as a GEMM wants it: `source` in `layout`, or in high precision."""
+
+    role: str
+    source: fx.Node
+    layout: Layout | None
+    groups: Groups | None = None
+
+
 @dataclass(frozen=True)
 class Quantized:
     data: fx.Node

@@ -5,16 +5,8 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from fp8_compile.kernels import program as steps
+from fp8_compile.kernels import template
 from fp8_compile.kernels.program import SUMMED_ROWS, Program
-from fp8_compile.kernels.template import (
-    Kernel,
-    LaunchConfig,
-    Sizes,
-    ceil_div,
-    needs_64_bits,
-    render,
-    tiles,
-)
 from fp8_compile.kernels.tile import Strided, Tile
 from fp8_compile.numerics.layouts import Size
 
@@ -26,7 +18,7 @@ _LARGEST_TILE_SIDE, _USUAL_TILE_SIDE = 128, 64
 class _Job(NamedTuple):
     program: Program
     tile: Tile
-    covered: list[Size]  # how far the tiles must reach, to write the padding too
+    covered: list[Size]  # how far the template.tiles must reach, to write the padding too
     is_wide: bool  # whether its offsets need 64 bits
     skip_if_history: Sequence[int]
 
@@ -36,9 +28,9 @@ def cast_kernel(
     inputs: Sequence[Strided],
     simplify: Callable[[Size], Size],
     architecture: int | str,
-) -> Kernel:
+) -> template.Kernel:
     """Takes input i as `X{i}`, and then the outputs of program j, each as `{name}_j{j}`."""
-    sizes, shapes = Sizes(simplify), [each.shape for each in inputs]
+    sizes, shapes = template.Sizes(simplify), [each.shape for each in inputs]
     layouts = [step.layout for program in programs for step in program.all(steps.Quantize)]
     has_large_tiles = any(x.has_block_scales and max(x.block) > _USUAL_TILE_SIDE for x in layouts)
     jobs, pointers = [], [f"X{index}" for index in range(len(inputs))]
@@ -50,16 +42,18 @@ def cast_kernel(
         extents = [_extent(inputs[load.input]) for load in program.all(steps.Load)]
         extents += [math.prod(output.shape) for output in outputs]
         pasts = [past for skip in program.all(steps.SkipIfHistory) for past in skip.pasts]
-        jobs.append(_Job(program, tile, covered, needs_64_bits(*map(simplify, extents)), pasts))
+        jobs.append(
+            _Job(program, tile, covered, template.needs_64_bits(*map(simplify, extents)), pasts)
+        )
         pointers += [output.name + tile.suffix for output in outputs]
 
-    def grid(config: LaunchConfig) -> Size:
+    def grid(config: template.LaunchConfig) -> Size:
         if jobs[0].skip_if_history:
             return _FIRST_AMAX_PROGRAMS
         sides = config["TILE_ROWS"], config["TILE_COLUMNS"]
-        return sum(math.prod(map(ceil_div, job.covered, sides)) for job in jobs)
+        return sum(math.prod(map(template.ceil_div, job.covered, sides)) for job in jobs)
 
-    return render(
+    return template.render(
         "fp8_cast" if layouts else "fp8_first_amax" if jobs[0].skip_if_history else "fp8_amax",
         sizes,
         _configs(programs, has_large_tiles),
@@ -71,7 +65,9 @@ def cast_kernel(
     )
 
 
-def _configs(programs: Sequence[Program], has_large_tiles: bool) -> tuple[LaunchConfig, ...]:
+def _configs(
+    programs: Sequence[Program], has_large_tiles: bool
+) -> tuple[template.LaunchConfig, ...]:
     """Each thread holds at least 16 elements, so that FP8 stores are 16 bytes wide.
 
     A producer of several values, or from many, leaves registers for no more than 32.
@@ -82,14 +78,18 @@ def _configs(programs: Sequence[Program], has_large_tiles: bool) -> tuple[Launch
 
     has_producer = most(steps.Load, steps.Constant, steps.Pointwise, steps.Round) > 1
     if has_large_tiles:
-        return tiles((128, 128, 16)) if has_producer else tiles((128, 128, 8), (128, 128, 16))
+        return (
+            template.tiles((128, 128, 16))
+            if has_producer
+            else template.tiles((128, 128, 8), (128, 128, 16))
+        )
     if most(steps.SkipIfHistory):
-        return tiles((32, 128, 4))
+        return template.tiles((32, 128, 4))
     if most(steps.Matrix) > 1 or most(steps.Load) > 2:
-        return tiles((64, 64, 4), (64, 128, 8))
+        return template.tiles((64, 64, 4), (64, 128, 8))
     if has_producer:
-        return tiles((64, 128, 4), (64, 128, 8))
-    return tiles((64, 128, 4), (64, 64, 4), (128, 128, 8))
+        return template.tiles((64, 128, 4), (64, 128, 8))
+    return template.tiles((64, 128, 4), (64, 64, 4), (128, 128, 8))
 
 
 def _covered(program: Program, shape: Sequence[Size]) -> list[Size]:
@@ -97,7 +97,7 @@ def _covered(program: Program, shape: Sequence[Size]) -> list[Size]:
     for layout in (step.layout for step in program.all(steps.Quantize)):
         wanted = layout.multiples[::-1] if layout.transposed else layout.multiples
         multiples = [math.lcm(a, b) for a, b in zip(multiples, wanted, strict=True)]
-    return [ceil_div(size, m) * m for size, m in zip(shape, multiples, strict=True)]
+    return [template.ceil_div(size, m) * m for size, m in zip(shape, multiples, strict=True)]
 
 
 def _is_whole_tiles(shape: Sequence[Size], covered: Sequence[Size]) -> bool:

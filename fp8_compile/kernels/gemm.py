@@ -3,22 +3,14 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from fp8_compile.kernels import template
 from fp8_compile.kernels.program import PRODUCT, Load, Pointwise, Program, Store
-from fp8_compile.kernels.template import (
-    Kernel,
-    LaunchConfig,
-    Sizes,
-    ceil_div,
-    needs_64_bits,
-    render,
-    tiles,
-)
 from fp8_compile.kernels.tile import Strided, Tile
 from fp8_compile.numerics.groups import SUMMED
 from fp8_compile.numerics.layouts import Layout, Size
 
 # Two stages of these fit gfx942's 64 KiB of shared memory, the least of our targets.
-_CONFIGS = tiles((64, 128, 8), (128, 64, 8), (64, 64, 4), stages=2)
+_CONFIGS = template.tiles((64, 128, 8), (128, 64, 8), (64, 64, 4), stages=2)
 
 
 class Factor(NamedTuple):
@@ -35,40 +27,44 @@ def bias_epilogue(dtype: str, has_bias: bool) -> Program:
     return Program((*adding, Store("OUT", "biased" if has_bias else PRODUCT, dtype)))
 
 
-def gemm_kernel(a: Factor, b: Factor, epilogue: Program, inputs: Sequence[Strided]) -> Kernel:
+def gemm_kernel(
+    a: Factor, b: Factor, epilogue: Program, inputs: Sequence[Strided]
+) -> template.Kernel:
     """Takes `A`, `B` and their descales, then the `inputs` and the outputs of the `epilogue`."""
     (m, k), (n, _) = a.shape, b.shape
-    return render(
+    return template.render(
         "fp8_gemm",
         configs=_CONFIGS,
-        grid=lambda tile: ceil_div(m, tile["TILE_ROWS"]) * ceil_div(n, tile["TILE_COLUMNS"]),
+        grid=lambda tile: (
+            template.ceil_div(m, tile["TILE_ROWS"]) * template.ceil_div(n, tile["TILE_COLUMNS"])
+        ),
         form=None,
-        wide=needs_64_bits(m * k, n * k, m * n),
-        **_context(a, b, epilogue, Tile((m, n), inputs, Sizes())),
+        wide=template.needs_64_bits(m * k, n * k, m * n),
+        **_context(a, b, epilogue, Tile((m, n), inputs, template.Sizes())),
     )
 
 
 def grouped_gemm_kernel(
     a: Factor, b: Factor, n: Size, count: int, form: str, epilogue: Program
-) -> Kernel:
+) -> template.Kernel:
     """The same for `count` groups with `n` columns each. It also takes their `ends`."""
     m, k = a.shape
 
-    def grid(tile: LaunchConfig) -> Size:
-        bands = ceil_div(m, tile["TILE_ROWS"])
+    def grid(tile: template.LaunchConfig) -> Size:
+        bands = template.ceil_div(m, tile["TILE_ROWS"])
         bands = bands * count if form == SUMMED else bands + count  # enough for any routing
-        return bands * ceil_div(n, tile["TILE_COLUMNS"])
+        return bands * template.ceil_div(n, tile["TILE_COLUMNS"])
 
     written = m * n * (count if form == SUMMED else 1)
-    return render(
+    return template.render(
         "fp8_grouped_gemm",
         configs=_CONFIGS,
         grid=grid,
         form=form,
         count=count,
         slots=1 << count.bit_length(),
-        wide=needs_64_bits(m * k, b.shape[0] * b.shape[1], written),
-        **_context(a, b, epilogue, Tile((m, n), (), Sizes(), last_row="last_row")),
+        wide=template.needs_64_bits(m * k, b.shape[0] * b.shape[1], written),
+        **_context(a, b, epilogue, Tile((m, n), (), template.Sizes(), last_row="last_row")),
     )
 
 

@@ -140,10 +140,8 @@ class Quantize(Step):
 
     def outputs(self, rows: Size, columns: Size) -> list[Output]:
         layout, shape = self.layout, self.layout.shape(rows, columns)
-        found = [Output(f"data_{self.name}", shape, layout.format.dtype)]
-        if layout.has_block_scales:
-            count = layout.scale_count(*shape)
-            return [*found, Output(f"descale_{self.name}", [count], layout.descale_dtype)]
+        results = zip(("data", "descale"), layout.results(rows, columns), strict=False)
+        found = [Output(f"{kind}_{self.name}", *result) for kind, result in results]
         if self.writes_scale:
             size = [] if layout.has_one_scale else [columns if layout.transposed else rows]
             found.append(Output(f"scale_{self.name}", size, torch.float32))
@@ -176,11 +174,6 @@ class Program:
     def __str__(self) -> str:
         return "\n".join(map(str, self.steps))
 
-    @staticmethod
-    @functools.cache
-    def parse(text: str) -> "Program":
-        return Program(tuple(map(_parse_step, ast.parse(text).body)))
-
     def all(self, *kinds: type[Step]) -> list[Any]:
         return [step for step in self.steps if isinstance(step, kinds)]
 
@@ -192,6 +185,12 @@ class Program:
     def outputs(self, input_shapes: Sequence[Sequence[Size]]) -> list[Output]:
         shape = self.shape(input_shapes)
         return [output for step in self.steps for output in step.outputs(*shape)]
+
+
+@functools.cache
+def parse_programs(text: str) -> list[Program]:
+    """The programs in `text`, which has a blank line after each but the last."""
+    return [Program(tuple(map(_parse_step, ast.parse(part).body))) for part in text.split("\n\n")]
 
 
 def _parse_step(line: Any) -> Step:

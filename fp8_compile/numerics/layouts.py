@@ -89,6 +89,13 @@ class Layout:
             rows, columns = columns, rows
         return round_up(rows, self.multiples[0]), round_up(columns, self.multiples[1])
 
+    def results(self, rows: Size, columns: Size) -> list[tuple[Sequence[Size], torch.dtype]]:
+        """The shape and dtype of what a cast gives: the data, and then any block descales."""
+        data = self.shape(rows, columns), self.format.dtype
+        if not self.has_block_scales:
+            return [data]
+        return [data, ([self.scale_count(*data[0])], self.descale_dtype)]
+
     def canonical(self) -> Layout:
         """The one layout for all that differ only in how the same bytes and scales are arranged."""
         transposed = self.transposed and not self.is_symmetric

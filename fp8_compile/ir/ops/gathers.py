@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from fp8_compile._torch import collectives
-from fp8_compile.ir.ops.casts import as_float8
+from fp8_compile.ir.ops.casts import as_float8, empty_results
 from fp8_compile.ir.ops.registry import INLINED, READS_MATRIX, define
 from fp8_compile.numerics import shards
 from fp8_compile.numerics.layouts import Layout
@@ -17,7 +17,7 @@ def _parse(sharding: str, layout: str) -> tuple[Sharding, Layout]:
     return Sharding.parse(sharding), Layout.parse(layout)
 
 
-@define("(str group, Device device) -> Tensor", lambda _, device: _index(0, device))
+@define(lambda _, device: _index(0, device))
 def rank(group: str, device: torch.device) -> Tensor:
     """A tensor rather than a constant, because ranks share the compile cache."""
     return _index(collectives.rank_in(group), device)
@@ -36,23 +36,19 @@ def _shard_amaxes_like(shard: Tensor, rank: Tensor, *texts: str) -> Tensor:
     return shard.new_empty(kept, dtype=layout.descale_dtype)
 
 
-@define(
-    "(Tensor shard, Tensor rank, str sharding, str layout) -> Tensor",
-    _shard_amaxes_like,
-    INLINED | READS_MATRIX,
-)
+@define(_shard_amaxes_like, INLINED | READS_MATRIX)
 def shard_amaxes(shard: Tensor, rank: Tensor, sharding: str, layout: str) -> Tensor:
     return shards.shared_amaxes(shard, rank, *_parse(sharding, layout))
 
 
-@define("(Tensor[] amaxes) -> Tensor", traits=INLINED)
+@define(traits=INLINED)
 def join(amaxes: list[Tensor]) -> Tensor:
     """One vector of integers: a floating-point maximum over ranks can drop a NaN."""
     joined = torch.cat([each.flatten() for each in amaxes])
     return joined.view(torch.int32) if joined.is_floating_point() else joined
 
 
-@define("(Tensor joined, Tensor[] like) -> Tensor[]", traits=INLINED)
+@define(traits=INLINED)
 def separate(joined: Tensor, like: list[Tensor]) -> list[Tensor]:
     parts = joined.view(like[0].dtype).split_with_sizes([each.numel() for each in like])
     return [part.reshape(each.shape).clone() for part, each in zip(parts, like, strict=True)]
@@ -63,11 +59,7 @@ def _packed_like(shard: Tensor, rank: Any, amaxes: Any, sharding: str, layout: s
     return shard.new_empty([size], dtype=torch.uint8)
 
 
-@define(
-    "(Tensor shard, Tensor rank, Tensor? amaxes, str sharding, str layout, int margin) -> Tensor",
-    _packed_like,
-    INLINED | READS_MATRIX,
-)
+@define(_packed_like, INLINED | READS_MATRIX)
 def pack(
     shard: Tensor, rank: Tensor, amaxes: Tensor | None, sharding: str, layout: str, margin: int
 ) -> Tensor:
@@ -78,20 +70,12 @@ def _unpacked_like(gathered: Tensor, shard: Tensor, amaxes: Any, *texts: str) ->
     sharding, layout = _parse(*texts)
     outer, _, columns = sharding.shape(shard)
     rows = outer * sharding.extent(shard)
-    shape = sharding.orient(layout).shape(rows, columns)
-    data = shard.new_empty_strided(shape, (shape[1], 1), dtype=layout.format.dtype)
-    if layout.has_block_scales:
-        count = layout.scale_count(*shape)
-    else:
-        count = rows if amaxes is None else amaxes.numel()
-    return [data, shard.new_empty([count], dtype=layout.descale_dtype)]
+    data, *descales = empty_results(shard, sharding.orient(layout), rows, columns)
+    count = rows if amaxes is None else amaxes.numel()
+    return [data, *(descales or [shard.new_empty([count], dtype=torch.float32)])]
 
 
-@define(
-    "(Tensor gathered, Tensor shard, Tensor? amaxes, str sharding, str layout) -> Tensor[]",
-    _unpacked_like,
-    INLINED,
-)
+@define(_unpacked_like, INLINED)
 def unpack(
     gathered: Tensor, shard: Tensor, amaxes: Tensor | None, sharding: str, layout: str
 ) -> list[Tensor]:

@@ -5,16 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fp8_compile.ir.ops.casts import as_float8, with_conversion
-from fp8_compile.ir.ops.registry import (
-    INLINED,
-    ON_HOST,
-    OPERATORS,
-    READS_MATRIX,
-    SHARED,
-    define,
-    first_like,
-)
+from fp8_compile.ir.ops.casts import as_float8, empty_results, with_conversion
+from fp8_compile.ir.ops.registry import INLINED, ON_HOST, READS_MATRIX, SHARED, define, first_like
 from fp8_compile.numerics import groups
 from fp8_compile.numerics.layouts import Layout
 
@@ -23,13 +15,13 @@ def _product_like(a: Tensor, b: Tensor, ends: Tensor) -> Tensor:
     return a.new_empty([*ends.shape[: 3 - b.dim()], a.shape[0], b.shape[-1]])
 
 
-@define("(Tensor a, Tensor b, Tensor ends) -> Tensor", _product_like, ON_HOST)
+@define(_product_like, ON_HOST)
 def grouped_mm(a: Tensor, b: Tensor, ends: Tensor) -> Tensor:
     """torch's `_grouped_mm` in high precision, for any dtype."""
     return groups.product(a, b, ends)
 
 
-@define("(Tensor row_amaxes, Tensor ends) -> Tensor", first_like, INLINED | SHARED)
+@define(first_like, INLINED | SHARED)
 def group_amax(row_amaxes: Tensor, ends: Tensor) -> Tensor:
     return groups.shared_amaxes(row_amaxes, ends)
 
@@ -39,30 +31,23 @@ def _aligned_like(x: Tensor, ends: Tensor, multiple: int) -> list[Tensor]:
     return [x.new_empty([rows, x.shape[1]]), torch.empty_like(ends)]
 
 
-@define(
-    "(Tensor x, Tensor ends, int multiple) -> Tensor[]",
-    _aligned_like,
-    INLINED | SHARED | READS_MATRIX,
-)
+@define(_aligned_like, INLINED | SHARED | READS_MATRIX)
 def align(x: Tensor, ends: Tensor, multiple: int) -> list[Tensor]:
     aligned, new_ends = groups.align(x, ends, multiple)
     return [aligned.contiguous(), new_ends]
 
 
-def _cast_like(x: Tensor, ends: Tensor, text: str) -> list[Tensor]:
-    layout = Layout.parse(text)
-    rows, columns = layout.shape(*x.shape)
-    data = x.new_empty_strided((rows, columns), (columns, 1), dtype=layout.format.dtype)
-    return [data, x.new_empty([ends.shape[0], rows], dtype=torch.float32)]
+def _cast_like(x: Tensor, ends: Tensor, layout: str) -> list[Tensor]:
+    [data] = empty_results(x, Layout.parse(layout), *x.shape)
+    return [data, x.new_empty([ends.shape[0], data.shape[0]], dtype=torch.float32)]
 
 
-@define(
-    "(Tensor x, Tensor ends, str layout) -> Tensor[]",
-    _cast_like,
-    SHARED | READS_MATRIX,
-    expand=lambda node, target: with_conversion(OPERATORS[node.target].reference, target),
-)
-def group_cast(x: Tensor, ends: Tensor, text: str, *to_bytes: Any) -> list[Tensor]:
-    layout = Layout.parse(text)
-    data, descales = groups.cast_columns(x, ends, layout, *to_bytes)
+def _cast(x: Tensor, ends: Tensor, text: str, *to_bytes: Any) -> list[Tensor]:
+    data, descales = groups.cast_columns(x, ends, layout := Layout.parse(text), *to_bytes)
     return [as_float8(data, layout.format.dtype), descales]
+
+
+@define(_cast_like, SHARED | READS_MATRIX, with_conversion(_cast))
+def group_cast(x: Tensor, ends: Tensor, layout: str) -> list[Tensor]:
+    """Aligned groups along the contraction, and a descale for each row of each group."""
+    return _cast(x, ends, layout)

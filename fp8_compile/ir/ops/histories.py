@@ -8,46 +8,40 @@ from torch import Tensor
 
 from fp8_compile._torch import lowering
 from fp8_compile._torch.lowering import Buffer
-from fp8_compile.ir.ops.registry import INLINED, READS_MATRIX, SHARED, define, first_like
+from fp8_compile.ir.ops.registry import INLINED, READS_MATRIX, SHARED, define, first_like, no_result
 from fp8_compile.kernels.history import advance_kernel, record_kernel
-from fp8_compile.numerics import history, reference
+from fp8_compile.numerics import history as rules
+from fp8_compile.numerics import reference
 from fp8_compile.numerics.recipes import ROLES, Delayed
 
 
-@define("(Tensor history, Tensor pending, Tensor new_step) -> (Tensor, Tensor)", traits=INLINED)
-def advance(past: Tensor, pending: Tensor, new_step: Tensor) -> tuple[Tensor, Tensor]:
-    return history.advance(past, pending, new_step)
+@define(traits=INLINED)
+def advance(history: Tensor, pending: Tensor, new_step: Tensor) -> tuple[Tensor, Tensor]:
+    return rules.advance(history, pending, new_step)
 
 
-@define("(Tensor history, int length, str algorithm) -> Tensor", traits=INLINED)
-def past_amaxes(past: Tensor, length: int, algorithm: str) -> Tensor:
-    return history.past_amaxes(past, Delayed(length, algorithm=algorithm))
+@define(traits=INLINED)
+def past_amaxes(history: Tensor, length: int, algorithm: str) -> Tensor:
+    return rules.past_amaxes(history, Delayed(length, algorithm=algorithm))
 
 
-@define(
-    "(Tensor x, Tensor past) -> Tensor",
-    lambda x, past: x.new_empty([], dtype=torch.float32),
-    INLINED | SHARED | READS_MATRIX,
-)
+@define(lambda x, past: x.new_empty([], dtype=torch.float32), INLINED | SHARED | READS_MATRIX)
 def delayed_amax(x: Tensor, past: Tensor) -> Tensor:
     """`past`, or the amax of `x` if there is no history yet."""
-    return history.past_or_current(past, reference.amax(x, None))
+    return rules.past_or_current(past, reference.amax(x, None))
 
 
-@define("(Tensor past, Tensor current) -> Tensor", first_like, INLINED)
+@define(first_like, INLINED)
 def past_or_current(past: Tensor, current: Tensor) -> Tensor:
-    return history.past_or_current(past, current)
+    return rules.past_or_current(past, current)
 
 
-@define("(Tensor pending, Tensor[] amaxes, int[] rows) -> Tensor", first_like, INLINED)
+@define(first_like, INLINED)
 def record(pending: Tensor, amaxes: list[Tensor], rows: list[int]) -> Tensor:
     slots = torch.arange(pending.shape[0], device=pending.device)
     for observed, row in zip(amaxes, rows, strict=True):
-        pending = history.record(pending, torch.where(slots == row, observed, 0.0))
+        pending = rules.record(pending, torch.where(slots == row, observed, 0.0))
     return pending
-
-
-_ADVANCE = "Tensor(a!)[] histories, Tensor(b!)[] pendings, Tensor new_step, int[] windows"
 
 
 def _pasts_like(histories: list[Tensor], pendings: list[Tensor], *rest: Any) -> list[Tensor]:
@@ -69,15 +63,16 @@ def _lower_advance(*arguments: Any) -> list[Buffer]:
     return pasts
 
 
-@define(f"({_ADVANCE}) -> Tensor[]", _pasts_like, lower=_lower_advance)
-def advance_all(*arguments: Any) -> list[Tensor]:
+@define(_pasts_like, lower=_lower_advance, writes=("histories", "pendings"))
+def advance_all(
+    histories: list[Tensor], pendings: list[Tensor], new_step: Tensor, windows: list[int]
+) -> list[Tensor]:
     """`advance` in place, and then `past_amaxes`."""
-    pasts = _pasts_like(*arguments)
-    advance_into(*arguments, pasts)
+    advance_into(histories, pendings, new_step, windows, pasts := _pasts_like(histories, pendings))
     return pasts
 
 
-@define(f"({_ADVANCE}, Tensor(c!)[] pasts) -> ()", lambda *arguments: None)
+@define(no_result, writes=("histories", "pendings", "pasts"))
 def advance_into(
     histories: list[Tensor],
     pendings: list[Tensor],
@@ -87,7 +82,7 @@ def advance_into(
 ) -> None:
     """The form of `advance_all` that Inductor can call."""
     for old, pending, window, past in zip(histories, pendings, windows, pasts, strict=True):
-        new, left = history.advance(old, pending, new_step)
+        new, left = rules.advance(old, pending, new_step)
         # Through `data`, as a graph that awaits its backward pass has saved these tensors.
         old.data.copy_(new)
         pending.data.copy_(left)
@@ -102,13 +97,9 @@ def _lower_record(pendings: Sequence[Buffer], amaxes: Sequence[Buffer], slots: l
         lowering.call_eagerly(record_all, pendings, amaxes, slots)
 
 
-@define(
-    "(Tensor(a!)[] pendings, Tensor[] amaxes, int[] slots) -> ()",
-    lambda *arguments: None,
-    lower=_lower_record,
-)
+@define(no_result, lower=_lower_record, writes=("pendings",))
 def record_all(pendings: list[Tensor], amaxes: list[Tensor], slots: list[int]) -> None:
     """`record` in place."""
     for amax, slot in zip(amaxes, slots, strict=True):
         layer, role = divmod(slot, len(ROLES))
-        pendings[layer].data[role] = history.record(pendings[layer][role], amax)
+        pendings[layer].data[role] = rules.record(pendings[layer][role], amax)

@@ -33,22 +33,13 @@ def listening(ticket: Tensor, backward: bool) -> Listener | None:
     return listener if wanted[backward] else None
 
 
-@define(
-    "(Tensor ticket, Tensor x) -> (Tensor, Tensor)",
-    lambda ticket, x: (torch.empty_like(ticket), torch.empty_like(x)),
-    ON_HOST,
-)
+@define(lambda ticket, x: (torch.empty_like(ticket), torch.empty_like(x)), ON_HOST)
 def keep_for_probe(ticket: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
     """A copy of `x` for a probe in the backward pass; left unwritten if that will not measure."""
     return ticket.clone(), x.clone() if ticket[2] else torch.empty_like(x)
 
 
-@define(
-    "(Tensor ticket, int index, bool backward, Tensor result, Tensor? bias, Tensor[] operands,"
-    " int[] transposed, Tensor[] quantized, str[] layouts) -> Tensor",
-    first_like,
-    ON_HOST,
-)
+@define(first_like, ON_HOST)
 def probe(
     ticket: Tensor,
     index: int,
@@ -58,33 +49,26 @@ def probe(
     operands: list[Tensor],
     transposed: list[int],
     quantized: list[Tensor],
-    layouts: list[str],
+    layouts: str,
 ) -> Tensor:
     """Measure GEMM number `index` if the ticket asks for it. Hands the ticket on."""
     if listener := listening(ticket, backward):
         exact = [x.t() if flip else x for x, flip in zip(operands, transposed, strict=True)]
-        parts = iter(quantized)
-        cast = [(next(parts), next(parts), Layout.parse(t)) if t else None for t in layouts]
+        parts, texts = iter(quantized), layouts.split(",")
+        cast = [(next(parts), next(parts), Layout.parse(t)) if t else None for t in texts]
         listener.receive(index, measure(result, bias, exact, cast))
     return ticket.clone()
 
 
-@define(
-    "(Tensor ticket, int index, bool backward, Tensor left, Tensor right, Tensor? ends,"
-    " Tensor? gradient) -> Tensor",
-    first_like,
-    ON_HOST,
-)
-def survey(ticket: Tensor, index: int, backward: bool, *tensors: Tensor | None) -> Tensor:
+@define(first_like, ON_HOST)
+def survey(ticket: Tensor, index: int, backward: bool, tensors: list[Tensor | None]) -> Tensor:
     """Show the operands of GEMM number `index`, if the ticket asks for it. Hands the ticket on."""
     if listener := listening(ticket, backward):
         listener.inspect(index, *tensors)
     return ticket.clone()
 
 
-@define(
-    "(Tensor ticket, int index, bool backward, Tensor[] tensors) -> Tensor", first_like, ON_HOST
-)
+@define(first_like, ON_HOST)
 def probe_grouped(ticket: Tensor, index: int, backward: bool, tensors: list[Tensor]) -> Tensor:
     """`probe` for a padded result and its arguments. It counts no underflow or saturation."""
     if listener := listening(ticket, backward):

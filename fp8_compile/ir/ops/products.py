@@ -1,5 +1,6 @@
 """The FP8 GEMMs, plain and over groups, and which kernel each becomes."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,7 +12,7 @@ from fp8_compile._torch.lowering import Buffer, aten
 from fp8_compile._torch.nodes import named
 from fp8_compile.hardware.targets import BF16, EMULATED, TRITON, VENDOR, Target
 from fp8_compile.ir.ops.casts import layouts_of
-from fp8_compile.ir.ops.registry import ON_HOST, OPERATORS, Function, define
+from fp8_compile.ir.ops.registry import ON_HOST, OPERATORS, define
 from fp8_compile.kernels.gemm import Factor, bias_epilogue, gemm_kernel, grouped_gemm_kernel
 from fp8_compile.kernels.tile import Strided
 from fp8_compile.numerics import groups, reference
@@ -28,17 +29,8 @@ def _product_like(a: Tensor, b: Tensor, *rest: Any) -> Tensor:
     return a.new_empty_strided((rows, columns), (columns, 1), dtype=out_dtype)
 
 
-def _vendor_gemm(
-    a: Tensor,
-    b: Tensor,
-    a_descales: Tensor,
-    b_descales: Tensor,
-    layouts: str,
-    bias: Tensor | None,
-    out_dtype: torch.dtype,
-    fast_accum: bool,
-    kernel: str,
-) -> Tensor:
+def _vendor_gemm(a: Tensor, b: Tensor, a_descales: Tensor, b_descales: Tensor, *how: Any) -> Tensor:
+    _, bias, out_dtype, fast_accum, _ = how
     if a_descales.dim() or b_descales.dim():  # row scales are needed on both sides or neither
         a_descales = a_descales.expand(a.shape[0], 1).contiguous()
         b_descales = b_descales.expand(b.shape[0], 1).contiguous().view(1, b.shape[0])
@@ -50,7 +42,7 @@ def _vendor_gemm(
     )
 
 
-def _expand(node: fx.Node, target: Target) -> Function | None:
+def _expand(node: fx.Node, target: Target) -> Any:
     """With tensor or row scales it is an ATen operator, which Inductor can tune."""
     has_blocks = any(layout.has_block_scales for layout in layouts_of(node))
     return _vendor_gemm if named(node).kernel == VENDOR and not has_blocks else None
@@ -103,13 +95,7 @@ def _lower(*arguments: Any) -> Buffer:
     return lowering.vendor_scaled_mm(operands, out_dtype, fast_accum)
 
 
-@define(
-    "(Tensor a, Tensor b, Tensor a_descales, Tensor b_descales, str layouts, Tensor? bias,"
-    " ScalarType out_dtype, bool fast_accum, str kernel) -> Tensor",
-    _product_like,
-    expand=_expand,
-    lower=_lower,
-)
+@define(_product_like, expand=_expand, lower=_lower)
 def scaled_mm(
     a: Tensor,
     b: Tensor,
@@ -139,12 +125,6 @@ def _scaled_like(a: Tensor, b: Tensor, *rest: Any) -> Tensor:
     return _widened_like(a, b, ends, form, dtype)
 
 
-_SCALED = (
-    "(Tensor a, Tensor b, Tensor a_descales, Tensor b_descales, Tensor ends, str layouts, str form,"
-    " ScalarType out_dtype, bool fast_accum, str kernel) -> Tensor"
-)
-
-
 def _vendor_grouped_gemm(
     a: Tensor, b: Tensor, a_descales: Tensor, b_descales: Tensor, ends: Tensor, *how: Any
 ) -> Tensor:
@@ -166,7 +146,7 @@ def right_of_groups(b: Tensor, count: int, form: str) -> Tensor:
     return b.unflatten(1, (count, -1)).permute(1, 2, 0)
 
 
-def _expand_grouped(node: fx.Node, target: Target) -> Function | None:
+def _expand_grouped(node: fx.Node, target: Target) -> Any:
     if not target.native:
         return emulated_grouped_mm
     return _vendor_grouped_gemm if named(node).kernel == VENDOR else None
@@ -185,7 +165,6 @@ def _lower_grouped(
 
 
 @define(
-    _SCALED,
     _scaled_like,
     expand=_expand_grouped,
     lower=lambda *given: _lower_grouped(given[:4], *given[4:8]),
@@ -207,7 +186,8 @@ def scaled_grouped_mm(
     return groups.scaled_product(operands, ends, form, out_dtype, _multiplier(kernel))
 
 
-@define(_SCALED, _scaled_like, ON_HOST)
+@define(_scaled_like, ON_HOST)
+@functools.wraps(OPERATORS[scaled_grouped_mm].reference, assigned=())  # for its signature
 def emulated_grouped_mm(*arguments: Any) -> Tensor:
     """`scaled_grouped_mm` in plain torch. It reads `ends`, and so stays out of CUDA graphs."""
     return OPERATORS[scaled_grouped_mm].reference(*arguments)
@@ -217,12 +197,8 @@ def _widened_like(a: Tensor, b: Tensor, ends: Tensor, form: str, dtype: torch.dt
     return a.new_empty(_grouped_shape(a.shape, b.shape, ends.shape[0], form), dtype=dtype)
 
 
-@define(
-    "(Tensor a, Tensor b, Tensor ends, str form, ScalarType out_dtype) -> Tensor",
-    _widened_like,
-    lower=lambda a, b, ends, *how: _lower_grouped((a, b), ends, "", *how),
-)
-def widened_grouped_mm(*arguments: Any) -> Tensor:
+@define(_widened_like, lower=lambda a, b, ends, *how: _lower_grouped((a, b), ends, "", *how))
+def widened_grouped_mm(a: Tensor, b: Tensor, ends: Tensor, form: str, dtype: torch.dtype) -> Tensor:
     """`scaled_grouped_mm` on operands that have been dequantised to bfloat16."""
     raise NotImplementedError("This exists only as a kernel; its twin is scaled_grouped_mm.")
 

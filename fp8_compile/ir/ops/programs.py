@@ -9,14 +9,14 @@ from fp8_compile._torch import lowering
 from fp8_compile._torch.lowering import Buffer
 from fp8_compile.ir.ops.registry import define
 from fp8_compile.kernels.cast import cast_kernel
-from fp8_compile.kernels.program import Output, Program
+from fp8_compile.kernels.program import Output, parse_programs
 from fp8_compile.kernels.tile import Strided
 from fp8_compile.numerics.layouts import Size, round_up
 
 
-def launch_outputs(programs: Sequence[str], shapes: Sequence[Any]) -> list[tuple[int, Output]]:
+def launch_outputs(programs: str, shapes: Sequence[Any]) -> list[tuple[int, Output]]:
     """Each result of a launch on inputs of these `shapes`, with the position of its program."""
-    parsed = enumerate(map(Program.parse, programs))
+    parsed = enumerate(parse_programs(programs))
     return [(index, output) for index, program in parsed for output in program.outputs(shapes)]
 
 
@@ -25,19 +25,19 @@ def zeros_taken(output: Output) -> Size:
     return round_up(output.shape[0] if output.shape else 1, 4) if output.is_maximum else 0
 
 
-def _launched_like(inputs: list[Tensor], zeros: Tensor, _: int, programs: list[str]) -> Any:
+def _launched_like(inputs: list[Tensor], zeros: Tensor, _: int, programs: str) -> Any:
     outputs = launch_outputs(programs, [x.shape for x in inputs])
     return [zeros.new_empty_strided(x.shape, x.strides, dtype=x.dtype) for _, x in outputs]
 
 
-def _lower(inputs: Sequence[Buffer], zeros: Buffer, first_zero: int, texts: list[str]) -> Any:
+def _lower(inputs: Sequence[Buffer], zeros: Buffer, first_zero: int, text: str) -> Any:
     inputs = [
         lowering.with_strides(x, [1]) if len(x.get_size()) == 1 else lowering.realize(x)
         for x in inputs
     ]
     described = [Strided(lowering.sizes(x), lowering.strides(x), x.get_dtype()) for x in inputs]
     results = {}
-    for index, output in launch_outputs(texts, [each.shape for each in described]):
+    for index, output in launch_outputs(text, [each.shape for each in described]):
         count = lowering.simplify(zeros_taken(output))
         if not isinstance(count, int):
             result = lowering.zeros(zeros, output.shape)
@@ -47,17 +47,13 @@ def _lower(inputs: Sequence[Buffer], zeros: Buffer, first_zero: int, texts: list
         else:
             result = lowering.empty(zeros, output.dtype, output.shape)
         results[f"{output.name}_j{index}"] = result
-    programs = list(map(Program.parse, texts))
+    programs = parse_programs(text)
     kernel = cast_kernel(programs, described, lowering.simplify, lowering.architecture(zeros))
     lowering.launch(kernel, {f"X{index}": x for index, x in enumerate(inputs)} | results)
     return list(results.values())
 
 
-@define(
-    "(Tensor[] inputs, Tensor zeros, int first_zero, str[] programs) -> Tensor[]",
-    _launched_like,
-    lower=_lower,
-)
-def launch(*arguments: Any) -> list[Tensor]:
+@define(_launched_like, lower=_lower)
+def launch(inputs: list[Tensor], zeros: Tensor, first_zero: int, programs: str) -> list[Tensor]:
     """Runs tile programs. Maxima of a static size are taken in `zeros`, from `first_zero` on."""
     raise NotImplementedError("This exists only as a kernel; its twins are the operators it fused.")

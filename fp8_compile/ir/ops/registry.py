@@ -3,8 +3,7 @@
 import enum
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
@@ -13,6 +12,7 @@ from fp8_compile._torch import lowering
 from fp8_compile.hardware.targets import Target
 
 Function = Callable[..., Any]
+Expand = Callable[[fx.Node, Target], Function | None]
 _library = torch.library.Library("fp8", "DEF")
 
 
@@ -27,33 +27,33 @@ class Trait(enum.Flag):
 INLINED, SHARED, READS_MATRIX, ON_HOST = (trait for trait in Trait if trait)
 
 
-@dataclass(frozen=True)
-class Operator:
+class Operator(NamedTuple):
     reference: Function
     traits: Trait
-    expand: Callable[[fx.Node, Target], Function | None] | None
+    expand: Expand | None
 
 
 OPERATORS: dict[Any, Operator] = {}
 
 
 def define(
-    schema: str,
     fake: Function | None = None,
     traits: Trait = Trait.NONE,
-    *,
-    expand: Callable[[fx.Node, Target], Function | None] | None = None,
+    expand: Expand | None = None,
     lower: Function | None = None,
+    writes: tuple[str, ...] = (),
 ) -> Callable[[Function], Any]:
-    """Turns a plain-torch reference into the operator `fp8::<its name>`.
+    """Turns a plain-torch reference into `fp8::<its name>`, with its annotations as the schema.
 
     `fake` gives its results' shapes. `expand` may give a function to trace in place of a call.
-    `lower` emits what is left in Inductor; by default, a call to the reference.
+    `lower` emits what is left in Inductor; by default, a call to the reference. `writes` names
+    the arguments that it changes.
     """
 
     def register(reference: Function) -> Any:
         name, tags = reference.__name__, (torch.Tag.cudagraph_unsafe,) * (ON_HOST in traits)
-        _library.define(name + schema, tags=tags)
+        schema = torch.library.infer_schema(reference, mutates_args=writes, op_name=name)
+        _library.define(schema.replace("SymInt", "int"), tags=tags)
         _library.impl(name, reference, "CompositeExplicitAutograd")
         torch.library.register_fake(f"fp8::{name}", fake or reference, lib=_library)
         op = getattr(torch.ops.fp8, name).default
@@ -79,3 +79,7 @@ def expansion(node: fx.Node, target: Target) -> Function | None:
 
 def first_like(first: Tensor, *rest: Any) -> Tensor:
     return torch.empty_like(first)
+
+
+def no_result(*arguments: Any) -> None:
+    """The fake of an operator that only writes to its arguments."""

@@ -1,13 +1,12 @@
 """The operators of weights that are FP8 before the graph sees them: stored so, or gathered so."""
 
-from dataclasses import replace
 from typing import Any, Protocol
 from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
 
-from fp8_compile.ir.ops.casts import as_float8
+from fp8_compile.ir.ops.casts import as_float8, empty_results
 from fp8_compile.ir.ops.registry import INLINED, ON_HOST, define
 from fp8_compile.numerics import reference
 from fp8_compile.numerics.layouts import Layout
@@ -15,16 +14,12 @@ from fp8_compile.numerics.recipes import Delayed
 from fp8_compile.numerics.stored import Stored
 
 
-@define(
-    "(Tensor data, Tensor descales, str layout, ScalarType dtype) -> Tensor",
-    lambda data, descales, layout, dtype: data.new_empty(data.shape, dtype=dtype),
-    INLINED,
-)
+@define(lambda data, descales, layout, dtype: data.new_empty(data.shape, dtype=dtype), INLINED)
 def stored_values(data: Tensor, descales: Tensor, layout: str, dtype: torch.dtype) -> Tensor:
     return Stored(data, descales, Layout.parse(layout)).values().to(dtype).contiguous()
 
 
-@define("(Tensor data, Tensor descales, str layout) -> Tensor[]", traits=INLINED)
+@define(traits=INLINED)
 def stored_operand(data: Tensor, descales: Tensor, layout: str) -> list[Tensor]:
     """Stored bytes and descales, transposed, padded and ordered as a GEMM takes them."""
     wanted = Layout.parse(layout)
@@ -45,37 +40,21 @@ class WeightSource(Protocol):
 SOURCES: WeakValueDictionary[int, WeightSource] = WeakValueDictionary()
 
 
-@define(
-    "(Tensor key, int[] shape, ScalarType dtype, Device device) -> Tensor",
-    lambda key, shape, dtype, device: torch.empty(shape, dtype=dtype, device=device),
-    ON_HOST,
-)
-def gathered_values(key: Tensor, *described: Any) -> Tensor:
+@define(lambda key, shape, dtype, device: torch.empty(shape, dtype=dtype, device=device), ON_HOST)
+def gathered_values(
+    key: Tensor, shape: list[int], dtype: torch.dtype, device: torch.device
+) -> Tensor:
     return SOURCES[int(key)].values()
 
 
-def _gathered_cast_like(
-    key: Tensor, shape: list[int], dtype: torch.dtype, device: torch.device, text: str, *rest: Any
-) -> list[Tensor]:
-    layout = Layout.parse(text)
-    rows, columns = layout.shape(*shape)
-    data = torch.empty(rows, columns, dtype=layout.format.dtype, device=device)
-    if layout.has_block_scales:
-        return [
-            data,
-            data.new_empty([layout.scale_count(rows, columns)], dtype=layout.descale_dtype),
-        ]
-    unpadded = replace(layout, multiples=(1, 1)).shape(*shape)[0]
-    size = [] if layout.has_one_scale else [unpadded]
-    return [data, *(data.new_empty(size, dtype=torch.float32) for _ in range(2))]
+def _gathered_cast_like(key: Tensor, shape: list[int], _: Any, device: Any, *rest: Any) -> Any:
+    layout, like = Layout.parse(rest[0]), key.new_empty([], device=device)
+    size = [] if layout.has_one_scale else [shape[layout.transposed]]
+    amaxes = [like.new_empty(size, dtype=torch.float32) for _ in range(2)]
+    return empty_results(like, layout, *shape) + amaxes * (not layout.has_block_scales)
 
 
-@define(
-    "(Tensor key, int[] shape, ScalarType dtype, Device device, str layout, int history,"
-    " int margin, str algorithm) -> Tensor[]",
-    _gathered_cast_like,
-    ON_HOST,
-)
+@define(_gathered_cast_like, ON_HOST)
 def gathered_cast(
     key: Tensor,
     shape: list[int],

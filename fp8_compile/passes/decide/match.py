@@ -50,12 +50,14 @@ def run(graph: fx.Graph, plan: Plan) -> None:
         finder.convolution(node)
     sites, outputs = finder.sites, finder.outputs
     position = {node: index for index, node in enumerate(sites)}
-    ordered = sorted(sites, key=lambda n: (position[outputs.get(n, n)], GEMMS.index(sites[n].gemm)))
+    ordered = sorted(
+        sites, key=lambda n: (position[outputs.get(n) or n], GEMMS.index(sites[n].gemm))
+    )
     indices = {node: index for index, node in enumerate(ordered)}
     for node, site in sites.items():
-        output = indices[finder.outputs[node]] if node in outputs else None
+        layer = indices[outputs[node]] if node in outputs else None
         decision = Decision(finder.reasons.get(node), weight=next(iter(site.weights), None))
-        attach(node, replace(site, index=indices[node], output=output), decision)
+        attach(node, replace(site, index=indices[node], output=layer), decision)
 
 
 def run_nested(graph: fx.Graph, plan: Plan) -> None:

@@ -3,12 +3,17 @@
 Where FP8 is emulated they are called as they are, which leaves nothing of ours to compile.
 """
 
-from torch import fx
+import torch
+from torch import Tensor, fx
 
+from fp8_compile._torch import blas
+from fp8_compile._torch.nodes import named, value
+from fp8_compile.hardware.targets import BF16, has_grouped_gemm
 from fp8_compile.ir import ops
 from fp8_compile.ir.builder import Builder, Traces, replace
 from fp8_compile.ir.gemms import argument
 from fp8_compile.ir.plan import Plan
+from fp8_compile.numerics import reference
 
 
 def run(graph: fx.Graph, plan: Plan) -> None:
@@ -30,3 +35,34 @@ def _realize_matrices(graph: fx.Graph) -> None:
             if source not in realized:
                 realized[source] = Builder(node).call(ops.realize, source)
             node.update_arg(0, realized[source])
+
+
+def widen(graph: fx.Graph, plan: Plan) -> None:
+    """Run each MX GEMM that the chip has no units for in bfloat16, on the exact FP8 values."""
+    traces: Traces = {}
+    widened: dict[fx.Node, fx.Node] = {}  # once for all the GEMMs that take an operand
+    for node in [n for n in graph.nodes if n.target in ops.PRODUCTS and plan.target.native]:
+        given, builder = named(node), Builder(node, traces)
+        if given.kernel != BF16:
+            continue
+        for data, descales in ((given.a, given.a_descales), (given.b, given.b_descales)):
+            if data not in widened:
+                widened[data] = builder.inline(reference.mx_as_bfloat16, data, descales)
+        a, b, dtype = widened[given.a], widened[given.b], given.out_dtype
+        if node.target is ops.scaled_mm:
+            replace(node, builder.inline(_gemm, a, b, given.bias, dtype))
+        elif has_grouped_gemm(plan.target, dtype, value(given.ends).shape[0]):
+            replace(node, builder.inline(_grouped_gemm, a, b, given.ends, given.form))
+        else:
+            replace(node, builder.call(ops.widened_grouped_mm, a, b, given.ends, given.form, dtype))
+
+
+def _gemm(a: Tensor, b: Tensor, bias: Tensor | None, out_dtype: torch.dtype) -> Tensor:
+    if out_dtype == torch.bfloat16:
+        return torch.mm(a, b.t()) if bias is None else torch.addmm(bias, a, b.t())
+    product = blas.bfloat16_linear(a, b)
+    return (product if bias is None else product + bias).to(out_dtype)
+
+
+def _grouped_gemm(a: Tensor, b: Tensor, ends: Tensor, form: str) -> Tensor:
+    return torch._grouped_mm(a, ops.right_of_groups(b, ends.shape[0], form), ends)

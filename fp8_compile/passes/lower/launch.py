@@ -15,15 +15,7 @@ from torch import fx
 
 from fp8_compile._torch import nodes
 from fp8_compile._torch.nodes import named, value
-from fp8_compile.analysis import pointwise
-from fp8_compile.analysis.producers import (
-    BY_INDUCTOR,
-    READERS,
-    Producer,
-    feeds_a_scale,
-    find_producer,
-    sums_rows,
-)
+from fp8_compile.analysis import pointwise, producers
 from fp8_compile.ir import ops
 from fp8_compile.ir.builder import Builder, Order, Traces
 from fp8_compile.ir.gemms import argument, aten
@@ -37,8 +29,14 @@ _MOST_PROGRAMS, _MOST_VALUES = 8, 2
 def run(graph: fx.Graph, plan: Plan) -> None:
     if not (plan.target.native and plan.templates):
         return
-    readers = [n for n in graph.nodes if n.target in READERS and not n.meta.get(BY_INDUCTOR)]
-    found = {source: find_producer(source) for source in dict.fromkeys(map(argument, readers))}
+    readers = [
+        n
+        for n in graph.nodes
+        if n.target in producers.READERS and not n.meta.get(producers.BY_INDUCTOR)
+    ]
+    found = {
+        source: producers.find_producer(source) for source in dict.fromkeys(map(argument, readers))
+    }
     zeros: dict[torch.device, fx.Node] = {}
     taken: dict[torch.device, int] = {}
     traces: Traces = {}
@@ -65,16 +63,18 @@ def run(graph: fx.Graph, plan: Plan) -> None:
     graph.eliminate_dead_code()
 
 
-def _phases(producers: Iterable[Producer]) -> tuple[list[Task], ...]:
+def _phases(found: Iterable[producers.Producer]) -> tuple[list[Task], ...]:
     first_amaxes, amaxes, casts = [], [], []
-    for producer in producers:
+    for producer in found:
         users = list(producer.source.users)
         own = [Task(producer, cast=user) for user in users if user.target is ops.cast]
         first_amaxes += [Task(producer, amaxes=[u]) for u in users if u.target is ops.delayed_amax]
         waited_for = [user for user in users if user.target is ops.amax]
         if own:
-            own[0].amaxes = [a for a in waited_for if named(a).dim is None and not feeds_a_scale(a)]
-            own[0].sums = list(filter(sums_rows, users))
+            own[0].amaxes = [
+                a for a in waited_for if named(a).dim is None and not producers.feeds_a_scale(a)
+            ]
+            own[0].sums = list(filter(producers.sums_rows, users))
             waited_for = [amax for amax in waited_for if amax not in own[0].amaxes]
         amaxes += [Task(producer, amaxes=waited_for)] if waited_for else []
         casts += own
@@ -114,12 +114,8 @@ def _can_join(task: Task, first: Task, order: Order, anchor: fx.Node) -> bool:
 
 def _shares_a_pass(task: Task, group: list[Task]) -> bool:
     ours, theirs = task.producer, group[0].producer
-    if (
-        len(group) >= _MOST_VALUES
-        or ours.source is theirs.source
-        or task.skip_if_history
-        or group[0].skip_if_history
-    ):
+    may_be_skipped = task.skip_if_history or group[0].skip_if_history
+    if len(group) >= _MOST_VALUES or ours.source is theirs.source or may_be_skipped:
         return False
     smaller, larger = sorted((set(each.full_leaves) for each in (ours, theirs)), key=len)
     return smaller <= larger and str(value(ours.source).shape) == str(value(theirs.source).shape)

@@ -1,11 +1,14 @@
-"""Merge the casts of one matrix, so that one read serves them.
+"""Share the casts of one matrix and merge them, so that one read serves them all.
 
     a = cast(x, [s], "N");  b = cast(x, [s], "T")   ->   a, b = cast(x, [s, s], "N, T")
 
-This runs on the joint graph, where it makes the forward pass write the transposed copy that the
+Merging runs on the joint graph, where it makes the forward pass write the transposed copy that the
 backward pass needs. It runs again after partitioning, for the casts that checkpointing
 recomputes: merged earlier, those would write a transposed copy in the forward pass for nothing.
 """
+
+import operator
+from collections.abc import Hashable
 
 from torch import fx
 
@@ -14,6 +17,7 @@ from fp8_compile._torch.nodes import named
 from fp8_compile.analysis.producers import mergeable_casts
 from fp8_compile.ir import ops
 from fp8_compile.ir.builder import Builder, Order, replace
+from fp8_compile.ir.gemms import argument, aten
 from fp8_compile.ir.plan import Plan
 from fp8_compile.numerics.layouts import join_layouts
 
@@ -38,3 +42,22 @@ def _merge(graph: fx.Graph, groups: list[list[fx.Node]]) -> None:
             count = len(nodes.value(cast))
             replace(cast, results[:count])
             del results[:count]
+
+
+def simplify(graph: fx.Graph, plan: Plan) -> None:
+    """Do each amax, scale and cast once: q, k and v share the cast of their input."""
+    first: dict[Hashable, fx.Node] = {}
+    for node in list(graph.nodes):
+        if _is_shared(node):
+            original = first.setdefault((node.target, str(node.args)), node)
+            if original is not node:
+                replace(node, original)
+    graph.eliminate_dead_code()
+
+
+def _is_shared(node: fx.Node) -> bool:
+    if node.target is operator.getitem:
+        return ops.has(argument(node), ops.SHARED)
+    if node.target is aten.maximum.default:  # joins the histories of layers that share a value
+        return all(user.target is ops.delayed_amax or _is_shared(user) for user in node.users)
+    return ops.has(node, ops.SHARED)

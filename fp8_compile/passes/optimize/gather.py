@@ -236,14 +236,9 @@ def _pack(builder: Builder, rewrite: Rewrite, payload: ByteGather) -> fx.Node:
 
 def _unpack(builder: Builder, gathered: fx.Node, rewrite: Rewrite, payload: ByteGather) -> None:
     for cast in payload.casts:
-        arguments = (
-            gathered,
-            rewrite.shard,
-            payload.amaxes,
-            str(rewrite.sharding),
-            named(cast).layouts,
-        )
-        data, scales = builder.unpack(builder.call(ops.unpack, *arguments))
+        texts = str(rewrite.sharding), named(cast).layouts
+        node = builder.call(ops.unpack, gathered, rewrite.shard, payload.amaxes, *texts)
+        data, scales = builder.unpack(node)
         replace(cast, [data, scales])
     if payload.scale and not payload.amaxes:  # each row's amax came with its bytes
         replace(named(payload.scale).amax, scales)

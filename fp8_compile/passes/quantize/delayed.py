@@ -10,9 +10,9 @@ from fp8_compile.ir import ops
 from fp8_compile.ir.builder import Builder, added_inputs, end_of_computation, write_input
 from fp8_compile.ir.gemms import aten
 from fp8_compile.ir.plan import Plan
+from fp8_compile.ir.quantized import Request
 from fp8_compile.ir.sites import GemmNode, selected
 from fp8_compile.numerics.recipes import ROLES, Delayed
-from fp8_compile.passes.quantize.products import Request
 
 Weight = int | None  # a position among the graph's inputs
 

@@ -6,6 +6,9 @@
 
 Every GEMM gets casts of its own here; `simplify` and `fuse` merge them. The old GEMM stays until
 `simplify`, unused, for probes to read their exact operands from.
+
+A product lists its `requests`. Given them quantised, its `multiply` emits the new GEMM, and returns
+that node and the one that replaces the old result.
 """
 
 from collections import defaultdict
@@ -20,20 +23,19 @@ from fp8_compile.ir.builder import Builder, Traces
 from fp8_compile.ir.gemms import CONVERT, argument
 from fp8_compile.ir.held import find_held
 from fp8_compile.ir.plan import Plan
-from fp8_compile.ir.quantized import Quantized, quantize
+from fp8_compile.ir.quantized import Quantized, Request, quantize
 from fp8_compile.ir.sites import REPLACED, GemmNode, selected
 from fp8_compile.ir.walks import between
 from fp8_compile.passes.quantize.delayed import Histories
 from fp8_compile.passes.quantize.experts import ExpertsProduct
 from fp8_compile.passes.quantize.linears import LinearProduct
-from fp8_compile.passes.quantize.products import Product, Request
 
 Use = tuple[GemmNode, Request]
 
 
 def run(graph: fx.Graph, plan: Plan) -> None:
     values, traces = Values(), Traces()
-    products: list[Product] = [
+    products: list[LinearProduct | ExpertsProduct] = [
         ExpertsProduct(gemm, plan, traces)
         if gemm.decision.is_grouped
         else LinearProduct(gemm, plan, traces, values)

@@ -11,10 +11,9 @@ from fp8_compile.ir import gemms, ops
 from fp8_compile.ir.builder import Builder, Traces
 from fp8_compile.ir.gemms import CONVERT, argument, aten, family
 from fp8_compile.ir.plan import Plan
-from fp8_compile.ir.quantized import Quantized
+from fp8_compile.ir.quantized import Quantized, Request
 from fp8_compile.ir.sites import GemmNode
 from fp8_compile.numerics.layouts import Layout, join_layouts
-from fp8_compile.passes.quantize.products import Request
 
 
 class LinearProduct:

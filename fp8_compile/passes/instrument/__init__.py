@@ -1,1 +1,0 @@
-"""Add the operators that measure GEMMs, for `debug_sqnr` and `advise`."""
