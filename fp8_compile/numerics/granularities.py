@@ -7,7 +7,8 @@ from dataclasses import dataclass
 class ScaleScheme:
     """A block of `across` rows by `along` elements of the contraction shares one scale.
 
-    None is the whole extent. A block's sides must divide 128, the largest side of a kernel's tile.
+    None is the whole extent. A block is 32, 64 or 128 long, and 1 or as many high. A stored weight
+    of taller blocks also needs the scheme that is as long and one row high.
     """
 
     across: int | None
