@@ -47,6 +47,15 @@ def run(job: Job, environment: dict[str, str], deadline: float) -> Row:
     return row | ending
 
 
+def earlier_stages(path: Path, header: Row) -> dict[str, dict[str, Row]]:
+    """What `path` holds from this machine, so that stages started one by one add up."""
+    try:
+        earlier = json.loads(path.read_bytes())
+        return earlier["stages"] if all(earlier[key] == header[key] for key in header) else {}
+    except (FileNotFoundError, ValueError, KeyError, TypeError):
+        return {}
+
+
 def _arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--stage", action="append", choices=STAGES, help="by default, all")
@@ -65,6 +74,7 @@ def main() -> int:
         os.execve(sys.executable, sys.orig_argv, build.environment())
     stages: dict[str, dict[str, Row]] = {}
     results = {"version": VERSION, "rehearsal": stand_in.IS_ACTIVE, "machine": machine("cuda")}
+    kept = earlier_stages(args.output, results)
     with tempfile.NamedTemporaryFile() as lock, ThreadPoolExecutor(args.workers) as pool:
         environment = os.environ | {LOCK_VARIABLE: lock.name, "OMP_NUM_THREADS": "1"}
         environment["TORCHINDUCTOR_COMPILE_THREADS"] = "1"  # the jobs are the parallel work
@@ -76,7 +86,8 @@ def main() -> int:
             for finished in as_completed(running):
                 row = rows[running[finished]] = finished.result()
                 print(f"{stage}: {running[finished]}: {_summary(row)}", flush=True)
-                write_json(args.output, results | {"stages": stages})
+                kept[stage] = kept.get(stage, {}) | rows
+                write_json(args.output, results | {"stages": kept})
     every = [row for rows in stages.values() for row in rows.values()]
     failed, skipped = (sum(key in row for row in every) for key in ("error", "skipped"))
     if not every:
