@@ -157,9 +157,14 @@ def main() -> int:
         torch.compiler.reset()
         fp8_compile.reset()
         runs[name] = train(model, compile, batches, args)
+        if not stand_in.IS_ACTIVE:  # now, in case a later way fails or runs out of time
+            losses = " ".join(f"{loss:.4f}" for loss in runs[name].losses)
+            print(f"{name}: losses {losses}", flush=True)
         if name in (OURS, EMULATION):
             gemms = fp8_compile.report().gemms
             print(f"{name}: {sum(g.converted for g in gemms)} of {len(gemms)} GEMMs in FP8")
+            if not any(g.converted for g in gemms):
+                sys.exit("Nothing ran in FP8, so there is nothing to compare.")
     if stand_in.IS_ACTIVE:
         print("The stand-in has no values or times to compare.")
         return 0
