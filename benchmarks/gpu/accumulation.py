@@ -51,7 +51,9 @@ def main(name: str) -> None:
             _quantized(x, Layout.of(cast, recipe, detect(DEVICE).usual_flavor))
             for x, cast in zip((left, right), recipe.casts(gemm).values(), strict=True)
         )
-        exact = left[:_COMPARED_ROWS].double() @ right.double().t()
+        # Of the FP8 values: their own rounding would hide what the accumulator loses.
+        left, right = a.float().double() * a_descales, b.float().double() * b_descales
+        exact = left[:_COMPARED_ROWS] @ right.t()
         for how, is_fast in (("promoted", False), ("fast", True)):
             multiply = functools.partial(
                 torch._scaled_mm, a, b.t(), a_descales, b_descales.t(), out_dtype=torch.bfloat16,

@@ -24,7 +24,7 @@ def spans_ranks(layout: Layout, place: RowShard) -> bool:
 def own_part(shard: Tensor, layout: Layout, place: RowShard, *dtypes: torch.dtype) -> Tensor:
     """The amaxes of the whole matrix, as far as this rank's rows show them."""
     blocks = Blocks.of(layout, place.first_row)
-    own = reference.block_amaxes(shard, blocks, layout, *dtypes)
+    own = reference.block_amaxes(blocks.split(shard), layout, *dtypes)
     whole = own.new_zeros(
         Blocks.of(layout).grid(place.padded_rows * place.group.size(), shard.shape[1])
     )

@@ -5,9 +5,11 @@ from __future__ import annotations
 import dataclasses
 import re
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
+from fp8_compile._torch.nodes import known
 from fp8_compile.errors import ConfigError
 from fp8_compile.numerics.layouts import Layout
 from fp8_compile.numerics.recipes import Recipe
@@ -15,6 +17,7 @@ from fp8_compile.numerics.recipes import Recipe
 # Which GEMM runs. BF16 is the chip's bfloat16 GEMM, on FP8 values that are widened exactly.
 VENDOR, TRITON, BF16, EMULATED = "vendor", "triton", "bf16", "emulated"
 MOST_VENDOR_GROUPS = 1023
+_FEW_TOKENS = 64
 
 
 @dataclass(frozen=True)
@@ -137,6 +140,15 @@ def _kernel_besides_the_vendors(target: Target, a: Layout, b: Layout) -> str:
     # Tensor and row scales follow the product; a block's is exact only as a power of two.
     is_exact = not any(side.has_block_scales and side.rounding == "exact" for side in (a, b))
     return BF16 if target.has_bf16_units and is_exact else EMULATED
+
+
+def for_fp8_weight(kernel: str, target: Target, tokens: Any) -> str:
+    """The GEMM to run in place of `kernel` on a weight that is in FP8 already.
+
+    With few tokens, reading the weight takes all the time, and widening it would move five times
+    the bytes.
+    """
+    return TRITON if kernel == BF16 and target.native and known(tokens <= _FEW_TOKENS) else kernel
 
 
 def grouped_kernel(

@@ -172,7 +172,7 @@ class Program:
     steps: tuple[Step, ...]
 
     def __str__(self) -> str:
-        return "\n".join(map(str, self.steps))
+        return "; ".join(map(str, self.steps))  # on one line, as Inductor quotes it in a comment
 
     def all(self, *kinds: type[Step]) -> list[Any]:
         return [step for step in self.steps if isinstance(step, kinds)]
@@ -189,8 +189,8 @@ class Program:
 
 @functools.cache
 def parse_programs(text: str) -> list[Program]:
-    """The programs in `text`, which has a blank line after each but the last."""
-    return [Program(tuple(map(_parse_step, ast.parse(part).body))) for part in text.split("\n\n")]
+    """The programs in `text`, which has " | " between them."""
+    return [Program(tuple(map(_parse_step, ast.parse(part).body))) for part in text.split(" | ")]
 
 
 def _parse_step(line: Any) -> Step:

@@ -38,28 +38,22 @@ class Blocks:
         """How many blocks these rows touch, down and across."""
         return _count(self.rows_above + rows, self.height), _count(columns, self.width)
 
-    def _split(self, x: Tensor) -> Tensor:
+    def split(self, x: Tensor) -> Tensor:
+        """`x` padded with zeros to whole blocks, as [down, height, across, width]."""
         (rows, columns), (down, across) = x.shape, self.grid(*x.shape)
         height, width, above = self.height or rows, self.width or columns, self.rows_above
         padding = (0, across * width - columns, above, down * height - rows - above)
         is_whole = all(known(size == 0) for size in padding)
         return (x if is_whole else F.pad(x, padding)).reshape(down, height, across, width)
 
-    def largest(self, x: Tensor) -> Tensor:
-        """The grid of each block's largest magnitude."""
-        if is_traced(x):
-            return self._split(x).abs().amax(dim=(1, 3))
-        if not x.numel():
-            return x.new_zeros(self.grid(*x.shape))
-        # The norm spares a copy of `x`, but is slow on a CPU. Either can give a NaN a sign.
-        if x.is_cpu:
-            return self._split(x).abs().amax(dim=(1, 3)).abs()
-        return torch.linalg.vector_norm(self._split(x), math.inf, dim=(1, 3)).abs()
+    def join(self, split: Tensor, like: Tensor) -> Tensor:
+        """The inverse of `split(like)`."""
+        matrix = split.flatten(2).flatten(0, 1)
+        return matrix.narrow(0, self.rows_above, like.shape[0]).narrow(1, 0, like.shape[1])
 
     def multiply(self, x: Tensor, factors: Tensor) -> Tensor:
         """`x` times a grid of float32 `factors`."""
-        product = (self._split(x) * factors[:, None, :, None]).flatten(2).flatten(0, 1)
-        return product.narrow(0, self.rows_above, x.shape[0]).narrow(1, 0, x.shape[1])
+        return self.join(self.split(x) * factors[:, None, :, None], x)
 
     def within(self, whole: Tensor, rows: int) -> Tensor:
         """The part of the whole matrix's grid that these rows touch."""
@@ -71,6 +65,18 @@ class Blocks:
         if self.height is None:
             return grid.expand(rows, -1)
         return grid.repeat_interleave(self.height, 0).narrow(0, self.rows_above, rows)
+
+
+def largest(split: Tensor) -> Tensor:
+    """The grid of each block's largest magnitude."""
+    if is_traced(split):
+        return split.abs().amax(dim=(1, 3))
+    if not split.numel():
+        return split.new_zeros(split.shape[::2])
+    # The norm spares a copy, but is slow on a CPU. Either can give a NaN a sign.
+    if split.is_cpu:
+        return split.abs().amax(dim=(1, 3)).abs()
+    return torch.linalg.vector_norm(split, math.inf, dim=(1, 3)).abs()
 
 
 def _count(size: Size, side: int | None) -> Size:

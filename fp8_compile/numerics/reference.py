@@ -17,7 +17,7 @@ from torch import Tensor
 from fp8_compile._torch import blas
 from fp8_compile._torch.nodes import known
 from fp8_compile._torch.wrapper import is_traced
-from fp8_compile.numerics.blocks import Blocks
+from fp8_compile.numerics.blocks import Blocks, largest
 from fp8_compile.numerics.formats import Format, decode, magnitude_bits, widen
 from fp8_compile.numerics.layouts import Layout, Size
 
@@ -168,29 +168,34 @@ def arrange_descales(grid: Tensor, layout: Layout, shape: Sequence[Size]) -> Ten
     return (grid.t() if layout.scheme.has_rows_adjacent else grid).flatten()
 
 
-def block_amaxes(x: Tensor, blocks: Blocks, layout: Layout, *dtypes: torch.dtype) -> Tensor:
-    """The grid of `stored_amaxes`, of `x` as rounded to each of `dtypes` in turn."""
-    largest = functools.reduce(Tensor.to, (*dtypes, torch.float32), blocks.largest(x))
-    return stored_amaxes(largest, layout)
+def block_amaxes(split: Tensor, layout: Layout, *dtypes: torch.dtype) -> Tensor:
+    """The grid of `stored_amaxes`, of split blocks as rounded to each of `dtypes` in turn."""
+    amaxes = functools.reduce(Tensor.to, (*dtypes, torch.float32), largest(split))
+    return stored_amaxes(amaxes, layout)
 
 
 def block_bytes(
     x: Tensor,
     blocks: Blocks,
     layout: Layout,
-    amaxes: Tensor,
+    amaxes: Tensor | None,
     margin: int = 0,
     to_bytes: ToBytes = convert,
-) -> Tensor:
-    """The FP8 bytes of `x`, under the scales that a grid of `stored_amaxes` gives."""
-    return to_bytes(blocks.multiply(x, factors(amaxes, layout, margin)), layout.format)
+) -> tuple[Tensor, Tensor]:
+    """The FP8 bytes of `x`, and the `stored_amaxes` that scaled them: its own unless given."""
+    split = blocks.split(x)
+    amaxes = block_amaxes(split, layout) if amaxes is None else amaxes
+    scales = factors(amaxes, layout, margin)[:, None, :, None]
+    if is_traced(x) and not known(split.shape[2] * split.shape[3] == x.shape[1]):
+        # Inductor may store the scaled values, and should not store their padding.
+        return to_bytes(x * blocks.join(scales.expand_as(split), x), layout.format), amaxes
+    return blocks.join(to_bytes(split * scales, layout.format), x), amaxes
 
 
 def cast_blocks(x: Tensor, layout: Layout, to_bytes: ToBytes = convert) -> tuple[Tensor, Tensor]:
     """The FP8 bytes of `x`, and each block's descale: float32, or for MX the E8M0 byte."""
-    values, blocks = row_major(orient(_widen(x, to_bytes), layout)), Blocks(*layout.block)
-    amaxes = block_amaxes(values, blocks, layout)
-    data = block_bytes(values, blocks, layout, amaxes, to_bytes=to_bytes)
+    values = row_major(orient(_widen(x, to_bytes), layout))
+    data, amaxes = block_bytes(values, Blocks(*layout.block), layout, None, to_bytes=to_bytes)
     return data, arrange_descales(descales(amaxes, layout), layout, values.shape)
 
 

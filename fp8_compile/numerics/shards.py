@@ -16,7 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fp8_compile.numerics import reference
-from fp8_compile.numerics.blocks import Blocks
+from fp8_compile.numerics.blocks import Blocks, largest
 from fp8_compile.numerics.formats import encode, magnitude_bits, widen
 from fp8_compile.numerics.layouts import Layout, Size
 
@@ -89,7 +89,7 @@ def _values(shard: Tensor, rank: Tensor, sharding: Sharding) -> tuple[Tensor, Te
 def shared_amaxes(shard: Tensor, rank: Tensor, sharding: Sharding, layout: Layout) -> Tensor:
     """This rank's part in the amaxes of the whole matrix. The maximum over ranks is theirs."""
     (values, positions), blocks = _values(shard, rank, sharding), sharding.blocks(layout)
-    bits = magnitude_bits(Blocks(1, blocks.width).largest(values))  # integers keep a NaN
+    bits = magnitude_bits(largest(Blocks(1, blocks.width).split(values)))  # integers keep a NaN
     if blocks.height is None:
         whole = bits.amax(dim=0) if blocks.width else bits.amax(dim=0)[0]
     else:
@@ -109,9 +109,9 @@ def pack(
     to_bytes: reference.ToBytes = reference.convert,
 ) -> Tensor:
     """What a rank sends: the amaxes of its blocks unless they are given, then its FP8 bytes."""
-    used = reference.block_amaxes(rows, blocks, layout) if amaxes is None else amaxes
-    data = reference.block_bytes(rows, blocks, layout, used, margin, to_bytes).flatten()
-    return torch.cat([used.flatten().view(torch.uint8), data]) if amaxes is None else data
+    data, used = reference.block_bytes(rows, blocks, layout, amaxes, margin, to_bytes)
+    header = [used.flatten().view(torch.uint8)] if amaxes is None else []
+    return torch.cat([*header, data.flatten()]) if header else data.flatten()
 
 
 def pack_in_graph(

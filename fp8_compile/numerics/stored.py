@@ -33,9 +33,8 @@ class Stored:
     ) -> Stored:
         """`values` cast to `layout`. `amaxes` are given if other ranks hold parts of its blocks."""
         blocks = Blocks.of(layout, first_row)
-        amaxes = reference.block_amaxes(values, blocks, layout) if amaxes is None else amaxes
-        data = reference.block_bytes(values, blocks, layout, amaxes).contiguous()
-        descales = reference.descales(amaxes, layout)
+        data, amaxes = reference.block_bytes(values, blocks, layout, amaxes)
+        data, descales = data.contiguous(), reference.descales(amaxes, layout)
         if blocks.rows_above:
             return Stored(data, blocks.spread(descales, len(data)).clone(), row_by_row(layout))
         return Stored(data, descales, layout)

@@ -128,7 +128,7 @@ def edited(old: Stored, before: Tensor, values: Tensor) -> Stored | None:
     kept = ((values == before) & (values != 0)).sum()
     if 4 * kept <= values.count_nonzero():
         return None
-    needed = reference.block_amaxes(values, Blocks.of(old.layout), old.layout)
+    needed = reference.block_amaxes(Blocks.of(old.layout).split(values), old.layout)
     had = old.descales * old.layout.format.max
     # The largest value has been rounded to the weight's dtype, perhaps upwards.
     octaves = (needed / had / (1 + 2**-7)).log2().ceil()

@@ -9,7 +9,7 @@ from torch import fx
 
 from fp8_compile._torch.nodes import size_hint, value
 from fp8_compile.hardware.roofline import Linear, Roofline, linear_seconds
-from fp8_compile.hardware.targets import TARGETS, kernel_for
+from fp8_compile.hardware.targets import TARGETS, for_fp8_weight, kernel_for
 from fp8_compile.ir import gemms
 from fp8_compile.ir.held import find_held
 from fp8_compile.ir.plan import Plan
@@ -48,6 +48,8 @@ def _price(by_gemm: dict[str, GemmNode], plan: Plan) -> None:
         for gemm, each in by_gemm.items()
         if each.is_selected
     }
+    for gemm in kernels.keys() - {"grad_weight"} if linear.weight_is_fp8 else ():
+        kernels[gemm] = for_fp8_weight(kernels[gemm], target, tokens)
     # With a size that depends on data, or no tokens on this rank, there is nothing to go by.
     if plan.policy == "profitable" and linear.tokens:
         best = _best_for_all_sizes(roofline, linear, recipe, kernels, tokens)

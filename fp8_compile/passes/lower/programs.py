@@ -74,7 +74,7 @@ class LaunchBuilder:
         self.inputs: list[fx.Node] = []
         self.replacements: list[tuple[fx.Node, fx.Node]] = []
         self.replaced: list[dict[str, list[fx.Node]]] = []  # by program, and then by its output
-        self.programs = "\n\n".join(str(self._program(tasks)) for tasks in groups)
+        self.programs = " | ".join(str(self._program(tasks)) for tasks in groups)
 
     def emit(self, zeros: fx.Node, first_zero: int) -> int:
         """Add the launch to the graph, and return how many of the `zeros` it takes."""

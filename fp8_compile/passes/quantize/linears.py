@@ -6,10 +6,11 @@ from torch import Tensor, fx
 
 from fp8_compile._torch.nodes import known, value
 from fp8_compile.analysis.values import Values
-from fp8_compile.hardware.targets import EMULATED, route
+from fp8_compile.hardware.targets import EMULATED, for_fp8_weight, route
 from fp8_compile.ir import gemms, ops
 from fp8_compile.ir.builder import Builder, Traces
 from fp8_compile.ir.gemms import CONVERT, argument, aten, family
+from fp8_compile.ir.held import find_held
 from fp8_compile.ir.plan import Plan
 from fp8_compile.ir.quantized import Quantized, Request
 from fp8_compile.ir.sites import GemmNode
@@ -38,6 +39,9 @@ class LinearProduct:
                 chosen.a,
                 chosen.b,
             )
+            if "weight" in gemm.site.roles and find_held(gemm.factor("weight")):
+                tokens = value(gemm.node).shape[gemm.site.roles[0] == "weight"]
+                self.kernel = for_fp8_weight(self.kernel, plan.target, tokens)
         else:  # no chip multiplies FP8 by 16 bits, so the FP8 operand is widened again
             self.kernel, self.fuses_bias = EMULATED, True
             a, b = (layout and layout.padded_to_blocks() for layout in (a, b))
