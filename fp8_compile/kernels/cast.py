@@ -1,5 +1,6 @@
 """The cast kernel: it runs several tile programs, each over the tiles of a matrix of its own."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -33,12 +34,19 @@ def cast_kernel(
     sizes, shapes = template.Sizes(simplify), [each.shape for each in inputs]
     layouts = [step.layout for program in programs for step in program.all(steps.Quantize)]
     has_large_tiles = any(x.has_block_scales and max(x.block) > _USUAL_TILE_SIDE for x in layouts)
+    tile_of = functools.partial(
+        Tile,
+        inputs=inputs,
+        sizes=sizes,
+        architecture=architecture,
+        reloads=has_large_tiles,
+        spares_instructions=bool(layouts) and not has_large_tiles,
+    )
     jobs, pointers = [], [f"X{index}" for index in range(len(inputs))]
     for j, program in enumerate(programs):
         shape, outputs = program.shape(shapes), program.outputs(shapes)
         covered = _covered(program, shape)
-        is_ragged = not _is_whole_tiles(shape, covered)
-        tile = Tile(shape, inputs, sizes, f"_j{j}", is_ragged, has_large_tiles, architecture)
+        tile = tile_of(shape, suffix=f"_j{j}", is_ragged=not _is_whole_tiles(shape, covered))
         extents = [_extent(inputs[load.input]) for load in program.all(steps.Load)]
         extents += [math.prod(output.shape) for output in outputs]
         pasts = [past for skip in program.all(steps.SkipIfHistory) for past in skip.pasts]
@@ -85,7 +93,8 @@ def _configs(
         )
     if most(steps.SkipIfHistory):
         return template.tiles((32, 128, 4))
-    if most(steps.Matrix) > 1 or most(steps.Load) > 2:
+    is_amax_of_a_producer = has_producer and not most(steps.Quantize)
+    if most(steps.Matrix) > 1 or most(steps.Load) > 2 or is_amax_of_a_producer:
         return template.tiles((64, 64, 4), (64, 128, 8))
     if has_producer:
         return template.tiles((64, 128, 4), (64, 128, 8))

@@ -32,6 +32,7 @@ class Tile:
     is_ragged: bool = True  # whether a tile can reach beyond the matrix
     reloads: bool = False  # for each `Matrix`, as there are no registers to keep values in
     architecture: int | str = ""  # such as 89 or "gfx942"; unless it is NVIDIA's, casts clamp
+    spares_instructions: bool = False  # at the cost of registers
     last_row: str | None = None  # a variable, if the rows end at run time
 
     def size(self, name: str, size: Size) -> int | str:

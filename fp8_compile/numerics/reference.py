@@ -183,13 +183,16 @@ def block_bytes(
     to_bytes: ToBytes = convert,
 ) -> tuple[Tensor, Tensor]:
     """The FP8 bytes of `x`, and the `stored_amaxes` that scaled them: its own unless given."""
-    split = blocks.split(x)
+    # Inductor would store a padded copy of `x`, if anything but the amax read `x` or the copy.
+    avoids_padding = is_traced(x) and blocks.width and not known(x.shape[1] % blocks.width == 0)
+    split = blocks.split(x.abs() if avoids_padding else x)
     amaxes = block_amaxes(split, layout) if amaxes is None else amaxes
-    scales = factors(amaxes, layout, margin)[:, None, :, None]
-    if is_traced(x) and not known(split.shape[2] * split.shape[3] == x.shape[1]):
-        # Inductor may store the scaled values, and should not store their padding.
-        return to_bytes(x * blocks.join(scales.expand_as(split), x), layout.format), amaxes
-    return blocks.join(to_bytes(split * scales, layout.format), x), amaxes
+    scales = factors(amaxes, layout, margin)
+    if avoids_padding:
+        rows, columns = (torch.arange(size, device=x.device) for size in x.shape)
+        scales = scales[rows // split.shape[1]][:, columns // split.shape[3]]
+        return to_bytes(x * scales, layout.format), amaxes
+    return blocks.join(to_bytes(split * scales[:, None, :, None], layout.format), x), amaxes
 
 
 def cast_blocks(x: Tensor, layout: Layout, to_bytes: ToBytes = convert) -> tuple[Tensor, Tensor]:

@@ -65,7 +65,8 @@ def _read(folder: Path) -> tuple[dict[str, Tensor], dict[str, Stored]]:
     if not isinstance(version, int | float):
         raise StateError(f"its {VERSION_KEY} must be a number, not {version!r}")
     if version != FORMAT_VERSION:
-        raise StateError(f"it has format version {version}, for which fp8_compile needs an upgrade")
+        remedy = "for which fp8_compile needs an upgrade" if version > 1 else "which does not exist"
+        raise StateError(f"it has format version {version}, {remedy}")
     layouts = schemes.layouts_in(config.get("quantization_config"))
     index = folder / "model.safetensors.index.json"
     places = _read_json(index).get("weight_map") if index.exists() else {}
