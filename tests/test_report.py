@@ -51,6 +51,16 @@ def test_calls_past_the_recompile_limit_are_reported(limit):
         assert "only in the calls that were compiled" in text and "recompile_limit" in text
 
 
+@torch.no_grad()
+def test_blocks_that_never_reach_the_backend_are_named():
+    model = nn.Sequential(Block(), Block(), Block())
+    fp8_compile.register(model)
+    for block in model[:2]:
+        block.compile(backend=quick_backend())
+    model[0](torch.randn(8, 32))
+    assert {path[0] for path in fp8_compile.report().uncompiled} == {"1"}
+
+
 def test_convolutions_are_listed_as_not_converted():
     model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.ConvTranspose2d(8, 8, 3), nn.Linear(16, 32))
     quick(model)(torch.randn(2, 3, 16, 16)).sum().backward()

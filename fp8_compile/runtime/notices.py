@@ -88,10 +88,15 @@ class Notices:
         return progress
 
     def uncompiled(self) -> list[str]:
-        models = (
-            progress for by_config in self._models.values() for progress in by_config.values()
-        )
-        return list(dict.fromkeys(path for progress in models for path in progress.uncompiled()))
+        """The weights that no graph has taken, also in blocks that never reached the backend."""
+        paths: list[str] = []
+        for model, by_config in self._models.items():
+            paths += [path for progress in by_config.values() for path in progress.uncompiled()]
+            seen = {module for progress in by_config.values() for module in progress.modules}
+            for name, block in model.named_modules() if isinstance(model, nn.Module) else ():
+                if name and dynamo.is_compiled(block) and dynamo.unwrap_compiled(block) not in seen:
+                    paths += [f"{name}.{path}" for path in uncompiled_weights(block)]
+        return list(dict.fromkeys(paths))
 
     def conclude(self, progress: Progress) -> None:
         """The whole model has run."""
