@@ -26,7 +26,7 @@ JOINT = [
     Stage("memory", [
         Pass("residuals", residuals.run, after=("flatten",)),
         Pass("compress", compress.run, after=("residuals",)),
-        Pass("recast", recast.run, after=("compress",)),  # those two change what is saved anyway
+        Pass("recast", recast.run, after=("compress",)),  # it counts what those two save
     ], invariants.dequantized_late),
     Stage("quantize", [
         Pass("insert", insert.run, after=("recast",)),
@@ -37,7 +37,7 @@ JOINT = [
     Stage("optimize", [
         Pass("simplify", fuse.simplify, after=("probe",)),  # it drops the GEMMs that probes read
         Pass("gather", gather.run, after=("collectives", "simplify")),
-        Pass("fuse", fuse.run, after=("gather",)),  # which needs one layout in each cast
+        Pass("fuse", fuse.run, after=("gather",)),  # gather needs one layout in each cast
     ], invariants.optimized),
 ]
 # For `advise`, which converts nothing.
@@ -49,9 +49,10 @@ NESTED = [
 
 
 def partitioned(timer: tune.Timer | None) -> list[Stage]:
-    """For the forward and the backward graph. Lowered earlier, casts would be recomputed in pieces.
+    """The stage that runs after partitioning, on the forward and on the backward graph.
 
-    With a `timer`, our kernels are timed against their alternatives.
+    Lowered earlier, casts would be recomputed in pieces. With a `timer`, our kernels are timed
+    against their alternatives.
     """
     return [Stage("lower", [
         Pass("fuse_again", fuse.run_partitioned),

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from fp8_compile.advice import choose
 from fp8_compile.advice.choose import Prices, Selection, Trials, everywhere, priced_as, recipe_of
 from fp8_compile.advice.records import as_advised
-from fp8_compile.advice.survey import CANDIDATES, Survey, Trial, WeightGemm, site_of
+from fp8_compile.advice.survey import CANDIDATES, Survey, Trial, WeightGemm, weight_gemm_of
 from fp8_compile.config import JSON_VERSION, Config, options_from_json, parse_options
 from fp8_compile.diagnostics.report import Report
 from fp8_compile.errors import ConfigError, require_choice
@@ -46,7 +46,7 @@ class Advice:
         return json.dumps({"version": JSON_VERSION} | self.options, indent=2)
 
     def __str__(self) -> str:
-        measured = [each for each in self.report.gemms if site_of(each) in self.sqnr_db]
+        measured = [each for each in self.report.gemms if weight_gemm_of(each) in self.sqnr_db]
         counts = Counter(each.recipe or HIGH_PRECISION for each in measured).most_common()
         seconds = self.modelled_seconds
         speeds = (f"{name} {seconds[HIGH_PRECISION] / x:.2f}x" for name, x in seconds.items())
@@ -124,7 +124,7 @@ def advise(
     ran = [each for each in found.gemms if has_gradients or each.gemm == "output"]
     records = [
         dataclasses.replace(each, recipe="delayed")
-        if each.recipe and recipes[site_of(each)[0]].delayed
+        if each.recipe and recipes[weight_gemm_of(each)[0]].delayed
         else each
         for each in as_advised(ran, layers, choices, spared, prices, floor)
     ]

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
 
 from fp8_compile.advice.choose import Prices, Selection, Trials, as_run, everywhere, usable
-from fp8_compile.advice.survey import site_of
+from fp8_compile.advice.survey import weight_gemm_of
 from fp8_compile.diagnostics.records import GemmRecord
 from fp8_compile.hardware.roofline import Linear
 from fp8_compile.ir.plan import SURVEYED
@@ -19,7 +19,7 @@ def as_advised(
     floor: float,
 ) -> Iterator[GemmRecord]:
     for record in records:
-        layer, gemm = site_of(record)
+        layer, gemm = weight_gemm_of(record)
         if record.reason != SURVEYED:
             yield _kept(record, prices)
         elif gemm in layers.get(layer, ()):
@@ -28,14 +28,8 @@ def as_advised(
             record = _priced(record, prices, linear, choice, gemm)
             if name:
                 kernel = prices.kernel(linear, gemm, name)
-                yield replace(
-                    record,
-                    converted=True,
-                    reason=None,
-                    recipe=name,
-                    kernel=kernel,
-                    sqnr_db=sqnrs[name],
-                )
+                record = replace(record, converted=True, reason=None)
+                yield replace(record, recipe=name, kernel=kernel, sqnr_db=sqnrs[name])
             else:
                 reason = _reason(max(sqnrs.values()), floor, gemm == "output" and layer in spared)
                 yield replace(record, reason=reason)

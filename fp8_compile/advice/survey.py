@@ -102,7 +102,7 @@ class Survey:
             return
         width, depth = operands[0][1].shape
         shape = sum(len(a) for a, _ in operands), depth, width
-        site = site_of(record)
+        site = weight_gemm_of(record)
         trial = self.trials.setdefault(site, Trial(shape, len(products), self._stored.get(site[0])))
         if gradient is None:
             trial.shape, trial.calls = max(trial.shape, shape, key=math.prod), trial.calls + 1
@@ -142,7 +142,7 @@ class Survey:
         return pairs
 
 
-def site_of(record: GemmRecord) -> WeightGemm:
+def weight_gemm_of(record: GemmRecord) -> WeightGemm:
     return record.parameter or "", record.gemm
 
 

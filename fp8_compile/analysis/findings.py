@@ -14,7 +14,7 @@ from fp8_compile.ir.sites import GemmNode, by_index
 
 @dataclass(frozen=True)
 class Finding:
-    """Plain data that outlives the graph. It has a `kernel` only if the GEMM is converted."""
+    """One GEMM's outcome, as plain data. It has a `kernel` only if the GEMM is converted."""
 
     gemm: str
     caller: str

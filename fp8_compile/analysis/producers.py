@@ -42,13 +42,13 @@ class Producer:
 
 
 def sums_rows(node: fx.Node) -> bool:
-    """A bias gradient, which the cast of the same matrix can add up on its way."""
+    """Whether `node` is a bias gradient, which the cast of its matrix can add up on its way."""
     is_sum = node.target is aten.sum.dim_IntList and str(node.args[1]) == "[0]" and not node.kwargs
     return is_sum and _is_only_returned(node)
 
 
 def _is_only_returned(node: fx.Node) -> bool:
-    """Otherwise another cast in the same launch might need it."""
+    """Whether only the graph's output takes `node`, so that no cast in its launch needs it."""
 
     def readers(each: fx.Node) -> list[fx.Node]:
         return list(pointwise.readers(each)) if each is node or family(each) is CONVERT else []
@@ -58,7 +58,10 @@ def _is_only_returned(node: fx.Node) -> bool:
 
 
 def find_producer(source: fx.Node) -> Producer:
-    """With `source` as its only leaf, if computing it in each pass would move more bytes."""
+    """The operators that the cast kernel should run itself to get `source`, and their inputs.
+
+    `source` is its own only leaf if computing it in each pass would move more bytes.
+    """
     whole, producer = Producer(source, {source: FULL}), Producer(source)
     ours = [user for user in source.users if user.target in READERS or sums_rows(user)]
     if not set(pointwise.readers(pointwise.base_of(source))) <= set(ours):
@@ -75,7 +78,7 @@ def find_producer(source: fx.Node) -> Producer:
 
 
 def feeds_a_scale(amax: fx.Node) -> bool:
-    """Delayed scaling's current amax does not, so no cast has to wait for it."""
+    """Whether a cast must wait for `amax`. None waits for delayed scaling's current amax."""
     return amax.target is ops.amax and any(user.target is ops.scale for user in amax.users)
 
 

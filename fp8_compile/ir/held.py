@@ -14,6 +14,8 @@ HOLDERS = (ops.stored_values, ops.gathered_values)
 
 @dataclass(frozen=True)
 class Held:
+    """An operand that is the result of `holder`, one of the `HOLDERS`, or its transpose."""
+
     holder: fx.Node
     transposed: bool
 

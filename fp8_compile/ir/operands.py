@@ -13,6 +13,8 @@ from fp8_compile.numerics.layouts import Layout
 
 
 class Operand(NamedTuple):
+    """One side of a converted GEMM."""
+
     role: str
     quantized: Quantized | None  # None in high precision
     maker: fx.Node  # the operator that gives its FP8 data; otherwise the matrix itself
@@ -52,7 +54,7 @@ def bias_of(gemm: GemmNode) -> fx.Node | None:
 
 
 def _widened(role: str, factor: fx.Node) -> Operand:
-    """One side of a GEMM that has its other side in high precision, or this one."""
+    """One operand of an ATen GEMM: FP8 data that was widened again, or high precision."""
     matrix = strip_transposes(factor)[0]
     node = matrix = argument(matrix) if family(matrix) is CONVERT else matrix
     while family(node) in (aten.slice, aten.clone):  # which drop the padding

@@ -19,6 +19,7 @@ from fp8_compile.ir import gemms, ops
 from fp8_compile.ir.held import find_held
 from fp8_compile.ir.operands import Operand, bias_of, operands
 from fp8_compile.ir.sites import GemmNode, by_index
+from fp8_compile.numerics.formats import dtype_name
 
 _DTYPES = {"float8_": "", "bfloat": "bf", "float": "f", "uint": "u", "int": "i"}
 _IMPLIED = {("dim", None), ("margin", 0), ("multiple", 1), ("amaxes", None)}
@@ -41,7 +42,7 @@ def _type(tensor: Any) -> str:
 
 
 def _dtype(dtype: torch.dtype) -> str:
-    name = str(dtype).removeprefix("torch.")
+    name = dtype_name(dtype)
     long = next((prefix for prefix in _DTYPES if name.startswith(prefix)), "")
     return name.replace(long, _DTYPES[long]) if long else name
 
@@ -81,7 +82,7 @@ class _Printer:
             self._define(node, "mm", [self._factor(each) for each in gemms.factors(node)])
 
     def _operand(self, operand: Operand, dtype: torch.dtype) -> None:
-        """Name it. A weight that is held in FP8 has one name, whether or not it is cast again."""
+        """Declare an operand. A held weight has one name, whether or not it is cast again."""
         source = operand.source
         held = source and operand.role == "weight" and find_held(source)
         if source and not held:

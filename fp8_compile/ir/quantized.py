@@ -33,6 +33,8 @@ class Request(NamedTuple):
 
 @dataclass(frozen=True)
 class Quantized:
+    """The nodes of an FP8 matrix and of its descales, and how both are laid out."""
+
     data: fx.Node
     descales: fx.Node
     layout: Layout

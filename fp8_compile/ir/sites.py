@@ -9,14 +9,16 @@ from typing import Any, NamedTuple
 from torch import fx
 
 from fp8_compile.ir import gemms
-from fp8_compile.numerics.recipes import Recipe
+from fp8_compile.numerics.recipes import Cast, Recipe
 
 _SITE, _DECISION = "fp8_site", "fp8_decision"
-REPLACED = "fp8_replaced"  # marks a GEMM that is no longer used, with the index of its site
+REPLACED = "fp8_replaced"  # marks the ATen GEMM that an FP8 one replaced, with its site's index
 
 
 @dataclass(frozen=True)
 class Site:
+    """Which GEMM of which layer a node is. The match pass finds it."""
+
     gemm: str  # "output", "grad_input" or "grad_weight"
     caller: str  # the path of the module that was running
     shape: tuple[int | str, ...]  # rows, contraction, columns
@@ -35,13 +37,13 @@ class Decision:
     recipe: Recipe | None = None
     weight: int | None = None  # the input whose options apply, and that names the layer
     is_grouped: bool = False  # over a stack of weights, one for each expert
-    recasts: bool = False  # its weight or input in the backward pass, rather than have a copy saved
+    recasts: bool = False  # the backward pass casts its weight or input, so no FP8 copy is saved
     modelled: tuple[float, ...] = ()  # seconds with its casts, and in bfloat16
     exact_gathers: tuple[tuple[str, str], ...] = ()  # a role, and why it is not gathered in FP8
 
 
 class GemmNode(NamedTuple):
-    """A view of a node that has records. It lasts for one pass."""
+    """A GEMM's node, with access to its two records. Do not keep one from pass to pass."""
 
     node: fx.Node
 
@@ -61,6 +63,16 @@ class GemmNode(NamedTuple):
     def recipe(self) -> Recipe:
         assert self.decision.recipe
         return self.decision.recipe
+
+    @property
+    def casts(self) -> dict[str, Cast | None]:
+        """What its recipe does to the left and the right operand, by role."""
+        casts = self.recipe.casts(self.site.gemm)
+        return {role: casts[role] for role in self.site.roles}
+
+    @property
+    def fast_accum(self) -> bool:
+        return bool(getattr(self.recipe, self.site.gemm).fast_accum)
 
     def factor(self, role: str) -> fx.Node:
         """The operand that has this role, while the node is still ATen's GEMM."""
@@ -88,6 +100,7 @@ def all_gemms(graph: fx.Graph) -> list[GemmNode]:
 
 
 def by_index(graph: fx.Graph) -> list[GemmNode]:
+    """In the report's order: each layer's output GEMM, then those of its gradients."""
     return sorted(all_gemms(graph), key=lambda gemm: gemm.site.index)
 
 

@@ -9,7 +9,7 @@ from fp8_compile.kernels import program as steps
 from fp8_compile.kernels import template
 from fp8_compile.kernels.program import SUMMED_ROWS, Program
 from fp8_compile.kernels.tile import Strided, Tile
-from fp8_compile.numerics.layouts import Size
+from fp8_compile.numerics.layouts import Size, round_up
 
 # Enough to keep a GPU's memory busy on the one step that has no history.
 _FIRST_AMAX_PROGRAMS = 512
@@ -19,7 +19,7 @@ _LARGEST_TILE_SIDE, _USUAL_TILE_SIDE = 128, 64
 class _Job(NamedTuple):
     program: Program
     tile: Tile
-    covered: list[Size]  # how far the template.tiles must reach, to write the padding too
+    covered: list[Size]  # how far the tiles must reach, to write the padding too
     is_wide: bool  # whether its offsets need 64 bits
     skip_if_history: Sequence[int]
 
@@ -40,7 +40,7 @@ def cast_kernel(
         sizes=sizes,
         architecture=architecture,
         reloads=has_large_tiles,
-        spares_instructions=bool(layouts) and not has_large_tiles,
+        widens_by_shift=bool(layouts) and not has_large_tiles,
     )
     jobs, pointers = [], [f"X{index}" for index in range(len(inputs))]
     for j, program in enumerate(programs):
@@ -50,9 +50,8 @@ def cast_kernel(
         extents = [_extent(inputs[load.input]) for load in program.all(steps.Load)]
         extents += [math.prod(output.shape) for output in outputs]
         pasts = [past for skip in program.all(steps.SkipIfHistory) for past in skip.pasts]
-        jobs.append(
-            _Job(program, tile, covered, template.needs_64_bits(*map(simplify, extents)), pasts)
-        )
+        is_wide = template.needs_64_bits(*map(simplify, extents))
+        jobs.append(_Job(program, tile, covered, is_wide, pasts))
         pointers += [output.name + tile.suffix for output in outputs]
 
     def grid(config: template.LaunchConfig) -> Size:
@@ -85,12 +84,10 @@ def _configs(
         return max(len(program.all(*kinds)) for program in programs)
 
     has_producer = most(steps.Load, steps.Constant, steps.Pointwise, steps.Round) > 1
+    if has_large_tiles and has_producer:
+        return template.tiles((128, 128, 16))
     if has_large_tiles:
-        return (
-            template.tiles((128, 128, 16))
-            if has_producer
-            else template.tiles((128, 128, 8), (128, 128, 16))
-        )
+        return template.tiles((128, 128, 8), (128, 128, 16))
     if most(steps.SkipIfHistory):
         return template.tiles((32, 128, 4))
     is_amax_of_a_producer = has_producer and not most(steps.Quantize)
@@ -106,7 +103,7 @@ def _covered(program: Program, shape: Sequence[Size]) -> list[Size]:
     for layout in (step.layout for step in program.all(steps.Quantize)):
         wanted = layout.multiples[::-1] if layout.transposed else layout.multiples
         multiples = [math.lcm(a, b) for a, b in zip(multiples, wanted, strict=True)]
-    return [template.ceil_div(size, m) * m for size, m in zip(shape, multiples, strict=True)]
+    return [round_up(size, m) for size, m in zip(shape, multiples, strict=True)]
 
 
 def _is_whole_tiles(shape: Sequence[Size], covered: Sequence[Size]) -> bool:

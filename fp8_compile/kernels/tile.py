@@ -30,12 +30,13 @@ class Tile:
     sizes: Sizes
     suffix: str = ""
     is_ragged: bool = True  # whether a tile can reach beyond the matrix
-    reloads: bool = False  # for each `Matrix`, as there are no registers to keep values in
+    reloads: bool = False  # compute each `Matrix` from fresh loads, to hold fewer registers
     architecture: int | str = ""  # such as 89 or "gfx942"; unless it is NVIDIA's, casts clamp
-    spares_instructions: bool = False  # at the cost of registers
+    widens_by_shift: bool = False  # bfloat16 loads: fewer instructions, but more registers
     last_row: str | None = None  # a variable, if the rows end at run time
 
     def size(self, name: str, size: Size) -> int | str:
+        """`size` in the kernel's source: a literal, or if it is symbolic an argument's name."""
         return self.sizes.spell(name + self.suffix, size)
 
     def count(self, axis: str) -> int | str:
@@ -50,6 +51,7 @@ class Tile:
         return [0 if n == 1 else self.sizes.spell(f"{a}_stride_{input}", s) for a, n, s in dims]
 
     def render(self, program: Program) -> str:
+        """The Triton statements that run `program` on one tile, after its steps as comments."""
         macros, values = template("steps").module, list[str]()
         listing, row_sums, body = [f"# {step}" for step in program.steps], [], list[str]()
         loads = {step.name: step for step in program.all(Load)}

@@ -1,5 +1,6 @@
 """The operators between high precision and FP8. `numerics/reference.py` has their arithmetic."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,17 +18,15 @@ from fp8_compile.numerics.layouts import Layout, parse_layouts, round_up
 
 
 def layouts_of(node: fx.Node) -> list[Layout]:
-    """Those that a cast makes, or that a product takes."""
+    """The layouts that a cast makes, or that a product takes."""
     return parse_layouts(named(node).layouts)
 
 
 def with_conversion(function: Any) -> Any:
-    """An `expand` that traces `function` with the chip's `to_bytes` as its last argument."""
+    """An `expand` that traces `function` with the `to_bytes` that suits the chip."""
+    usual = functools.partial(function, to_bytes=reference.saturate)
     # On sm89 Triton's own conversion goes through a truncated float16.
-    on_sm89, usual = (
-        (lambda *x: function(*x, encode)),
-        (lambda *x: function(*x, reference.saturate)),
-    )
+    on_sm89 = functools.partial(function, to_bytes=encode)
     return lambda node, target: target.native and (on_sm89 if target.arch == "sm89" else usual)
 
 
@@ -71,8 +70,8 @@ def _cast_like(x: Tensor, scales: list[Tensor], layouts: str) -> list[Tensor]:
     return [y for layout in parse_layouts(layouts) for y in empty_results(x, layout, *x.shape)]
 
 
-def _cast(x: Tensor, scales: list[Tensor], layouts: str, *to_bytes: Any) -> list[Tensor]:
-    cast = reference.cast_all(x, scales, parse_layouts(layouts), *to_bytes)
+def _cast(x: Tensor, scales: list[Tensor], layouts: str, **conversion: Any) -> list[Tensor]:
+    cast = reference.cast_all(x, scales, parse_layouts(layouts), **conversion)
     return [
         y for layout, data, *rest in cast for y in (as_float8(data, layout.format.dtype), *rest)
     ]

@@ -42,8 +42,8 @@ def _cast_like(x: Tensor, ends: Tensor, layout: str) -> list[Tensor]:
     return [data, x.new_empty([ends.shape[0], data.shape[0]], dtype=torch.float32)]
 
 
-def _cast(x: Tensor, ends: Tensor, text: str, *to_bytes: Any) -> list[Tensor]:
-    data, descales = groups.cast_columns(x, ends, layout := Layout.parse(text), *to_bytes)
+def _cast(x: Tensor, ends: Tensor, text: str, **conversion: Any) -> list[Tensor]:
+    data, descales = groups.cast_columns(x, ends, layout := Layout.parse(text), **conversion)
     return [as_float8(data, layout.format.dtype), descales]
 
 

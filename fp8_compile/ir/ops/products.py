@@ -43,7 +43,7 @@ def _vendor_gemm(a: Tensor, b: Tensor, a_descales: Tensor, b_descales: Tensor, *
 
 
 def _expand(node: fx.Node, target: Target) -> Any:
-    """With tensor or row scales it is an ATen operator, which Inductor can tune."""
+    """A vendor GEMM with tensor or row scales becomes `_scaled_mm`, which Inductor can tune."""
     has_blocks = any(layout.has_block_scales for layout in layouts_of(node))
     return _vendor_gemm if named(node).kernel == VENDOR and not has_blocks else None
 
@@ -164,11 +164,7 @@ def _lower_grouped(
     return out
 
 
-@define(
-    _scaled_like,
-    expand=_expand_grouped,
-    lower=lambda *given: _lower_grouped(given[:4], *given[4:8]),
-)
+@define(_scaled_like, expand=_expand_grouped, lower=lambda *x: _lower_grouped(x[:4], *x[4:8]))
 def scaled_grouped_mm(
     a: Tensor,
     b: Tensor,
@@ -181,6 +177,7 @@ def scaled_grouped_mm(
     fast_accum: bool,
     kernel: str,
 ) -> Tensor:
+    """`a @ b.T` for each group. `form` says how the groups lie; see `numerics/groups.py`."""
     a_layout, b_layout = parse_layouts(layouts)
     operands = [(a, a_descales, a_layout), (b, b_descales, b_layout)]
     return groups.scaled_product(operands, ends, form, out_dtype, _multiplier(kernel))

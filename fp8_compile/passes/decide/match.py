@@ -83,6 +83,8 @@ def _roles(side: int, role: str, other_role: str) -> tuple[str, str]:
 
 
 class _Finder:
+    """Collects a site for each GEMM that it is shown. The forward ones must come first."""
+
     def __init__(self, graph: fx.Graph, plan: Plan) -> None:
         self.sites: dict[fx.Node, Site] = {}
         self.reasons: dict[fx.Node, str] = {}  # why a GEMM is no linear's
@@ -114,9 +116,7 @@ class _Finder:
         # What comes out of a layer is an activation, even if a parameter went in.
         is_layer = gemms.is_gemm(node) and nodes.is_from_a_linear(node)
         if is_layer or any(origin.activations for origin in inputs):
-            return Provenance(
-                activations=True, gradients=any(origin.gradients for origin in inputs)
-            )
+            return Provenance(activations=True, gradients=any(each.gradients for each in inputs))
         sources = frozenset[int]().union(*(origin.weights for origin in inputs))
         stacks = [_stack_size(value(node)), *(origin.stack_size for origin in inputs)]
         return Provenance(sources, stack_size=max(stacks) if sources else 0)

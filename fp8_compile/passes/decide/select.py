@@ -22,6 +22,7 @@ from fp8_compile.ir.plan import (
     choose,
 )
 from fp8_compile.ir.sites import Decision, GemmNode, attach, by_index
+from fp8_compile.numerics.formats import dtype_name
 
 _REARRANGING = (*gemms.RESHAPES, gemms.CONVERT, aten.permute, aten.slice, aten.select, aten.expand)
 _ARITHMETIC = (aten.add, aten.sub, aten.mul, aten.div, aten.tanh)
@@ -95,8 +96,7 @@ def _why_not_possible(gemm: GemmNode, is_grouped: bool) -> str | None:
     factors = dict(zip(site.roles, gemms.factors(node), strict=True))
     dtype = value(gemms.factors(node)[0]).dtype
     if dtype not in CONVERTIBLE:
-        name = str(dtype).removeprefix("torch.")
-        return f"{name} operands; only float32, bfloat16 and float16 are converted"
+        return f"{dtype_name(dtype)} operands; only float32, bfloat16 and float16 are converted"
     if family(node) in gemms.WITHOUT_FP8_FORM:
         return f"{family(node).__name__} is not converted"
     if is_grouped:

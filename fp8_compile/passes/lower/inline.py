@@ -1,4 +1,4 @@
-"""Expand our operators into ATen's, for Inductor to fuse into their neighbours.
+"""The widen and inline passes: our operators become ATen's, for Inductor to fuse.
 
 Where FP8 is emulated they are called as they are, which leaves nothing of ours to compile.
 """

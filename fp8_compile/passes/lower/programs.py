@@ -24,7 +24,7 @@ from fp8_compile.kernels.program import (
     Quantize,
     SkipIfHistory,
     Step,
-)  # fmt: skip
+)
 from fp8_compile.numerics.formats import dtype_name
 
 
@@ -142,9 +142,8 @@ class LaunchBuilder:
             step = Quantize(f"q{number}_{index}", matrix, layout)
             for kind in ("data", "descale")[: 1 + layout.has_block_scales]:
                 position = next(results)
-                replaced[f"{kind}_{step.name}"] = [
-                    u for u in task.cast.users if u.args[1] == position
-                ]
+                readers = [user for user in task.cast.users if user.args[1] == position]
+                replaced[f"{kind}_{step.name}"] = readers
             scale = None if layout.has_block_scales else next(scales)
             if scale is None:
                 yield step

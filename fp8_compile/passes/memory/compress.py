@@ -123,7 +123,7 @@ def _dequantize(data: Tensor, descales: Tensor) -> Tensor:
 
 
 def _is_worth_it(root: fx.Node, converted: Container[fx.Node]) -> bool:
-    """Not if something that cannot recompute it, such as attention, has it saved anyway."""
+    """Whether compressing `root` saves memory: not if attention, say, has it saved anyway."""
     tensor = value(root)
     if not isinstance(tensor, Tensor) or tensor.dtype not in CONVERTIBLE:
         return False

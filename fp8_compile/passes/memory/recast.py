@@ -36,11 +36,7 @@ def run(graph: fx.Graph, plan: Plan) -> None:
             source = values.canonical(gemms.strip_transposes(gemm.factor(role))[0])
             # Gradients, which are never saved, are backward nodes.
             is_saved = not (nodes.is_backward(source) or nodes.is_recomputed(source))
-            if (
-                is_saved
-                and gemm.site.output is not None
-                and gemm.recipe.casts(gemm.site.gemm)[role]
-            ):
+            if is_saved and gemm.site.output is not None and gemm.casts[role]:
                 uses[source, role].append(gemm)
     excess, copies = 0, []
     is_saved_anyway = SavedForBackward(plan, {gemm.node for gemm in converted})
@@ -51,9 +47,8 @@ def run(graph: fx.Graph, plan: Plan) -> None:
         excess += size - (0 if is_saved_anyway(source) else pointwise.bytes_of(source))
         if (chain := is_saved_anyway.chain(source)) is not None:
             read = sum(map(pointwise.bytes_of, pointwise.region(source)[1]))
-            copies.append(
-                SavedCopy(readers, role == "weight", size, chain, round(read / max(size, 1)))
-            )
+            cost = round(read / max(size, 1))
+            copies.append(SavedCopy(readers, role == "weight", size, chain, cost))
     for copy in _enough(copies, excess) if plan.memory == "balanced" else copies:
         for gemm in copy.readers:
             gemm.decide(recasts=True)
@@ -62,7 +57,7 @@ def run(graph: fx.Graph, plan: Plan) -> None:
 
 
 def _size(source: fx.Node, gemm: GemmNode, role: str) -> int:
-    cast = gemm.recipe.casts(gemm.site.gemm)[role]
+    cast = gemm.casts[role]
     assert cast
     rows, columns = map(size_hint, value(source).shape)
     across, along = cast.scheme.across, cast.scheme.along

@@ -1,4 +1,4 @@
-"""Share the casts of one matrix and merge them, so that one read serves them all.
+"""The simplify and fuse passes: one read of a matrix serves all its casts.
 
     a = cast(x, [s], "N");  b = cast(x, [s], "T")   ->   a, b = cast(x, [s, s], "N, T")
 

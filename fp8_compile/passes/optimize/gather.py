@@ -124,9 +124,8 @@ def _rewrite(graph: fx.Graph, rewrites: list[Rewrite]) -> None:
         gather, group = rewrite.gather, named(rewrite.gather.collective).group_name
         if group not in ranks:
             like = next(n for n in graph.nodes if isinstance(value(n), Tensor))
-            ranks[group] = Builder(first, like=like).call(
-                ops.rank, group, value(gather.shard).device
-            )
+            device = value(gather.shard).device
+            ranks[group] = Builder(first, like=like).call(ops.rank, group, device)
         rewrite.rank, rewrite.shard = ranks[group], gather.shard
         if (dtype := value(gather.matrix).dtype) != value(gather.shard).dtype:
             rewrite.shard = Builder(gather.collective).call(CONVERT.default, gather.shard, dtype)
@@ -152,6 +151,7 @@ def _amax_nodes(payload: ByteGather) -> tuple[fx.Node, fx.Node | None]:
 
 def _agree_on_amaxes(rewrites: list[Rewrite], order: Order) -> None:
     anchor = rewrites[0].gather.collective
+    group = named(anchor).group_name
     for rewrite in rewrites:
         order.hoist(rewrite.shard, before=anchor)
     builder, before = Builder(anchor), anchor.prev
@@ -169,9 +169,7 @@ def _agree_on_amaxes(rewrites: list[Rewrite], order: Order) -> None:
     for dtype in dict.fromkeys(value(node).dtype for node in local.values()):
         part = {key: node for key, node in local.items() if value(node).dtype == dtype}
         joined = builder.call(ops.join, list(part.values()))
-        reduced = builder.call(
-            collectives.op("all_reduce"), joined, "max", named(anchor).group_name
-        )
+        reduced = builder.call(collectives.op("all_reduce"), joined, "max", group)
         finished = builder.call(collectives.op("wait_tensor"), reduced)
         parts = builder.unpack(builder.call(ops.separate, finished, list(part.values())))
         agreed |= dict(zip(part, parts, strict=True))

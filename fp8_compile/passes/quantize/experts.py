@@ -28,7 +28,7 @@ from fp8_compile.numerics.layouts import Layout, join_layouts, round_up
 
 
 class ExpertsProduct:
-    """Stacks each operand's groups into one matrix, with the weight on the right."""
+    """As `LinearProduct`, with each operand's groups in one matrix and the weight on the right."""
 
     def __init__(self, gemm: GemmNode, plan: Plan, traces: Traces) -> None:
         node, builder = gemm.node, Builder(gemm.node, traces)
@@ -38,7 +38,7 @@ class ExpertsProduct:
             right, left = self.factors
             self.factors = builder.transpose(left), builder.transpose(right)
             self.roles = self.roles[::-1]
-        casts: Any = gemm.recipe.casts(gemm.site.gemm)
+        casts: Any = gemm.casts
         self.layouts = a, b = [Layout.of(casts[r], gemm.recipe, plan.flavor) for r in self.roles]
         self.multiple, self.dtype = contraction_multiple(a, b), value(node).dtype
         self.kernel = grouped_kernel(plan.target, a, b, self.dtype, gemms.group_count(node))
@@ -86,7 +86,7 @@ class ExpertsProduct:
         product = builder.call(
             ops.scaled_grouped_mm, a.data, b.data, a.descales, b.descales, a.groups.ends,
             join_layouts([a.layout, b.layout]), self.form, self.dtype,
-            getattr(self.gemm.recipe, self.gemm.site.gemm).fast_accum, self.kernel,
+            self.gemm.fast_accum, self.kernel,
         )  # fmt: skip
         result = builder.inline(_unpad, product, *self.factors)
         result = builder.transpose(result) if self.is_flipped else result

@@ -7,8 +7,8 @@
 Every GEMM gets casts of its own here; `simplify` and `fuse` merge them. The old GEMM stays until
 `simplify`, unused, for probes to read their exact operands from.
 
-A product lists its `requests`. Given them quantised, its `multiply` emits the new GEMM, and returns
-that node and the one that replaces the old result.
+`linears.py` and `experts.py` say which layouts a GEMM needs and emit its product. This module
+places the casts.
 """
 
 from collections import defaultdict

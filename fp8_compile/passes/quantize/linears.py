@@ -18,27 +18,19 @@ from fp8_compile.numerics.layouts import Layout, join_layouts
 
 
 class LinearProduct:
+    """Chooses the kernel for one GEMM, `requests` its operands, and then multiplies them."""
+
     def __init__(self, gemm: GemmNode, plan: Plan, traces: Traces, values: Values) -> None:
-        self.gemm, self.builder, self.dtype = (
-            gemm,
-            Builder(gemm.node, traces),
-            value(gemm.node).dtype,
-        )
-        self.sides, casts = values.matrices(gemm.node), gemm.recipe.casts(gemm.site.gemm)
+        self.gemm, self.builder = gemm, Builder(gemm.node, traces)
+        self.dtype, self.sides = value(gemm.node).dtype, values.matrices(gemm.node)
         a, b = (
             Layout.of(cast, gemm.recipe, plan.flavor, transposed) if cast else None
-            for cast, (_, transposed) in zip(
-                map(casts.get, gemm.site.roles), self.sides, strict=True
-            )
+            for cast, (_, transposed) in zip(gemm.casts.values(), self.sides, strict=True)
         )
         if a and b:
             chosen = route(plan.target, a, b, self.dtype)
-            self.kernel, self.fuses_bias, a, b = (
-                chosen.kernel,
-                chosen.fuses_bias,
-                chosen.a,
-                chosen.b,
-            )
+            self.kernel, self.fuses_bias = chosen.kernel, chosen.fuses_bias
+            a, b = chosen.a, chosen.b
             if "weight" in gemm.site.roles and find_held(gemm.factor("weight")):
                 tokens = value(gemm.node).shape[gemm.site.roles[0] == "weight"]
                 self.kernel = for_fp8_weight(self.kernel, plan.target, tokens)
@@ -51,6 +43,7 @@ class LinearProduct:
         ]
 
     def multiply(self, a: Quantized | None, b: Quantized | None) -> tuple[fx.Node, fx.Node]:
+        """Emit the new GEMM. Returns it, and the node that replaces the old GEMM's result."""
         node, builder = self.gemm.node, self.builder
         has_bias = family(node) is aten.addmm
         bias = argument(node) if has_bias and self.fuses_bias else None
@@ -60,7 +53,7 @@ class LinearProduct:
             result = product = builder.call(
                 ops.scaled_mm, a.data, b.data, a.descales, b.descales,
                 join_layouts([a.layout, b.layout]), bias, self.dtype,
-                getattr(self.gemm.recipe, self.gemm.site.gemm).fast_accum, self.kernel,
+                self.gemm.fast_accum, self.kernel,
             )  # fmt: skip
         else:
             left, right = self._widened(0, a), self._widened(1, b)
