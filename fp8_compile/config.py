@@ -124,7 +124,7 @@ def options_from_json(text: str | bytes) -> dict[str, Any]:
 
 
 def _require_shallow(value: object) -> None:
-    """Before anything that recurses over it, as even `repr` does."""
+    """Refuse deeply nested options. Call it before anything that recurses, as even `repr` does."""
     level = [value]
     for _ in range(_MOST_LEVELS):
         parts = (each.values() if isinstance(each, Mapping) else each for each in level)

@@ -87,7 +87,7 @@ def is_staging_checkpoint() -> bool:
 
 
 def _outermost_call(is_wanted: Callable[[FrameType], bool]) -> dict[str, Any] | None:
-    """Its locals, if one is under way. What is put in them lives until it returns."""
+    """The locals of the outermost wanted frame, if any. They last until that call returns."""
     found = None
     frame: FrameType | None = sys._getframe()
     while frame:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 
 def is_distributed(tensor: Any) -> bool:
-    """Not `isinstance`: importing DTensor takes a second, and some builds of torch have none."""
+    """Whether it is a DTensor. Importing that class takes a second, and some builds lack it."""
     return hasattr(tensor, "_local_tensor")
 
 
@@ -47,7 +47,7 @@ class RowShard:
 
 
 def row_shard(tensor: Any) -> RowShard | None:
-    """By the outermost mesh dimension that splits rows, which is FSDP2's if it is in use."""
+    """This rank's rows along the outermost mesh dimension that splits any: FSDP2's, if in use."""
     if not is_distributed(tensor):
         return None
     mesh, rows = tensor.device_mesh, tensor.shape[0]

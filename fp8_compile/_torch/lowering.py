@@ -112,7 +112,7 @@ def view_as_dtype(x: Buffer, dtype: torch.dtype) -> Buffer:
 
 
 def architecture(x: Buffer) -> int | str:
-    """Such as 89 or "gfx942"."""
+    """The architecture of the device of `x`, such as 89 or "gfx942"."""
     return DeviceProperties.create(x.get_device()).cc
 
 

@@ -57,7 +57,7 @@ def first_computation(graph: fx.Graph) -> fx.Node:
 
 
 def is_gradient_input(node: fx.Node) -> bool:
-    """Of a backward graph, as opposed to what the forward pass saved."""
+    """Whether a backward graph's input is a gradient, rather than a saved value."""
     return node.name.startswith("tangents")
 
 
@@ -70,7 +70,7 @@ def input_index(placeholder: fx.Node) -> int | None:
 
 
 def is_outermost(graph: fx.Graph) -> bool:
-    """False for the body of a torch.cond or the like, which joint passes also visit."""
+    """Whether it is the whole joint graph. Joint passes also visit the body of a torch.cond."""
     return all("desc" in node.meta for node in graph.find_nodes(op="placeholder"))
 
 
@@ -83,7 +83,7 @@ def is_pinned_backward(node: fx.Node) -> bool:
 
 
 def tag_backward(graph: fx.Graph) -> None:
-    """torch leaves the direction off the nodes of an autograd.Function's backward."""
+    """Tag the nodes of an autograd.Function's backward, which torch leaves with no direction."""
     for node in graph.nodes:
         if node.op == "call_function" and any(map(is_backward, node.all_input_nodes)):
             node.meta.setdefault("partitioner_tag", "is_backward")

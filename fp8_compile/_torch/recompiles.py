@@ -10,7 +10,7 @@ from torch._guards import CompileContext, TracingContext
 
 
 def _limits_hit() -> int:
-    """In any function, since the process began."""
+    """How often any function has hit the recompile limit in this process."""
     counts: dict[str, int] = counters.get("unimplemented", {})
     return sum(count for message, count in counts.items() if "recompile limit exceeded" in message)
 

@@ -84,7 +84,7 @@ class LazyMatrix(Tensor):
         return wrapper
 
     def matrix_from(self, *parts: Any) -> Tensor:
-        """From its parts, or from the proxies of a graph that stand for them."""
+        """The matrix's values, from its parts or from a graph's proxies for them."""
         raise NotImplementedError
 
     def matrix(self) -> Tensor:

@@ -159,7 +159,7 @@ def _check(model: nn.Module, loss_fn: object, floor: float, reserve: float) -> N
 
 
 def _recipe(config: Config, choice: Selection) -> Recipe:
-    """If the user asked for delayed scaling, it stands in for tensorwise."""
+    """The recipe for `choice`. Delayed scaling replaces tensorwise if the user asked for it."""
     recipe, delayed = recipe_of(choice), as_recipe(config.recipe).delayed
     return dataclasses.replace(recipe, delayed=delayed) if recipe.name == "tensorwise" else recipe
 

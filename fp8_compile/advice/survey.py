@@ -156,7 +156,7 @@ def _require_own_forward(copied: nn.Module) -> None:
 
 
 def _differentiate(loss: Tensor, wanted: list[Tensor]) -> None:
-    """Not by `backward`, which would reach the parameters that `loss_fn` has of its own."""
+    """Run the backward pass as far as `wanted`. `backward` would reach `loss_fn`'s parameters."""
     if not loss.isfinite():
         raise ConfigError(f"The loss is {loss.item()}. Give advise() a batch where it is finite.")
     try:

@@ -58,7 +58,7 @@ def readers(gather: Gather) -> set[fx.Node]:
 
 
 def sharding_of(gather: Gather) -> Sharding | None:
-    """None unless whole shards, less any padding at the end, make up rows or columns."""
+    """How the shards lie in the matrix. None unless, less end padding, they are rows or columns."""
     shard, world = value(gather.shard), gather.collective.args[1]
     if not isinstance(world, int):
         return None

@@ -122,7 +122,7 @@ def _visit(
 
 
 def _inputs(node: fx.Node, extent: Extent) -> dict[fx.Node, Extent] | None:
-    """None unless the kernel can compute `node` from them."""
+    """The inputs of `node` with their extents, or None if the kernel cannot compute it."""
     if not is_expressible(node):
         return None
     result, found = value(node), {}

@@ -30,7 +30,7 @@ class Origin:
 
 
 class Origins:
-    """For each tensor of a joint graph that does not depend on a gradient."""
+    """The `Origin` of each tensor of a joint graph that does not depend on a gradient."""
 
     def __init__(self, graph: fx.Graph) -> None:
         self.of: dict[fx.Node, Origin] = {}
@@ -101,7 +101,7 @@ class Origins:
 
 
 def _cannot_cancel(addition: fx.Node, origins: list[Origin]) -> bool:
-    """It is part of one function of the roots, such as `1 + erf(x)` or `x + x**3`."""
+    """Whether it is part of one function of the roots, such as `1 + erf(x)` or `x + x**3`."""
     constants = [each for each in addition.args if isinstance(each, int | float)]
     is_difference = family(addition) is aten.sub or any(each < 0 for each in constants)
     if is_difference and not any(o.has_levelled_off for o in origins):  # such as `x * x - 1`

@@ -21,7 +21,7 @@ _LONGEST_TOKEN = 64  # in characters, on average
 
 
 def without_weights(given: Namespace, layers: int | None) -> tuple[nn.Module, dict[str, Any]]:
-    """On the meta device in bfloat16, from the config alone. With only the first `layers`."""
+    """The model's first `layers`, in bfloat16 on the meta device, and a random batch."""
     config = _config(given.model)
     if layers:
         _keep_layers(config.get_text_config(), layers)
@@ -50,7 +50,7 @@ def layer_kinds(given: Namespace) -> list[Hashable]:
 
 
 def pretrained(given: Namespace) -> tuple[nn.Module, dict[str, Any]]:
-    """With a batch of real text, and its labels if the model predicts text."""
+    """The trained model and a batch of real text, with labels if the model predicts text."""
     transformers, config = _transformers(), _config(given.model)
     kind, shape = _class(config), _batch_shape(given, config)
     if kind.main_input_name != "input_ids":

@@ -114,7 +114,7 @@ def _options(given: Namespace) -> dict[str, Any]:
 
 
 def _check_outputs(*paths: Path | None) -> None:
-    """Before the work, which takes minutes."""
+    """Refuse a path that cannot be written, ahead of work that takes minutes."""
     for path in filter(None, paths):
         if path.is_dir() or not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
             raise ConfigError(

@@ -34,7 +34,7 @@ JSON_VERSION = 1
 
 
 class _Explained(Protocol):
-    def _for_page(self) -> page.Step: ...
+    def _for_page(self) -> page.ExplainedStep: ...
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class Report:
 
     @property
     def modelled_speedup(self) -> float | None:
-        """Of all the linear layers together over bfloat16, by the roofline model."""
+        """The speed-up of all the linear layers together over bfloat16, by the roofline model."""
         return modelled_speedup(self.gemms)
 
     def to_dicts(self) -> list[dict[str, Any]]:

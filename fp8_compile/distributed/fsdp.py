@@ -52,7 +52,7 @@ def enable_fp8_all_gather(
 
 
 class _Steps:
-    """Nothing tells whether an optimizer has changed a weight, so each forward pass is a step."""
+    """Treats each forward pass as a new step, as nothing tells whether a weight has changed."""
 
     def __init__(self, config: Config) -> None:
         self.config = config

@@ -110,7 +110,7 @@ class Source:
         return parts
 
     def _past(self, delayed: Delayed, like: Tensor) -> Tensor:
-        """As the next forward graph will find it."""
+        """The weight's past amax, as the next forward graph will find it."""
         new_step = torch.ones((), dtype=torch.bool, device=like.device)
         advanced, _ = history.advance(*self.layer.state(like.device), new_step)
         return history.past_amaxes(advanced, delayed)[ROLES.index("weight")].view_as(like)

@@ -49,7 +49,7 @@ def _calibrations() -> dict[str, Roofline]:
 
 
 def save_calibration(roofline: Roofline) -> Path:
-    """Those of other devices stay."""
+    """Write one device's rates to the calibration file, and return its path. Others' stay."""
     path, devices = calibration_file(), _calibrations() | {roofline.name: roofline}
     data = {
         "version": CALIBRATION_VERSION,

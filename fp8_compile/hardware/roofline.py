@@ -156,7 +156,7 @@ def _cast_seconds(
 def _grouped_cast_seconds(
     roofline: Roofline, linear: Linear, gemm: str, role: str, cast: Cast
 ) -> float:
-    """Each GEMM over experts casts both its operands itself, and grad_weight first pads them."""
+    """Seconds to cast an operand over experts. GEMMs share none; grad_weight pads it first."""
     needs_amax = cast.scheme.along is None
     passes = 1 + needs_amax + 2 * (gemm == "grad_weight")
     size = linear.elements(role) * (passes * linear.itemsize + 1)

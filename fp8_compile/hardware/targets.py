@@ -154,7 +154,7 @@ def for_fp8_weight(kernel: str, target: Target, tokens: Any) -> str:
 def grouped_kernel(
     target: Target, a: Layout, b: Layout, out_dtype: torch.dtype, groups: int
 ) -> str:
-    """Only sm90 has `torch._scaled_grouped_mm` in every build: for e4m3 with row scales."""
+    """The kernel for experts. Every build has torch's only on sm90, for e4m3 with row scales."""
     fits = not any(side.format.is_wide or side.has_block_scales for side in (a, b))
     if (
         fits

@@ -17,7 +17,7 @@ def is_flex_attention(arguments: dict[str, Any]) -> bool:
 
 
 def triton_work(name: str, source: str, arguments: dict[str, Any]) -> Work | None:
-    """For our GEMMs, and for Inductor's FlexAttention."""
+    """The arithmetic of one of our GEMMs or of FlexAttention; None for any other kernel."""
     if name.startswith(("fp8_gemm", "fp8_grouped_gemm")):
         a, out = arguments["A"], arguments["OUT"]
         return Work(2 * a.numel() * out.shape[-1], a.element_size(), kernel=TRITON)

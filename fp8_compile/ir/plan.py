@@ -61,7 +61,7 @@ class Plan:
 
     @staticmethod
     def for_operators(target: Target) -> "Plan":
-        """For a graph that has our operators in it already."""
+        """The plan for a graph that has our operators in it already."""
         return Plan(target, target.usual_flavor, False, False, False, 0, (), ())
 
     @property

@@ -95,12 +95,12 @@ def attach(node: fx.Node, site: Site, decision: Decision) -> None:
 
 
 def all_gemms(graph: fx.Graph) -> list[GemmNode]:
-    """In the graph's order. Convolutions and opaque layers count, so that the report has them."""
+    """Every node with records, in the graph's order. Convolutions and opaque layers have them."""
     return [GemmNode(node) for node in graph.nodes if _SITE in node.meta]
 
 
 def by_index(graph: fx.Graph) -> list[GemmNode]:
-    """In the report's order: each layer's output GEMM, then those of its gradients."""
+    """`all_gemms` in the report's order: each layer's output GEMM, then its gradients'."""
     return sorted(all_gemms(graph), key=lambda gemm: gemm.site.index)
 
 

@@ -75,7 +75,7 @@ def cast_kernel(
 def _configs(
     programs: Sequence[Program], has_large_tiles: bool
 ) -> tuple[template.LaunchConfig, ...]:
-    """Each thread holds at least 16 elements, so that FP8 stores are 16 bytes wide.
+    """The tile shapes to try. A thread holds at least 16 elements, for 16-byte FP8 stores.
 
     A producer of several values, or from many, leaves registers for no more than 32.
     """

@@ -39,7 +39,7 @@ class Output(NamedTuple):
 
 @dataclass(frozen=True)
 class Step:
-    """Each kind has a macro of its name in `templates/steps.py.jinja`."""
+    """One statement of a program. Each kind has a macro of its name in `steps.py.jinja`."""
 
     name: str
     kinds: ClassVar[dict[str, type["Step"]]] = {}

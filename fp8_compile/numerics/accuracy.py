@@ -10,7 +10,7 @@ from fp8_compile._torch import blas
 from fp8_compile.numerics.layouts import Layout
 from fp8_compile.numerics.reference import apply_descales
 
-Quantized = tuple[Tensor, Tensor, Layout]  # data, descales and their layout
+CastOperand = tuple[Tensor, Tensor, Layout]  # data, descales and their layout
 # The amax itself can land an ulp or two above the limit, having been scaled and descaled.
 _ROUNDING_SLACK = 1 + 2.0**-20
 
@@ -30,7 +30,7 @@ def sqnr_db(reference: Tensor, result: Tensor) -> float:
     return float(torch.where(noise == 0, torch.inf, 20 * torch.log10(signal / noise)))
 
 
-def _lost_shares(exact: Tensor, quantized: Quantized) -> tuple[float, float]:
+def _lost_shares(exact: Tensor, quantized: CastOperand) -> tuple[float, float]:
     data, descales, layout = quantized
     rows, columns = exact.shape
     sign = 0x80 if layout.format.flavor == "ocp" else 0  # in fnuz that byte is NaN
@@ -44,7 +44,7 @@ def measure(
     result: Tensor,
     bias: Tensor | None,
     operands: Sequence[Tensor],
-    quantized: Sequence[Quantized | None],
+    quantized: Sequence[CastOperand | None],
 ) -> Measurement:
     """Compare `result`, which may be padded and include `bias`, with `a @ b.T` in float32."""
     a, b = operands

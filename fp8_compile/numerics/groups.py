@@ -26,7 +26,7 @@ def group_of(positions: Tensor, ends: Tensor) -> Tensor:
 
 
 def _maxima(amaxes: Tensor, groups: Tensor, count: int) -> Tensor:
-    """Of the rows of `amaxes` in each group. As integers, which keeps a NaN."""
+    """The maximum over each group's rows of `amaxes`, taken as integers to keep a NaN."""
     bits = magnitude_bits(amaxes)
     index = groups[:, None].expand_as(bits)
     maxima = bits.new_zeros(count, bits.shape[1]).scatter_reduce(0, index, bits, "amax")

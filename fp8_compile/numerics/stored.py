@@ -93,7 +93,7 @@ class Stored:
         return largest, agrees.all()
 
     def merged(self, layout: Layout) -> Stored:
-        """From a split matrix. Rows that had a smaller descale than their block's round again."""
+        """A split matrix back in `layout`. Rows below their block's descale round again."""
         largest, _ = self.merged_descales(layout)
         ratios = self.descales / Blocks.of(layout).spread(largest, len(self.data))
         rescaled = self.multiplied(torch.where(self.descales == 0, 1.0, ratios))

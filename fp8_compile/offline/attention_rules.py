@@ -32,7 +32,7 @@ class Attention:
 
     @property
     def widths(self) -> tuple[int, int]:
-        """Of a query's head, and of a value's."""
+        """The size of a query's head, and of a value's."""
         return self.query.shape[-1], self.value.shape[-1]
 
     @property

@@ -63,14 +63,14 @@ class Explanation:
     def to_html(self) -> str:
         return self.report.to_html(self)
 
-    def _for_page(self) -> page.Step:
+    def _for_page(self) -> page.ExplainedStep:
         layers, comparisons = self._extrapolated_layers, []
         for what, how, unit, name, factor in _COMPARED if self.baseline is not self else ():
             ours, theirs = (factor * getattr(x, name) for x in (self, self.baseline))
             how += f", extrapolated to {layers} layers" if layers else ""
             comparisons.append((what, how, unit, ours, theirs))
         code = {"Graph": self.graph, "Forward": self.forward_code, "Backward": self.backward_code}
-        return page.Step(self.target, self.report.gemms, comparisons, code)
+        return page.ExplainedStep(self.target, self.report.gemms, comparisons, code)
 
     def _repr_html_(self) -> str:
         return page.framed(self.to_html())

@@ -93,7 +93,7 @@ def _as_rows(gradient: Tensor, is_transposed: bool) -> Tensor:
 
 
 class Tickets:
-    """Each direction's probes hand a ticket on. Writing the last one back keeps them all alive."""
+    """Chains each direction's probes by a ticket. Writing the last one back keeps them alive."""
 
     def __init__(self, graph: fx.Graph, plan: Plan) -> None:
         self.first = added_inputs(graph, plan)["ticket"]

@@ -62,7 +62,7 @@ _by_id: weakref.WeakValueDictionary[int, Layer] = weakref.WeakValueDictionary()
 
 
 def layer_of(weight: Tensor, slot: tuple[nn.Module, str] | None = None) -> Layer:
-    """With its `slot`, a weight that has replaced another takes over that one's layer.
+    """The `Layer` of `weight`. Given its `slot`, it takes over that of a weight that it replaced.
 
     FSDP2 and `load_state_dict(assign=True)` both replace weights.
     """

@@ -85,7 +85,7 @@ def in_compiled_modules(model: nn.Module) -> Iterator[list[Name]]:
 
 
 def is_linear_weight(module: nn.Module, attribute: str, weight: Tensor) -> bool:
-    """Without a graph, a table that is added cannot be told from a weight but by its name."""
+    """Whether `weight` looks like a linear's, going by its name and module rather than a graph."""
     is_table = isinstance(module, nn.Embedding | nn.EmbeddingBag)
     is_norm = "norm" in type(module).__name__.lower()
     return weight.dim() == 2 and attribute.endswith("weight") and not (is_table or is_norm)
@@ -173,11 +173,11 @@ class Directory:
         }
 
     def is_router(self, module: nn.Module) -> bool:
-        """By its name and its neighbours, for where there is no graph to tell from."""
+        """Whether its name and its neighbours make `module` an expert router. Needs no graph."""
         return module in self._routers
 
     def vocabulary_of(self, weight: Tensor) -> int | None:
-        """For a weight that could be the head; its graph may not hold the embedding."""
+        """The vocabulary size, if `weight` could be the head. Its graph may lack the embedding."""
         if any(name.is_embedding for name in self[weight]):
             return weight.shape[0]
         return self.vocabulary or None if self._entry(weight) is self._last else None

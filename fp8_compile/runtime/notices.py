@@ -144,7 +144,7 @@ class Notices:
                 )
 
     def _check_skip(self, progress: Progress, model: nn.Module) -> None:
-        """At once: a model that is compiled block by block may never be seen to have all run."""
+        """Warn now if `skip` matches every layer: compiled blocks may never all be seen to run."""
         layers = list(in_compiled_modules(model)) if progress.config.skip else []
         patterns = [first_match(progress.config.skip, names) for names in layers]
         if patterns and all(patterns):

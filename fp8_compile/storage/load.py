@@ -121,7 +121,7 @@ def _fitted(model: Any, plain: dict[str, Tensor], held: dict[str, Stored]) -> di
 def _renamed_by_transformers(
     model: Any, plain: dict[str, Tensor], held: dict[str, Stored]
 ) -> dict[str, Tensor]:
-    """It stacks the experts that checkpoints hold one by one, for example."""
+    """Convert a checkpoint as transformers would, which for example stacks separate experts."""
     zeros = {
         key: x.data.new_zeros([], dtype=model.dtype).expand_as(x.data) for key, x in held.items()
     }

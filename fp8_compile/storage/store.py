@@ -40,7 +40,7 @@ class Store:
         self.master: Any = None  # what all optimizers share; see masters.py
 
     def _hold(self, held: Stored) -> None:
-        """Each compiled call reads `parts` and `form`, so they are kept at hand."""
+        """Take `held` as the contents, and cache the `parts` and `form` that each call reads."""
         self.held, self.parts, self.form = held, (held.data, held.descales), _form(held)
 
     def copied(self, held: Stored) -> Store:
@@ -86,7 +86,7 @@ class Store:
 
     @property
     def is_shared(self) -> bool:
-        """With other processes."""
+        """Whether its memory is shared with other processes."""
         return self.held.data.is_cpu and self.held.data.is_shared()
 
     def _require_private(self) -> None:

@@ -46,7 +46,7 @@ def require_supported(op: Any, is_initializing: bool) -> None:
 
 
 def require_large_enough(op: Any, old: Tensor, new: Tensor) -> None:
-    """Only the values that change count, so a pruning mask may be applied again."""
+    """Refuse a tiny rescaling. Only values that change count, so a mask may be applied again."""
     if op.overloadpacket not in _RESCALING:
         return
     if 0 < _norm(new - old) < _LEAST_RESCALING * _norm(old[new != old]):
@@ -54,7 +54,7 @@ def require_large_enough(op: Any, old: Tensor, new: Tensor) -> None:
 
 
 def require_intact(op: Any, old: Tensor) -> None:
-    """Replacing the NaNs would also replace the values that were lost with their scale."""
+    """Refuse to replace NaNs: that would also replace the values lost with their scale."""
     if op.overloadpacket in _MENDING and not old.isfinite().all():
         raise Fp8Error(
             "A NaN or an infinity in this FP8 weight has destroyed the values that share its "

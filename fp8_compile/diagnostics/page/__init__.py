@@ -28,7 +28,7 @@ from fp8_compile.numerics.recipes import GEMMS
 _COLOURS = {10: (230, 97, 60), 18: (253, 200, 120), 24: (222, 235, 240), 30: (110, 175, 220)}
 
 
-class Step(NamedTuple):
+class ExplainedStep(NamedTuple):
     """What the page shows of an explained step."""
 
     target: str
@@ -41,7 +41,7 @@ def render(
     records: Sequence[GemmRecord],
     uncompiled: Sequence[str],
     trends: Mapping[int, list[Point]],
-    step: Step | None,
+    step: ExplainedStep | None,
 ) -> str:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__name__, ""),
@@ -79,7 +79,7 @@ def render(
 
 
 def framed(page: str) -> str:
-    """For a notebook, whose own styles and scripts the page must not touch."""
+    """`page` in an iframe, so that it cannot touch a notebook's styles and scripts."""
     style = "width:100%;height:760px;border:0"
     return f'<iframe sandbox="allow-scripts" style="{style}" srcdoc="{html.escape(page)}"></iframe>'
 
@@ -140,7 +140,9 @@ def _rounded(point: Point) -> tuple[int, float, float]:
     return point.step, round(point.sqnr_db, 1), float(f"{100 * point.underflow:.3g}")
 
 
-def _comparisons(records: Sequence[GemmRecord], step: Step | None) -> list[tuple[Any, ...]]:
+def _comparisons(
+    records: Sequence[GemmRecord], step: ExplainedStep | None
+) -> list[tuple[Any, ...]]:
     """What is compared, how it was found, its unit, our figure, and another with its label."""
     ours, theirs = (1e3 * seconds for seconds in modelled_totals(records))
     rows = [("Linear layers", "modelled", "ms", ours, theirs, "bfloat16")] if ours else []

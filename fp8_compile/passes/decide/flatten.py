@@ -124,5 +124,5 @@ def _unstack_rows(rows: Tensor, batch: Tensor, transpose: bool) -> Tensor:
 
 
 def _as_first_of_batch(total: Tensor, batch: Tensor) -> Tensor:
-    """Only the sum over the batch is used, as `select` has checked, so the others may be zero."""
+    """A batch of `total` and then zeros. Only its sum is used, as `select` has checked."""
     return F.pad(total[None], (0, 0, 0, 0, 0, batch.shape[0] - 1))

@@ -61,7 +61,7 @@ def run(graph: fx.Graph, plan: Plan) -> None:
 
 
 def run_nested(graph: fx.Graph, plan: Plan) -> None:
-    """For the body of a `torch.cond` or the like, whose weights cannot be told from its inputs."""
+    """Give a reason to each GEMM in a `torch.cond` or the like, where weights look like inputs."""
     for node in filter(gemms.is_gemm, graph.nodes):
         site = _site(node, "grad_input" if nodes.is_backward(node) else "output")
         attach(node, site, Decision("inside a control-flow operator or nested region"))
@@ -72,7 +72,7 @@ def _site(node: fx.Node, gemm: str) -> Site:
 
 
 def _stack_size(tensor: object) -> int:
-    """0 for a lone matrix, and for one that is only repeated by `expand`."""
+    """The elements of a stack of matrices; 0 for one matrix, even if `expand` repeats it."""
     if not isinstance(tensor, torch.Tensor) or tensor.dim() < 3 or known(tensor.stride(0) == 0):
         return 0
     return nodes.size_hint(tensor.numel())

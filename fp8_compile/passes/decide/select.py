@@ -116,7 +116,7 @@ def _why_not_possible(gemm: GemmNode, is_grouped: bool) -> str | None:
 
 
 def _is_a_copy_for_each_token(factors: dict[str, fx.Node]) -> bool:
-    """As in `bmm(x[:, None], w[expert_ids])`, which is how transformers decodes experts."""
+    """Whether this is `bmm(x[:, None], w[expert_ids])`, as transformers decodes experts."""
     x, weight = value(factors["input"]), factors["weight"]
     while family(weight) in _REARRANGING:
         weight = argument(weight)

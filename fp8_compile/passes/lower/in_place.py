@@ -37,7 +37,7 @@ def _uses(node: fx.Node, target: Any) -> list[fx.Node]:
 
 
 def _is_written_back(node: fx.Node) -> bool:
-    """And used for nothing else but one `past_amaxes`; a tied weight can have two."""
+    """Whether only its write-back and one `past_amaxes` use it. Tied weights can have two."""
     writes, reads = _uses(node, aten.copy_.default), _uses(node, ops.past_amaxes)
     is_all = sum(len(result.users) for result in _results(node)) == len(writes) + len(reads)
     counts = (1, 0) if node.target is ops.record else (2, 1)
