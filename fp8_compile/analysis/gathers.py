@@ -12,8 +12,9 @@ from fp8_compile._torch.nodes import known, value
 from fp8_compile.ir.gemms import CONVERT, RESHAPES, argument, aten, family
 from fp8_compile.numerics.shards import Sharding
 
-_ON_THE_WAY = (*RESHAPES, CONVERT, aten.slice, aten.cat, aten.permute, aten.select, aten.expand)
-_SPLITS = (aten.split, aten.split_with_sizes)
+_SPLITS = (aten.split, aten.split_with_sizes, operator.getitem)
+_VIEWS = (*RESHAPES, *_SPLITS, aten.slice, aten.permute, aten.select, aten.expand)
+_ON_THE_WAY = (*_VIEWS, CONVERT, aten.cat)
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,7 @@ def find_gather(matrix: fx.Node) -> Gather | None:
     path = [matrix]
     while (source := collectives.awaited(path[-1])) is None:
         node = path[-1]
-        if family(node) not in (*_ON_THE_WAY, *_SPLITS, operator.getitem):
+        if family(node) not in _ON_THE_WAY:
             return None
         path.append(node.all_input_nodes[0])
     is_gather = str(collectives.name(source[0])).startswith("all_gather")
@@ -49,7 +50,7 @@ def readers(gather: Gather) -> set[fx.Node]:
     waiting = list(collectives.results(gather.collective)[gather.index])
     while waiting:
         for user in waiting.pop().users:
-            if family(user) in (*_ON_THE_WAY, *_SPLITS, operator.getitem):
+            if family(user) in _ON_THE_WAY:
                 waiting += [user] if user not in seen else []
                 seen.add(user)
             elif family(user) not in (aten.sym_size, aten.sym_numel):
@@ -75,7 +76,7 @@ def sharding_of(gather: Gather) -> Sharding | None:
             total = kept
         elif op is CONVERT and not conversions:
             conversions += 1
-        elif op in _SPLITS or op is operator.getitem:
+        elif op in _SPLITS:
             continue  # checked with the `cat` that must follow
         elif op not in RESHAPES:
             return None

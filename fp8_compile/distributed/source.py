@@ -103,10 +103,8 @@ class Source:
             if amaxes.spans_ranks(need.layout, self.place):
                 dtypes = self.managed.compute_dtype, need.dtype
                 own = amaxes.own_part(self.shard, need.layout, self.place, *dtypes)
-                own = (
-                    torch.stack([self._past(need.delayed, own), own]) if need.delayed else own[None]
-                )
-                parts[self, need] = self.place.group, own
+                past = [self._past(need.delayed, own)] if need.delayed else []
+                parts[self, need] = self.place.group, torch.stack([*past, own])
         return parts
 
     def _past(self, delayed: Delayed, like: Tensor) -> Tensor:

@@ -156,12 +156,8 @@ def grouped_kernel(
 ) -> str:
     """The kernel for experts. Every build has torch's only on sm90, for e4m3 with row scales."""
     fits = not any(side.format.is_wide or side.has_block_scales for side in (a, b))
-    if (
-        fits
-        and target.native
-        and target.arch == "sm90"
-        and has_grouped_gemm(target, out_dtype, groups)
-    ):
+    is_hopper = target.native and target.arch == "sm90"
+    if fits and is_hopper and has_grouped_gemm(target, out_dtype, groups):
         return VENDOR
     return _kernel_besides_the_vendors(target, a, b)
 
