@@ -20,6 +20,7 @@ from fp8_compile.ir.held import find_held
 from fp8_compile.ir.operands import Operand, bias_of, operands
 from fp8_compile.ir.sites import GemmNode, by_index
 from fp8_compile.numerics.formats import dtype_name
+from fp8_compile.numerics.layouts import Layout
 
 _DTYPES = {"float8_": "", "bfloat": "bf", "float": "f", "uint": "u", "int": "i"}
 _IMPLIED = {("dim", None), ("margin", 0), ("multiple", 1), ("amaxes", None)}
@@ -88,12 +89,18 @@ class _Printer:
         if source and not held:
             self._outside(source, operand.role)
             return
-        holder = held.holder if held else operand.maker
-        given = named(holder)
-        shape = getattr(given, "shape", None) or value(given.data).shape
-        dtype = value(source).dtype if source else getattr(given, "dtype", dtype)
-        key = gemms.argument(holder), str(dtype)
-        self._outside(key, operand.role, _type(SimpleNamespace(dtype=dtype, shape=shape)))
+        if held:
+            holder, transposed, type = held.holder, held.transposed, _type(value(source))
+        else:  # no node has its values, so they are described from its bytes
+            assert operand.quantized
+            holder, given = operand.maker, named(operand.maker)
+            own, taken = Layout.parse(given.layout), operand.quantized.layout
+            transposed = own.transposed != taken.transposed
+            shape = getattr(given, "shape", None) or value(given.data).shape
+            dtype = getattr(given, "dtype", dtype)
+            type = _type(SimpleNamespace(dtype=dtype, shape=shape[::-1] if transposed else shape))
+        key = gemms.argument(holder), transposed, type
+        self._outside(key, operand.role, type)
         self.names[source] = self.names[key]
 
     def _factor(self, factor: fx.Node) -> str:
