@@ -340,7 +340,7 @@ def lowered(graph, plan):
 
 @torch.no_grad()
 def test_launch_and_lower(after, monkeypatch):
-    monkeypatch.setattr(blas, "bfloat16_linear", blas.linear)  # a CPU has no such GEMM
+    monkeypatch.setattr(blas, "bfloat16_linear", lambda a, b: a @ b.t())  # a CPU has no such GEMM
     model, x = one_layer(32, 16, bias=False), torch.randn(8, 32)
     gemm = "aten._scaled_mm"
     for options, expected in [
