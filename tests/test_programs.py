@@ -10,7 +10,7 @@ from triton.runtime.interpreter import InterpretedFunction
 
 import fp8_compile
 from fp8_compile.hardware.chips import CHIPS
-from fp8_compile.kernels.cast import cast_kernel
+from fp8_compile.kernels.cast import cast_kernels
 from fp8_compile.kernels.gemm import Factor, gemm_kernel
 from fp8_compile.kernels.program import (
     PRODUCT,
@@ -47,7 +47,7 @@ def run(kernel, inputs, outputs):
 
 def run_cast(steps, *inputs):
     [program] = parse_programs(str(Program(steps)))
-    kernel = cast_kernel([program], described(inputs), int, 90)
+    [kernel] = cast_kernels([program], described(inputs), int, 90)
     return run(kernel, inputs, program.outputs([x.shape for x in inputs]))
 
 
@@ -57,7 +57,7 @@ def test_text_gives_the_same_program_back():
             Load("x", 0, rows=0),
             Constant("c", str(math.nan)),
             Pointwise("v", "mul", ("x", -1e-45)),
-            Quantize("q", "v", MX, amax=0, pasts=(1,), writes_scale=True),
+            Quantize("q", "v", MX, amax=0, writes_scale=True),
         )
     )
     assert parse_programs(str(program)) == [program]

@@ -116,15 +116,15 @@ def advise(
     spared = choose.spare_the_loss(prices, layers, choices, floor, survey.loss, reserve)
     choices |= spared
     recipes = {
-        name: recipe_of(choice) if name in survey.stacks else _recipe(config, choice)
-        for name, choice in choices.items()
+        name: _recipe(config, choice, name in survey.stacks) for name, choice in choices.items()
     }
     has_gradients = any(gemm != "output" for _, gemm in survey.trials)
     # The report also has the GEMMs of backward graphs that never ran.
     ran = [each for each in found.gemms if has_gradients or each.gemm == "output"]
     records = [
-        dataclasses.replace(each, recipe="delayed")
-        if each.recipe and recipes[weight_gemm_of(each)[0]].delayed
+        dataclasses.replace(each, recipe=name)
+        if each.recipe
+        and (name := recipes[weight_gemm_of(each)[0]].name) in ("delayed", "speculative")
         else each
         for each in as_advised(ran, layers, choices, spared, prices, floor)
     ]
@@ -158,10 +158,14 @@ def _check(model: nn.Module, loss_fn: object, floor: float, reserve: float) -> N
         )
 
 
-def _recipe(config: Config, choice: Selection) -> Recipe:
-    """The recipe for `choice`. Delayed scaling replaces tensorwise if the user asked for it."""
-    recipe, delayed = recipe_of(choice), as_recipe(config.recipe).delayed
-    return dataclasses.replace(recipe, delayed=delayed) if recipe.name == "tensorwise" else recipe
+def _recipe(config: Config, choice: Selection, is_a_stack: bool) -> Recipe:
+    """The recipe for `choice`. If the user asked for delayed or speculative, it replaces tensorwise."""
+    recipe, asked = recipe_of(choice), as_recipe(config.recipe)
+    if recipe.name != "tensorwise":
+        return recipe
+    if asked.speculative:
+        return Recipe.named("speculative")
+    return recipe if is_a_stack else dataclasses.replace(recipe, delayed=asked.delayed)
 
 
 def _options(config: Config, recipes: dict[str, Recipe]) -> dict[str, Any]:

@@ -18,15 +18,16 @@ from fp8_compile.diagnostics.records import GemmRecord
 from fp8_compile.errors import ConfigError
 from fp8_compile.numerics import trials
 from fp8_compile.numerics.layouts import Layout
-from fp8_compile.numerics.recipes import OPERANDS, RECIPE_NAMES, Recipe
+from fp8_compile.numerics.recipes import OPERANDS, RECIPE_NAMES, Recipe, as_recipe
 from fp8_compile.runtime import names
 from fp8_compile.runtime.compiled import CompiledGraph
 from fp8_compile.runtime.session import Session
 from fp8_compile.storage.weight import StoredWeight
 
 log = logging.getLogger("fp8_compile.advice")
-# On one batch, delayed scaling has no history, and is tensorwise.
-CANDIDATES = {name: Recipe.named(name) for name in RECIPE_NAMES if name != "delayed"}
+# These stand in for tensorwise if the user asks for them.
+_ONE_PASS = ("delayed", "speculative")
+CANDIDATES = {name: Recipe.named(name) for name in RECIPE_NAMES if name not in _ONE_PASS}
 WeightGemm = tuple[str, str]  # a parameter's name, and one of its GEMMs
 Operands = list[tuple[Tensor, Tensor]]  # of each expert's `a @ b.T`
 
@@ -51,6 +52,9 @@ class Survey:
             config, recipe="tensorwise", layer_recipes=(), debug_sqnr=True, emulate=True,
             policy="all",
         )  # fmt: skip
+        self.candidates = dict(CANDIDATES)
+        if as_recipe(config.recipe).speculative:  # on one batch, delayed scaling is tensorwise
+            self.candidates["tensorwise"] = Recipe.named("speculative")
         self.session = Session(is_real_run=False, surveyor=self._inspect)
         self.trials: dict[WeightGemm, Trial] = {}
         self.loss = 0.0
@@ -134,7 +138,7 @@ class Survey:
 
     def _pairs(self, gemm: str) -> dict[str, trials.Pair]:
         pairs = {}
-        for name, recipe in CANDIDATES.items():
+        for name, recipe in self.candidates.items():
             a, b = recipe.casts(gemm).values()
             if a and b:
                 flavor = self.config.flavor

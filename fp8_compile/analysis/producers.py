@@ -78,7 +78,7 @@ def find_producer(source: fx.Node) -> Producer:
 
 
 def feeds_a_scale(amax: fx.Node) -> bool:
-    """Whether a cast must wait for `amax`. None waits for delayed scaling's current amax."""
+    """Whether a cast has to wait for `amax`. One whose scale is guessed does not."""
     return amax.target is ops.amax and any(user.target is ops.scale for user in amax.users)
 
 

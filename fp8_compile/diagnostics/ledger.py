@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections import defaultdict
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 
 from fp8_compile._torch.recompiles import CompiledFunction
 from fp8_compile.diagnostics.records import GemmRecord
@@ -16,6 +16,7 @@ class Ledger:
     def __init__(self) -> None:
         self.records: dict[Hashable, GemmRecord] = {}
         self.functions: dict[Hashable, CompiledFunction | None] = {}
+        self.misses: dict[Hashable, Callable[[], dict[str, float]]] = {}  # read from the device
         self.trends: defaultdict[Hashable, Trend] = defaultdict(Trend)
 
     def enter(self, key: Hashable, record: GemmRecord, function: CompiledFunction | None) -> None:
@@ -36,7 +37,11 @@ class Ledger:
             f: f.name for f in set(self.functions.values()) if f and f.is_past_limit()
         }
         records = [
-            dataclasses.replace(record, past_recompile_limit=given_up.get(self.functions[key]))
+            dataclasses.replace(
+                record,
+                past_recompile_limit=given_up.get(self.functions[key]),
+                misses=self.misses.get(key, dict)() or None,
+            )
             for key, record in self.records.items()
         ]
         return Report(records, uncompiled=uncompiled, _trends=trends)

@@ -43,6 +43,8 @@ class GemmRecord:
     modelled_bf16_seconds: float | None = None
     # The function that it is in, if Dynamo has stopped compiling that and runs new calls eagerly.
     past_recompile_limit: str | None = None
+    # Under a speculative recipe: for each operand, the share of casts that had to be repeated.
+    misses: dict[str, float] | None = None
 
     @property
     def label(self) -> str:

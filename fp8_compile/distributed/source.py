@@ -24,6 +24,8 @@ from fp8_compile.numerics.layouts import Layout
 from fp8_compile.numerics.recipes import ROLES, Delayed, Recipe
 from fp8_compile.runtime.layers import layer_of
 
+_WEIGHT = ROLES.index("weight")
+
 
 @dataclass(frozen=True)
 class Need:
@@ -111,7 +113,7 @@ class Source:
         """The weight's past amax, as the next forward graph will find it."""
         new_step = torch.ones((), dtype=torch.bool, device=like.device)
         advanced, _ = history.advance(*self.layer.state(like.device), new_step)
-        return history.past_amaxes(advanced, delayed)[ROLES.index("weight")].view_as(like)
+        return history.past_amaxes(advanced, delayed)[_WEIGHT].view_as(like)
 
     def _agree(self, needs: list[Need]) -> None:
         missing = [need for need in needs if need not in self.agreed]
@@ -123,7 +125,7 @@ class Source:
         if need not in self.agreed:
             return shards.pack(values, blocks, need.layout, None, 0), None
         past, current = self.agreed[need][0], self.agreed[need][-1]
-        used = history.past_or_current(past, current) if need.delayed else current
+        used = history.past_or_current(past, current, _WEIGHT) if need.delayed else current
         margin = need.delayed.margin if need.delayed else 0
         sent = shards.pack(values, blocks, need.layout, blocks.within(used, len(values)), margin)
         return sent, torch.stack([used, current])

@@ -112,9 +112,9 @@ def linear_seconds(
             if linear.experts > 1:
                 seconds[gemm] += _grouped_cast_seconds(roofline, sized, gemm, role, cast)
             elif not (role == "weight" and linear.weight_is_fp8):
-                is_delayed = bool(recipe.delayed)
+                is_one_pass = bool(recipe.delayed) or recipe.speculative
                 seconds[gemm] += _cast_seconds(
-                    roofline, linear, role, cast, is_delayed, readers[role]
+                    roofline, linear, role, cast, is_one_pass, readers[role]
                 )
     return seconds
 
@@ -144,10 +144,10 @@ def _gemm_seconds(
 
 
 def _cast_seconds(
-    roofline: Roofline, linear: Linear, role: str, cast: Cast, is_delayed: bool, readers: int
+    roofline: Roofline, linear: Linear, role: str, cast: Cast, is_one_pass: bool, readers: int
 ) -> float:
     needs_amax = cast.scheme.along is None
-    passes = 1 + (needs_amax and not is_delayed)
+    passes = 1 + (needs_amax and not is_one_pass)
     launches = 0 if role == "weight" else 1 + needs_amax  # a weight shares its input's
     size = linear.elements(role) * (passes * linear.itemsize / readers + 1)
     return roofline.moving(size, launches / readers)

@@ -29,6 +29,7 @@ class Choice:
     reason: str | None = None  # why it stays in high precision
     module: str = ""  # its module's path, if the weight has several names
     vocabulary: int | None = None  # the model's vocabulary size, if this might be its head
+    is_parameter: bool = True  # anything else has nowhere to keep a guess
     recast: bool = False  # in the backward pass, rather than save an FP8 copy for it
 
 
@@ -77,12 +78,21 @@ class Plan:
         ]
 
     @property
+    def speculative_weights(self) -> list[int]:
+        return [
+            index
+            for index, choices in self.weights
+            if any(c.recipe.speculative and c.is_parameter and not c.reason for c in choices)
+        ]
+
+    @property
     def state_inputs(self) -> list[str]:
         """The added inputs that are updated in place, and keep their address."""
-        return [f"{part}_{i}" for i in self.delayed_weights for part in ("history", "pending")]
+        delayed = [f"{part}_{i}" for i in self.delayed_weights for part in ("history", "pending")]
+        return delayed + [f"guesses_{i}" for i in self.speculative_weights]
 
     @property
     def added_inputs(self) -> list[str]:
         """The inputs that we append to the graph's own, in order."""
-        names = self.state_inputs
-        return names + ["new_step"] * bool(names) + ["ticket"] * self.debug_sqnr
+        flags = ["new_step"] * bool(self.delayed_weights)
+        return self.state_inputs + flags + ["ticket"] * self.debug_sqnr

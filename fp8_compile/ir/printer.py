@@ -24,7 +24,7 @@ from fp8_compile.numerics.layouts import Layout
 
 _DTYPES = {"float8_": "", "bfloat": "bf", "float": "f", "uint": "u", "int": "i"}
 _IMPLIED = {("dim", None), ("margin", 0), ("multiple", 1), ("amaxes", None)}
-_MACHINE_SPECIFIC = ("group", "group_name", "device", "key")
+_LEFT_OUT = ("group", "group_name", "device", "key", "role", "guesses")
 _OF_STORED_WEIGHTS = (ops.stored_values, ops.stored_operand)
 _STATE = (gemms.aten.select.int, gemms.aten.maximum.default)
 
@@ -146,7 +146,7 @@ class _Printer:
     def _arguments(self, node: fx.Node) -> list[str]:
         arguments = []
         for name, argument in zip(nodes.parameter_names(node.target), node.args, strict=True):
-            if name in _MACHINE_SPECIFIC:
+            if name in _LEFT_OUT:
                 continue
             if argument is not None and not isinstance(argument, int):
                 arguments += [self._text(argument)] if argument != [] else []

@@ -1,5 +1,6 @@
 """A matrix in FP8 as a graph holds it, and the one function that emits its nodes."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -57,14 +58,14 @@ def quantize(
     groups: Groups | None = None,
     held: Held | None = None,
     delayed: Delayed | None = None,
-    past: fx.Node | None = None,
+    choose_amax: Callable[[fx.Node], fx.Node] = lambda current: current,
     late: Builder | None = None,
 ) -> Quantized:
     """Emit the nodes that give the matrix `x` in `layout`.
 
-    The bytes come from `held`, if `x` is a weight that is in FP8 already. Under `delayed` scaling,
-    `past` stands in for the amax. With a `late` builder the cast is left to the backward pass, and
-    only the amax is saved for it.
+    The bytes come from `held`, if `x` is a weight that is in FP8 already. `choose_amax` gives the
+    amax to scale by, from the current one. With a `late` builder the cast is left to the backward
+    pass, and only the amax is saved for it.
     """
     casting = late or builder
     if held and held.is_stored:
@@ -90,7 +91,7 @@ def quantize(
         if groups and layout.has_one_scale:  # every row of a group gets that group's scale
             current = builder.call(ops.group_amax, current, groups.ends)
             layout = replace(layout, granularity="row")
-        used = builder.call(ops.delayed_amax, x, past) if past else current
+        used = choose_amax(current)
         scale, descales = _scale(builder if is_scalar else casting, used, current, layout, delayed)
         [data] = casting.unpack(casting.call(ops.cast, x, [scale], str(layout)))
         return Quantized(data, descales, layout, groups)

@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from fp8_compile.kernels import program as steps
@@ -11,8 +12,8 @@ from fp8_compile.kernels.program import SUMMED_ROWS, Program
 from fp8_compile.kernels.tile import Strided, Tile
 from fp8_compile.numerics.layouts import Size, round_up
 
-# Enough to keep a GPU's memory busy on the one step that has no history.
-_FIRST_AMAX_PROGRAMS = 512
+# Enough to keep a GPU's memory busy after a wrong guess, and few enough to exit at once otherwise.
+_RECAST_PROGRAMS = 512
 _LARGEST_TILE_SIDE, _USUAL_TILE_SIDE = 128, 64
 
 
@@ -21,55 +22,54 @@ class _Job(NamedTuple):
     tile: Tile
     covered: list[Size]  # how far the tiles must reach, to write the padding too
     is_wide: bool  # whether its offsets need 64 bits
-    skip_if_history: Sequence[int]
+    guesses: Sequence[steps.GuessScale]
 
 
-def cast_kernel(
+def cast_kernels(
     programs: Sequence[Program],
     inputs: Sequence[Strided],
     simplify: Callable[[Size], Size],
     architecture: int | str,
-) -> template.Kernel:
-    """Takes input i as `X{i}`, and then the outputs of program j, each as `{name}_j{j}`."""
+) -> list[template.Kernel]:
+    """The kernel that runs `programs`; then, if any guesses a scale, the one that checks them.
+
+    Each takes input i as `X{i}`, and then the outputs of program j, each as `{name}_j{j}`.
+    """
     sizes, shapes = template.Sizes(simplify), [each.shape for each in inputs]
     layouts = [step.layout for program in programs for step in program.all(steps.Quantize)]
     has_large_tiles = any(x.has_block_scales and max(x.block) > _USUAL_TILE_SIDE for x in layouts)
-    tile_of = functools.partial(
-        Tile,
-        inputs=inputs,
-        sizes=sizes,
-        architecture=architecture,
-        reloads=has_large_tiles,
-        widens_by_shift=bool(layouts) and not has_large_tiles,
-    )
-    jobs, pointers = [], [f"X{index}" for index in range(len(inputs))]
+    jobs, rechecks, pointers = [], [], [f"X{index}" for index in range(len(inputs))]
     for j, program in enumerate(programs):
         shape, outputs = program.shape(shapes), program.outputs(shapes)
         covered = _covered(program, shape)
-        tile = tile_of(shape, suffix=f"_j{j}", is_ragged=not _is_whole_tiles(shape, covered))
+        is_ragged = not _is_whole_tiles(shape, covered)
+        tile = Tile(shape, inputs, sizes, f"_j{j}", is_ragged, architecture=architecture)
         extents = [_extent(inputs[load.input]) for load in program.all(steps.Load)]
         extents += [math.prod(output.shape) for output in outputs]
-        pasts = [past for skip in program.all(steps.SkipIfHistory) for past in skip.pasts]
         is_wide = template.needs_64_bits(*map(simplify, extents))
-        jobs.append(_Job(program, tile, covered, is_wide, pasts))
+        guesses, shifts = program.all(steps.GuessScale), bool(layouts) and not has_large_tiles
+        first = replace(tile, reloads=has_large_tiles, widens_by_shift=shifts)
+        jobs.append(_Job(program, first, covered, is_wide, guesses))
+        if guesses:
+            second = replace(tile, reloads=True, recasts=True)
+            rechecks.append(_Job(program.for_recasting(), second, covered, is_wide, guesses))
         pointers += [output.name + tile.suffix for output in outputs]
 
-    def grid(config: template.LaunchConfig) -> Size:
-        if jobs[0].skip_if_history:
-            return _FIRST_AMAX_PROGRAMS
+    def all_tiles(config: template.LaunchConfig) -> Size:
         sides = config["TILE_ROWS"], config["TILE_COLUMNS"]
         return sum(math.prod(map(template.ceil_div, job.covered, sides)) for job in jobs)
 
-    return template.render(
-        "fp8_cast" if layouts else "fp8_first_amax" if jobs[0].skip_if_history else "fp8_amax",
-        sizes,
-        _configs(programs, has_large_tiles),
-        grid,
-        template_name="fp8_cast",
-        jobs=jobs,
-        pointers=pointers,
-        programs_launched=_FIRST_AMAX_PROGRAMS,
-    )
+    def a_few(config: template.LaunchConfig) -> Size:
+        count = simplify(all_tiles(config))
+        return min(max(count, 1), _RECAST_PROGRAMS) if isinstance(count, int) else _RECAST_PROGRAMS
+
+    render = functools.partial(template.render, template_name="fp8_cast", pointers=pointers)
+    name, configs = "fp8_cast" if layouts else "fp8_amax", _configs(programs, has_large_tiles)
+    kernels = [render(name, sizes, configs, all_tiles, jobs=jobs)]
+    if rechecks:  # one config, as timing it would count casts that never were
+        config = template.tiles((64, 64, 4))
+        kernels.append(render("fp8_recast", sizes, config, a_few, jobs=rechecks))
+    return kernels
 
 
 def _configs(
@@ -88,8 +88,6 @@ def _configs(
         return template.tiles((128, 128, 16))
     if has_large_tiles:
         return template.tiles((128, 128, 8), (128, 128, 16))
-    if most(steps.SkipIfHistory):
-        return template.tiles((32, 128, 4))
     is_amax_of_a_producer = has_producer and not most(steps.Quantize)
     if most(steps.Matrix) > 1 or most(steps.Load) > 2 or is_amax_of_a_producer:
         return template.tiles((64, 64, 4), (64, 128, 8))

@@ -30,7 +30,7 @@ class Output(NamedTuple):
     name: str
     shape: Sequence[Size]
     dtype: torch.dtype
-    is_maximum: bool = False  # taken with atomics, so it must start at zero
+    starts_at_zero: bool = False  # as a maximum that is taken with atomics must
 
     @property
     def strides(self) -> list[Size]:
@@ -108,7 +108,7 @@ class Amax(Step):
 
     def outputs(self, rows: Size, columns: Size) -> list[Output]:
         shape = [] if self.dim is None else [(columns, rows)[self.dim]]
-        return [Output(self.name, shape, torch.float32, is_maximum=True)]
+        return [Output(self.name, shape, torch.float32, starts_at_zero=True)]
 
 
 @dataclass(frozen=True)
@@ -124,15 +124,33 @@ class ColumnSums(Step):
 
 
 @dataclass(frozen=True)
+class GuessScale(Step):
+    """A tensor's scale from earlier calls, so that its cast need not wait for its amax.
+
+    A second launch works out the right scale and writes it. It casts again only if that differs.
+    """
+
+    amax: str
+    layout: Layout
+    role: int
+    pasts: tuple[int, ...] = ()  # delayed scaling's amaxes, which stand unless they are far off
+    cache: int | None = None  # or the speculative recipe's guesses, which never stand
+    margin: int = 0
+
+    def outputs(self, rows: Size, columns: Size) -> list[Output]:
+        kinds = "guess", "used", "scale", "descale"  # the first two are amaxes
+        return [Output(f"{kind}_{self.name}", [], torch.float32, True) for kind in kinds]
+
+
+@dataclass(frozen=True)
 class Quantize(Step):
-    """One FP8 copy. With no `scale`, `amax` or `mirrors`, it finds its own block scales."""
+    """One FP8 copy. Unless it is given a scale, an amax or the bytes, it finds block scales."""
 
     matrix: str
     layout: Layout
     scale: int | None = None
+    guessed: str | None = None  # a `GuessScale`
     amax: int | None = None
-    pasts: tuple[int, ...] = ()  # delayed scaling's; `amax` stands in while they are all zero
-    current: str | None = None  # with `pasts`: the `Amax` step that shows an overflow
     margin: int = 0
     writes_scale: bool = False
     writes_descale: bool = False
@@ -147,7 +165,7 @@ class Quantize(Step):
             found.append(Output(f"scale_{self.name}", size, torch.float32))
         if self.writes_descale:
             size = [] if layout.has_one_scale else [shape[0], 1]
-            found.append(Output(f"descale_{self.name}", size, torch.float32, bool(self.pasts)))
+            found.append(Output(f"descale_{self.name}", size, torch.float32))
         return found
 
 
@@ -161,13 +179,6 @@ class Store(Step):
 
 
 @dataclass(frozen=True)
-class SkipIfHistory(Step):
-    """The whole program is skipped if any of delayed scaling's `pasts` is above zero."""
-
-    pasts: tuple[int, ...]
-
-
-@dataclass(frozen=True)
 class Program:
     steps: tuple[Step, ...]
 
@@ -176,6 +187,12 @@ class Program:
 
     def all(self, *kinds: type[Step]) -> list[Any]:
         return [step for step in self.steps if isinstance(step, kinds)]
+
+    def for_recasting(self) -> "Program":
+        """The steps that a wrong guess repeats."""
+        done = {x.name for x in self.all(Amax, ColumnSums, Store, Quantize)}
+        done -= {step.name for step in self.all(Quantize) if step.guessed}
+        return Program(tuple(x for x in self.steps if x.name not in done))
 
     def shape(self, input_shapes: Sequence[Sequence[Size]]) -> tuple[Size, Size]:
         first = self.all(Load)[0]

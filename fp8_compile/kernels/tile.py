@@ -33,6 +33,7 @@ class Tile:
     reloads: bool = False  # compute each `Matrix` from fresh loads, to hold fewer registers
     architecture: int | str = ""  # such as 89 or "gfx942"; unless it is NVIDIA's, casts clamp
     widens_by_shift: bool = False  # bfloat16 loads: fewer instructions, but more registers
+    recasts: bool = False  # in the second launch, which has worked out each guessed scale
     last_row: str | None = None  # a variable, if the rows end at run time
 
     def size(self, name: str, size: Size) -> int | str:

@@ -13,6 +13,10 @@ from torch import Tensor
 
 from fp8_compile.numerics.recipes import Delayed
 
+# For each role: the least and the most that an amax may be, as a multiple of the history's.
+# Weights move slowly, and e5m2 has the range to follow a gradient far down.
+BOUNDS = ((2.0**-8, 64.0), (2.0**-8, 2.0), (2.0**-20, 64.0))
+
 
 def record(pending: Tensor, amaxes: Tensor) -> Tensor:
     """Zero, infinite and NaN amaxes leave `pending` as it is."""
@@ -20,8 +24,13 @@ def record(pending: Tensor, amaxes: Tensor) -> Tensor:
 
 
 def advance(history: Tensor, pending: Tensor, new_step: Tensor) -> tuple[Tensor, Tensor]:
-    """History and pending amaxes after a forward pass that does, or does not, start a step."""
-    shifted = torch.cat([pending[:, None], history[:, :-1]], dim=1)
+    """History and pending amaxes after a forward pass that does, or does not, start a step.
+
+    A history that lies far above the new amax starts again.
+    """
+    largest = history.amax(dim=1)
+    is_stale = torch.stack([pending[r] < largest[r] * least for r, (least, _) in enumerate(BOUNDS)])
+    shifted = torch.cat([pending[:, None], torch.where(is_stale[:, None], 0, history[:, :-1])], 1)
     moves = new_step & (pending > 0)
     return torch.where(moves[:, None], shifted, history), torch.where(moves, 0.0, pending)
 
@@ -35,5 +44,9 @@ def window(length: int, algorithm: str) -> int:
     return length if algorithm == "max" else 1
 
 
-def past_or_current(past: Tensor, current: Tensor) -> Tensor:
-    return torch.where(past > 0, past, current)
+def past_or_current(past: Tensor, current: Tensor, role: int) -> Tensor:
+    """The amax to scale by: `past`, unless there is none or `current` is out of its bounds."""
+    least, most = BOUNDS[role]
+    is_too_small = (current > 0) & (current < past * least)
+    is_too_large = (current > past * most) & (current < math.inf)
+    return torch.where((past > 0) & ~is_too_small & ~is_too_large, past, current)

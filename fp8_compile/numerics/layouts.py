@@ -28,7 +28,7 @@ class Layout:
 
     format: Format
     granularity: str
-    rounding: str  # of the scale: "exact", "pow2", or for MX "ceil" or "floor"
+    rounding: str  # of the scale: "exact", "pow2", "pow16", or for MX "ceil" or "floor"
     transposed: bool = False
     multiples: tuple[int, int] = (1, 1)  # the result is padded with zeros to these
     swizzled: bool = False  # MX scales in cuBLAS's 128x4 tiles
@@ -51,6 +51,8 @@ class Layout:
     @staticmethod
     def of(cast: Cast, recipe: Recipe, flavor: str, transposed: bool = False) -> Layout:
         rounding = "pow2" if cast.power_of_two else "exact"
+        if recipe.speculative and cast.format == "e5m2":  # it has the range, and gradients jump
+            rounding = "pow16"
         if cast.scheme.is_e8m0:
             rounding = recipe.mx_rounding
         return Layout(format_for(cast.format, flavor), cast.granularity, rounding, transposed)

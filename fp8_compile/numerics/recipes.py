@@ -78,6 +78,7 @@ class Recipe:
     grad_weight: Gemm | None
     delayed: Delayed | None = None
     mx_rounding: str = "ceil"
+    speculative: bool = field(default=False, kw_only=True)  # guess each scale, and check it
     name: str = field(init=False, compare=False, default="custom")
 
     def __post_init__(self) -> None:
@@ -91,8 +92,17 @@ class Recipe:
                 "Delayed scaling keeps one amax per tensor. "
                 "Give every Cast granularity='tensor', or set delayed=None."
             )
+        require_flag("speculative", self.speculative)
+        is_coarse = all(cast.granularity == "tensor" and cast.power_of_two for cast in casts)
+        if self.speculative and (self.delayed or not is_coarse):
+            raise ConfigError(
+                "A speculative recipe guesses one coarse scale for each tensor. Give every Cast "
+                "granularity='tensor' and power_of_two=True, and set delayed=None."
+            )
         gemms = (self.output, self.grad_input, self.grad_weight)
         name = next((name for name, named in _NAMED.items() if named == gemms), "custom")
+        if self.speculative != (name == "speculative"):
+            name = "custom"
         object.__setattr__(self, "name", "delayed" if self.delayed and name != "custom" else name)
 
     @staticmethod
@@ -104,6 +114,7 @@ class Recipe:
         )
         if name == "delayed":
             fields["delayed"] = Delayed()
+        fields["speculative"] = name == "speculative"
         return _build(Recipe, fields | changes)
 
     def casts(self, gemm: str) -> dict[str, Cast | None]:
@@ -127,7 +138,8 @@ def recipe_to_data(value: Recipe | str) -> str | dict[str, Any]:
     recipe = as_recipe(value)
     if recipe.name != "custom" and recipe == Recipe.named(recipe.name):
         return recipe.name
-    return {key: value for key, value in dataclasses.asdict(recipe).items() if key != "name"}
+    left_out = ("name",) if recipe.speculative else ("name", "speculative")  # as older releases
+    return {key: value for key, value in dataclasses.asdict(recipe).items() if key not in left_out}
 
 
 def _require_optional(what: str, value: object, kind: type) -> None:
@@ -158,6 +170,7 @@ def _build(kind: Any, data: Mapping[str, Any]) -> Any:
 _NARROW = Cast("e4m3")
 # One scale for a whole gradient needs the range of e5m2; finer scales do not.
 _WIDE = Cast("e5m2")
+_COARSE, _COARSE_WIDE = Cast("e4m3", power_of_two=True), Cast("e5m2", power_of_two=True)
 # Powers of two make row and column copies of a value round alike.
 _ROW = Cast("e4m3", "row", power_of_two=True)
 _LINE = Cast("e4m3", "1x128", power_of_two=True)
@@ -171,4 +184,5 @@ _NAMED: dict[str, tuple[Gemm | None, ...]] = {
     "blockwise": (Gemm(_LINE, _TILE), Gemm(_LINE, _TILE), Gemm(_LINE, _LINE)),
     "mxfp8": (Gemm(_MX, _MX), Gemm(_MX, _MX), Gemm(_MX, _MX)),
 }
-RECIPE_NAMES = (*_NAMED, "delayed")
+RECIPE_NAMES = (*_NAMED, "delayed", "speculative")
+_NAMED["speculative"] = (Gemm(_COARSE, _COARSE, True), *[Gemm(_COARSE_WIDE, _COARSE)] * 2)

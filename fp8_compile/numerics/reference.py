@@ -47,6 +47,9 @@ def scale(amax: Tensor, format: Format, rounding: str, margin: int = 0) -> Tenso
     exact = (largest / amax.double().clamp(min=MIN_AMAX)).float()
     if rounding == "pow2":
         exact = (exact.view(torch.int32) & _INFINITY_BITS).view(torch.float32)
+    if rounding == "pow16":
+        exponent = ((magnitude_bits(exact) >> 23) - 127) & -4
+        exact = ((exponent + 127).clamp(min=0) << 23).view(torch.float32)
     return exact * 2.0**-margin if margin else exact
 
 

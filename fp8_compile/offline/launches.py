@@ -84,8 +84,8 @@ def replay(code: str, inputs: list[Any]) -> list[Launch]:
 
         written = {p for p in parameters if accesses(r"store|atomic_\w+", p)}
         read = {p for p in parameters if accesses("load", p) or p not in written}
-        if name.startswith("fp8_first_amax"):  # once there is a history it returns at once
-            read = set()
+        if name.startswith("fp8_recast"):  # counted as a right guess, on which it returns at once
+            read = written = set()
 
         def launch(*arguments: Any, **options: Any) -> None:
             given = dict(zip(parameters, arguments, strict=False))

@@ -2,7 +2,7 @@
 
 import functools
 from collections import Counter
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -39,7 +39,7 @@ class Instance:
             self.layers[index] = layer_of(weight, next(slots, None))
             self.layers[index].is_compiled = True
         self.first = next(iter(self.layers.values()), None) or Layer()
-        self.delayed = layers.plan.delayed_weights
+        self.delayed, self.speculative = self.plan.delayed_weights, self.plan.speculative_weights
         self.states: list[Tensor] = []
         self.states_as_of: int | None = None
         self.sampler = Sampler(config.debug_sqnr, session)
@@ -61,6 +61,7 @@ class Instance:
         keys = [key for key, _ in self.records]
         self.sampler.gemms = list(zip(keys, (each.roles for each in findings), strict=True))
         self._enter()
+        self._count_misses(zip(keys, findings, strict=True))
         records = [record for _, record in self.records]
         self.progress = self.session.notices.announce(layers, records, self.config, returns)
 
@@ -68,6 +69,16 @@ class Instance:
         self.first.reported_by = self.token
         for key, record in self.records:
             self.session.ledger.enter(key, record, self.function)
+
+    def _count_misses(self, findings: Iterable[tuple[Hashable, Finding]]) -> None:
+        ledger = self.session.ledger
+        for key, finding in findings if self.session.is_real_run else ():
+            if finding.kernel and finding.weight in self.speculative:
+                layer = self.layers[finding.weight]
+                if layer.counted_for is not ledger and layer.guesses is not None:
+                    layer.guesses.data[:, 1:] = 0
+                layer.counted_for = ledger
+                ledger.misses[key] = functools.partial(layer.misses, finding.roles)
 
     def _records(
         self, layers: Layers, findings: Sequence[Finding]
@@ -119,12 +130,15 @@ class Instance:
 
     def added_inputs(self, arguments: Sequence[Any]) -> list[Tensor]:
         """What `Plan.added_inputs` names, for this call."""
-        if not self.delayed:
-            added = []
-        else:
-            if self.states_as_of != Layer.moves:
-                layers = ((self.layers[i], arguments[i].device) for i in self.delayed)
-                self.states = [x for layer, device in layers for x in layer.state(device)]
-                self.states_as_of = Layer.moves
-            added = [*self.states, _flag(not dynamo.in_backward(), self.states[0].device)]
+        if self.states_as_of != Layer.moves and (self.delayed or self.speculative):
+            self.states = [
+                x for i in self.delayed for x in self.layers[i].state(arguments[i].device)
+            ]
+            self.states += [
+                self.layers[i].guesses_on(arguments[i].device) for i in self.speculative
+            ]
+            self.states_as_of = Layer.moves
+        added = self.states
+        if self.delayed:
+            added = [*added, _flag(not dynamo.in_backward(), self.states[0].device)]
         return [*added, self.sampler.ticket()] if self.plan.debug_sqnr else added

@@ -4,6 +4,7 @@ import copy
 import itertools
 import weakref
 from collections import OrderedDict
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
@@ -25,6 +26,8 @@ class Layer:
     slot: tuple[weakref.ref[nn.Module], str] | None = None  # where its weight was last seen
     history: Tensor | None = None
     pending: Tensor | None = None
+    guesses: Tensor | None = None  # as `ops.speculate` describes them
+    counted_for: object = None  # the ledger whose casts and misses the guesses count
     moves: ClassVar[int] = 0  # how often any layer's state has gone to another device
 
     def state(self, device: torch.device) -> tuple[Tensor, Tensor]:
@@ -39,6 +42,22 @@ class Layer:
             Layer.moves += history is not self.history
             self.history = history
         return self.history, self.pending
+
+    def guesses_on(self, device: torch.device) -> Tensor:
+        """The speculative recipe's cache, which graphs update in place."""
+        if self.guesses is None or self.guesses.device != device:
+            Layer.moves += self.guesses is not None
+            with torch.inference_mode(False):
+                self.guesses = torch.zeros(len(ROLES), 3, dtype=torch.int32, device=device)
+        return self.guesses
+
+    def misses(self, roles: Sequence[str]) -> dict[str, float]:
+        """For each of these roles that it has cast, the share of wrong guesses."""
+        rows = [] if self.guesses is None else self.guesses.tolist()
+        counts = zip(ROLES, rows, strict=False)
+        return {
+            role: wrong / casts for role, (_, casts, wrong) in counts if casts and role in roles
+        }
 
 
 class Attributes(dict[str, Any]):

@@ -140,4 +140,4 @@ def _choice(names: list[Name], config: Config, is_parameter: bool) -> Choice:
         return Choice(recipe, HEAD)
     if recipe.delayed and not is_parameter:
         return Choice(recipe, "delayed scaling keeps its state with an nn.Parameter; this is none")
-    return Choice(recipe)
+    return Choice(recipe, is_parameter=is_parameter)

@@ -9,6 +9,7 @@ import torch
 RECIPES = {
     "tensorwise": (("e4m3", "e4m3", "e5m2"), (None, None), False),
     "delayed": (("e4m3", "e4m3", "e5m2"), (None, None), False),
+    "speculative": (("e4m3", "e4m3", "e5m2"), (None, None), "coarse"),
     "rowwise": (("e4m3",) * 3, (1, None), True),
     "rowwise_with_gw_hp": (("e4m3",) * 3, (1, None), True),
     "blockwise": (("e4m3",) * 3, (1, 128), True),
@@ -34,7 +35,8 @@ def scale_of(amax, dtype, rounding, margin=0):
             return np.float32(2.0 ** -np.clip(exponent, -127, 127))
         scale = np.float32(largest / np.maximum(amax, 1e-12))
         if rounding:
-            scale = np.float32(2.0 ** np.floor(np.log2(np.float64(scale))))
+            step = 4 if rounding == "coarse" and largest > 1000 else 1
+            scale = np.float32(2.0 ** (np.floor(np.log2(np.float64(scale)) / step) * step))
     return scale / np.float32(2**margin)
 
 

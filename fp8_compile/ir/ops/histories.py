@@ -1,4 +1,4 @@
-"""The operators of delayed scaling's state. `numerics/history.py` has their arithmetic."""
+"""The operators that take a scale from earlier calls. `numerics/history.py` has the rules."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -12,6 +12,7 @@ from fp8_compile.ir.ops.registry import INLINED, READS_MATRIX, SHARED, define, f
 from fp8_compile.kernels.history import advance_kernel, record_kernel
 from fp8_compile.numerics import history as rules
 from fp8_compile.numerics import reference
+from fp8_compile.numerics.layouts import Layout
 from fp8_compile.numerics.recipes import ROLES, Delayed
 
 
@@ -25,15 +26,32 @@ def past_amaxes(history: Tensor, length: int, algorithm: str) -> Tensor:
     return rules.past_amaxes(history, Delayed(length, algorithm=algorithm))
 
 
-@define(lambda x, past: x.new_empty([], dtype=torch.float32), INLINED | SHARED | READS_MATRIX)
-def delayed_amax(x: Tensor, past: Tensor) -> Tensor:
-    """`past`, or the amax of `x` if there is no history yet."""
-    return rules.past_or_current(past, reference.amax(x, None))
+@define(lambda x, *_: x.new_empty([], dtype=torch.float32), INLINED | SHARED | READS_MATRIX)
+def delayed_amax(x: Tensor, past: Tensor, role: int) -> Tensor:
+    """`past_or_current`, with the amax of `x`."""
+    return rules.past_or_current(past, reference.amax(x, None), role)
 
 
 @define(first_like, INLINED)
-def past_or_current(past: Tensor, current: Tensor) -> Tensor:
-    return rules.past_or_current(past, current)
+def past_or_current(past: Tensor, current: Tensor, role: int) -> Tensor:
+    return rules.past_or_current(past, current, role)
+
+
+def _unchanged(current: Tensor, *rest: Any) -> Tensor:
+    return current.clone()
+
+
+@define(first_like, SHARED, expand=lambda node, target: target.native and _unchanged)
+def speculate(current: Tensor, guesses: Tensor, role: int, layout: str) -> Tensor:
+    """The amax `current`, marked so that the cast kernel starts from the last call's.
+
+    `guesses` is only a cache. A role has that amax's bits, and counts of casts and misses.
+    """
+    wanted, row = Layout.parse(layout), guesses.data[role]
+    amaxes = torch.stack([row[0].view(torch.float32), current])
+    guessed, right = reference.scale(amaxes, wanted.format, wanted.rounding)
+    row.copy_(torch.stack([current.view(torch.int32), row[1] + 1, row[2] + (guessed != right)]))
+    return current.clone()
 
 
 @define(first_like, INLINED)

@@ -8,7 +8,7 @@ from torch import Tensor
 from fp8_compile._torch import lowering
 from fp8_compile._torch.lowering import Buffer
 from fp8_compile.ir.ops.registry import define
-from fp8_compile.kernels.cast import cast_kernel
+from fp8_compile.kernels.cast import cast_kernels
 from fp8_compile.kernels.program import Output, parse_programs
 from fp8_compile.kernels.tile import Strided
 from fp8_compile.numerics.layouts import Size, round_up
@@ -21,8 +21,8 @@ def launch_outputs(programs: str, shapes: Sequence[Any]) -> list[tuple[int, Outp
 
 
 def zeros_taken(output: Output) -> Size:
-    """How many zeros a maximum needs: whole 16 bytes, the alignment that kernels expect."""
-    return round_up(output.shape[0] if output.shape else 1, 4) if output.is_maximum else 0
+    """How many zeros it starts from: whole 16 bytes, the alignment that kernels expect."""
+    return round_up(output.shape[0] if output.shape else 1, 4) if output.starts_at_zero else 0
 
 
 def _launched_like(inputs: list[Tensor], zeros: Tensor, _: int, programs: str) -> Any:
@@ -48,8 +48,10 @@ def _lower(inputs: Sequence[Buffer], zeros: Buffer, first_zero: int, text: str) 
             result = lowering.empty(zeros, output.dtype, output.shape)
         results[f"{output.name}_j{index}"] = result
     programs = parse_programs(text)
-    kernel = cast_kernel(programs, described, lowering.simplify, lowering.architecture(zeros))
-    lowering.launch(kernel, {f"X{index}": x for index, x in enumerate(inputs)} | results)
+    for kernel in cast_kernels(
+        programs, described, lowering.simplify, lowering.architecture(zeros)
+    ):
+        lowering.launch(kernel, {f"X{index}": x for index, x in enumerate(inputs)} | results)
     return list(results.values())
 
 

@@ -17,7 +17,7 @@ from fp8_compile._torch import nodes
 from fp8_compile._torch.nodes import named, value
 from fp8_compile.analysis import pointwise, producers
 from fp8_compile.ir import ops
-from fp8_compile.ir.builder import Builder, Order, Traces
+from fp8_compile.ir.builder import Builder, Order, Traces, replace
 from fp8_compile.ir.gemms import argument, aten
 from fp8_compile.ir.plan import Plan
 from fp8_compile.passes.lower.programs import LaunchBuilder, Task
@@ -29,6 +29,7 @@ _MOST_PROGRAMS, _MOST_VALUES = 8, 2
 def run(graph: fx.Graph, plan: Plan) -> None:
     if not (plan.target.native and plan.templates):
         return
+    _split_delayed_amaxes(graph)
     readers = [
         n
         for n in graph.nodes
@@ -55,30 +56,51 @@ def run(graph: fx.Graph, plan: Plan) -> None:
             replacements += launch.replacements
         for old, new in replacements:
             old.replace_all_uses_with(new)
+        if replacements:  # a scale now comes with its cast, which may be later
+            nodes.sort_topologically(graph)
     for device, node in zeros.items():  # one fill for all the maxima of the graph
         node.update_arg(0, [max(taken[device], 1)])
         with nodes.faking(value(node)):
             node.meta["val"] = value(node).new_empty(node.args[0])
-    nodes.sort_topologically(graph)  # a scale now comes with its cast, which may be later
     graph.eliminate_dead_code()
 
 
+def _split_delayed_amaxes(graph: fx.Graph) -> None:
+    """Choose between the past and the current amax apart from finding the latter."""
+    for node in graph.find_nodes(op="call_function", target=ops.delayed_amax):
+        given, builder = named(node), Builder(node)
+        amaxes = (n for n in given.x.users if n.target is ops.amax and named(n).dim is None)
+        current = next(amaxes, None) or builder.call(ops.amax, given.x, None)
+        replace(node, builder.call(ops.past_or_current, given.past, current, given.role))
+
+
+def _guessed_amax(cast: fx.Node) -> fx.Node | None:
+    """The amax that `cast` need not wait for, as its one scale can be guessed."""
+    scales, layouts = named(cast).scales, ops.layouts_of(cast)
+    if len(scales) != len(layouts) or len(set(scales)) != 1 or scales[0].target is not ops.scale:
+        return None
+    used = named(scales[0]).amax
+    return named(used).current if used.target in (ops.past_or_current, ops.speculate) else None
+
+
 def _phases(found: Iterable[producers.Producer]) -> tuple[list[Task], ...]:
-    first_amaxes, amaxes, casts = [], [], []
+    """The amaxes that casts wait for; the casts; and those that wait for a guess to be checked."""
+    amaxes, casts, after_guesses = list[Task](), list[Task](), list[Task]()
     for producer in found:
         users = list(producer.source.users)
         own = [Task(producer, cast=user) for user in users if user.target is ops.cast]
-        first_amaxes += [Task(producer, amaxes=[u]) for u in users if u.target is ops.delayed_amax]
         waited_for = [user for user in users if user.target is ops.amax]
         if own:
-            own[0].amaxes = [
-                a for a in waited_for if named(a).dim is None and not producers.feeds_a_scale(a)
-            ]
             own[0].sums = list(filter(producers.sums_rows, users))
-            waited_for = [amax for amax in waited_for if amax not in own[0].amaxes]
+        for task in own:
+            if task.cast and (amax := _guessed_amax(task.cast)) in waited_for:
+                task.amaxes.append(waited_for.pop(waited_for.index(amax)))
+                after_guesses += [other for other in own if other is not task]
+                own = [task]
+                break
         amaxes += [Task(producer, amaxes=waited_for)] if waited_for else []
         casts += own
-    return first_amaxes, amaxes, casts
+    return amaxes, casts, after_guesses
 
 
 def _batches(graph: fx.Graph, tasks: list[Task]) -> Iterable[tuple[fx.Node, list[list[Task]]]]:
@@ -114,8 +136,7 @@ def _can_join(task: Task, first: Task, order: Order, anchor: fx.Node) -> bool:
 
 def _shares_a_pass(task: Task, group: list[Task]) -> bool:
     ours, theirs = task.producer, group[0].producer
-    may_be_skipped = task.skip_if_history or group[0].skip_if_history
-    if len(group) >= _MOST_VALUES or ours.source is theirs.source or may_be_skipped:
+    if len(group) >= _MOST_VALUES or ours.source is theirs.source:
         return False
     smaller, larger = sorted((set(each.full_leaves) for each in (ours, theirs)), key=len)
     return smaller <= larger and str(value(ours.source).shape) == str(value(theirs.source).shape)

@@ -18,11 +18,11 @@ from fp8_compile.ir.gemms import CONVERT, aten
 from fp8_compile.kernels.program import (
     Amax,
     ColumnSums,
+    GuessScale,
     Load,
     Matrix,
     Program,
     Quantize,
-    SkipIfHistory,
     Step,
 )
 from fp8_compile.numerics.formats import dtype_name
@@ -34,35 +34,29 @@ class Task:
 
     producer: Producer
     cast: fx.Node | None = None
-    amaxes: list[fx.Node] = field(default_factory=list)  # or delayed scaling's stand-in for one
+    amaxes: list[fx.Node] = field(default_factory=list)  # with a cast, the one that checks a guess
     sums: list[fx.Node] = field(default_factory=list)
 
-    @property
-    def skip_if_history(self) -> list[fx.Node]:
-        """The past amaxes that make this task needless once there are any."""
-        first = self.cast or self.amaxes[0]
-        return _pasts(named(first).past) if first.target is ops.delayed_amax else []
-
     def inputs(self) -> Iterator[fx.Node]:
-        yield from (*self.producer.leaves, *self.skip_if_history)
-        for scale in self.cast.all_input_nodes[1:] if self.cast else ():
-            yield from _made_from(scale) or [scale]
+        yield from self.producer.leaves
+        for scale in named(self.cast).scales if self.cast else ():
+            if self.amaxes:
+                yield from _guesses(named(scale).amax)
+            else:
+                yield named(scale).amax if scale.target is ops.scale else scale
+
+
+def _guesses(used: fx.Node) -> list[fx.Node]:
+    """What the amax `used` is guessed from: the cache, or each layer's past."""
+    if used.target is ops.speculate:
+        return [named(used).guesses]
+    return _pasts(named(used).past)
 
 
 def _pasts(past: fx.Node) -> list[fx.Node]:
     if past.target is aten.maximum.default:
         return [each for side in past.all_input_nodes for each in _pasts(side)]
     return [past]
-
-
-def _made_from(scale: fx.Node) -> list[fx.Node]:
-    """The amax behind a scale, then any pasts that take its place. Nothing for a saved scale."""
-    if scale.target is not ops.scale:
-        return []
-    amax = named(scale).amax
-    if amax.target is not ops.past_or_current:
-        return [amax]
-    return [named(amax).current, *_pasts(named(amax).past)]
 
 
 class LaunchBuilder:
@@ -87,8 +81,6 @@ class LaunchBuilder:
         return sum(size for size in sizes if isinstance(size, int))
 
     def _finish(self, old: fx.Node, result: fx.Node) -> fx.Node:
-        if old.target is ops.delayed_amax:
-            return Builder(old).call(ops.past_or_current, named(old).past, result)
         if producers.sums_rows(old):
             total = self.builder.inline(_finish_sum, result, value(old).dim() == 2)
             return self.builder.call(CONVERT.default, total, value(old).dtype)
@@ -119,27 +111,27 @@ class LaunchBuilder:
             for number, task in enumerate(tasks)
             for step in self._writes(task, expressions.name(task.producer.source), number)
         ]
-        pasts = tuple(map(self._input, tasks[0].skip_if_history))
-        skip = [SkipIfHistory("skip", pasts)] if pasts else []
-        return Program((*skip, *loads.values(), *expressions.in_order(), *writes))
+        return Program((*loads.values(), *expressions.in_order(), *writes))
 
     def _writes(self, task: Task, computed: str, number: int) -> Iterator[Step]:
         """The steps that make a task's amaxes, sums and FP8 copies of the value `computed`."""
         replaced, matrix = self.replaced[-1], f"m{number}"
         yield Matrix(matrix, computed, dtype_name(value(task.producer.source).dtype))
-        amaxes = {amax: f"amax_{number}_{index}" for index, amax in enumerate(task.amaxes)}
-        for amax, name in amaxes.items():
-            replaced[name] = [amax]
-            yield Amax(name, matrix, named(amax).dim if amax.target is ops.amax else None)
+        for index, amax in enumerate(task.amaxes):
+            replaced[f"amax_{number}_{index}"] = [amax]
+            yield Amax(f"amax_{number}_{index}", matrix, named(amax).dim)
         if task.sums:
             replaced[f"sums_{number}"] = task.sums
             yield ColumnSums(f"sums_{number}", matrix)
         if task.cast is None:
             return
+        guess = f"s{number}" if task.amaxes else None
+        if guess:
+            yield self._guess(guess, f"amax_{number}_0", task.cast)
         scales, results = iter(named(task.cast).scales), itertools.count()
         earlier: dict[tuple[fx.Node | None, bool], str] = {}  # by scale and orientation
         for index, layout in enumerate(ops.layouts_of(task.cast)):
-            step = Quantize(f"q{number}_{index}", matrix, layout)
+            step = Quantize(f"q{number}_{index}", matrix, layout, guessed=guess)
             for kind in ("data", "descale")[: 1 + layout.has_block_scales]:
                 position = next(results)
                 readers = [user for user in task.cast.users if user.args[1] == position]
@@ -149,21 +141,35 @@ class LaunchBuilder:
                 yield step
             elif layout.has_one_scale and (scale, not layout.transposed) in earlier:
                 yield replace(step, mirrors=earlier[scale, not layout.transposed])
-            elif _made_from(scale):
-                yield self._with_scaling(step, scale, amaxes)
+            elif guess:
+                yield step
+            elif scale.target is ops.scale:
+                yield self._with_scaling(step, scale)
             else:
                 yield replace(step, scale=self._input(scale))
             earlier[scale, layout.transposed] = step.name
 
-    def _with_scaling(self, step: Quantize, scale: fx.Node, amaxes: dict[fx.Node, str]) -> Quantize:
+    def _guess(self, name: str, amax: str, cast: fx.Node) -> GuessScale:
+        scale = named(cast).scales[0]
+        used, current = named(scale).amax, named(named(scale).amax).current
+        descales = [u for u in scale.users if u.target is ops.descale and named(u).amax is current]
+        outputs = {"used": [used], "scale": [scale], "descale": descales}
+        self.replaced[-1] |= {f"{kind}_{name}": nodes for kind, nodes in outputs.items()}
+        step = GuessScale(name, amax, ops.layouts_of(cast)[0].canonical(), named(used).role)
+        inputs = tuple(map(self._input, _guesses(used)))
+        if used.target is ops.speculate:
+            return replace(step, cache=inputs[0])
+        return replace(step, pasts=inputs, margin=named(scale).margin)
+
+    def _with_scaling(self, step: Quantize, scale: fx.Node) -> Quantize:
         """`step`, made to compute `scale` itself, and to write it and its inverse if needed."""
-        amax, *pasts = _made_from(scale)
+        amax = named(scale).amax
         multiple = 1 if step.layout.has_one_scale else step.layout.multiples[0]
         descales = [
             user
             for user in scale.users
             if user.target is ops.descale
-            and named(user).amax in (amaxes if pasts else [amax])
+            and named(user).amax is amax
             and named(user).multiple == multiple
         ]
         others = [user for user in scale.users if user.target is not ops.cast]
@@ -171,8 +177,6 @@ class LaunchBuilder:
         return replace(
             step,
             amax=self._input(amax),
-            pasts=tuple(map(self._input, pasts)),
-            current=amaxes[named(descales[0]).amax] if pasts and descales else None,
             margin=named(scale).margin,
             writes_scale=any(u not in descales for u in others if u.users or u.op == "output"),
             writes_descale=bool(descales),

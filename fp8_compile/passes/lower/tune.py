@@ -16,7 +16,8 @@ from fp8_compile.ir.gemms import argument
 from fp8_compile.ir.plan import Plan
 
 Timer = Callable[[fx.GraphModule, Plan], float]
-_DERIVED = (*READERS, ops.scale, ops.descale)
+_SCALING = (ops.speculate, ops.scale, ops.descale)
+_DERIVED = (*READERS, *_SCALING)
 
 
 def run(graph: fx.Graph, plan: Plan, timer: Timer | None) -> None:
@@ -53,7 +54,7 @@ def _with_derived(readers: list[fx.Node]) -> set[fx.Node]:
     found = set(readers)
     for node in readers:
         is_cast = node.target is ops.cast
-        users = [user for user in node.users if is_cast or user.target in (ops.scale, ops.descale)]
+        users = [user for user in node.users if is_cast or user.target in _SCALING]
         found |= set(users) if is_cast else _with_derived(users)
     return found
 

@@ -176,7 +176,8 @@ def _agree_on_amaxes(rewrites: list[Rewrite], order: Order) -> None:
     for payload in (payload for rewrite in rewrites for payload in rewrite.payloads):
         current, delayed = _amax_nodes(payload) if payload.scale else (payload, None)
         if delayed:
-            agreed[delayed] = builder.call(ops.past_or_current, agreed[delayed], agreed[current])
+            both = agreed[delayed], agreed[current]
+            agreed[delayed] = builder.call(ops.past_or_current, *both, named(delayed).role)
         payload.amaxes = agreed.get(delayed or current)
     for old, new in agreed.items():
         if isinstance(old, fx.Node):

@@ -1,4 +1,4 @@
-"""The nodes that read and write delayed scaling's state. `numerics/history.py` has the rules."""
+"""The nodes that read and write what earlier calls have seen: histories, and guesses."""
 
 import functools
 from collections import defaultdict
@@ -14,6 +14,7 @@ from fp8_compile.ir.quantized import Request
 from fp8_compile.ir.sites import GemmNode, selected
 from fp8_compile.numerics.recipes import ROLES, Delayed
 
+Uses = list[tuple[GemmNode, Request]]
 Weight = int | None  # a position among the graph's inputs
 
 
@@ -45,7 +46,23 @@ class Histories:
         rows = range(len(ROLES))
         self.pasts[weight, delayed] = [builder.call(aten.select.int, amaxes, 0, r) for r in rows]
 
-    def past(self, builder: Builder, uses: list[tuple[GemmNode, Request]]) -> fx.Node:
+    def choose_amax(
+        self, builder: Builder, gemm: GemmNode, request: Request, uses: Uses, current: fx.Node
+    ) -> fx.Node:
+        """The amax that scales one operand. `uses` are all those of the same value."""
+        role = ROLES.index(request.role)
+        if gemm.recipe.delayed:
+            return builder.call(ops.delayed_amax, request.source, self._past(builder, uses), role)
+        if not gemm.recipe.speculative or request.groups:
+            return current
+        # Layers that share a value share its cast, and so use the first one's guess.
+        names = (f"guesses_{each.decision.weight}" for each, _ in uses if each.recipe.speculative)
+        guesses = next(filter(None, map(self.inputs.get, names)), None)
+        assert request.layout
+        layout = str(request.layout.canonical())
+        return builder.call(ops.speculate, current, guesses, role, layout) if guesses else current
+
+    def _past(self, builder: Builder, uses: Uses) -> fx.Node:
         """One amax for a value that several layers take: the largest that any of them has seen."""
         pasts = {
             self.pasts[gemm.decision.weight, gemm.recipe.delayed][ROLES.index(request.role)]: None

@@ -13,6 +13,7 @@ places the casts.
 
 from collections import defaultdict
 from collections.abc import Hashable
+from functools import partial
 
 from torch import fx
 
@@ -86,7 +87,7 @@ def _quantize(
     before, delayed = anchor.prev, gemm.recipe.delayed
     result = quantize(
         builder, source, layout, groups=groups, held=held, delayed=delayed,
-        past=histories.past(builder, same_value) if delayed and not held else None,
+        choose_amax=partial(histories.choose_amax, builder, gemm, request, same_value),
         late=Builder(gemm.node, pins=True) if is_late else None,
     )  # fmt: skip
     if is_late and role == "weight" and not (held or groups):
