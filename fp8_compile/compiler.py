@@ -13,10 +13,11 @@ from typing import Any
 from torch import fx
 
 from fp8_compile import pipeline
-from fp8_compile._torch import dynamo, inductor, nodes, timing
+from fp8_compile._torch import dynamo, inductor, nodes, patches, timing
 from fp8_compile.analysis.findings import Finding, findings
 from fp8_compile.files import write_json
 from fp8_compile.hardware.targets import Target
+from fp8_compile.ir import ops
 from fp8_compile.ir.plan import Plan
 from fp8_compile.ir.sites import all_gemms
 from fp8_compile.passes.lower.tune import Timer
@@ -88,6 +89,7 @@ def compile_graph(
         for gemm in all_gemms(graph):
             gemm.detach()
 
+    @patches.costly_to_recompute(ops.PRODUCTS)
     def run_inductor() -> Callable[..., Any]:
         state = set(plan.state_inputs)
         added = [(f"fp8_{name}", name in state) for name in plan.added_inputs]

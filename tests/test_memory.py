@@ -1,5 +1,7 @@
 """What each value of the memory option saves for the backward pass, and what it changes."""
 
+import copy
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -133,3 +135,26 @@ def test_balanced_saves_no_more_than_the_model_unconverted(tokens):
         x = torch.empty(tokens, 512, dtype=BF16, requires_grad=True)
     explained = fp8_compile.explain(model.to(BF16), x)
     assert explained.saved_bytes <= explained.baseline.saved_bytes
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("recipe", ["tensorwise", "delayed"])
+def test_a_memory_budget_recomputes_gemms_last(recipe):
+    model = nn.Sequential(
+        *(m for _ in range(4) for m in (nn.Linear(64, 64, bias=False), nn.SiLU()))
+    )
+    x, grad, found = torch.randn(512, 64), torch.randn(512, 64), []
+    for budget in (1.0, 0.9, 0.3):
+        torch._dynamo.reset()
+        graphs, twin = [], copy.deepcopy(model)
+        with torch._functorch.config.patch(activation_memory_budget=budget):
+            results = step(twin, quick(twin, graphs=graphs, recipe=recipe), x, grad)
+        saved = [node.meta["val"] for node in graphs[1].graph.find_nodes(op="placeholder")]
+        gemms = graphs[1].graph.find_nodes(
+            op="call_function", target=torch.ops.fp8.scaled_mm.default
+        )
+        found.append((len(gemms), sum(each.nbytes for each in saved), results))
+    counts, sizes, results = zip(*found, strict=True)
+    assert counts[0] == counts[1] == 8 < counts[2] and sizes[0] > sizes[1] > sizes[2]
+    for other in results[1:]:
+        torch.testing.assert_close(other, results[0], rtol=0, atol=0)

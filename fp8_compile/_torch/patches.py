@@ -4,9 +4,11 @@
 they run; `absent_gpu.py` and `sandbox.py` list what.
 """
 
+from collections.abc import Sequence
 from typing import Any
 from unittest import mock
 
+from torch._functorch import partitioners
 from torch._higher_order_ops import triton_kernel_wrap
 
 _ANALYSIS = "identify_accessed_tensors"
@@ -17,6 +19,8 @@ if not hasattr(triton_kernel_wrap, _ANALYSIS):  # torch 2.11
 REASONS = {
     f"{triton_kernel_wrap.__name__}.{_ANALYSIS}":
         "is cached below, or Triton's front end would run again for each layer's launch",
+    "torch._functorch.partitioners.get_default_op_list":
+        "is extended below, or under a memory budget our GEMMs would be the first to be recomputed",
     "torch._dynamo.eval_frame._TorchDynamoContext.__call__":
         "dynamo.py reads and marks its wrapper's frames, to tell the model and its calls apart",
     "torch.nn.Module._apply":
@@ -42,3 +46,15 @@ def analysed_once(source: str) -> Any:
         return _analyses[source]
 
     return mock.patch.object(triton_kernel_wrap, _ANALYSIS, cached)
+
+
+def costly_to_recompute(operators: Sequence[Any]) -> Any:
+    """A context in which the partitioner counts these operators among the matrix products."""
+    theirs = partitioners.get_default_op_list
+
+    def extended() -> Any:
+        kinds = theirs()
+        kinds.compute_intensive_ops.update(op.overloadpacket for op in operators)
+        return kinds
+
+    return mock.patch.object(partitioners, "get_default_op_list", extended)

@@ -65,6 +65,8 @@ class Report:
         scalars = {}
         seen: Counter[str] = Counter()
         for record in self.gemms:
+            for role, share in (record.misses or {}).items():
+                scalars[f"fp8/misses/{record.parameter}/{role}"] = share
             if record.sqnr_db is not None:
                 path = f"{record.parameter}/{record.gemm}"
                 seen[path] += 1
@@ -123,6 +125,8 @@ def table_of(report: Report, rows: list[GemmRecord]) -> Table:
     if speedup := report.modelled_speedup:
         chip = modelled_chip(report.gemms)
         title += f"\nLinear layers modelled at {speedup:.2f}x bfloat16's speed on {chip}"
+    if shares := [x for record in report.gemms for x in (record.misses or {}).values()]:
+        title += f"\nScales guessed wrong: {sum(shares) / len(shares):.1%} on average"
     table = Table(
         title=Text(title, "table.title"), title_justify="left", box=box.SIMPLE_HEAD, pad_edge=False
     )

@@ -49,7 +49,7 @@ def library_work(op: Any, args: Any, kwargs: dict[str, Any], result: Any) -> Wor
         return Work(2 * first.numel() * result.shape[-1], first.element_size(), "row")
     if name == "mm":  # torch's formula knows no `out_dtype`
         return Work(2 * first.numel() * args[1].shape[1], first.element_size())
-    count = flop_registry.get(op.overloadpacket)
+    count = flop_registry.get(op.overloadpacket) if op.namespace == "aten" else None
     return count and Work(count(*args, out_val=result), first.element_size())
 
 

@@ -1,11 +1,13 @@
 """The FP8 GEMMs, plain and over groups, and which kernel each becomes."""
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, fx
+from torch.utils.flop_counter import register_flop_formula
 
 from fp8_compile._torch import blas, lowering
 from fp8_compile._torch.lowering import Buffer, aten
@@ -201,3 +203,9 @@ def widened_grouped_mm(a: Tensor, b: Tensor, ends: Tensor, form: str, dtype: tor
 
 
 PRODUCTS = (scaled_mm, scaled_grouped_mm)
+
+
+@register_flop_formula([op.overloadpacket for op in PRODUCTS])
+def _flops(a_shape: Sequence[int], *rest: Any, out_shape: Sequence[int], **options: Any) -> int:
+    """By which the partitioner chooses what to recompute under a memory budget."""
+    return 2 * math.prod(a_shape) * out_shape[-1]
