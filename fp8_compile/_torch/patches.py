@@ -4,7 +4,8 @@
 they run; `absent_gpu.py` and `sandbox.py` list what.
 """
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from typing import Any
 from unittest import mock
 
@@ -48,7 +49,8 @@ def analysed_once(source: str) -> Any:
     return mock.patch.object(triton_kernel_wrap, _ANALYSIS, cached)
 
 
-def costly_to_recompute(operators: Sequence[Any]) -> Any:
+@contextlib.contextmanager
+def costly_to_recompute(operators: Sequence[Any]) -> Iterator[None]:
     """A context in which the partitioner counts these operators among the matrix products."""
     theirs = partitioners.get_default_op_list
 
@@ -57,4 +59,5 @@ def costly_to_recompute(operators: Sequence[Any]) -> Any:
         kinds.compute_intensive_ops.update(op.overloadpacket for op in operators)
         return kinds
 
-    return mock.patch.object(partitioners, "get_default_op_list", extended)
+    with mock.patch.object(partitioners, "get_default_op_list", extended):
+        yield

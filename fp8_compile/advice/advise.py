@@ -159,7 +159,7 @@ def _check(model: nn.Module, loss_fn: object, floor: float, reserve: float) -> N
 
 
 def _recipe(config: Config, choice: Selection, is_a_stack: bool) -> Recipe:
-    """The recipe for `choice`. If the user asked for delayed or speculative, it replaces tensorwise."""
+    """The recipe for `choice`. Delayed or speculative scaling, if asked for, is its tensorwise."""
     recipe, asked = recipe_of(choice), as_recipe(config.recipe)
     if recipe.name != "tensorwise":
         return recipe

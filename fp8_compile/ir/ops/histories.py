@@ -41,7 +41,7 @@ def _unchanged(current: Tensor, *rest: Any) -> Tensor:
     return current.clone()
 
 
-@define(first_like, SHARED, expand=lambda node, target: target.native and _unchanged)
+@define(first_like, SHARED, expand=lambda node, target: _unchanged if target.native else None)
 def speculate(current: Tensor, guesses: Tensor, role: int, layout: str) -> Tensor:
     """The amax `current`, marked so that the cast kernel starts from the last call's.
 
