@@ -34,7 +34,7 @@ STOCK_COUNTS = {
     ("selective", "tensorwise"): (20906, 120, 930),
     ("selective", "delayed"): (17002, 124, 930),
     ("flux", "tensorwise"): (8759, 115, 1131),
-    ("flux", "delayed"): (7031, 119, 1131),
+    ("flux", "delayed"): (7031, 127, 1131),
     ("qwen3_moe", "tensorwise"): (28481, 155, 2357),
     ("qwen3_moe", "blockwise"): (22242, 71, 2407),
     ("mixtral", "tensorwise"): (54310, 149, 3887),

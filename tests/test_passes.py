@@ -345,7 +345,7 @@ def test_launch_and_lower(after, monkeypatch):
     gemm = "aten._scaled_mm"
     for options, expected in [
         ({}, f"fp8.launch fp8.launch {gemm}"),
-        ({"recipe": "delayed"}, f"fp8.advance_all fp8.launch fp8.launch {gemm}"),
+        ({"recipe": "delayed"}, f"fp8.advance_all fp8.launch {gemm}"),
         ({"recipe": "blockwise"}, "fp8.launch fp8.scaled_mm"),
         ({"recipe": "mxfp8"}, "fp8.launch aten.mm"),
         ({"templates": False}, f"fp8.realize fp8.as_float8 fp8.realize fp8.as_float8 {gemm}"),
