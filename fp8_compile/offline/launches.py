@@ -109,6 +109,9 @@ def replay(code: str, inputs: list[Any]) -> list[Launch]:
                 return state, self.__torch_dispatch__(args[0], types, args[1:], kwargs)
             if op.__name__ == "run_with_rng_state":
                 return self.__torch_dispatch__(args[1], types, args[2:], kwargs)
+            if op.__name__ == "graphsafe_run_with_rng_state":
+                del kwargs["rng_state"]
+                return self.__torch_dispatch__(args[0], types, args[1:], kwargs)
             # Not every out= form has a meta kernel.
             result = kwargs.pop("out") if "out" in kwargs else op(*args, **kwargs)
             name = op.overloadpacket.__name__
