@@ -15,8 +15,8 @@ from torch._inductor import config, ir, lowering
 from torch._inductor.codecache import PyCodeCache
 from torch._inductor.runtime.hints import DeviceProperties
 from torch._inductor.virtualized import V
-from torch.utils._sympy.functions import FloorDiv
 
+from fp8_compile._torch.nodes import parse_size, with_floor_divisions
 from fp8_compile._torch.patches import analysed_once
 
 Buffer = Any  # Inductor's handle on a tensor
@@ -43,12 +43,13 @@ def triton_formula(operator: str, operands: Sequence[str]) -> str:
 
 
 def simplify(size: Any) -> int | sympy.Expr:
-    """An int where the size is static, else an expression that Inductor can print and analyse."""
+    """An int where the size is static, else an expression that Inductor can print and analyse.
 
-    def floor_divide(quotient: sympy.Expr) -> sympy.Expr:
-        return FloorDiv(*sympy.fraction(sympy.together(quotient)))
-
-    expression = V.graph.sizevars.simplify(sympy.sympify(size).replace(sympy.floor, floor_divide))
+    A symbolic size may be given as text.
+    """
+    if isinstance(size, str):
+        size = parse_size(size, V.graph.sizevars.shape_env)
+    expression = V.graph.sizevars.simplify(with_floor_divisions(size))
     return int(expression) if expression.is_number else expression
 
 

@@ -7,12 +7,14 @@ from collections.abc import Callable, Iterator, Sequence
 from types import SimpleNamespace
 from typing import Any
 
+import sympy
 import torch
 from torch import fx
 from torch._dispatch.python import enable_python_dispatcher
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils import _pytree
+from torch.utils._sympy.functions import FloorDiv
 from torch.utils.checkpoint import CheckpointPolicy
 
 known = statically_known_true
@@ -154,6 +156,41 @@ def is_from_a_linear(node: fx.Node) -> bool:
 def size_hint(size: int | torch.SymInt) -> int:
     """The size at compile time, without a guard on it; 0 if it depends on data."""
     return size if isinstance(size, int) else int(size.node.hint or 0)
+
+
+def size_expression(size: Any) -> Any:
+    """An int, or the sympy expression of a symbolic size."""
+    expression = size.node.expr if isinstance(size, torch.SymInt) else size
+    return int(expression) if getattr(expression, "is_number", True) else sympy.expand(expression)
+
+
+def same_size(expression: Any, other: Any) -> bool:
+    difference = expression - other
+    return bool((difference if isinstance(difference, int) else sympy.expand(difference)) == 0)
+
+
+def can_be_spelled(node: fx.Node) -> bool:
+    """Whether `parse_size` reads its sizes back. They must follow from the inputs' sizes."""
+    return all(re.fullmatch(r"[s\d*+\-/() ]+", str(size)) for size in value(node).shape)
+
+
+def parse_size(text: str, shapes: Any) -> Any:
+    """The sympy expression that prints as `text`, over the symbols of the ShapeEnv `shapes`."""
+    expression = sympy.sympify(text, {str(symbol): symbol for symbol in shapes.var_to_range})
+    return with_floor_divisions(expression)
+
+
+def with_floor_divisions(expression: Any) -> Any:
+    """With torch's FloorDiv, which it can print and analyse, in place of sympy's floor."""
+    return sympy.sympify(expression).replace(
+        sympy.floor, lambda quotient: FloorDiv(*sympy.fraction(sympy.together(quotient)))
+    )
+
+
+def fake_size(text: str, example: Any) -> Any:
+    """`parse_size`, as a size for tensors of the same fake mode as `example`."""
+    shapes = example.fake_mode.shape_env
+    return shapes.create_symintnode(parse_size(text, shapes), hint=None)
 
 
 def sort_topologically(graph: fx.Graph) -> None:

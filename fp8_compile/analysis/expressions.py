@@ -1,10 +1,12 @@
-"""Pointwise nodes as steps of a tile program, which computes in float32.
+"""A producer's nodes as steps of a tile program, which computes in float32.
 
 As in Inductor, a 16-bit intermediate is not rounded. But a comparison turns a last bit into a
 different result, so whatever is compared is computed again, rounded at each step as ATen rounds.
 """
 
+import functools
 import math
+from collections.abc import Container
 from dataclasses import replace
 from typing import Any
 
@@ -13,20 +15,55 @@ from torch import fx
 
 from fp8_compile._torch import nodes
 from fp8_compile._torch.nodes import value
+from fp8_compile.analysis import uses
+from fp8_compile.analysis.indices import Index, Shape
+from fp8_compile.analysis.uses import Guard, RowStatistic, Use
+from fp8_compile.ir import ops
 from fp8_compile.ir.gemms import CONVERT, RESHAPES, argument, aten, family
 from fp8_compile.ir.plan import CONVERTIBLE
 from fp8_compile.kernels import formulas
-from fp8_compile.kernels.program import Constant, Pointwise, Round, Step
+from fp8_compile.kernels.program import Constant, Pointwise, Round, RowSum, Step, Within
 from fp8_compile.numerics.formats import dtype_name, round_number
 
 _CONSTANTS = (aten.full, aten.scalar_tensor)
+_LOADABLE = (*CONVERTIBLE, torch.bool, torch.float8_e4m3fn, torch.float8_e4m3fnuz)
 
 
-def is_expressible(node: fx.Node) -> bool:
-    """Whether a tile program can compute `node` from its inputs."""
-    op, dtype = family(node), getattr(value(node), "dtype", None)
-    if dtype not in (*CONVERTIBLE, torch.bool) or nodes.must_round(node):
-        return False
+def operands(use: Use, takes_rows: bool) -> list[Use] | None:
+    """What a tile program computes `use` from, or None if it cannot.
+
+    Only one that `takes_rows` can take their sums.
+    """
+    node, result = use.node, value(use.node)
+    if getattr(result, "dtype", None) not in (*CONVERTIBLE, torch.bool) or nodes.must_round(node):
+        return None
+    found: list[Use] | None
+    if shown := uses.viewed(use):
+        found = [shown]
+    elif _is_pointwise(node):
+        found = [use.broadcast(each) for each in node.all_input_nodes if _is_tensor(each)]
+    elif result.dtype == torch.bool:
+        return None
+    elif takes_rows and (statistic := uses.row_statistic(use)):
+        found = [statistic.of]
+    else:
+        found = uses.joined(use) or (uses.summed(use) if use.is_full else None)
+    tensors = (value(each.node) for each in found or ())
+    is_loadable = all(x.dtype in _LOADABLE and x.device == result.device for x in tensors)
+    return found if is_loadable else None
+
+
+def guard_text(guard: Guard, matrix: Shape) -> tuple[str, str]:
+    """Its index and its size, as steps hold them."""
+    return guard.at.text(matrix), Index((), guard.size).text(matrix)
+
+
+def _is_tensor(node: fx.Node) -> bool:
+    return isinstance(value(node), torch.Tensor)
+
+
+def _is_pointwise(node: fx.Node) -> bool:
+    op, dtype = family(node), value(node).dtype
     if _keeps_values(node):
         return True
     if op in _CONSTANTS:
@@ -37,30 +74,36 @@ def is_expressible(node: fx.Node) -> bool:
         return False
     if dtype == torch.bool and op in (aten.add, aten.sub):  # on truth values `add` is a logical or
         return False
-    operands = ["x" if isinstance(x, torch.Tensor) else x for x in map(value, node.args)]
-    return formulas.expression(op.__name__, operands) is not None
+    arguments = ["x" if isinstance(x, torch.Tensor) else x for x in map(value, node.args)]
+    return formulas.expression(op.__name__, arguments) is not None
 
 
 def _keeps_values(node: fx.Node) -> bool:
-    op = family(node)
-    return op in (*RESHAPES, aten.expand) or (op is CONVERT and value(node).dtype != torch.bool)
+    is_conversion = family(node) is CONVERT and value(node).dtype != torch.bool
+    return is_conversion or node.target is ops.rounded
 
 
 class Expressions:
-    """Collects the steps that compute expressible nodes from `leaves`, which have names already."""
+    """Collects the steps that compute uses from `leaves`, which have names already.
 
-    def __init__(self, leaves: dict[fx.Node, str]) -> None:
+    What is `stored` is rounded, so that this kernel sees what later ones will load.
+    """
+
+    def __init__(self, leaves: dict[Use, str], stored: Container[Use] = ()) -> None:
         self._names = {(leaf, how): name for leaf, name in leaves.items() for how in (False, True)}
+        self._stored = stored
         self._steps: dict[str, Step] = {}  # by their text, which tells 0.0 from -0.0
 
-    def name(self, node: fx.Node, is_compared: bool = False) -> str:
-        """The step that holds `node`, once those up to it have been added."""
-        if (node, is_compared) not in self._names:
-            dtype = value(node).dtype
-            name = self._compute(node, is_compared or dtype == torch.bool)
-            is_rounded = is_compared and family(node) not in RESHAPES
-            self._names[node, is_compared] = self._rounded(name, dtype) if is_rounded else name
-        return self._names[node, is_compared]
+    def name(self, use: Use, is_compared: bool = False) -> str:
+        """The step that holds `use`, once those up to it have been added."""
+        is_stored = use in self._stored
+        is_compared = is_compared and not is_stored  # it has one value, whoever reads it
+        if (use, is_compared) not in self._names:
+            dtype = value(use.node).dtype
+            name = self._compute(use, is_compared or dtype == torch.bool)
+            is_rounded = is_stored or (is_compared and family(use.node) not in RESHAPES)
+            self._names[use, is_compared] = self._rounded(name, dtype) if is_rounded else name
+        return self._names[use, is_compared]
 
     def in_order(self) -> list[Step]:
         return list(self._steps.values())
@@ -72,20 +115,49 @@ class Expressions:
         is_narrow = dtype in (torch.bfloat16, torch.float16)
         return self._add(Round("", name, dtype_name(dtype))) if is_narrow else name
 
-    def _compute(self, node: fx.Node, is_compared: bool) -> str:
+    def _apply(self, operator: str, *arguments: str | float) -> str:
+        return self._add(Pointwise("", operator, arguments))
+
+    def _compute(self, use: Use, is_compared: bool) -> str:
+        node = use.node
+        if shown := uses.viewed(use):
+            return self.name(shown, is_compared)
         if _keeps_values(node):
-            return self.name(argument(node), is_compared)
+            return self.name(use.broadcast(argument(node)), is_compared)
         if family(node) in _CONSTANTS:
             number: Any = node.args[family(node) is aten.full]
             return self._add(Constant("", str(round_number(number, value(node).dtype))))
-        operands = tuple(self._operand(node, each, is_compared) for each in node.args)
-        return self._add(Pointwise("", family(node).__name__, operands))
+        if statistic := uses.row_statistic(use):
+            return self._of_rows(statistic, is_compared)
+        if pieces := uses.joined(use):
+            result = self.name(pieces[0], is_compared)
+            for piece in pieces[1:]:
+                is_picked = self._add(Within("", *guard_text(piece.guards[-1], use.matrix)))
+                result = self._apply("where", is_picked, self.name(piece, is_compared), result)
+            return result
+        if terms := uses.summed(use):
+            names = [self.name(term, is_compared) for term in terms]
+            return functools.reduce(functools.partial(self._apply, "add"), names)
+        arguments = (self._operand(use, each, is_compared) for each in node.args)
+        return self._apply(family(node).__name__, *arguments)
 
-    def _operand(self, node: fx.Node, given: Any, is_compared: bool) -> str | float:
-        """One argument of `node`, rounded if ATen rounds it to the operands' common dtype."""
+    def _of_rows(self, statistic: RowStatistic, is_compared: bool) -> str:
+        x, count = self.name(statistic.of, is_compared), statistic.of.matrix[1]
+        total = self._add(RowSum("", x))
+        if statistic.kind == "sum":
+            return total
+        mean = self._apply("div", total, count)
+        if statistic.kind == "mean":
+            return mean
+        squares = self._add(RowSum("", self._apply("pow", self._apply("sub", x, mean), 2)))
+        return self._apply("div", squares, max(count - statistic.correction, 0))
+
+    def _operand(self, use: Use, given: Any, is_compared: bool) -> str | float:
+        """One argument of a node, rounded if ATen rounds it to the operands' common dtype."""
+        node = use.node
         operator, operand = family(node).__name__, value(given)
         if isinstance(operand, torch.Tensor):
-            name = self.name(given, is_compared)
+            name = self.name(use.broadcast(given), is_compared)
             if operator not in formulas.ROUNDS_TENSORS:
                 return name
             # Only a tensor of no dimensions can be wider than the common dtype.

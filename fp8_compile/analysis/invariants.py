@@ -8,7 +8,7 @@ from torch import fx
 
 from fp8_compile._torch import nodes
 from fp8_compile._torch.nodes import known, value
-from fp8_compile.analysis.producers import mergeable_casts
+from fp8_compile.analysis.casts import mergeable_casts
 from fp8_compile.errors import GraphError
 from fp8_compile.hardware.targets import (
     BF16,

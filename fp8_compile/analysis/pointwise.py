@@ -27,7 +27,11 @@ def is_pointwise(node: fx.Node) -> bool:
 
 def is_fusible(node: fx.Node) -> bool:
     """Whether it can take an input that is not in memory."""
-    return is_pointwise(node) or family(node) in _REDUCTIONS
+    return is_pointwise(node) or is_reduction(node)
+
+
+def is_reduction(node: fx.Node) -> bool:
+    return family(node) in _REDUCTIONS
 
 
 def base_of(node: fx.Node) -> fx.Node:

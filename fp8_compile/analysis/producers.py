@@ -1,156 +1,208 @@
 """The computation behind a matrix, as far as a tile program can do it in the cast kernel.
 
-That is its pointwise operators. A reduction, such as a norm's, is a leaf that Inductor computes.
+That is pointwise operators, views, concatenations and short sums. A kernel that holds whole rows
+also takes their sums, as a norm needs. `writers.py` adds results that the rest of the graph takes.
 """
 
-import itertools
-import math
-from collections import defaultdict
+import operator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 from torch import fx
 
 from fp8_compile._torch import nodes
-from fp8_compile._torch.nodes import known, named, value
-from fp8_compile.analysis import pointwise
-from fp8_compile.analysis.expressions import is_expressible
+from fp8_compile._torch.nodes import size_hint, value
+from fp8_compile.analysis import pointwise, uses
+from fp8_compile.analysis.casts import passes_over, readers_of
+from fp8_compile.analysis.expressions import operands
+from fp8_compile.analysis.uses import BY_ROW, FULL, Use
 from fp8_compile.ir import ops
-from fp8_compile.ir.gemms import CONVERT, RESHAPES, aten, family
-from fp8_compile.ir.plan import CONVERTIBLE
+from fp8_compile.ir.gemms import argument, aten, family
 from fp8_compile.ir.walks import depth_first
 
-Extent = tuple[bool, bool]  # whether a value varies from row to row, and from column to column
-FULL: Extent = (True, True)
-READERS = (ops.amax, ops.delayed_amax, ops.cast)
-BY_INDUCTOR = "fp8_by_inductor"  # marks a reader whose own kernel was timed, and lost to Inductor's
 # More would spill registers.
-_MOST_FULL_LEAVES, _MOST_STEPS, _MOST_LAYOUTS = 4, 64, 2
-_LOADABLE = (*CONVERTIBLE, torch.bool, torch.float8_e4m3fn, torch.float8_e4m3fnuz)
+_MOST_FULL_LEAVES, _MOST_FULL_LOADS, _MOST_STEPS = 4, 12, 64
+_MOST_NODES = 4 * _MOST_STEPS  # with views; it will be refused, however many more there are
+_SHORTEST_RUN = 16  # of neighbouring elements, for loads to be coalesced
 
 
 @dataclass
 class Producer:
+    """The `steps` that give `source` from the `leaves`, which are loaded."""
+
     source: fx.Node
-    leaves: dict[fx.Node, Extent] = field(default_factory=dict)
-    steps: dict[fx.Node, None] = field(default_factory=dict)  # each after its inputs
+    leaves: dict[Use, None] = field(default_factory=dict)
+    steps: dict[Use, list[Use]] = field(default_factory=dict)  # each after its operands
+    stored: list[Use] = field(default_factory=list)  # written out, for the rest of the graph
+    column_sums: dict[fx.Node, Use] = field(default_factory=dict)  # with what each adds up
+
+    @staticmethod
+    def whole(source: fx.Node) -> "Producer":
+        return Producer(source, {Use.of(source): None})
 
     @property
-    def full_leaves(self) -> list[fx.Node]:
-        return [leaf for leaf, extent in self.leaves.items() if extent == FULL]
+    def full_leaves(self) -> set[fx.Node]:
+        return {leaf.node for leaf in self.leaves if leaf.is_full}
+
+    @property
+    def holds_rows(self) -> bool:
+        return any(map(uses.row_statistic, self.steps))
+
+    def behind(self, use: Use) -> Iterator[Use]:
+        """`use`, and the steps and leaves that it is computed from."""
+        return depth_first(use, lambda each: self.steps.get(each, ()))
+
+    def bytes_read(self, use: Use) -> int:
+        """What computing `use` reads, but for what is broadcast."""
+        loads = [each.node for each in self.behind(use) if each in self.leaves and each.is_full]
+        count = size_hint(value(self.source).numel())
+        return sum(
+            min(pointwise.bytes_of(x), loads.count(x) * count * value(x).element_size())
+            for x in set(loads)
+        )
+
+    def fits(self, most_leaves: int = _MOST_FULL_LEAVES) -> bool:
+        """Whether one kernel can run it well."""
+        loads = [leaf for leaf in self.leaves if leaf.is_full]
+        ours = set(readers_of(self.source))
+        layouts = [x for each in ours if each.target is ops.cast for x in ops.layouts_of(each)]
+        has_large_tiles = any(x.has_block_scales and max(x.block) > 64 for x in layouts)
+        is_plain = all(map(extent_of, self.leaves)) and not self.stored  # so it names no size
+        return (
+            0 < len(self.full_leaves) <= most_leaves
+            and len(loads) <= (most_leaves if has_large_tiles else _MOST_FULL_LOADS)
+            and len(self.steps) < _MOST_NODES
+            and sum(not pointwise.is_view(step.node) for step in self.steps) <= _MOST_STEPS
+            and all(is_in_memory(x.node, ours) and _is_coalesced(x) for x in loads)
+            and (is_plain or all(nodes.can_be_spelled(x.node) for x in (*self.steps, *self.leaves)))
+        )
 
 
-def sums_rows(node: fx.Node) -> bool:
-    """Whether `node` is a bias gradient, which the cast of its matrix can add up on its way."""
-    is_sum = node.target is aten.sum.dim_IntList and str(node.args[1]) == "[0]" and not node.kwargs
-    return is_sum and _is_only_returned(node)
-
-
-def _is_only_returned(node: fx.Node) -> bool:
-    """Whether only the graph's output takes `node`, so that no cast in its launch needs it."""
-
-    def readers(each: fx.Node) -> list[fx.Node]:
-        return list(pointwise.readers(each)) if each is node or family(each) is CONVERT else []
-
-    later = (each for each in depth_first(node, readers) if each is not node)
-    return all(each.op == "output" or family(each) is CONVERT for each in later)
+def extent_of(leaf: Use) -> uses.Extent | None:
+    """How a leaf can be loaded as a matrix, a column, a row or a number. None if only by index."""
+    tensor = value(leaf.node)
+    has_columns = uses.shape(leaf.node)[-1:] == leaf.matrix[1:] and uses.has_even_rows(tensor)
+    extents = (FULL, uses.BY_COLUMN) * has_columns + (BY_ROW, uses.SCALAR)
+    return next(filter(leaf.lies_as, extents), None)
 
 
 def find_producer(source: fx.Node) -> Producer:
-    """The operators that the cast kernel should run itself to get `source`, and their inputs.
+    """What each pass over `source` should compute itself.
 
-    `source` is its own only leaf if computing it in each pass would move more bytes.
+    `source` is its own only leaf if anything else needs it, or if that moves fewer bytes.
     """
-    whole, producer = Producer(source, {source: FULL}), Producer(source)
-    ours = [user for user in source.users if user.target in READERS or sums_rows(user)]
-    if not set(pointwise.readers(pointwise.base_of(source))) <= set(ours):
-        return whole
-    _visit(producer, source, FULL, set(ours))
-    full = producer.full_leaves
-    if not 0 < len(full) <= _MOST_FULL_LEAVES or len(producer.steps) > _MOST_STEPS:
-        return whole
-    if not all(_is_in_memory(leaf, set(ours)) for leaf in full):
-        return whole
-    passes = sum(user.target is ops.cast for user in ours) + any(map(feeds_a_scale, ours))
-    read, size = sum(map(pointwise.bytes_of, full)), pointwise.bytes_of(source)
-    return producer if passes * read <= read + (1 + passes) * size else whole
+    ours = set(readers_of(source))
+    if not set(pointwise.readers(pointwise.base_of(source))) <= ours:
+        return Producer.whole(source)
+    producer = Walk(Producer(source)).visit(Use.of(source))
+    if not producer.fits():
+        return Producer.whole(source)
+    passes, read = passes_over(source), producer.bytes_read(Use.of(source))
+    unfused = read + (1 + passes) * pointwise.bytes_of(source)
+    is_cheaper = (passes + is_read_anyway(producer)) * read <= unfused
+    return producer if is_cheaper else Producer.whole(source)
 
 
-def feeds_a_scale(amax: fx.Node) -> bool:
-    """Whether a cast has to wait for `amax`. One whose scale is guessed does not."""
-    return amax.target is ops.amax and any(user.target is ops.scale for user in amax.users)
+def is_read_anyway(producer: Producer) -> bool:
+    """Whether Inductor makes a pass of its own, to reduce something that `producer` broadcasts."""
+
+    def inputs(node: fx.Node) -> list[fx.Node]:
+        is_small = node.target is operator.getitem or pointwise.is_view(node)
+        return node.all_input_nodes if is_small or pointwise.is_pointwise(node) else []
+
+    count = size_hint(value(producer.source).numel())
+    return any(
+        pointwise.is_reduction(node) and size_hint(value(argument(node)).numel()) >= count
+        for leaf in producer.leaves
+        if not leaf.is_full
+        for node in depth_first(leaf.node, inputs)
+    )
 
 
-def mergeable_casts(graph: fx.Graph, recomputed_too: bool) -> list[list[fx.Node]]:
-    """The groups of casts that each could be one."""
-    siblings = defaultdict(list)
-    for cast in (node for node in graph.nodes if node.target is ops.cast):
-        if len(ops.layouts_of(cast)) == 1 and (recomputed_too or not nodes.is_recomputed(cast)):
-            siblings[named(cast).x, nodes.is_pinned_backward(cast)].append(cast)
-    return [
-        casts[start : start + _MOST_LAYOUTS]
-        for casts in siblings.values()
-        for start in range(0, len(casts) - 1, _MOST_LAYOUTS)
-    ]
+def is_computed(node: fx.Node) -> bool:
+    """Whether Inductor would work `node` out in its readers' kernels, if they all can."""
+    is_fill = family(node) in (*uses.JOINS, aten.select_scatter, aten.full)
+    return is_fill or pointwise.is_pointwise(node) or uses.is_short_sum(node)
 
 
-def _is_in_memory(node: fx.Node, ours: set[fx.Node]) -> bool:
+def is_in_memory(node: fx.Node, ours: set[fx.Node]) -> bool:
+    """Whether it would be written out even if the nodes in `ours` did not need it."""
     base = pointwise.base_of(node)
-    if not pointwise.is_pointwise(base):
-        return family(base) not in (aten.cat, aten.slice_scatter, aten.select_scatter, aten.full)
-    return not all(each in ours or pointwise.is_fusible(each) for each in pointwise.readers(base))
+    return not is_computed(base) or not all(
+        each in ours or pointwise.is_fusible(each) or family(each) in uses.JOINS
+        for each in pointwise.readers(base)
+    )
 
 
-def _visit(
-    producer: Producer, node: fx.Node, extent: Extent, ours: set[fx.Node], depth: int = 0
-) -> None:
-    if node in producer.steps or node in producer.leaves:
-        return
-    if depth > _MOST_STEPS:  # it will be refused, however long it is
-        producer.leaves[node] = extent
-        return
-    # What varies by row alone comes from a reduction, whose kernel computes it for nothing.
-    is_leaf = extent == (True, False) or (extent == FULL and _is_in_memory(node, ours))
-    inputs = None if is_leaf and family(node) is not aten.full else _inputs(node, extent)
-    if inputs is None:
-        producer.leaves[node] = extent
-        return
-    for each, own_extent in inputs.items():
-        _visit(producer, each, own_extent, ours, depth + 1)
-    producer.steps[node] = None
+class Walk:
+    """Adds steps and leaves to a `producer`.
+
+    Given `can_store`, it takes row statistics too, and what must be written out if that agrees.
+    """
+
+    def __init__(self, producer: Producer, can_store: Callable[[Use], bool] | None = None) -> None:
+        self.producer, self.can_store = producer, can_store
+        self.ours = set(readers_of(producer.source))
+
+    def visit(self, use: Use, depth: int = 0) -> Producer:
+        producer = self.producer
+        if use in producer.steps or use in producer.leaves:
+            return producer
+        is_too_long = depth > _MOST_STEPS or len(producer.steps) >= _MOST_NODES
+        inputs = None if is_too_long or not self._should_compute(use) else self._operands(use)
+        if inputs is None:
+            producer.leaves[use] = None
+            return producer
+        for each in inputs:
+            self.visit(each, depth + 1)
+        producer.steps[use] = inputs
+        return producer
+
+    def _operands(self, use: Use) -> list[Use] | None:
+        return operands(use, takes_rows=self.can_store is not None)
+
+    def _should_compute(self, use: Use) -> bool:
+        if family(use.node) in (aten.full, aten.expand):
+            return True
+        if not use.is_full:
+            return self._hides_one(use) if pointwise.is_view(use.node) else self._is_cheap(use)
+        if not is_in_memory(use.node, self.ours):
+            return True
+        base: Use | None = use
+        while base and pointwise.is_view(base.node):
+            base = uses.viewed(base)
+        return bool(self.can_store and base and self.can_store(base))
+
+    def _hides_one(self, view: Use) -> bool:
+        """Whether `view` shows something that is not in memory yet."""
+        base = pointwise.base_of(view.node)
+        return is_computed(base) or (self.can_store is not None and _is_statistic(base))
+
+    def _is_cheap(self, use: Use, depth: int = 16) -> bool:
+        """Whether a broadcast value needs no kernel of Inductor's, if ours computes it."""
+        if self.can_store and uses.row_statistic(use):
+            return True
+        base = pointwise.base_of(use.node)
+        if not (is_computed(base) or _is_statistic(base)):
+            return True
+        inputs = self._operands(use) if depth else None
+        return inputs is not None and all(self._is_cheap(each, depth - 1) for each in inputs)
 
 
-def _inputs(node: fx.Node, extent: Extent) -> dict[fx.Node, Extent] | None:
-    """The inputs of `node` with their extents, or None if the kernel cannot compute it."""
-    if not is_expressible(node):
-        return None
-    result, found = value(node), {}
-    for each in node.all_input_nodes:
-        tensor = value(each)
-        if not isinstance(tensor, torch.Tensor):  # a size that a view takes
-            continue
-        own = _extent(tensor, result, extent, is_reshape=family(node) in RESHAPES)
-        if own is None or tensor.dtype not in _LOADABLE or tensor.device != result.device:
-            return None
-        found[each] = own
-    return found
+def _is_statistic(node: fx.Node) -> bool:
+    return pointwise.is_reduction(argument(node) if node.target is operator.getitem else node)
 
 
-def _extent(tensor: Any, result: Any, extent: Extent, is_reshape: bool) -> Extent | None:
-    (*leading, last), (*all_leading, all_last) = tensor.shape or [1], result.shape or [1]
-    rows = known(math.prod(leading) == math.prod(all_leading))
-    columns = known(last == all_last)
-    is_broadcast = not is_reshape and known(last == 1)
-    if not (columns or is_broadcast) or not (rows or known(math.prod(leading) == 1)):
-        return None
-    own = extent[0] and rows, extent[1] and columns
-    return own if own != FULL or _has_even_rows(tensor) else None
-
-
-def _has_even_rows(tensor: torch.Tensor) -> bool:
-    """Whether its leading dimensions merge into one without a copy."""
-    dims = [
-        (n, s) for n, s in zip(tensor.shape[:-1], tensor.stride(), strict=False) if str(n) != "1"
+def _is_coalesced(leaf: Use) -> bool:
+    """Whether neighbouring rows or columns mostly take neighbours in memory."""
+    tensor: torch.Tensor = value(leaf.node)
+    if extent_of(leaf):
+        return True
+    position = [
+        digit
+        for index, stride in zip(leaf.at, tensor.stride(), strict=True)
+        for digit in index.digits
+        if nodes.known(stride == 1) and digit.divisor == digit.factor == 1
     ]
-    return all(known(outer == n * s) for (_, outer), (n, s) in itertools.pairwise(dims))
+    return any(not isinstance(d.count, int) or d.count >= _SHORTEST_RUN for d in position)

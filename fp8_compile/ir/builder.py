@@ -1,7 +1,7 @@
 """Adding nodes to a graph, with the metadata that the partitioner and Inductor rely on."""
 
 import operator
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
 import torch
@@ -88,6 +88,17 @@ def replace(node: fx.Node, result: Any) -> None:
         for item in list(node.users):
             replace(item, result[item.args[1]])
     node.graph.erase_node(node)
+
+
+def erase_unused(candidates: Iterable[fx.Node]) -> None:
+    """Erase those that nothing uses, and then whatever only they used."""
+    waiting, erased = list(candidates), set()
+    while waiting:
+        node = waiting.pop()
+        if node not in erased and not node.users and not node.is_impure():
+            waiting += node.all_input_nodes
+            erased.add(node)
+            node.graph.erase_node(node)
 
 
 def added_inputs(graph: fx.Graph, plan: Plan) -> dict[str, fx.Node]:

@@ -1,8 +1,11 @@
 """Walking a graph without recursion: a user's chain of operators can outrun Python's stack."""
 
 from collections.abc import Callable, Iterable, Iterator
+from typing import TypeVar
 
 from torch import fx
+
+T = TypeVar("T")
 
 
 def between(first: fx.Node, last: fx.Node) -> Iterator[fx.Node]:
@@ -11,9 +14,7 @@ def between(first: fx.Node, last: fx.Node) -> Iterator[fx.Node]:
         yield first
 
 
-def depth_first(
-    start: fx.Node, neighbours: Callable[[fx.Node], Iterable[fx.Node]]
-) -> Iterator[fx.Node]:
+def depth_first(start: T, neighbours: Callable[[T], Iterable[T]]) -> Iterator[T]:
     """Each node that can be reached from `start`, once, and after its neighbours."""
     seen, path = {start}, [(start, iter(neighbours(start)))]
     while path:

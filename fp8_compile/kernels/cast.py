@@ -8,13 +8,14 @@ from typing import NamedTuple
 
 from fp8_compile.kernels import program as steps
 from fp8_compile.kernels import template
-from fp8_compile.kernels.program import SUMMED_ROWS, Program
+from fp8_compile.kernels.program import Program
 from fp8_compile.kernels.tile import Strided, Tile
 from fp8_compile.numerics.layouts import Size, round_up
 
 # Enough to keep a GPU's memory busy after a wrong guess, and few enough to exit at once otherwise.
 _RECAST_PROGRAMS = 512
 _LARGEST_TILE_SIDE, _USUAL_TILE_SIDE = 128, 64
+_ROW_TILE_ELEMENTS, _ROWS_FOR_AN_ATOMIC = 4096, 32
 
 
 class _Job(NamedTuple):
@@ -40,7 +41,7 @@ def cast_kernels(
     has_large_tiles = any(x.has_block_scales and max(x.block) > _USUAL_TILE_SIDE for x in layouts)
     jobs, rechecks, pointers = [], [], [f"X{index}" for index in range(len(inputs))]
     for j, program in enumerate(programs):
-        shape, outputs = program.shape(shapes), program.outputs(shapes)
+        shape, outputs = program.shape(shapes, simplify), program.outputs(shapes, simplify)
         covered = _covered(program, shape)
         is_ragged = not _is_whole_tiles(shape, covered)
         tile = Tile(shape, inputs, sizes, f"_j{j}", is_ragged, architecture=architecture)
@@ -65,11 +66,33 @@ def cast_kernels(
 
     render = functools.partial(template.render, template_name="fp8_cast", pointers=pointers)
     name, configs = "fp8_cast" if layouts else "fp8_amax", _configs(programs, has_large_tiles)
-    kernels = [render(name, sizes, configs, all_tiles, jobs=jobs)]
+    if programs[0].all(steps.RowSum):
+        kernels = [_row_kernel(name, sizes, pointers, *jobs)]
+    else:
+        kernels = [render(name, sizes, configs, all_tiles, jobs=jobs)]
     if rechecks:  # one config, as timing it would count casts that never were
         config = template.tiles((64, 64, 4))
         kernels.append(render("fp8_recast", sizes, config, a_few, jobs=rechecks))
     return kernels
+
+
+def _row_kernel(
+    name: str, sizes: template.Sizes, pointers: list[str], job: _Job
+) -> template.Kernel:
+    """The kernel for a program that sums rows. It holds each in registers, and reads it once."""
+    program, columns = job.program, job.covered[1]
+    sums, amaxes = program.all(steps.ColumnSums), [x for x in program.all(steps.Amax) if x.dim == 0]
+    width = max(1 << (columns - 1).bit_length(), _LARGEST_TILE_SIDE)
+    height = max(_ROW_TILE_ELEMENTS // width, 1)
+    strip = sums[0].height if sums else _ROWS_FOR_AN_ATOMIC if amaxes else height
+    height = min(height, strip)
+    is_ragged = job.tile.is_ragged or width != columns
+    job = job._replace(tile=replace(job.tile, is_ragged=is_ragged, strip=strip))
+    config = template.tiles((height, width, max(height * width // 512, 1)))
+    return template.render(
+        name, sizes, config, lambda _: template.ceil_div(job.covered[0], strip), "fp8_row_cast",
+        job=job, pointers=pointers, sums=sums, amaxes=amaxes,
+    )  # fmt: skip
 
 
 def _configs(
@@ -77,7 +100,8 @@ def _configs(
 ) -> tuple[template.LaunchConfig, ...]:
     """The tile shapes to try. A thread holds at least 16 elements, for 16-byte FP8 stores.
 
-    A producer of several values, or from many, leaves registers for no more than 32.
+    A producer of several values, or from many, leaves registers for no more than 32. Many loads by
+    index leave them for 16.
     """
 
     def most(*kinds: type[steps.Step]) -> int:
@@ -88,6 +112,8 @@ def _configs(
         return template.tiles((128, 128, 16))
     if has_large_tiles:
         return template.tiles((128, 128, 8), (128, 128, 16))
+    if any(load.at for program in programs for load in program.all(steps.Load)[4:]):
+        return template.tiles((64, 64, 8))
     is_amax_of_a_producer = has_producer and not most(steps.Quantize)
     if most(steps.Matrix) > 1 or most(steps.Load) > 2 or is_amax_of_a_producer:
         return template.tiles((64, 64, 4), (64, 128, 8))
@@ -97,7 +123,7 @@ def _configs(
 
 
 def _covered(program: Program, shape: Sequence[Size]) -> list[Size]:
-    multiples = [2 * SUMMED_ROWS if program.all(steps.ColumnSums) else 1, 1]
+    multiples = [max((2 * step.height for step in program.all(steps.ColumnSums)), default=1), 1]
     for layout in (step.layout for step in program.all(steps.Quantize)):
         wanted = layout.multiples[::-1] if layout.transposed else layout.multiples
         multiples = [math.lcm(a, b) for a, b in zip(multiples, wanted, strict=True)]

@@ -2,7 +2,8 @@
 
 The cast kernel runs a program on the tiles that it loads. A GEMM runs one, its epilogue, on each
 tile of its `PRODUCT`. A string names an earlier step, and an integer is the position of one of the
-kernel's inputs. Values are float32. Graphs and the output code hold a program as text:
+kernel's inputs. Values are float32. A symbolic size is text, such as "2*s0". Graphs and the
+output code hold a program as text:
 
     x0 = Load(input=0)
     v0 = Pointwise(operator='sigmoid', operands=('x0',))
@@ -12,7 +13,8 @@ kernel's inputs. Values are float32. Graphs and the output code hold a program a
 
 import ast
 import functools
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
 from typing import Any, ClassVar, NamedTuple
 
@@ -21,7 +23,9 @@ import torch
 from fp8_compile.numerics.layouts import Layout, Size, round_up
 
 PRODUCT = "product"
-SUMMED_ROWS = 64  # for each partial column sum; every tile's height is a multiple of it
+SUMMED_ROWS = 64  # for each partial column sum, unless tiles are whole rows
+Shapes = Sequence[Sequence[Size]]
+ParseSize = Callable[[str], Size]
 
 
 class Output(NamedTuple):
@@ -34,7 +38,7 @@ class Output(NamedTuple):
 
     @property
     def strides(self) -> list[Size]:
-        return [*self.shape[1:], 1][: len(self.shape)]
+        return [math.prod(self.shape[dim + 1 :]) for dim in range(len(self.shape))]
 
 
 @dataclass(frozen=True)
@@ -50,6 +54,12 @@ class Step:
     def outputs(self, rows: Size, columns: Size) -> list[Output]:
         """What it writes, for a matrix of this shape."""
         return []
+
+    @property
+    def reads(self) -> list[Any]:
+        """The steps that it takes, and any numbers among its operands."""
+        named = (getattr(self, field, None) for field in ("value", "matrix"))
+        return [*filter(None, named), *getattr(self, "operands", ())]
 
     def __str__(self) -> str:
         given = ((field, getattr(self, field.name)) for field in fields(self)[1:])
@@ -67,6 +77,26 @@ class Load(Step):
 
     input: int
     rows: int | None = None  # a vector of indices, to gather the input's rows in that order
+    # Or a tensor of any shape, at indices such as "column // 128", with symbolic sizes in braces.
+    at: tuple[str, ...] | None = None
+    guards: tuple[tuple[str, str], ...] = ()  # it loads only where each is `Within`
+    shape: tuple[int | str, ...] = ()  # of the matrix, if the input does not show it
+
+
+@dataclass(frozen=True)
+class Reload(Step):
+    """What a `Store` of the kernel before has written."""
+
+    output: str
+    by_row: bool = False
+
+
+@dataclass(frozen=True)
+class Within(Step):
+    """Whether `0 <= at < size`, which picks a piece of a concatenation."""
+
+    at: str
+    size: str
 
 
 @dataclass(frozen=True)
@@ -88,7 +118,7 @@ class Round(Step):
 
 @dataclass(frozen=True)
 class RowSum(Step):
-    """The sum of each whole row, as a norm needs. Not in an epilogue, which has part of a row."""
+    """The sum of each row, as a norm needs. It makes a tile whole rows, as no epilogue's is."""
 
     value: str
 
@@ -113,13 +143,14 @@ class Amax(Step):
 
 @dataclass(frozen=True)
 class ColumnSums(Step):
-    """Partial sums, each of `SUMMED_ROWS` rows, for a bias gradient."""
+    """Partial sums, each of `height` rows, for the gradient of a bias or of a norm's weight."""
 
     matrix: str
+    height: int = SUMMED_ROWS
 
     def outputs(self, rows: Size, columns: Size) -> list[Output]:
         # In pairs: a symbolic count that could be 1 would cost a recompile.
-        count = 2 * (round_up(rows, 2 * SUMMED_ROWS) // (2 * SUMMED_ROWS))
+        count = 2 * (round_up(rows, 2 * self.height) // (2 * self.height))
         return [Output(self.name, [count, columns], torch.float32)]
 
 
@@ -144,7 +175,7 @@ class GuessScale(Step):
 
 @dataclass(frozen=True)
 class Quantize(Step):
-    """One FP8 copy. Unless it is given a scale, an amax or the bytes, it finds block scales."""
+    """One FP8 copy. It finds block scales itself. Any other it is given, or else it is 1."""
 
     matrix: str
     layout: Layout
@@ -173,9 +204,11 @@ class Quantize(Step):
 class Store(Step):
     value: str
     dtype: str
+    shape: tuple[int | str, ...] = ()  # if not the matrix's
+    by_row: bool = False  # one number for each row
 
     def outputs(self, rows: Size, columns: Size) -> list[Output]:
-        return [Output(self.name, [rows, columns], getattr(torch, self.dtype))]
+        return [Output(self.name, self.shape or [rows, columns], getattr(torch, self.dtype))]
 
 
 @dataclass(frozen=True)
@@ -189,19 +222,30 @@ class Program:
         return [step for step in self.steps if isinstance(step, kinds)]
 
     def for_recasting(self) -> "Program":
-        """The steps that a wrong guess repeats."""
-        done = {x.name for x in self.all(Amax, ColumnSums, Store, Quantize)}
-        done -= {step.name for step in self.all(Quantize) if step.guessed}
-        return Program(tuple(x for x in self.steps if x.name not in done))
+        """The steps that a wrong guess repeats. What has been stored is not computed again."""
+        stored = {x.value: Reload(x.value, x.name, x.by_row) for x in self.all(Store)}
+        needed = {step.name for step in self.all(Quantize) if step.guessed}
+        kept = []
+        for step in (stored.get(each.name, each) for each in reversed(self.steps)):
+            if step.name in needed or isinstance(step, GuessScale):
+                kept.append(step)
+                needed.update(step.reads)
+        return Program(tuple(kept[::-1]))
 
-    def shape(self, input_shapes: Sequence[Sequence[Size]]) -> tuple[Size, Size]:
+    def shape(self, inputs: Shapes, parse: ParseSize = int) -> tuple[Size, Size]:
+        """Of the matrix, given the shapes of the `inputs`."""
         first = self.all(Load)[0]
-        rows, columns = input_shapes[first.input]
-        return rows if first.rows is None else input_shapes[first.rows][0], columns
+        rows, columns = _parsed(first.shape, parse) or inputs[first.input]
+        return rows if first.rows is None else inputs[first.rows][0], columns
 
-    def outputs(self, input_shapes: Sequence[Sequence[Size]]) -> list[Output]:
-        shape = self.shape(input_shapes)
-        return [output for step in self.steps for output in step.outputs(*shape)]
+    def outputs(self, inputs: Shapes, parse: ParseSize = int) -> list[Output]:
+        shape = self.shape(inputs, parse)
+        found = (output for step in self.steps for output in step.outputs(*shape))
+        return [each._replace(shape=_parsed(each.shape, parse)) for each in found]
+
+
+def _parsed(shape: Sequence[Size], parse: ParseSize) -> list[Size]:
+    return [parse(size) if isinstance(size, str) else size for size in shape]
 
 
 @functools.cache

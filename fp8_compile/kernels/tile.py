@@ -1,12 +1,13 @@
 """Rendering a tile program as Triton, for the kernel that holds the tile."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 
-from fp8_compile.kernels.program import Load, Matrix, Program, RowSum, Step
+from fp8_compile.kernels.program import Load, Matrix, Program, Step
 from fp8_compile.kernels.template import Sizes, template
 from fp8_compile.numerics.layouts import Size
 
@@ -34,6 +35,7 @@ class Tile:
     architecture: int | str = ""  # such as 89 or "gfx942"; unless it is NVIDIA's, casts clamp
     widens_by_shift: bool = False  # bfloat16 loads: fewer instructions, but more registers
     recasts: bool = False  # in the second launch, which has worked out each guessed scale
+    strip: int = 0  # if tiles are whole rows, how many rows a program takes, tile by tile
     last_row: str | None = None  # a variable, if the rows end at run time
 
     def size(self, name: str, size: Size) -> int | str:
@@ -51,23 +53,53 @@ class Tile:
         dims = zip(("row", "column"), *self.inputs[input][:2], strict=True)
         return [0 if n == 1 else self.sizes.spell(f"{a}_stride_{input}", s) for a, n, s in dims]
 
+    def index(self, text: str) -> str:
+        """An index of a `Load` or a `Within`, as Triton."""
+
+        def spelled(size: re.Match[str]) -> str:
+            return str(self.sizes.spell("size_" + "_".join(_words(size[1])), size[1]))
+
+        text = re.sub(r"\brow\b", "row[:, None]", re.sub(r"\bcolumn\b", "column[None, :]", text))
+        return f"({re.sub(r'[{](.*?)[}]', spelled, text)})"
+
+    def within(self, at: str, size: str) -> str:
+        index = self.index(at if "row" in at or "column" in at else f"row * 0 + {at}")
+        return f"({index} >= 0) & ({index} < {self.index(size)})"
+
+    def address(self, load: Load) -> str:
+        """The pointers and the mask of a load by index."""
+        assert load.at is not None
+        dims = enumerate(zip(load.at, self.inputs[load.input].strides, strict=True))
+        terms = [
+            f"{self.index(at)} * {self.sizes.spell(f'stride_{load.input}_{dim}', stride)}"
+            for dim, (at, stride) in dims
+            if at != "0"
+        ]
+        masks = ["inside"] * self.is_ragged + [self.within(*guard) for guard in load.guards]
+        offsets = " + ".join([*terms, "tl.zeros((TILE_ROWS, TILE_COLUMNS), tl.int32)"])
+        mask = f", mask={' & '.join(masks)}, other=0.0" if masks else ""
+        return f"X{load.input} + ({offsets}){mask}"
+
     def render(self, program: Program) -> str:
         """The Triton statements that run `program` on one tile, after its steps as comments."""
         macros, values = template("steps").module, list[str]()
-        listing, row_sums, body = [f"# {step}" for step in program.steps], [], list[str]()
-        loads = {step.name: step for step in program.all(Load)}
+        listing, body = [f"# {step}" for step in program.steps], list[str]()
+        loads = {step.name: step for step in program.all(Load) if step.at is None}
 
         def code(macro: str, step: Step | None, *more: object) -> str:
             return str(getattr(macros, macro)(step, self, *more)).strip()
 
         for step in program.steps:
-            if isinstance(step, RowSum):  # a loop of its own, which computes its terms again
-                row_sums.append(code("RowSum", step, "\n".join(values)))
-            elif isinstance(step, Matrix):
+            if isinstance(step, Matrix):
                 body += values if self.reloads and step is not program.all(Matrix)[0] else []
                 body.append(code("Matrix", step, loads.get(step.value)))
             else:
                 body.append(code(type(step).__name__, step))
                 values += [] if step.outputs(*self.shape) else body[-1:]
-        lines = [*listing, code("rows", None), *row_sums, code("columns", None), *body]
-        return "\n".join(filter(None, lines))
+        return "\n".join(filter(None, [*listing, code("positions", None), *body]))
+
+
+def _words(size: str) -> list[str]:
+    """A symbolic size, in what a name can hold."""
+    signs = {"*": "times", "+": "plus", "-": "minus", "/": "over", "(": "open", ")": "close"}
+    return [signs.get(part, part) for part in re.findall(r"\w+|\S", size)]

@@ -7,17 +7,18 @@ from torch import Tensor
 
 from fp8_compile._torch import lowering
 from fp8_compile._torch.lowering import Buffer
+from fp8_compile._torch.nodes import fake_size
 from fp8_compile.ir.ops.registry import define
 from fp8_compile.kernels.cast import cast_kernels
-from fp8_compile.kernels.program import Output, parse_programs
+from fp8_compile.kernels.program import Output, ParseSize, Shapes, parse_programs
 from fp8_compile.kernels.tile import Strided
 from fp8_compile.numerics.layouts import Size, round_up
 
 
-def launch_outputs(programs: str, shapes: Sequence[Any]) -> list[tuple[int, Output]]:
+def launch_outputs(programs: str, shapes: Shapes, parse: ParseSize) -> list[tuple[int, Output]]:
     """Each result of a launch on inputs of these `shapes`, with the position of its program."""
     parsed = enumerate(parse_programs(programs))
-    return [(index, output) for index, program in parsed for output in program.outputs(shapes)]
+    return [(index, each) for index, program in parsed for each in program.outputs(shapes, parse)]
 
 
 def zeros_taken(output: Output) -> Size:
@@ -26,7 +27,7 @@ def zeros_taken(output: Output) -> Size:
 
 
 def _launched_like(inputs: list[Tensor], zeros: Tensor, _: int, programs: str) -> Any:
-    outputs = launch_outputs(programs, [x.shape for x in inputs])
+    outputs = launch_outputs(programs, [x.shape for x in inputs], lambda n: fake_size(n, zeros))
     return [zeros.new_empty_strided(x.shape, x.strides, dtype=x.dtype) for _, x in outputs]
 
 
@@ -37,7 +38,7 @@ def _lower(inputs: Sequence[Buffer], zeros: Buffer, first_zero: int, text: str) 
     ]
     described = [Strided(lowering.sizes(x), lowering.strides(x), x.get_dtype()) for x in inputs]
     results = {}
-    for index, output in launch_outputs(text, [each.shape for each in described]):
+    for index, output in launch_outputs(text, [x.shape for x in described], lowering.simplify):
         count = lowering.simplify(zeros_taken(output))
         if not isinstance(count, int):
             result = lowering.zeros(zeros, output.shape)

@@ -8,6 +8,7 @@
 always are, and shares a pass with a task that reads the same matrices.
 """
 
+from collections import Counter
 from collections.abc import Iterable
 
 import torch
@@ -15,11 +16,15 @@ from torch import fx
 
 from fp8_compile._torch import nodes
 from fp8_compile._torch.nodes import named, value
-from fp8_compile.analysis import pointwise, producers
+from fp8_compile.analysis import pointwise
+from fp8_compile.analysis.casts import BY_INDUCTOR, READERS, sums_rows
+from fp8_compile.analysis.producers import Producer, extent_of, find_producer
+from fp8_compile.analysis.writers import find_writer
 from fp8_compile.ir import ops
-from fp8_compile.ir.builder import Builder, Order, Traces, replace
+from fp8_compile.ir.builder import Builder, Order, Traces, erase_unused, replace
 from fp8_compile.ir.gemms import argument, aten
 from fp8_compile.ir.plan import Plan
+from fp8_compile.numerics.layouts import Layout
 from fp8_compile.passes.lower.programs import LaunchBuilder, Task
 
 # More programs would hold many FP8 weights at once; more values in one would spill registers.
@@ -30,39 +35,108 @@ def run(graph: fx.Graph, plan: Plan) -> None:
     if not (plan.target.native and plan.templates):
         return
     _split_delayed_amaxes(graph)
-    readers = [
-        n
-        for n in graph.nodes
-        if n.target in producers.READERS and not n.meta.get(producers.BY_INDUCTOR)
-    ]
-    found = {
-        source: producers.find_producer(source) for source in dict.fromkeys(map(argument, readers))
-    }
-    zeros: dict[torch.device, fx.Node] = {}
-    taken: dict[torch.device, int] = {}
-    traces: Traces = {}
-    for tasks in _phases(found.values()):
+    launcher = _Launcher(graph)
+    _launch_writers(graph, launcher)
+    sources = dict.fromkeys(map(argument, _readers(graph)))
+    for tasks in _phases(map(find_producer, sources)):
         replacements = []  # made afterwards, because other tasks refer to the old nodes
         for anchor, groups in _batches(graph, tasks):
-            builder, device = Builder(anchor, traces), value(argument(anchor)).device
-            if device not in zeros:
-                start = Builder(nodes.first_computation(graph), like=anchor)
-                zeros[device] = start.call(
-                    aten.full.default, [1], 0.0, dtype=torch.float32, device=device
-                )
-                taken[device] = 0
-            launch = LaunchBuilder(builder, groups)
-            taken[device] += launch.emit(zeros[device], taken[device])
-            replacements += launch.replacements
+            replacements += launcher.add(anchor, groups)
         for old, new in replacements:
             old.replace_all_uses_with(new)
         if replacements:  # a scale now comes with its cast, which may be later
             nodes.sort_topologically(graph)
-    for device, node in zeros.items():  # one fill for all the maxima of the graph
-        node.update_arg(0, [max(taken[device], 1)])
-        with nodes.faking(value(node)):
-            node.meta["val"] = value(node).new_empty(node.args[0])
+    launcher.size_zeros()
     graph.eliminate_dead_code()
+
+
+class _Launcher:
+    """Adds launches. One fill on each device gives the zeros that all their maxima start from."""
+
+    def __init__(self, graph: fx.Graph) -> None:
+        self.graph, self.traces = graph, Traces()
+        self.zeros: dict[torch.device, fx.Node] = {}
+        self.taken: Counter[torch.device] = Counter()
+
+    def add(self, anchor: fx.Node, groups: list[list[Task]]) -> list[tuple[fx.Node, fx.Node]]:
+        """Put a launch before `anchor`. Returns each old node with the one that replaces it."""
+        device = value(argument(anchor)).device
+        if device not in self.zeros:
+            start = Builder(nodes.first_computation(self.graph), like=anchor)
+            self.zeros[device] = start.call(
+                aten.full.default, [1], 0.0, dtype=torch.float32, device=device
+            )
+        launch = LaunchBuilder(Builder(anchor, self.traces), groups)
+        self.taken[device] += launch.emit(self.zeros[device], self.taken[device])
+        return launch.replacements
+
+    def size_zeros(self) -> None:
+        for device, node in self.zeros.items():
+            node.update_arg(0, [max(self.taken[device], 1)])
+            with nodes.faking(value(node)):
+                node.meta["val"] = value(node).new_empty(node.args[0])
+
+
+def _readers(graph: fx.Graph) -> list[fx.Node]:
+    return [n for n in graph.nodes if n.target in READERS and not n.meta.get(BY_INDUCTOR)]
+
+
+def _launch_writers(graph: fx.Graph, launcher: _Launcher) -> None:
+    """Give a launch of its own to each first pass that also does work of Inductor's.
+
+    One at a time, since later passes then load what it has written.
+    """
+    order, latest, has_launched = Order(graph), 0, False
+    firsts = {argument(reader): reader for reader in reversed(_readers(graph))}
+    for reader in sorted(firsts.values(), key=order.__getitem__):
+        source = argument(reader)
+        task = next(task for tasks in _phases([Producer.whole(source)]) for task in tasks)
+        anchor = task.cast or min(task.amaxes, key=order.__getitem__)
+        latest = max(latest, order[anchor])
+        layouts = ops.layouts_of(task.cast) if task.cast else []
+        takes_rows = all(map(_suits_whole_rows, layouts)) or _can_transpose_later(task.cast)
+        writer = find_writer(source, takes_rows, list(task.inputs())[1:], order, latest)
+        if writer is None:
+            continue
+        task.producer, has_launched = writer, True
+        task.sums = [] if writer.holds_rows else task.sums  # or else the writer has them
+        if task.cast and writer.holds_rows and not all(map(_suits_whole_rows, layouts)):
+            anchor = task.cast = _transpose_later(task.cast)
+        replacements = launcher.add(anchor, [[task]])
+        for old, new in replacements:
+            old.replace_all_uses_with(new)
+        erase_unused(old for old, _ in replacements)
+    if has_launched:
+        nodes.sort_topologically(graph)
+
+
+def _suits_whole_rows(layout: Layout) -> bool:
+    return not layout.transposed and (layout.scheme.across or 1) == 1
+
+
+def _can_transpose_later(cast: fx.Node | None) -> bool:
+    """Whether `cast` makes a plain copy, and another that is only its transpose."""
+    assert cast
+    layouts = sorted(ops.layouts_of(cast), key=lambda layout: layout.transposed)
+    if [(x.has_one_scale, x.transposed) for x in layouts] != [(True, False), (True, True)]:
+        return False
+    (plain, other), shape = layouts, value(argument(cast)).shape
+    sizes = zip(other.shape(*plain.shape(*shape)), other.shape(*shape), strict=True)
+    return len(set(named(cast).scales)) == 1 and all(nodes.known(a == b) for a, b in sizes)
+
+
+def _transpose_later(cast: fx.Node) -> fx.Node:
+    """Make the transposed copy from the plain one, and return the cast that makes only that.
+
+    A few whole rows would scatter their transpose byte by byte.
+    """
+    builder, given, layouts = Builder(cast), named(cast), ops.layouts_of(cast)
+    plain, other = sorted(layouts, key=lambda layout: layout.transposed)
+    first = builder.call(ops.cast, given.x, given.scales[:1], str(plain))
+    [data] = builder.unpack(first)
+    [transposed] = builder.unpack(builder.call(ops.cast, data, [], str(other)))
+    replace(cast, [transposed if layout.transposed else data for layout in layouts])
+    return first
 
 
 def _split_delayed_amaxes(graph: fx.Graph) -> None:
@@ -83,7 +157,7 @@ def _guessed_amax(cast: fx.Node) -> fx.Node | None:
     return named(used).current if used.target in (ops.past_or_current, ops.speculate) else None
 
 
-def _phases(found: Iterable[producers.Producer]) -> tuple[list[Task], ...]:
+def _phases(found: Iterable[Producer]) -> tuple[list[Task], ...]:
     """The amaxes that casts wait for; the casts; and those that wait for a guess to be checked."""
     amaxes, casts, after_guesses = list[Task](), list[Task](), list[Task]()
     for producer in found:
@@ -91,7 +165,7 @@ def _phases(found: Iterable[producers.Producer]) -> tuple[list[Task], ...]:
         own = [Task(producer, cast=user) for user in users if user.target is ops.cast]
         waited_for = [user for user in users if user.target is ops.amax]
         if own:
-            own[0].sums = list(filter(producers.sums_rows, users))
+            own[0].sums = list(filter(sums_rows, users))
         for task in own:
             if task.cast and (amax := _guessed_amax(task.cast)) in waited_for:
                 task.amaxes.append(waited_for.pop(waited_for.index(amax)))
@@ -138,5 +212,7 @@ def _shares_a_pass(task: Task, group: list[Task]) -> bool:
     ours, theirs = task.producer, group[0].producer
     if len(group) >= _MOST_VALUES or ours.source is theirs.source:
         return False
-    smaller, larger = sorted((set(each.full_leaves) for each in (ours, theirs)), key=len)
+    if any(leaf.is_full and not extent_of(leaf) for leaf in (*ours.leaves, *theirs.leaves)):
+        return False  # each would load other elements of the same tensors
+    smaller, larger = sorted((each.full_leaves for each in (ours, theirs)), key=len)
     return smaller <= larger and str(value(ours.source).shape) == str(value(theirs.source).shape)

@@ -1,21 +1,23 @@
 """Writing the amaxes, scales and casts of some matrices as the tile programs of one launch."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-import torch
 from torch import Tensor, fx
 
-from fp8_compile._torch.nodes import named, value
-from fp8_compile.analysis import producers
-from fp8_compile.analysis.expressions import Expressions
-from fp8_compile.analysis.producers import FULL, Producer
+from fp8_compile._torch.nodes import fake_size, named, size_hint, value
+from fp8_compile.analysis import uses
+from fp8_compile.analysis.casts import sums_rows
+from fp8_compile.analysis.expressions import Expressions, guard_text
+from fp8_compile.analysis.producers import Producer, extent_of
+from fp8_compile.analysis.uses import FULL, Use
 from fp8_compile.ir import ops
 from fp8_compile.ir.builder import Builder
 from fp8_compile.ir.gemms import CONVERT, aten
 from fp8_compile.kernels.program import (
+    SUMMED_ROWS,
     Amax,
     ColumnSums,
     GuessScale,
@@ -24,8 +26,10 @@ from fp8_compile.kernels.program import (
     Program,
     Quantize,
     Step,
+    Store,
 )
 from fp8_compile.numerics.formats import dtype_name
+from fp8_compile.numerics.layouts import Size
 
 
 @dataclass(eq=False)
@@ -38,7 +42,7 @@ class Task:
     sums: list[fx.Node] = field(default_factory=list)
 
     def inputs(self) -> Iterator[fx.Node]:
-        yield from self.producer.leaves
+        yield from (leaf.node for leaf in self.producer.leaves)
         for scale in named(self.cast).scales if self.cast else ():
             if self.amaxes:
                 yield from _guesses(named(scale).amax)
@@ -73,7 +77,8 @@ class LaunchBuilder:
     def emit(self, zeros: fx.Node, first_zero: int) -> int:
         """Add the launch to the graph, and return how many of the `zeros` it takes."""
         node = self.builder.call(ops.launch, self.inputs, zeros, first_zero, self.programs)
-        outputs = ops.launch_outputs(self.programs, [value(each).shape for each in self.inputs])
+        shapes = [value(each).shape for each in self.inputs]
+        outputs = ops.launch_outputs(self.programs, shapes, lambda n: fake_size(n, value(zeros)))
         for (index, output), result in zip(outputs, self.builder.unpack(node), strict=True):
             for old in self.replaced[index].get(output.name, ()):
                 self.replacements.append((old, self._finish(old, result)))
@@ -81,37 +86,53 @@ class LaunchBuilder:
         return sum(size for size in sizes if isinstance(size, int))
 
     def _finish(self, old: fx.Node, result: fx.Node) -> fx.Node:
-        if producers.sums_rows(old):
-            total = self.builder.inline(_finish_sum, result, value(old).dim() == 2)
+        if sums_rows(old):
+            total = self.builder.inline(_finish_sum, result, value(old).dim())
             return self.builder.call(CONVERT.default, total, value(old).dtype)
         return result
 
     def _input(self, node: fx.Node, shape: Any = None) -> int:
         """The position of `node` among the kernel's inputs, as a matrix of `shape` if given."""
-        key = node, str(shape)
+        key = node, shape or uses.shape(node)
         if key not in self.positions:
-            if shape is not None and str(list(value(node).shape)) != str(shape):
-                node = self.builder.inline(_as_matrix, node, str(shape[1]) == "1")
+            if key[1] != uses.shape(node):
+                node = self.builder.inline(_as_matrix, node, shape[1] == 1)
             self.positions[key] = len(self.inputs)
             self.inputs.append(node)
         return self.positions[key]
 
     def _program(self, tasks: list[Task]) -> Program:
         self.replaced.append({})
-        shape = value(tasks[0].producer.source).shape
-        extents = {leaf: extent for task in tasks for leaf, extent in task.producer.leaves.items()}
-        loads = {}
-        for leaf in sorted(extents, key=lambda leaf: extents[leaf] != FULL):
-            sizes = [n if varies else 1 for n, varies in zip(shape, extents[leaf], strict=True)]
-            position = self._input(leaf, sizes)
-            loads[leaf] = Load(f"x{position}", position)
-        expressions = Expressions({leaf: load.name for leaf, load in loads.items()})
-        writes = [
-            step
-            for number, task in enumerate(tasks)
-            for step in self._writes(task, expressions.name(task.producer.source), number)
-        ]
+        leaves = dict.fromkeys(leaf for task in tasks for leaf in task.producer.leaves)
+        ordered = sorted(leaves, key=lambda leaf: extent_of(leaf) != FULL)
+        loads = {leaf: self._load(f"x{number}", leaf) for number, leaf in enumerate(ordered)}
+        if extent_of(first := ordered[0]) != FULL:
+            loads[first] = replace(loads[first], shape=_spelled(first.matrix))
+        names = {leaf: load.name for leaf, load in loads.items()}
+        expressions = Expressions(names, tasks[0].producer.stored)
+        writes = list(self._for_the_graph(tasks[0].producer, expressions))
+        for number, task in enumerate(tasks):
+            writes += self._writes(task, expressions.name(Use.of(task.producer.source)), number)
         return Program((*loads.values(), *expressions.in_order(), *writes))
+
+    def _load(self, name: str, leaf: Use) -> Load:
+        if extent := extent_of(leaf):
+            sizes = [n if varies else 1 for n, varies in zip(leaf.matrix, extent, strict=True)]
+            return Load(name, self._input(leaf.node, tuple(sizes)))
+        at = tuple(index.text(leaf.matrix) for index in leaf.at)
+        guards = tuple(guard_text(guard, leaf.matrix) for guard in leaf.guards)
+        return Load(name, self._input(leaf.node), at=at, guards=guards)
+
+    def _for_the_graph(self, producer: Producer, expressions: Expressions) -> Iterator[Step]:
+        """The steps that write what Inductor would otherwise have computed."""
+        for number, use in enumerate(producer.stored):
+            self.replaced[-1][f"out_{number}"] = [use.node]
+            dtype, shape = dtype_name(value(use.node).dtype), _spelled(uses.shape(use.node))
+            yield Store(f"out_{number}", expressions.name(use), dtype, shape, not use.is_full)
+        for number, (total, terms) in enumerate(producer.column_sums.items()):
+            self.replaced[-1][f"totals_{number}"] = [total]
+            yield Matrix(f"t{number}", expressions.name(terms), "float32")
+            yield ColumnSums(f"totals_{number}", f"t{number}", _summed_rows(producer))
 
     def _writes(self, task: Task, computed: str, number: int) -> Iterator[Step]:
         """The steps that make a task's amaxes, sums and FP8 copies of the value `computed`."""
@@ -122,7 +143,7 @@ class LaunchBuilder:
             yield Amax(f"amax_{number}_{index}", matrix, named(amax).dim)
         if task.sums:
             replaced[f"sums_{number}"] = task.sums
-            yield ColumnSums(f"sums_{number}", matrix)
+            yield ColumnSums(f"sums_{number}", matrix, _summed_rows(task.producer))
         if task.cast is None:
             return
         guess = f"s{number}" if task.amaxes else None
@@ -136,7 +157,7 @@ class LaunchBuilder:
                 position = next(results)
                 readers = [user for user in task.cast.users if user.args[1] == position]
                 replaced[f"{kind}_{step.name}"] = readers
-            scale = None if layout.has_block_scales else next(scales)
+            scale = None if layout.has_block_scales else next(scales, None)
             if scale is None:
                 yield step
             elif layout.has_one_scale and (scale, not layout.transposed) in earlier:
@@ -189,5 +210,17 @@ def _as_matrix(x: Tensor, is_column: bool) -> Tensor:
     return x.flatten(0, -2) if x.dim() > 1 else x[None]
 
 
-def _finish_sum(partials: Tensor, keepdim: bool) -> Tensor:
-    return torch.sum(partials, [0], keepdim)
+def _finish_sum(partials: Tensor, dims: int) -> Tensor:
+    return partials.sum(0)[(None,) * (dims - 1)]
+
+
+def _spelled(shape: Sequence[Size]) -> tuple[int | str, ...]:
+    return tuple(size if isinstance(size, int) else str(size) for size in shape)
+
+
+def _summed_rows(producer: Producer) -> int:
+    """For each partial column sum. With whole rows, few enough to give each SM two programs."""
+    if not producer.holds_rows:
+        return SUMMED_ROWS
+    rows = size_hint(value(producer.source).shape[0])
+    return min(max(1 << (rows // 512).bit_length(), 4), 32)

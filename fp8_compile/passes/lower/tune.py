@@ -4,12 +4,14 @@ Inductor does the same for the vendor GEMMs that it knows, against its own Trito
 """
 
 import dataclasses
+import operator
 from collections.abc import Callable, Iterable
 
 from torch import Tensor, fx
 
 from fp8_compile._torch.nodes import named, set_argument, value
-from fp8_compile.analysis.producers import BY_INDUCTOR, READERS, find_producer
+from fp8_compile.analysis.casts import BY_INDUCTOR, READERS
+from fp8_compile.analysis.producers import find_producer
 from fp8_compile.hardware.targets import TRITON, VENDOR
 from fp8_compile.ir import ops
 from fp8_compile.ir.gemms import argument
@@ -37,7 +39,8 @@ def run(graph: fx.Graph, plan: Plan, timer: Timer | None) -> None:
     without_templates = dataclasses.replace(plan, templates=False)
     for source in dict.fromkeys(argument(n) for n in graph.nodes if n.target in READERS):
         readers = [user for user in source.users if user.target in READERS]
-        members = {*find_producer(source).steps, *_with_derived(readers)}
+        members = {step.node for step in find_producer(source).steps} | _with_derived(readers)
+        members |= {argument(node) for node in members if node.target is operator.getitem}
         if plan.templates and seconds(members, without_templates) < seconds(members, plan):
             for reader in readers:
                 reader.meta[BY_INDUCTOR] = True

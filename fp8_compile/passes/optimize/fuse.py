@@ -14,7 +14,7 @@ from torch import fx
 
 from fp8_compile._torch import nodes
 from fp8_compile._torch.nodes import named
-from fp8_compile.analysis.producers import mergeable_casts
+from fp8_compile.analysis.casts import mergeable_casts
 from fp8_compile.ir import ops
 from fp8_compile.ir.builder import Builder, Order, replace
 from fp8_compile.ir.gemms import argument, aten

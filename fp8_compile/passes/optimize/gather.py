@@ -16,8 +16,8 @@ from torch import Tensor, fx
 
 from fp8_compile._torch import collectives, nodes
 from fp8_compile._torch.nodes import first_computation, named, value
+from fp8_compile.analysis.casts import READERS
 from fp8_compile.analysis.gathers import Gather, find_gather, readers, sharding_of
-from fp8_compile.analysis.producers import READERS
 from fp8_compile.ir import ops
 from fp8_compile.ir.builder import Builder, Order, replace
 from fp8_compile.ir.gemms import CONVERT, argument

@@ -1,0 +1,63 @@
+"""Finding the amaxes, casts and bias gradients that read one matrix."""
+
+from collections import defaultdict
+
+from torch import fx
+
+from fp8_compile._torch import nodes
+from fp8_compile._torch.nodes import named, value
+from fp8_compile.analysis import pointwise
+from fp8_compile.ir import ops
+from fp8_compile.ir.gemms import CONVERT, argument, aten, family
+from fp8_compile.ir.walks import depth_first
+
+READERS = (ops.amax, ops.delayed_amax, ops.cast)
+BY_INDUCTOR = "fp8_by_inductor"  # marks a reader whose own kernel was timed, and lost to Inductor's
+_MOST_LAYOUTS = 2  # more would spill registers
+
+
+def readers_of(source: fx.Node) -> list[fx.Node]:
+    """The users of `source` that the cast kernel stands in for."""
+    return [user for user in source.users if user.target in READERS or sums_rows(user)]
+
+
+def passes_over(source: fx.Node) -> int:
+    """How often the cast kernel reads it."""
+    casts = sum(user.target is ops.cast for user in source.users)
+    return casts + any(map(feeds_a_scale, source.users))
+
+
+def feeds_a_scale(amax: fx.Node) -> bool:
+    """Whether a cast has to wait for `amax`. One whose scale is guessed does not."""
+    return amax.target is ops.amax and any(user.target is ops.scale for user in amax.users)
+
+
+def sums_rows(node: fx.Node) -> bool:
+    """Whether `node` is the gradient of a bias or a gain, which a cast can add up on its way."""
+    if node.target is not aten.sum.dim_IntList or node.kwargs:
+        return False
+    leading = list(range(value(argument(node)).dim() - 1))
+    return bool(leading) and str(node.args[1]) == str(leading) and _is_only_returned(node)
+
+
+def _is_only_returned(node: fx.Node) -> bool:
+    """Whether only the graph's output takes `node`, so that no cast in its launch needs it."""
+
+    def readers(each: fx.Node) -> list[fx.Node]:
+        return list(pointwise.readers(each)) if each is node or family(each) is CONVERT else []
+
+    later = (each for each in depth_first(node, readers) if each is not node)
+    return all(each.op == "output" or family(each) is CONVERT for each in later)
+
+
+def mergeable_casts(graph: fx.Graph, recomputed_too: bool) -> list[list[fx.Node]]:
+    """The groups of casts that each could be one."""
+    siblings = defaultdict(list)
+    for cast in (node for node in graph.nodes if node.target is ops.cast):
+        if len(ops.layouts_of(cast)) == 1 and (recomputed_too or not nodes.is_recomputed(cast)):
+            siblings[named(cast).x, nodes.is_pinned_backward(cast)].append(cast)
+    return [
+        casts[start : start + _MOST_LAYOUTS]
+        for casts in siblings.values()
+        for start in range(0, len(casts) - 1, _MOST_LAYOUTS)
+    ]

@@ -1,0 +1,200 @@
+"""Following an element of a matrix back through views, concatenations and reductions."""
+
+import itertools
+import math
+import operator
+from typing import Any, NamedTuple
+
+import torch
+from torch import fx
+
+from fp8_compile._torch import nodes
+from fp8_compile._torch.nodes import value
+from fp8_compile.analysis import indices
+from fp8_compile.analysis.indices import Index, Indices, Shape
+from fp8_compile.ir.gemms import RESHAPES, argument, aten, family
+from fp8_compile.numerics.layouts import Size
+
+Extent = tuple[bool, bool]  # whether a value varies from row to row, and from column to column
+FULL, BY_ROW, BY_COLUMN, SCALAR = (True, True), (True, False), (False, True), (False, False)
+JOINS = (aten.cat, aten.slice_scatter)
+_SPLITS = (aten.split, aten.split_with_sizes)
+_MOST_TERMS = 8
+
+
+class Guard(NamedTuple):
+    """Holds where `0 <= index < size`."""
+
+    at: Index
+    size: Size
+
+
+class Use(NamedTuple):
+    """The element of `node` that is needed at each row and column of a `matrix`."""
+
+    node: fx.Node
+    at: Indices
+    matrix: Shape
+    guards: tuple[Guard, ...] = ()  # where one fails, no element is needed
+
+    @staticmethod
+    def of(source: fx.Node) -> "Use":
+        return Use(source, indices.of_matrix(shape(source)), shape(source))
+
+    @property
+    def is_full(self) -> bool:
+        """Whether it is not broadcast."""
+        return self._reaches(FULL)
+
+    def lies_as(self, extent: Extent) -> bool:
+        """Whether `node` is just that matrix, column, row or number, but for its shape."""
+        own, sizes = shape(self.node), self._sizes(extent)
+        wanted = indices.flattened(indices.of_matrix(self.matrix, extent), sizes)
+        is_as_large = nodes.same_size(math.prod(own), math.prod(sizes))
+        return is_as_large and not self.guards and indices.flattened(self.at, own) == wanted
+
+    def broadcast(self, operand: fx.Node) -> "Use":
+        """The use of one operand, if `node` is pointwise."""
+        sizes = shape(operand)
+        trailing = zip(self.at[len(self.at) - len(sizes) :], sizes, strict=True)
+        return self.moved(operand, *(Index() if size == 1 else at for at, size in trailing))
+
+    def moved(self, node: fx.Node, *at: Index) -> "Use":
+        return self._replace(node=node, at=at)
+
+    def along(self, node: fx.Node, dim: int, index: Index) -> "Use":
+        """The same indices of `node`, but for one."""
+        at = list(self.at)
+        at[dim] = index
+        return self.moved(node, *at)
+
+    def _sizes(self, extent: Extent) -> Shape:
+        return tuple(n if varies else 1 for n, varies in zip(self.matrix, extent, strict=True))
+
+    def _reaches(self, extent: Extent) -> bool:
+        return nodes.same_size(indices.element_count(self.at), math.prod(self._sizes(extent)))
+
+
+def shape(node: fx.Node) -> Shape:
+    return tuple(map(nodes.size_expression, value(node).shape))
+
+
+def in_order(node: fx.Node, matrix: Shape) -> Use | None:
+    """The use of a `node` whose elements are those of the matrix, in row-major order."""
+    if not nodes.same_size(math.prod(shape(node)), math.prod(matrix)):
+        return None
+    at = indices.reshaped(indices.of_matrix(matrix), matrix, shape(node))
+    return None if at is None else Use(node, at, matrix)
+
+
+def viewed(use: Use) -> Use | None:
+    """What a view or a copy shows. None for anything else, and for a view too odd to follow."""
+    node, op = use.node, family(use.node)
+    if op is operator.getitem and family(split := argument(node)) in _SPLITS:
+        dim = _argument(split, 2, 0)
+        start = sum(nodes.size_expression(x.shape[dim]) for x in value(split)[: _argument(node, 1)])
+        return use.along(argument(split), dim, use.at[dim].plus(start))
+    if op in RESHAPES:
+        at = indices.reshaped(use.at, shape(node), shape(argument(node)))
+        return None if at is None else use.moved(argument(node), *at)
+    if op is aten.expand:
+        return use.broadcast(argument(node))
+    if op is aten.permute:
+        dims = [dim % len(use.at) for dim in _argument(node, 1)]
+        return use.moved(argument(node), *(use.at[dims.index(dim)] for dim in range(len(dims))))
+    if op is aten.slice and (start := _start(node, 1)) is not None:
+        dim = _argument(node, 1, 0)
+        return use.along(argument(node), dim, use.at[dim].plus(start))
+    if op is aten.select and isinstance(position := node.args[2], int) and position >= 0:
+        dim = _argument(node, 1) % (len(use.at) + 1)
+        return use.moved(argument(node), *use.at[:dim], Index((), position), *use.at[dim:])
+    return None
+
+
+def joined(use: Use) -> list[Use] | None:
+    """The pieces of a concatenation or of a slice's replacement. The last guard picks each.
+
+    The first is what remains where no other is picked.
+    """
+    node, pieces = use.node, []
+    if family(node) is aten.cat:
+        dim, start = _argument(node, 1, 0), 0
+        if any(value(piece).dim() != len(use.at) for piece in _argument(node, 0)):
+            return None
+        for piece in _argument(node, 0):
+            pieces.append(_piece(use, piece, dim, start))
+            start += shape(piece)[dim]
+    elif family(node) is aten.slice_scatter and (first := _start(node, 2)) is not None:
+        inner = _piece(use, argument(node, 1), _argument(node, 2, 0), first)
+        pieces = [use.moved(argument(node), *use.at), inner]
+    return pieces or None
+
+
+def summed(use: Use) -> list[Use] | None:
+    """The terms of a sum over one short dimension, such as a group of attention heads."""
+    if not is_short_sum(use.node):
+        return None
+    x = argument(use.node)
+    dim = _argument(use.node, 1)[0] % value(x).dim()
+    after = use.at[dim + bool(_argument(use.node, 2, False)) :]
+    return [use.moved(x, *use.at[:dim], Index((), k), *after) for k in range(shape(x)[dim])]
+
+
+def is_short_sum(node: fx.Node) -> bool:
+    if node.target is not aten.sum.dim_IntList or node.kwargs or len(_argument(node, 1) or ()) != 1:
+        return False
+    sizes = shape(argument(node))
+    count = sizes[_argument(node, 1)[0]] if sizes else None
+    return isinstance(count, int) and 0 < count <= _MOST_TERMS
+
+
+class RowStatistic(NamedTuple):
+    of: Use
+    kind: str  # "sum", "mean" or "var"
+    correction: float = 0
+
+
+def row_statistic(use: Use) -> RowStatistic | None:
+    """What `use` is, if it is the sum, the mean or the variance of each whole row."""
+    node, kind = use.node, getattr(family(use.node), "__name__", "")
+    if node.target is operator.getitem and family(argument(node)) is aten.var_mean:
+        node, kind = argument(node), ("var", "mean")[_argument(node, 1)]
+    known = (aten.sum.dim_IntList, aten.mean.dim, aten.var.correction, aten.var_mean.correction)
+    if node.target not in known or node.kwargs.get("dtype") or not use.lies_as(BY_ROW):
+        return None
+    x, dims = argument(node), _argument(node, 1) or ()
+    if not value(x).dim() or [dim % value(x).dim() for dim in dims] != [value(x).dim() - 1]:
+        return None
+    rows, correction = in_order(x, use.matrix), node.kwargs.get("correction")
+    if rows is None or not isinstance(correction, int | float | None):
+        return None
+    return RowStatistic(rows, kind, (1 if correction is None else correction) * (kind == "var"))
+
+
+def has_even_rows(tensor: torch.Tensor) -> bool:
+    """Whether its leading dimensions merge into one without a copy."""
+    sizes = zip(tensor.shape[:-1], tensor.stride(), strict=False)
+    dims = [(size, stride) for size, stride in sizes if str(size) != "1"]
+    return all(nodes.known(a[1] == b[0] * b[1]) for a, b in itertools.pairwise(dims))
+
+
+def _piece(whole: Use, piece: fx.Node, dim: int, start: Size) -> Use:
+    index = whole.at[dim].plus(-start)
+    guards = (*whole.guards, Guard(index, shape(piece)[dim]))
+    at = Index() if shape(piece)[dim] == 1 else index
+    return whole.along(piece, dim, at)._replace(guards=guards)
+
+
+def _start(node: fx.Node, first: int) -> int | None:
+    """Where a slice starts, if that is fixed and its step is 1. Its `dim` is argument `first`."""
+    dim, start = _argument(node, first, 0), _argument(node, first + 1) or 0
+    size = shape(argument(node))[dim]
+    if node.kwargs or _argument(node, first + 3, 1) != 1 or not isinstance(start, int):
+        return None
+    if start >= 0:
+        return start
+    return max(size + start, 0) if isinstance(size, int) else None
+
+
+def _argument(node: fx.Node, position: int, default: Any = None) -> Any:
+    return node.args[position] if position < len(node.args) else default
