@@ -123,8 +123,8 @@ def test_what_has_no_formula_is_left_to_inductor():
     assert formulas.expression("sin", ["x"]) is formulas.expression("pow", ["x", 1.5]) is None
     assert formulas.expression("add", ["x", 1, 2]) is None
     layer, x = nn.Linear(32, 16, bias=False), torch.randn(20, 32)
-    model = Interpreted(lambda x: layer(2 * torch.cat([x[:, 16:], -x[:, :16]], 1)))
-    output, exact = model(x), 2 * torch.cat([x[:, 16:], -x[:, :16]], 1)
+    model = Interpreted(lambda x: layer(2 * x.sin()))
+    output, exact = model(x), 2 * x.sin()
     ours, inductors = kernel_sources(model)
     assert "v0 = " not in ours and "tl.load" in inductors
     oracle.assert_matches(output, oracle.linear(exact, layer.weight, output)[0])

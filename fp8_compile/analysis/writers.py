@@ -86,7 +86,8 @@ class _Search:
         walk.ours |= set(pointwise.readers(base.node))
         writer = walk.visit(self.root)
         writer.stored = [base]
-        inner = {use.node for use in writer.steps if use != base} - set(_views(base.node))
+        inner = {x.node for x in writer.steps if x.is_full and family(x.node) is not aten.full}
+        inner -= {base.node, *_views(base.node)}
         others = self._other_readers(writer, inner | writer.full_leaves)
         # Inductor would have served those in the same pass.
         is_alone = not is_read_anyway(writer) and not any(map(pointwise.is_fusible, others))
