@@ -50,12 +50,13 @@ def _is_only_returned(node: fx.Node) -> bool:
     return all(each.op == "output" or family(each) is CONVERT for each in later)
 
 
-def mergeable_casts(graph: fx.Graph, recomputed_too: bool) -> list[list[fx.Node]]:
+def mergeable_casts(graph: fx.Graph, is_partitioned: bool) -> list[list[fx.Node]]:
     """The groups of casts that each could be one."""
     siblings = defaultdict(list)
     for cast in (node for node in graph.nodes if node.target is ops.cast):
-        if len(ops.layouts_of(cast)) == 1 and (recomputed_too or not nodes.is_recomputed(cast)):
-            siblings[named(cast).x, nodes.is_pinned_backward(cast)].append(cast)
+        if len(ops.layouts_of(cast)) == 1 and (is_partitioned or not nodes.is_recomputed(cast)):
+            is_late = not is_partitioned and nodes.is_pinned_backward(cast)
+            siblings[named(cast).x, is_late].append(cast)
     return [
         casts[start : start + _MOST_LAYOUTS]
         for casts in siblings.values()

@@ -54,7 +54,7 @@ def instrumented(graph: fx.Graph, plan: Plan) -> None:
 
 def optimized(graph: fx.Graph, plan: Plan) -> None:
     """No two casts read one matrix for nothing, and every product obeys the target's rules."""
-    _refuse((casts[0] for casts in mergeable_casts(graph, recomputed_too=False)), "is not merged")
+    _refuse((casts[0] for casts in mergeable_casts(graph, is_partitioned=False)), "is not merged")
     quantized(graph, plan)
     verify_products(graph, plan)
 

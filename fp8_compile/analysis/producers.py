@@ -54,8 +54,13 @@ class Producer:
         return depth_first(use, lambda each: self.steps.get(each, ()))
 
     def bytes_read(self, use: Use) -> int:
-        """What computing `use` reads, but for what is broadcast."""
-        loads = [each.node for each in self.behind(use) if each in self.leaves and each.is_full]
+        """What another kernel reads to compute `use`, but for what is broadcast."""
+
+        def inputs(each: Use) -> list[Use]:
+            return self.steps.get(each, []) if each.is_full and each not in self.stored else []
+
+        reached = (each for each in depth_first(use, inputs) if each.is_full)
+        loads = [each.node for each in reached if each in self.leaves or each in self.stored]
         count = size_hint(value(self.source).numel())
         return sum(
             min(pointwise.bytes_of(x), loads.count(x) * count * value(x).element_size())

@@ -69,7 +69,8 @@ class _Search:
                 trial = Producer(self.source, copy.copy(writer.leaves), copy.copy(writer.steps))
                 if Walk(trial, lambda _: False).visit(terms).leaves == writer.leaves:
                     writer.steps, writer.column_sums[total] = trial.steps, terms
-        writer.stored = list(self._results(writer))
+        for result in self._results(writer):  # one by one: later ones may follow from it cheaply
+            writer.stored.append(result)
         is_writable = all(map(_is_writable, writer.stored))
         return writer if is_writable and writer.fits(_MOST_LEAVES_OF_A_ROW) else None
 

@@ -23,11 +23,11 @@ from fp8_compile.numerics.layouts import join_layouts
 
 
 def run(graph: fx.Graph, plan: Plan) -> None:
-    _merge(graph, mergeable_casts(graph, recomputed_too=False))
+    _merge(graph, mergeable_casts(graph, is_partitioned=False))
 
 
 def run_partitioned(graph: fx.Graph, plan: Plan) -> None:
-    _merge(graph, mergeable_casts(graph, recomputed_too=True))
+    _merge(graph, mergeable_casts(graph, is_partitioned=True))
 
 
 def _merge(graph: fx.Graph, groups: list[list[fx.Node]]) -> None:

@@ -92,15 +92,16 @@ def _quantize(
     )  # fmt: skip
     if is_late and role == "weight" and not (held or groups):
         _recompute_rearrangements(source)
-    scalars = result.scaling if result.layout.has_one_scale else ()
-    if delayed and scalars:
-        histories.observe(gemm, role, scalars[0])
+    scaling = result.scaling
+    if delayed and scaling and result.layout.has_one_scale:
+        histories.observe(gemm, role, scaling[0])
     if nodes.is_checkpointed(anchor) and not groups:
         # Even where the policy saves the GEMM: it did not ask to save FP8 copies as well.
         for node in between(before, anchor):
             nodes.recompute(node)
-        for scalar in () if scalars and nodes.is_pinned_backward(scalars[0]) else scalars:
-            nodes.save(scalar)  # four bytes each, against reading the tensor again
+        kept = scaling if result.layout.has_one_scale else scaling[:1]
+        for node in () if kept and nodes.is_pinned_backward(kept[0]) else kept:
+            nodes.save(node)  # four bytes for each scale, against reading the tensor again
     return result
 
 
