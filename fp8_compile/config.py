@@ -30,7 +30,7 @@ class Config:
     emulate: bool | None
     skip: tuple[str, ...]
     only: tuple[str, ...]
-    convert_head: bool
+    convert_head: bool | str
     all_gather: bool
     debug_sqnr: bool | int
     policy: str
@@ -46,7 +46,7 @@ class Config:
         emulate: bool | None = None,
         skip: str | Sequence[str] = (),
         only: str | Sequence[str] = (),
-        convert_head: bool = False,
+        convert_head: bool | str = False,
         all_gather: bool = True,
         debug_sqnr: bool | int = False,
         policy: str = "all",
@@ -61,7 +61,10 @@ class Config:
         require_choice("flavor", flavor, FLAVORS)
         if emulate is not None:
             require_flag("emulate, if set,", emulate)
-        require_flag("convert_head", convert_head)
+        if not isinstance(convert_head, bool) and convert_head != "gradients":
+            raise ConfigError(
+                f"convert_head must be True, False or 'gradients', not {convert_head!r}."
+            )
         require_flag("all_gather", all_gather)
         require_choice("policy", policy, ("all", "profitable"))
         require_choice("memory", memory, ("balanced", "low", "lowest"))

@@ -4,7 +4,7 @@ import functools
 
 from fp8_compile.analysis import invariants
 from fp8_compile.passes import instrument
-from fp8_compile.passes.decide import collectives, flatten, match, normalize, profit, select
+from fp8_compile.passes.decide import collectives, flatten, head, match, normalize, profit, select
 from fp8_compile.passes.lower import in_place, inline, launch, tune
 from fp8_compile.passes.memory import compress, recast, residuals
 from fp8_compile.passes.optimize import fuse, gather
@@ -22,6 +22,7 @@ JOINT = [
         Pass("select", select.run, after=("match",)),
         Pass("profit", profit.run, after=("select",)),
         Pass("flatten", flatten.run, after=("profit",)),
+        Pass("head", head.run, after=("flatten",)),
     ], invariants.decided),
     Stage("memory", [
         Pass("residuals", residuals.run, after=("flatten",)),

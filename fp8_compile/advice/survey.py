@@ -50,6 +50,7 @@ class Survey:
     def __init__(self, config: Config) -> None:
         self.config = replace(
             config, recipe="tensorwise", layer_recipes=(), debug_sqnr=True, emulate=True,
+            convert_head=config.convert_head is True,  # a layer is priced by its output GEMM
             policy="all",
         )  # fmt: skip
         self.candidates = dict(CANDIDATES)

@@ -18,7 +18,16 @@ _MOST_LAYOUTS = 2  # more would spill registers
 
 def readers_of(source: fx.Node) -> list[fx.Node]:
     """The users of `source` that the cast kernel stands in for."""
-    return [user for user in source.users if user.target in READERS or sums_rows(user)]
+    direct = [user for user in source.users if user.target in READERS or sums_rows(user)]
+    return direct + picks_beside(source)
+
+
+def picks_beside(source: fx.Node) -> list[fx.Node]:
+    """The nodes that pick just the elements which `source` leaves out of another matrix."""
+    if family(source) is not aten.where:
+        return []
+    wanted = source.args[2], source.args[0]
+    return [n for n in argument(source).users if n.target is ops.pick and n.args == wanted]
 
 
 def passes_over(source: fx.Node) -> int:

@@ -13,6 +13,7 @@ from fp8_compile.numerics.recipes import Recipe
 CONVERTIBLE = (torch.float32, torch.bfloat16, torch.float16)
 MOST_LABELS = 16  # an embedding this small holds classes or segments, not tokens
 HEAD = "vocabulary head; set convert_head=True to convert it"
+EXACT_LOGITS = "vocabulary head; convert_head='gradients' keeps its logits exact"
 NOT_LISTED = "matches no pattern in only"
 ROUTER = "feeds topk, as an expert router does; set convert_head=True to convert it"
 SURVEYED = "only measured, for advise()"
@@ -29,6 +30,7 @@ class Choice:
     reason: str | None = None  # why it stays in high precision
     module: str = ""  # its module's path, if the weight has several names
     vocabulary: int | None = None  # the model's vocabulary size, if this might be its head
+    is_named_head: bool = False
     is_parameter: bool = True  # anything else has nowhere to keep a guess
     recast: bool = False  # in the backward pass, rather than save an FP8 copy for it
 
@@ -49,7 +51,7 @@ class Plan:
 
     target: Target
     flavor: str
-    convert_head: bool
+    convert_head: bool | str
     all_gather: bool
     debug_sqnr: bool
     input_count: int

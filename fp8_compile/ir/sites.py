@@ -38,6 +38,7 @@ class Decision:
     weight: int | None = None  # the input whose options apply, and that names the layer
     is_grouped: bool = False  # over a stack of weights, one for each expert
     recasts: bool = False  # the backward pass casts its weight or input, so no FP8 copy is saved
+    gradient_cast: Cast | None = None  # in place of the recipe's, for a cross-entropy's gradient
     modelled: tuple[float, ...] = ()  # seconds with its casts, and in bfloat16
     exact_gathers: tuple[tuple[str, str], ...] = ()  # a role, and why it is not gathered in FP8
 
@@ -68,6 +69,7 @@ class GemmNode(NamedTuple):
     def casts(self) -> dict[str, Cast | None]:
         """What its recipe does to the left and the right operand, by role."""
         casts = self.recipe.casts(self.site.gemm)
+        casts |= {"grad_output": self.decision.gradient_cast} if self.decision.gradient_cast else {}
         return {role: casts[role] for role in self.site.roles}
 
     @property

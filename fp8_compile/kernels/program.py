@@ -155,6 +155,17 @@ class ColumnSums(Step):
 
 
 @dataclass(frozen=True)
+class Pick(Step):
+    """Writes the one element of each row at which `where` holds."""
+
+    value: str
+    where: str
+
+    def outputs(self, rows: Size, columns: Size) -> list[Output]:
+        return [Output(self.name, [rows], torch.float32)]
+
+
+@dataclass(frozen=True)
 class GuessScale(Step):
     """A tensor's scale from earlier calls, so that its cast need not wait for its amax.
 

@@ -11,7 +11,7 @@ import torch
 from fp8_compile.kernels import formulas
 from fp8_compile.kernels.program import SUMMED_ROWS
 from fp8_compile.numerics.formats import round_number
-from fp8_compile.numerics.history import BOUNDS
+from fp8_compile.numerics.history import ALL_BOUNDS
 from fp8_compile.numerics.layouts import Size
 from fp8_compile.numerics.reference import MIN_AMAX
 
@@ -84,7 +84,7 @@ _environment = jinja2.Environment(
 _environment.globals.update(
     formulas=formulas,
     float32=lambda number: round_number(number, torch.float32),
-    bounds=BOUNDS,
+    bounds=ALL_BOUNDS,
     MIN_AMAX=MIN_AMAX,
     SUMMED_ROWS=SUMMED_ROWS,
 )

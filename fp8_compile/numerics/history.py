@@ -16,6 +16,9 @@ from fp8_compile.numerics.recipes import Delayed
 # For each role: the least and the most that an amax may be, as a multiple of the history's.
 # Weights move slowly, and e5m2 has the range to follow a gradient far down.
 BOUNDS = ((2.0**-8, 64.0), (2.0**-8, 2.0), (2.0**-20, 64.0))
+# The same for a limit that was worked out in advance. Nothing above it is clipped.
+LIMIT = len(BOUNDS)
+ALL_BOUNDS = (*BOUNDS, (2.0**-20, 1.0))
 
 
 def record(pending: Tensor, amaxes: Tensor) -> Tensor:
@@ -46,7 +49,7 @@ def window(length: int, algorithm: str) -> int:
 
 def past_or_current(past: Tensor, current: Tensor, role: int) -> Tensor:
     """The amax to scale by: `past`, unless there is none or `current` is out of its bounds."""
-    least, most = BOUNDS[role]
+    least, most = ALL_BOUNDS[role]
     is_too_small = (current > 0) & (current < past * least)
     is_too_large = (current > past * most) & (current < math.inf)
     return torch.where((past > 0) & ~is_too_small & ~is_too_large, past, current)

@@ -118,9 +118,9 @@ def predict_choice(directory: Directory, weight: Tensor, config: Config) -> Choi
         return replace(choice, reason="an embedding, or tied to one")
     if weight.dtype not in CONVERTIBLE:
         return replace(choice, reason=f"it is {weight.dtype}")
-    if config.convert_head:
+    if config.convert_head is True:
         return choice
-    if directory.vocabulary_of(weight) == weight.shape[0] > MOST_LABELS:
+    if choice.is_named_head or directory.vocabulary_of(weight) == weight.shape[0] > MOST_LABELS:
         return replace(choice, reason=HEAD)
     return replace(choice, reason=ROUTER) if directory.is_router(module) else choice
 
@@ -136,8 +136,9 @@ def _choice(names: list[Name], config: Config, is_parameter: bool) -> Choice:
         return Choice(recipe, NOT_LISTED)
     if names[0].is_adapter and first_match(config.only, names) is None:
         return Choice(recipe, "a low-rank adapter, too thin to gain from FP8")
-    if not config.convert_head and f".{names[0].module}".endswith(_HEAD_NAMES):
+    is_named_head = f".{names[0].module}".endswith(_HEAD_NAMES)
+    if is_named_head and not config.convert_head:
         return Choice(recipe, HEAD)
     if recipe.delayed and not is_parameter:
         return Choice(recipe, "delayed scaling keeps its state with an nn.Parameter; this is none")
-    return Choice(recipe, is_parameter=is_parameter)
+    return Choice(recipe, is_named_head=is_named_head, is_parameter=is_parameter)

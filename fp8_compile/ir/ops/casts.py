@@ -97,6 +97,18 @@ def cast_into(x: Tensor, scales: list[Tensor], layouts: str, results: list[Tenso
         result.view(torch.uint8).copy_(computed.view(torch.uint8))
 
 
+@define(first_like, INLINED)
+def bounded(x: Tensor, limit: Tensor) -> Tensor:
+    """`x`, marked so that its cast scales by `limit`, unless its amax is higher or far lower."""
+    return x.clone()
+
+
+@define(traits=INLINED)
+def pick(x: Tensor, is_picked: Tensor) -> Tensor:
+    """In float32, the one element of each row that `is_picked` marks."""
+    return torch.where(is_picked, x, 0.0).float().sum(1)
+
+
 def _round_and_realize(x: Tensor) -> Tensor:
     return realize(widen(x).to(x.dtype))
 

@@ -13,6 +13,7 @@ from fp8_compile.ir import gemms
 from fp8_compile.ir.gemms import argument, aten, family
 from fp8_compile.ir.plan import (
     CONVERTIBLE,
+    EXACT_LOGITS,
     HEAD,
     MOST_LABELS,
     NOT_LISTED,
@@ -46,7 +47,8 @@ def run(graph: fx.Graph, plan: Plan) -> None:
             decision = layers[site.index] = _decide_layer(gemm, choices, tables, plan)
         else:
             layer = layers[site.output]
-            reason = layer.reason or _why_not_possible(gemm, layer.is_grouped)
+            inherited = None if layer.reason == EXACT_LOGITS else layer.reason
+            reason = inherited or _why_not_possible(gemm, layer.is_grouped)
             recasts = layer.recasts and site.gemm == "grad_input"
             decision = replace(layer, reason=reason, recasts=recasts)
         reason = decision.reason or _why_not_by_recipe(site.gemm, decision)
@@ -65,8 +67,10 @@ def _decide_layer(
     reason = (
         _why_not_possible(gemm, is_grouped)
         or next(filter(None, (chosen[i].reason for i in weights)), None)
-        or (None if plan.convert_head else _why_sensitive(gemm, main, tables))
+        or (None if plan.convert_head is True else _why_sensitive(gemm, main, tables))
     )
+    if reason == HEAD and plan.convert_head == "gradients":
+        reason = EXACT_LOGITS
     recipe = replace(main.recipe, delayed=None) if has_experts else main.recipe
     return Decision(reason, recipe, weights[0], is_grouped, main.recast)
 
@@ -161,7 +165,7 @@ def _base(node: fx.Node, also: tuple[object, ...] = ()) -> fx.Node:
 def _why_sensitive(gemm: GemmNode, choice: Choice, tables: dict[fx.Node, int]) -> str | None:
     """The reason to spare a layer, if it is the vocabulary head or an expert router."""
     node, side = gemm.node, gemm.site.roles.index("weight")
-    if _base(gemms.factors(node)[side]) in tables:
+    if choice.is_named_head or _base(gemms.factors(node)[side]) in tables:
         return HEAD
     features = nodes.size_hint(value(node).shape[side - 2])
     consumers = _consumers(node)

@@ -165,7 +165,7 @@ def _phases(found: Iterable[Producer]) -> tuple[list[Task], ...]:
         own = [Task(producer, cast=user) for user in users if user.target is ops.cast]
         waited_for = [user for user in users if user.target is ops.amax]
         if own:
-            own[0].sums = list(filter(sums_rows, users))
+            own[0].sums, own[0].picks = list(filter(sums_rows, users)), True
         for task in own:
             if task.cast and (amax := _guessed_amax(task.cast)) in waited_for:
                 task.amaxes.append(waited_for.pop(waited_for.index(amax)))

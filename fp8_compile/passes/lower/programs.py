@@ -9,7 +9,7 @@ from torch import Tensor, fx
 
 from fp8_compile._torch.nodes import fake_size, named, size_hint, value
 from fp8_compile.analysis import uses
-from fp8_compile.analysis.casts import sums_rows
+from fp8_compile.analysis.casts import picks_beside, sums_rows
 from fp8_compile.analysis.expressions import Expressions, guard_text
 from fp8_compile.analysis.producers import Producer, extent_of
 from fp8_compile.analysis.uses import FULL, Use
@@ -23,6 +23,7 @@ from fp8_compile.kernels.program import (
     GuessScale,
     Load,
     Matrix,
+    Pick,
     Program,
     Quantize,
     Step,
@@ -40,6 +41,7 @@ class Task:
     cast: fx.Node | None = None
     amaxes: list[fx.Node] = field(default_factory=list)  # with a cast, the one that checks a guess
     sums: list[fx.Node] = field(default_factory=list)
+    picks: bool = False  # whether it also writes what the matrix leaves out, if it can
 
     def inputs(self) -> Iterator[fx.Node]:
         yield from (leaf.node for leaf in self.producer.leaves)
@@ -113,6 +115,7 @@ class LaunchBuilder:
         writes = list(self._for_the_graph(tasks[0].producer, expressions))
         for number, task in enumerate(tasks):
             writes += self._writes(task, expressions.name(Use.of(task.producer.source)), number)
+            writes += self._picks(task.producer, expressions, number) if task.picks else []
         return Program((*loads.values(), *expressions.in_order(), *writes))
 
     def _load(self, name: str, leaf: Use) -> Load:
@@ -133,6 +136,14 @@ class LaunchBuilder:
             self.replaced[-1][f"totals_{number}"] = [total]
             yield Matrix(f"t{number}", expressions.name(terms), "float32")
             yield ColumnSums(f"totals_{number}", f"t{number}", _summed_rows(producer))
+
+    def _picks(self, producer: Producer, expressions: Expressions, number: int) -> list[Step]:
+        picks, operands = picks_beside(producer.source), producer.steps.get(Use.of(producer.source))
+        if not (picks and operands):
+            return []
+        self.replaced[-1][f"picked_{number}"] = picks
+        where, *_, x = map(expressions.name, operands)
+        return [Pick(f"picked_{number}", x, where)]
 
     def _writes(self, task: Task, computed: str, number: int) -> Iterator[Step]:
         """The steps that make a task's amaxes, sums and FP8 copies of the value `computed`."""

@@ -27,6 +27,7 @@ from fp8_compile.ir.plan import Plan
 from fp8_compile.ir.quantized import Quantized, Request, quantize
 from fp8_compile.ir.sites import REPLACED, GemmNode, selected
 from fp8_compile.ir.walks import between
+from fp8_compile.numerics.history import LIMIT
 from fp8_compile.passes.quantize.delayed import Histories
 from fp8_compile.passes.quantize.experts import ExpertsProduct
 from fp8_compile.passes.quantize.linears import LinearProduct
@@ -85,9 +86,12 @@ def _quantize(
     anchor = gemm.node if held else same_value[0][0].node
     builder = Builder(anchor, pins=is_late and bool(groups))
     before, delayed = anchor.prev, gemm.recipe.delayed
+    choose_amax = partial(histories.choose_amax, builder, gemm, request, same_value)
+    if source.target is ops.bounded:
+        source, limit, delayed = *source.all_input_nodes, None
+        choose_amax = partial(_within_limit, builder, source, limit)
     result = quantize(
-        builder, source, layout, groups=groups, held=held, delayed=delayed,
-        choose_amax=partial(histories.choose_amax, builder, gemm, request, same_value),
+        builder, source, layout, groups=groups, held=held, delayed=delayed, choose_amax=choose_amax,
         late=Builder(gemm.node, pins=True) if is_late else None,
     )  # fmt: skip
     if is_late and role == "weight" and not (held or groups):
@@ -103,6 +107,10 @@ def _quantize(
         for node in () if kept and nodes.is_pinned_backward(kept[0]) else kept:
             nodes.save(node)  # four bytes for each scale, against reading the tensor again
     return result
+
+
+def _within_limit(builder: Builder, x: fx.Node, limit: fx.Node, current: fx.Node) -> fx.Node:
+    return builder.call(ops.delayed_amax, x, limit, LIMIT)
 
 
 def _recompute_rearrangements(weight: fx.Node) -> None:
