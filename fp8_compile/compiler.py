@@ -13,7 +13,7 @@ from typing import Any
 from torch import fx
 
 from fp8_compile import pipeline
-from fp8_compile._torch import dynamo, inductor, nodes, patches, timing
+from fp8_compile._torch import chunker, dynamo, inductor, nodes, patches, timing
 from fp8_compile.analysis.findings import Finding, findings
 from fp8_compile.files import write_json
 from fp8_compile.hardware.targets import Target
@@ -80,14 +80,17 @@ def compile_graph(
     found: list[list[Finding]] = []
 
     def rewrite(graph: fx.Graph) -> None:
+        if chunker.is_body(graph):  # its GEMMs were decided in the graph that it came from
+            return
         is_outermost = nodes.is_outermost(graph)
         run_stages(compiler.joint if is_outermost else pipeline.NESTED, plan, graph)
         # The outermost graph's come first, because probes refer to them by position.
         found.insert(0 if is_outermost else len(found), findings(graph))
         if compiler.observe:
             compiler.observe(graph)
-        for gemm in all_gemms(graph):
-            gemm.detach()
+        for each in (graph, *(body.graph for body in chunker.bodies(graph))):
+            for gemm in all_gemms(each):
+                gemm.detach()
 
     @patches.costly_to_recompute(ops.PRODUCTS)
     def run_inductor() -> Callable[..., Any]:

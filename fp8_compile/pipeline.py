@@ -4,7 +4,16 @@ import functools
 
 from fp8_compile.analysis import invariants
 from fp8_compile.passes import instrument
-from fp8_compile.passes.decide import collectives, flatten, head, match, normalize, profit, select
+from fp8_compile.passes.decide import (
+    chunks,
+    collectives,
+    flatten,
+    head,
+    match,
+    normalize,
+    profit,
+    select,
+)
 from fp8_compile.passes.lower import in_place, inline, launch, tune
 from fp8_compile.passes.memory import compress, recast, residuals
 from fp8_compile.passes.optimize import fuse, gather
@@ -12,6 +21,13 @@ from fp8_compile.passes.quantize import insert
 from fp8_compile.passes.stages import Pass, Stage
 
 # fmt: off
+# For each chunk of a head and its loss.
+CHUNK = [Stage("chunk", [
+    Pass("head", head.run),
+    Pass("insert", insert.run, after=("head",)),
+    Pass("simplify", fuse.simplify, after=("insert",)),
+    Pass("fuse", fuse.run, after=("simplify",)),
+], invariants.optimized)]
 # On the joint graph every spelling of a linear has become a GEMM and autocast has become casts.
 # The partitioner runs afterwards, so what it saves for the backward pass is FP8.
 JOINT = [
@@ -22,7 +38,8 @@ JOINT = [
         Pass("select", select.run, after=("match",)),
         Pass("profit", profit.run, after=("select",)),
         Pass("flatten", flatten.run, after=("profit",)),
-        Pass("head", head.run, after=("flatten",)),
+        Pass("chunks", functools.partial(chunks.run, stages=CHUNK), after=("flatten",)),
+        Pass("head", head.run, after=("chunks",)),
     ], invariants.decided),
     Stage("memory", [
         Pass("residuals", residuals.run, after=("flatten",)),

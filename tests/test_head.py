@@ -106,7 +106,7 @@ def test_the_gradients_are_those_of_the_definition():
         pytest.param("plain", "tensorwise", "h100", marks=pytest.mark.core),
         pytest.param("capped", "rowwise", "l40s", marks=slow),
         pytest.param("smoothed", "speculative", "mi300x", marks=slow),
-        pytest.param("shifted", "blockwise", "h100", marks=slow),
+        pytest.param("padded vocabulary", "blockwise", "h100", marks=slow),
     ],
 )
 def test_one_kernel_reads_the_logits_and_clips_no_other_loss(name, recipe, target):
@@ -157,6 +157,38 @@ def test_a_stock_model_with_tied_embeddings():
     assert 35 < min(oracle.sqnr(exact.grad, ours.grad) for exact, ours in pairs) < 80
 
 
+@pytest.mark.parametrize(
+    ("way", "recipe"),
+    [
+        pytest.param(Interpreted, "tensorwise", marks=pytest.mark.core),
+        pytest.param(real, "delayed", marks=slow),
+    ],
+)
+def test_inside_the_chunks_that_inductor_makes(way, recipe):
+    model, x, labels = Head(None, vocabulary=1001), torch.randn(101, 48), torch.arange(101)
+    chunker = {
+        "enable": True,
+        "num_chunk": 3,
+        "output_size_threshold": 0,
+        "amplify_ratio_threshold": 1,
+    }
+    options = {f"auto_chunker.{name}": each for name, each in chunker.items()} | GRADIENTS
+
+    def loss(x):
+        return F.cross_entropy(model.lm_head(x * 2), labels)
+
+    inputs, compiled = (
+        [x.requires_grad_(), model.lm_head.weight],
+        way(loss, recipe=recipe, **options),
+    )
+    exact, ours = (torch.autograd.grad(call(x) * 1024, inputs) for call in (loss, compiled))
+    assert min(map(oracle.sqnr, exact, ours)) > 30
+    assert converted() == {"grad_input", "grad_weight"} and len(fp8_compile.report().gemms) == 3
+    if way is Interpreted:
+        rows = sorted(len(call["a"]) for call in compiled.gemms)
+        assert rows == [33, 34, 34, 1001, 1001, 1001]
+
+
 def test_routers_stored_weights_and_advice_leave_it_alone():
     model, (x, labels) = nn.Sequential(Head(plain)), batch()
     fp8_compile.quantize_parameters(model.append(nn.Linear(32, 32)), GRADIENTS)
@@ -165,7 +197,9 @@ def test_routers_stored_weights_and_advice_leave_it_alone():
     quick(lambda x: router(x).topk(2).values, **GRADIENTS)(x.requires_grad_()).sum().backward()
     assert not converted()
     ids = tokens(2)
-    advice = fp8_compile.advise(tiny_llama(), kwargs={"input_ids": ids, "labels": ids}, options=GRADIENTS)
+    advice = fp8_compile.advise(
+        tiny_llama(), kwargs={"input_ids": ids, "labels": ids}, options=GRADIENTS
+    )
     assert advice.options["convert_head"] == "gradients"
 
 

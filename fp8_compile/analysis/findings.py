@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from torch import fx
 
+from fp8_compile._torch import chunker
 from fp8_compile._torch.nodes import named
 from fp8_compile.hardware.targets import EMULATED
 from fp8_compile.ir import ops
@@ -30,7 +31,10 @@ class Finding:
 
 
 def findings(graph: fx.Graph) -> list[Finding]:
-    return list(map(_finding, by_index(graph)))
+    first_chunk = [
+        gemm for body in list(chunker.bodies(graph))[:1] for gemm in by_index(body.graph)
+    ]
+    return list(map(_finding, sorted(by_index(graph) + first_chunk, key=lambda x: x.site.index)))
 
 
 def _finding(gemm: GemmNode) -> Finding:

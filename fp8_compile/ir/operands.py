@@ -24,7 +24,7 @@ class Operand(NamedTuple):
         """The matrix in high precision, or this rank's shard of it. None if it is held in FP8."""
         if self.quantized is None:
             return self.maker
-        given = vars(named(self.maker))
+        given = vars(named(self.maker)) if self.maker.args else {}
         return given.get("x") or given.get("shard")
 
 
@@ -39,7 +39,7 @@ def operands(gemm: GemmNode) -> list[Operand]:
         cast = (
             Quantized(*s, layout) for s, layout in zip(sides, ops.layouts_of(node), strict=True)
         )
-        return [Operand(role, q, argument(q.data)) for role, q in zip(roles, cast, strict=True)]
+        return [Operand(role, q, _maker(q.data)) for role, q in zip(roles, cast, strict=True)]
     if not gemm.is_selected:
         return []
     found = [_widened(role, factor) for role, factor in zip(roles, factors(node), strict=True)]
@@ -53,6 +53,10 @@ def bias_of(gemm: GemmNode) -> fx.Node | None:
     return argument(gemm.node) if family(gemm.node) is aten.addmm else None
 
 
+def _maker(data: fx.Node) -> fx.Node:
+    return argument(data) if data.args else data  # a chunk of the head is given its weight in FP8
+
+
 def _widened(role: str, factor: fx.Node) -> Operand:
     """One operand of an ATen GEMM: FP8 data that was widened again, or high precision."""
     matrix = strip_transposes(factor)[0]
@@ -63,4 +67,4 @@ def _widened(role: str, factor: fx.Node) -> Operand:
         return Operand(role, None, strip_transposes(matrix)[0])
     given = named(node)
     quantized = Quantized(given.data, given.descales, Layout.parse(given.layout))
-    return Operand(role, quantized, argument(given.data))
+    return Operand(role, quantized, _maker(given.data))

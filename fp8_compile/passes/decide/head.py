@@ -14,7 +14,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx
 
-from fp8_compile._torch import nodes
 from fp8_compile._torch.nodes import known, value
 from fp8_compile.analysis import pointwise
 from fp8_compile.analysis.values import Values
@@ -58,7 +57,7 @@ def _cross_entropy(gradient: fx.Node) -> CrossEntropy | None:
         if _is_one_hot(path[0]):
             return _along(path)
         for each in _full_inputs(path[0]) if len(path) < _LONGEST_PATH else ():
-            if each not in seen and nodes.is_backward(each):
+            if each not in seen:
                 seen.add(each)
                 paths.append([each, *path])
     return None
