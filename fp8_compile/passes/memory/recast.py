@@ -13,7 +13,7 @@ from fp8_compile._torch import nodes
 from fp8_compile._torch.nodes import size_hint, value
 from fp8_compile.analysis import pointwise
 from fp8_compile.analysis.values import Values
-from fp8_compile.ir import gemms
+from fp8_compile.ir import gemms, ops
 from fp8_compile.ir.held import find_held
 from fp8_compile.ir.plan import Plan
 from fp8_compile.ir.sites import GemmNode, selected_linears
@@ -49,6 +49,10 @@ def run(graph: fx.Graph, plan: Plan) -> None:
             read = sum(map(pointwise.bytes_of, pointwise.region(source)[1]))
             cost = round(read / max(size, 1))
             copies.append(SavedCopy(readers, role == "weight", size, chain, cost))
+    for kept in graph.find_nodes(op="call_function", target=ops.rounded):
+        # Inductor alone would not save a residual sum that it can add up again.
+        if is_saved_anyway(kept) and is_saved_anyway.chain(gemms.argument(kept)) is not None:
+            excess += 0 if nodes.is_recomputed(kept) else pointwise.bytes_of(kept)
     for copy in _enough(copies, excess) if plan.memory == "balanced" else copies:
         for gemm in copy.readers:
             gemm.decide(recasts=True)
