@@ -1,10 +1,11 @@
 """Train a small Llama from scratch under each recipe, and compare validation loss with float32's.
 
-The text is Python's own documentation, a byte a token. Runs of one seed share their initial
-weights and batches, so each is compared with the float32 run of that seed.
+The text is Python's own documentation, a byte a token unless a tokenizer is named. Runs of one seed
+share their initial weights and batches, so each is compared with the float32 run of that seed.
 """
 
 import argparse
+import functools
 import json
 import math
 import platform
@@ -16,8 +17,9 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from transformers import LlamaConfig, LlamaForCausalLM
+from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM
 
+from benchmarks.models import options_of
 from fp8_compile.cli.hugging_face import sample_text
 from fp8_compile.numerics.recipes import RECIPE_NAMES
 
@@ -29,47 +31,55 @@ BATCH, LENGTH = 16, 64
 Runs = dict[str, list[dict[str, Any]]]
 
 
-def corpus() -> tuple[Tensor, Tensor]:
-    """Training and validation rows."""
-    text = torch.tensor(list(sample_text().encode()))
-    rows = text.unfold(0, LENGTH + 1, LENGTH)
+@functools.cache
+def corpus(tokenizer_name: str | None) -> tuple[Tensor, Tensor, int]:
+    """Training rows, validation rows, and the size of the vocabulary."""
+    text, vocabulary = list(sample_text().encode()), 256
+    if tokenizer_name:
+        tokenizer = AutoTokenizer.from_pretrained(tokenizer_name)
+        text, vocabulary = tokenizer.encode(sample_text(), verbose=False), len(tokenizer)
+    rows = torch.tensor(text).unfold(0, LENGTH + 1, LENGTH)
     is_held_out = torch.arange(len(rows)) // BATCH % 12 == 0
     held_out = rows[is_held_out]
-    return rows[~is_held_out], held_out[: len(held_out) // BATCH * BATCH]
+    return rows[~is_held_out], held_out[: len(held_out) // BATCH * BATCH], vocabulary
 
 
-def llama(width: int, layers: int) -> nn.Module:
-    config = LlamaConfig(
-        vocab_size=256,
-        hidden_size=width,
-        intermediate_size=3 * width,
-        num_hidden_layers=layers,
-        num_attention_heads=4,
-        use_cache=False,
-    )
-    return LlamaForCausalLM(config)
+class LanguageModel(nn.Module):
+    """Gives the loss, so that the graph holds the cross-entropy as well as the head."""
 
+    def __init__(self, width: int, layers: int, vocabulary: int) -> None:
+        super().__init__()
+        config = LlamaConfig(
+            vocab_size=vocabulary,
+            hidden_size=width,
+            intermediate_size=3 * width,
+            num_hidden_layers=layers,
+            num_attention_heads=4,
+            use_cache=False,
+        )
+        self.llama = LlamaForCausalLM(config)
 
-def loss_of(model: nn.Module, rows: Tensor) -> Tensor:
-    logits = model(rows[:, :-1].contiguous()).logits
-    return F.cross_entropy(logits.flatten(0, 1), rows[:, 1:].flatten())
+    def forward(self, rows: Tensor) -> Tensor:
+        logits = self.llama(rows[:, :-1].contiguous()).logits
+        return F.cross_entropy(logits.flatten(0, 1), rows[:, 1:].flatten())
 
 
 @torch.no_grad()
 def validate(model: nn.Module, rows: Tensor) -> float:
-    return statistics.mean(loss_of(model, batch).item() for batch in rows.split(BATCH))
+    return statistics.mean(model(batch).item() for batch in rows.split(BATCH))
 
 
 def train(way: str, seed: int, args: argparse.Namespace) -> dict[str, Any]:
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    training, validation = (rows.to(device) for rows in corpus())
+    training, validation, vocabulary = corpus(args.tokenizer)
+    validation = validation.to(device)
     torch.manual_seed(seed)
-    model = running = llama(args.width, args.layers).to(device)
+    model = running = LanguageModel(args.width, args.layers, vocabulary).to(device)
     if way == CONTROL:
         for weight in model.parameters():
             weight.data = (weight.data * 256).to(torch.float8_e4m3fn).float() / 256
     elif way != BASELINE:
-        running = torch.compile(model, backend="fp8", options={"recipe": way})
+        running = torch.compile(model, backend="fp8", options=options_of(way))
     optimizer = torch.optim.AdamW(model.parameters(), args.lr, betas=(0.9, 0.95), fused=True)
 
     def rate(step: int) -> float:
@@ -78,7 +88,7 @@ def train(way: str, seed: int, args: argparse.Namespace) -> dict[str, Any]:
     schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, rate)
     curve = []
     for step, picked in enumerate(torch.randint(len(training), (args.steps, BATCH)), 1):
-        loss_of(running, training[picked]).backward()
+        running(training[picked].to(device)).backward()
         nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
@@ -132,7 +142,10 @@ def plot(runs: Runs, path: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("recipes", nargs="*", default=[CONTROL, *RECIPE_NAMES])
+    parser.add_argument(
+        "recipes", nargs="*", default=[CONTROL, *RECIPE_NAMES], help="NAME, or NAME+head"
+    )
+    parser.add_argument("--tokenizer", help="a Hub name or a folder, for a real vocabulary")
     parser.add_argument("--steps", type=int, default=400)
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--width", type=int, default=128)
@@ -140,7 +153,7 @@ def main() -> None:
     parser.add_argument("--lr", type=float, default=3e-4)
     parser.add_argument("--out", type=Path, default=Path("build/convergence"), help="a folder")
     args = parser.parse_args()
-    settings = {name: vars(args)[name] for name in ("steps", "seeds", "width", "layers", "lr")}
+    settings = {name: each for name, each in vars(args).items() if name not in ("recipes", "out")}
     settings |= {"python": platform.python_version(), "torch": torch.__version__}
     args.out.mkdir(parents=True, exist_ok=True)
     results = args.out / "convergence.json"

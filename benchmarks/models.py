@@ -1,10 +1,17 @@
 """The models that the benchmarks run, and torchao's conversion of them."""
 
 import re
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+
+
+def options_of(way: str) -> dict[str, Any]:
+    """For a recipe's name, which ends in "+head" to convert the head's gradients too."""
+    recipe = way.removesuffix("+head")
+    return {"recipe": recipe} | ({} if recipe == way else {"convert_head": "gradients"})
 
 
 class RMSNorm(nn.Module):

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from benchmarks.models import Block, FeedForward, with_torchao
+from benchmarks.models import Block, FeedForward, options_of, with_torchao
 from fp8_compile.backend import fp8
 from fp8_compile.hardware.calibrate import mean_seconds
 from fp8_compile.hardware.targets import detect
@@ -31,7 +31,7 @@ def backend_for(
     """The backend for `way`, and its keyword arguments. torchao converts `model` in place."""
     (library, _, recipe), target = way.partition(":"), detect(device)
     if library == "fp8_compile":
-        options = {"recipe": recipe, "flavor": target.usual_flavor, "emulate": not target.native}
+        options = options_of(recipe) | {"flavor": target.usual_flavor, "emulate": not target.native}
         # The function rather than its name, so that a checkout needs no installing.
         return fp8, {"options": options}
     if library == "torchao":

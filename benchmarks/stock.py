@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 
 import fp8_compile
-from benchmarks.models import with_torchao
+from benchmarks.models import options_of, with_torchao
 from benchmarks.workloads import WORKLOADS
 
 MIB = 2**20
@@ -26,7 +26,7 @@ def count(workload: str, way: str) -> Counts:
     """`way` is "inductor", "torchao:RECIPE" or "fp8_compile:RECIPE"."""
     (model, inputs), (library, _, recipe) = WORKLOADS[workload].on("meta"), way.partition(":")
     if library == "fp8_compile":
-        found = fp8_compile.explain(model, kwargs=inputs, options={"recipe": recipe})
+        found = fp8_compile.explain(model, kwargs=inputs, options=options_of(recipe))
     else:
         model = with_torchao(model, recipe) if library == "torchao" else model
         found = fp8_compile.explain(model, kwargs=inputs, backend="inductor")
@@ -58,7 +58,7 @@ def main() -> None:
     for name in args.workloads or WORKLOADS:
         ways = {"bfloat16": count(name, "inductor")}
         ways["torchao tensorwise"] = _in_its_own_process(name, "torchao:tensorwise")
-        for recipe in ("tensorwise", WORKLOADS[name].one_pass):
+        for recipe in ("tensorwise", *WORKLOADS[name].faster):
             ways[recipe] = count(name, f"fp8_compile:{recipe}")
         for way, (traffic, launches, saved, modelled) in ways.items():
             plain = ways["bfloat16"]

@@ -18,7 +18,7 @@ class Workload:
 
     build: Callable[[int], Step]
     package: str
-    one_pass: str  # the recipe that reads each tensor once, and suits the model
+    faster: tuple[str, ...] = ("delayed", "speculative")  # other ways that suit the model
 
     def on(self, device: str | torch.device, shrink: int = 1) -> Step:
         with torch.device(device):
@@ -123,11 +123,11 @@ def flux(shrink: int) -> Step:
 
 
 WORKLOADS = {
-    "llama": Workload(llama, "transformers", "delayed"),
-    "checkpointed": Workload(checkpointed, "transformers", "delayed"),
-    "selective": Workload(selective, "transformers", "delayed"),
-    "flux": Workload(flux, "diffusers", "delayed"),
-    "qwen3_moe": Workload(qwen3_moe, "transformers", "blockwise"),
-    "mixtral": Workload(mixtral, "transformers", "blockwise"),
-    "head": Workload(head, "transformers", "delayed"),
+    "llama": Workload(llama, "transformers"),
+    "checkpointed": Workload(checkpointed, "transformers"),
+    "selective": Workload(selective, "transformers"),
+    "flux": Workload(flux, "diffusers"),
+    "qwen3_moe": Workload(qwen3_moe, "transformers", ("blockwise",)),
+    "mixtral": Workload(mixtral, "transformers", ("blockwise",)),
+    "head": Workload(head, "transformers", ("tensorwise+head", "speculative+head")),
 }

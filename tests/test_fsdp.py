@@ -179,6 +179,36 @@ def test_fp8_gather_changes_no_result_on_three_ranks():
     on_ranks(3, three_ranks)
 
 
+def accumulating(rank, device):
+    def gradients(options, enabled):
+        model = build(device)
+        compile_blocks(model, **options)
+        shard(model, device)
+        if enabled:
+            fp8_compile.enable_fp8_all_gather(model, options)
+        optimizer, found = torch.optim.SGD(model.parameters(), lr=1.0), []
+        for step in range(6):
+            model.set_reshard_after_backward(is_last := step % 2 == 1)
+            torch.manual_seed(10 * step + rank)
+            model(torch.randn(16, 32, device=device)).square().mean().backward()
+            if is_last:
+                found += [whole(p.grad) for p in model.parameters()]
+                optimizer.step()
+                optimizer.zero_grad()
+        return found
+
+    for recipe in ("tensorwise", "speculative", "delayed"):
+        results = [gradients({"recipe": recipe}, enabled) for enabled in (False, True)]
+        if recipe != "delayed":
+            equal(*results)
+        # Under delayed scaling a weight keeps the scale that it was gathered with.
+        assert min(map(oracle.sqnr, *results)) > 20
+
+
+def test_weights_that_stay_gathered_between_micro_batches():
+    on_ranks(2, accumulating)
+
+
 def two_by_two(rank, device):
     def hybrid():
         model = build(device)

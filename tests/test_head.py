@@ -190,7 +190,7 @@ def test_inside_the_chunks_that_inductor_makes(way, recipe):
 
 
 def test_routers_stored_weights_and_advice_leave_it_alone():
-    model, (x, labels) = nn.Sequential(Head(plain)), batch()
+    model, (x, _) = nn.Sequential(Head(plain)), batch()
     fp8_compile.quantize_parameters(model.append(nn.Linear(32, 32)), GRADIENTS)
     assert type(model[0].lm_head.weight) is nn.Parameter
     router = nn.Linear(48, 16)

@@ -34,7 +34,7 @@ def values() -> list[Job]:
 
 
 def _steps(workload: str, *more_ways: str) -> list[Job]:
-    ours = [f"fp8_compile:{recipe}" for recipe in ("tensorwise", WORKLOADS[workload].one_pass)]
+    ours = [f"fp8_compile:{recipe}" for recipe in ("tensorwise", WORKLOADS[workload].faster[-1])]
     return [
         Job(
             f"{workload} {way}",
@@ -46,7 +46,7 @@ def _steps(workload: str, *more_ways: str) -> list[Job]:
 
 
 def steps() -> list[Job]:
-    more = "torchao:rowwise", "fp8_compile:rowwise", "fp8_compile:blockwise"
+    more = "torchao:rowwise", *(f"fp8_compile:{r}" for r in ("delayed", "rowwise", "blockwise"))
     return [*_steps("llama", *more), *_steps("checkpointed"), *_steps("head")]
 
 
