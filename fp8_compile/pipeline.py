@@ -47,7 +47,7 @@ JOINT = [
         Pass("recast", recast.run, after=("compress",)),  # it counts what those two save
     ], invariants.dequantized_late),
     Stage("quantize", [
-        Pass("insert", insert.run, after=("recast",)),
+        Pass("insert", insert.run, after=("head", "recast")),
     ], invariants.quantized),
     Stage("instrument", [
         Pass("probe", instrument.probe, after=("insert",)),

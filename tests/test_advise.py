@@ -181,7 +181,7 @@ def test_experts_are_measured_with_scales_of_their_own(batched):
     inputs = (x,) if batched else (x.flatten(0, 1), ends)
     grad = torch.randn(128, 136)
     advice = advise(model, *inputs, loss_fn=lambda y: (y.view(128, -1) * grad).sum(), reserve=0)
-    assert set(advice.sqnr_db) == {(gemm.fqn, gemm.gemm) for gemm in advice.report.gemms}
+    assert set(advice.sqnr_db) == {(gemm.parameter, gemm.gemm) for gemm in advice.report.gemms}
     assert len(advice.sqnr_db) == 3 and advice.report.gemms[0].converted
     assert 27 < advice.sqnr_db["weight", "output"]["tensorwise"] < 30
     assert advice.loss_sqnr_db < float("inf")

@@ -149,7 +149,7 @@ def test_one_graph_serves_every_length_under_checkpointing():
 @slow
 def test_a_stock_model_with_tied_embeddings():
     model, ids = tiny_llama(tie_word_embeddings=True), tokens(2)
-    twin, compiled = copy.deepcopy(model), real(model, only="lm_head", **GRADIENTS)
+    twin, compiled = copy.deepcopy(model), quick(model, only="lm_head", **GRADIENTS)
     losses = [each(input_ids=ids, labels=ids, use_cache=False).loss for each in (compiled, twin)]
     sum(losses).backward()
     torch.testing.assert_close(*losses)

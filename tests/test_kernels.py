@@ -20,6 +20,14 @@ from fp8_compile.numerics.formats import FORMATS
 from fp8_compile.numerics.layouts import Layout, join_layouts
 from tests.support import ahead_of_time, interpreter
 from tests.support.backends import Interpreted, step
+from tests.support.producers import (
+    Around,
+    cross_entropy,
+    halves,
+    layer_norms,
+    rms_norms,
+    rotary_keys,
+)
 
 ARCHITECTURES = ["l40s", "h100", "b200", "mi300x", "mi350x"]
 SCALINGS = [
@@ -182,6 +190,34 @@ def test_every_kernel_and_launch_config_compiles_well(model, recipe, target):
             if not name.startswith("fp8_"):
                 for compiled in ahead_of_time.compile_all(name, source, CHIPS[target]):
                     assert_fits(compiled, CHIPS[target])
+
+
+@slow
+@pytest.mark.parametrize(
+    ("function", "width", "recipe", "target"),
+    [
+        (layer_norms, 8192, "rowwise", "h100"),
+        (layer_norms, 5120, "delayed", "mi300x"),
+        (rms_norms, 4096, "speculative", "l40s"),
+        (rms_norms, 768, "tensorwise", "mi350x"),
+        (rotary_keys, 1024, "speculative", "h100"),
+        (halves, 4096, "mxfp8", "b200"),
+        (cross_entropy, 32000, "tensorwise", "h100"),
+        (cross_entropy, 32000, "rowwise", "mi300x"),
+    ],
+)
+def test_norms_slices_and_losses_compile_well(function, width, recipe, target):
+    with torch.device("meta"):
+        x, y = (torch.randn(2, 2048, width).bfloat16().requires_grad_() for _ in range(2))
+        model = Around(function, width).bfloat16()
+    options = {"recipe": recipe, "flavor": TARGETS[target].flavor, "convert_head": "gradients"}
+    explained = fp8_compile.explain(model, x, y, target=target, options=options)
+    code = explained.forward_code + explained.backward_code
+    assert re.search(" = (RowSum|Within|Pick)", code)
+    for name, source in our_kernels(code).values():
+        for compiled in ahead_of_time.compile_all(name, source, CHIPS[target]):
+            assert_fits(compiled, CHIPS[target])
+            assert 16 in compiled.load_widths or "TILE_ROWS" not in source, compiled.label
 
 
 @pytest.mark.parametrize(

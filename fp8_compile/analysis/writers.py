@@ -20,7 +20,6 @@ from fp8_compile.analysis.producers import (
     Walk,
     find_producer,
     is_computed,
-    is_in_memory,
     is_read_anyway,
 )
 from fp8_compile.analysis.uses import BY_ROW, FULL, Use
@@ -119,7 +118,7 @@ class _Search:
 
     def _column_sums_near(self, writer: Producer) -> list[fx.Node]:
         ring = {use.node: None for use in (*writer.leaves, *writer.steps) if use.is_full}
-        found = {}
+        found: dict[fx.Node, None] = {}
         for _ in range(_FARTHEST_SUM):
             users = {user: None for node in ring for user in node.users}
             found |= {user: None for user in users if sums_rows(user)}

@@ -13,6 +13,7 @@ import fp8_compile
 from benchmarks.models import FeedForward
 from fp8_compile.numerics.recipes import RECIPE_NAMES
 from tests.support.llama import tiny_llama, tokens
+from tests.support.producers import Around, layer_norms, rotary_keys
 
 BF16 = torch.bfloat16
 GRAPHED = {"mode": "reduce-overhead"}
@@ -136,6 +137,23 @@ def attention(attend):
     return Attention(attend), [(normal(1, 128, 128),)]
 
 
+def around(function):
+    return Around(function, 128).to(BF16), [(normal(2, 64, 128), normal(2, 64, 128))]
+
+
+class Loss(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.lm_head = nn.Linear(128, 1001, bias=False, dtype=BF16)
+
+    def forward(self, x, labels):
+        return F.cross_entropy(self.lm_head(x).float(), labels, reduction="none")
+
+
+def head():
+    return Loss(), [(normal(128, 128), torch.randint(1001, [128]))]
+
+
 def one_layer(build, **options):
     return Case(build, options, is_one_layer=True)
 
@@ -153,6 +171,9 @@ CASES = {
         f"{name} experts": one_layer(grouped_experts, recipe=name, **GRAPHED)
         for name in ("tensorwise", "rowwise", "blockwise", "mxfp8")
     },
+    "layer norms": Case(partial(around, layer_norms), GRAPHED | {"recipe": "speculative"}),
+    "rotary embeddings": Case(partial(around, rotary_keys)),
+    "the head's gradients": Case(head, GRAPHED | {"convert_head": "gradients"}),
     "float16": one_layer(partial(odd_linear, 150, dtype=torch.float16), recipe="mxfp8"),
     "float32": one_layer(partial(odd_linear, 150, dtype=torch.float32), recipe="rowwise"),
     "autocast": Case(partial(swiglu, torch.float32), autocast=True),
