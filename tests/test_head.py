@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
+from transformers import Gemma2Config, Gemma2ForCausalLM
 
 import fp8_compile
 from fp8_compile import Config, Fp8Error
@@ -118,6 +119,17 @@ def test_one_kernel_reads_the_logits_and_clips_no_other_loss(name, recipe, targe
     assert min(sqnrs(model, compiled, *arguments, lambda loss, x: loss + x.square().sum())) > 22
     overflowed = results(model, compiled, *arguments, lambda loss, _: loss * torch.inf)
     assert not any(each.isfinite().all() for each in overflowed[1:])
+
+
+@slow
+def test_capped_bfloat16_logits_that_the_model_returns_too_are_read_by_the_cast():
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "head_dim": 16}
+    with torch.device("meta"):
+        model = Gemma2ForCausalLM(Gemma2Config(vocab_size=4096, use_cache=False, **sizes))
+        inputs = dict.fromkeys(("input_ids", "labels"), torch.zeros(2, 64, dtype=torch.long))
+    options = GRADIENTS | {"only": "lm_head"}
+    found = fp8_compile.explain(model.bfloat16(), kwargs=inputs, options=options)
+    assert " = Pick(" in found.backward_code
 
 
 def test_any_other_loss_takes_the_ordinary_casts():

@@ -110,15 +110,18 @@ def find_producer(source: fx.Node) -> Producer:
 
 
 def is_read_anyway(producer: Producer) -> bool:
-    """Whether Inductor makes a pass of its own, to reduce something that `producer` broadcasts."""
+    """Whether Inductor makes a pass over its leaves, to reduce something that it broadcasts."""
 
     def inputs(node: fx.Node) -> list[fx.Node]:
         is_small = node.target is operator.getitem or pointwise.is_view(node)
         return node.all_input_nodes if is_small or pointwise.is_pointwise(node) else []
 
     count = size_hint(value(producer.source).numel())
+    loaded = set(map(pointwise.base_of, producer.full_leaves))
     return any(
-        pointwise.is_reduction(node) and size_hint(value(argument(node)).numel()) >= count
+        pointwise.is_reduction(node)
+        and size_hint(value(argument(node)).numel()) >= count
+        and not loaded.isdisjoint(depth_first(argument(node), inputs))
         for leaf in producer.leaves
         if not leaf.is_full
         for node in depth_first(leaf.node, inputs)

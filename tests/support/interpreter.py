@@ -49,7 +49,8 @@ def load_kernel(name, source, chip):
 def launcher(name, source, chip, config_index):
     kernel = load_kernel(name, source, chip)
     config = kernel.configs[config_index % len(kernel.configs)]
-    if not name.startswith("fp8_"):  # each program costs milliseconds here, so have few
+    # Each program costs milliseconds here, so have few. A kernel for one element has no mask.
+    if not name.startswith("fp8_") and "xnumel = 1\n" not in source:
         config = copy.copy(config)
         others = config.kwargs.get("R0_BLOCK", 512 if "R0_BLOCK" in source else 1)
         others *= config.kwargs.get("YBLOCK", 1)
