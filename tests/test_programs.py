@@ -54,7 +54,7 @@ def run_cast(steps, *inputs):
 def test_text_gives_the_same_program_back():
     program = Program(
         (
-            Load("x", 0, rows=0),
+            Load("x", 0, at=("lookup", "column"), lookup=0),
             Constant("c", str(math.nan)),
             Pointwise("v", "mul", ("x", -1e-45)),
             Quantize("q", "v", MX, amax=0, writes_scale=True),
@@ -74,11 +74,11 @@ def test_a_layer_norm_of_gathered_rows(shape):
     rows, columns = shape
     table, picked, gain = (
         torch.randn(9, columns) + 3,
-        torch.randint(9, [rows]),
+        torch.randint(-9, 9, [rows]),
         torch.randn(1, columns),
     )
     steps = (
-        Load("x", 0, rows=1),
+        Load("x", 0, at=("lookup", "column"), shape=shape, lookup=1, lookup_size=9),
         Load("gain", 2),
         RowSum("total", "x"),
         Pointwise("mean", "div", ("total", columns)),

@@ -9,9 +9,10 @@ from fp8_compile._torch.nodes import named, value
 from fp8_compile.analysis import pointwise
 from fp8_compile.ir import ops
 from fp8_compile.ir.gemms import CONVERT, argument, aten, family
+from fp8_compile.ir.quantized import Groups
 from fp8_compile.ir.walks import depth_first
 
-READERS = (ops.amax, ops.delayed_amax, ops.cast)
+READERS = (*ops.AMAXES, ops.delayed_amax, *ops.CASTS)
 BY_INDUCTOR = "fp8_by_inductor"  # marks a reader whose own kernel was timed, and lost to Inductor's
 _MOST_LAYOUTS = 2  # more would spill registers
 
@@ -32,13 +33,14 @@ def picks_beside(source: fx.Node) -> list[fx.Node]:
 
 def passes_over(source: fx.Node) -> int:
     """How often the cast kernel reads it."""
-    casts = sum(user.target is ops.cast for user in source.users)
+    casts = sum(user.target in ops.CASTS for user in source.users)
     return casts + any(map(feeds_a_scale, source.users))
 
 
 def feeds_a_scale(amax: fx.Node) -> bool:
     """Whether a cast has to wait for `amax`. One whose scale is guessed does not."""
-    return amax.target is ops.amax and any(user.target is ops.scale for user in amax.users)
+    waiting = (ops.scale, ops.group_cast)
+    return amax.target in ops.AMAXES and any(user.target in waiting for user in amax.users)
 
 
 def sums_rows(node: fx.Node) -> bool:
@@ -62,10 +64,10 @@ def _is_only_returned(node: fx.Node) -> bool:
 def mergeable_casts(graph: fx.Graph, is_partitioned: bool) -> list[list[fx.Node]]:
     """The groups of casts that each could be one."""
     siblings = defaultdict(list)
-    for cast in (node for node in graph.nodes if node.target is ops.cast):
+    for cast in (node for node in graph.nodes if node.target in ops.CASTS):
         if len(ops.layouts_of(cast)) == 1 and (is_partitioned or not nodes.is_recomputed(cast)):
             is_late = not is_partitioned and nodes.is_pinned_backward(cast)
-            siblings[named(cast).x, is_late].append(cast)
+            siblings[named(cast).x, Groups.of(cast), is_late].append(cast)
     return [
         casts[start : start + _MOST_LAYOUTS]
         for casts in siblings.values()

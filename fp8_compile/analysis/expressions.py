@@ -47,7 +47,8 @@ def operands(use: Use, takes_rows: bool) -> list[Use] | None:
     elif takes_rows and (statistic := uses.row_statistic(use)):
         found = [statistic.of]
     else:
-        found = uses.joined(use) or (uses.summed(use) if use.is_full else None)
+        pieces = None if use.lookup else uses.joined(use)  # only a load can read the lookup
+        found = pieces or (uses.summed(use) if use.is_full else None)
     tensors = (value(each.node) for each in found or ())
     is_loadable = all(x.dtype in _LOADABLE and x.device == result.device for x in tensors)
     return found if is_loadable else None

@@ -14,7 +14,7 @@ import sympy
 
 from fp8_compile.numerics.layouts import Size
 
-AXES = ("row", "column")
+AXES = ("row", "column", "lookup")  # the last is what a vector of indices holds at the row
 Shape = tuple[Size, ...]  # of ints and sympy expressions
 
 
@@ -34,12 +34,12 @@ class Index(NamedTuple):
     def plus(self, offset: Size) -> "Index":
         return Index(self.digits, _plain(self.offset + offset))
 
-    def text(self, matrix: Shape) -> str:
-        """As Python, with each symbolic size in braces."""
+    def text(self, sizes: Shape) -> str:
+        """As Python, with each symbolic size in braces. `sizes` are those of the `AXES`."""
         terms = []
         for axis, divisor, count, factor in self.digits:
             term = axis if divisor == 1 else f"{axis} // {_text(divisor)}"
-            if _plain(divisor * count) != matrix[AXES.index(axis)]:
+            if _plain(divisor * count) != sizes[AXES.index(axis)]:
                 term += f" % {_text(count)}"
             terms.append(term if factor == 1 else f"{term} * {_text(factor)}")
         return " + ".join(terms + [_text(self.offset)] * (self.offset != 0 or not terms))
@@ -51,7 +51,7 @@ Indices = tuple[Index, ...]  # one for each dimension of a tensor
 @functools.cache
 def of_matrix(matrix: Shape, extent: tuple[bool, bool] = (True, True)) -> Indices:
     """The row and the column themselves. An axis that `extent` leaves out has the index zero."""
-    axes = zip(AXES, matrix, extent, strict=True)
+    axes = zip(AXES[:2], matrix, extent, strict=True)
     return tuple(_sum([Digit(axis, 1, size, 1)] * varies, 0) for axis, size, varies in axes)
 
 

@@ -1,6 +1,6 @@
 """The computation behind a matrix, as far as a tile program can do it in the cast kernel.
 
-That is pointwise operators, views, concatenations and short sums. A kernel that holds whole rows
+That is pointwise operators, views, gathers of rows, concatenations and short sums. A kernel that holds whole rows
 also takes their sums, as a norm needs. `writers.py` adds results that the rest of the graph takes.
 """
 
@@ -46,6 +46,11 @@ class Producer:
         return {leaf.node for leaf in self.leaves if leaf.is_full}
 
     @property
+    def inputs(self) -> list[fx.Node]:
+        lookups = (leaf.lookup.indices for leaf in self.leaves if leaf.lookup)
+        return [*(leaf.node for leaf in self.leaves), *lookups]
+
+    @property
     def holds_rows(self) -> bool:
         return any(map(uses.row_statistic, self.steps))
 
@@ -71,7 +76,7 @@ class Producer:
         """Whether one kernel can run it well."""
         loads = [leaf for leaf in self.leaves if leaf.is_full]
         ours = set(readers_of(self.source))
-        layouts = [x for each in ours if each.target is ops.cast for x in ops.layouts_of(each)]
+        layouts = [x for each in ours if each.target in ops.CASTS for x in ops.layouts_of(each)]
         has_large_tiles = any(x.has_block_scales and max(x.block) > 64 for x in layouts)
         is_plain = all(map(extent_of, self.leaves)) and not self.stored  # so it names no size
         return (
@@ -79,7 +84,9 @@ class Producer:
             and len(loads) <= (most_leaves if has_large_tiles else _MOST_FULL_LOADS)
             and len(self.steps) < _MOST_NODES
             and sum(not pointwise.is_view(step.node) for step in self.steps) <= _MOST_STEPS
-            and all(is_in_memory(x.node, ours) and _is_coalesced(x) for x in loads)
+            and all(
+                (is_in_memory(x.node, ours) or _is_repeated(x)) and _is_coalesced(x) for x in loads
+            )
             and (is_plain or all(nodes.can_be_spelled(x.node) for x in (*self.steps, *self.leaves)))
         )
 
@@ -131,7 +138,9 @@ def is_read_anyway(producer: Producer) -> bool:
 def is_computed(node: fx.Node) -> bool:
     """Whether Inductor would work `node` out in its readers' kernels, if they all can."""
     is_fill = family(node) in (*uses.JOINS, aten.select_scatter, aten.full)
-    return is_fill or pointwise.is_pointwise(node) or uses.is_short_sum(node)
+    return (
+        is_fill or pointwise.is_pointwise(node) or uses.is_short_sum(node) or uses.picks_rows(node)
+    )
 
 
 def is_in_memory(node: fx.Node, ours: set[fx.Node]) -> bool:
@@ -173,6 +182,8 @@ class Walk:
     def _should_compute(self, use: Use) -> bool:
         if family(use.node) in (aten.full, aten.expand):
             return True
+        if _is_repeated(use) and not pointwise.is_view(use.node):
+            return False
         if not use.is_full:
             return self._hides_one(use) if pointwise.is_view(use.node) else self._is_cheap(use)
         if not is_in_memory(use.node, self.ours):
@@ -196,6 +207,14 @@ class Walk:
             return True
         inputs = self._operands(use) if depth else None
         return inputs is not None and all(self._is_cheap(each, depth - 1) for each in inputs)
+
+
+def _is_repeated(use: Use) -> bool:
+    """Whether a lookup takes its elements many times, so that it pays to compute them once."""
+    if use.lookup is None:
+        return False
+    count = value(use.lookup.indices).numel() * nodes.fake_size(str(use.matrix[1]), value(use.node))
+    return size_hint(value(use.node).numel()) < size_hint(count)
 
 
 def _is_statistic(node: fx.Node) -> bool:

@@ -29,6 +29,13 @@ class Guard(NamedTuple):
     size: Size
 
 
+class Lookup(NamedTuple):
+    """For each row of the matrix, which of `size` rows of another tensor it takes."""
+
+    indices: fx.Node
+    size: Size
+
+
 class Use(NamedTuple):
     """The element of `node` that is needed at each row and column of a `matrix`."""
 
@@ -36,6 +43,7 @@ class Use(NamedTuple):
     at: Indices
     matrix: Shape
     guards: tuple[Guard, ...] = ()  # where one fails, no element is needed
+    lookup: Lookup | None = None
 
     @staticmethod
     def of(source: fx.Node) -> "Use":
@@ -43,8 +51,17 @@ class Use(NamedTuple):
 
     @property
     def is_full(self) -> bool:
-        """Whether it is not broadcast."""
-        return self._reaches(FULL)
+        """Whether it is not broadcast. A lookup may take a row many times."""
+        if not self.lookup:
+            return self._reaches(FULL)
+        digits = [digit for index in self.at for digit in index.digits]
+        columns = math.prod(digit.count for digit in digits if digit.axis == "column")
+        return any(x.axis == "lookup" for x in digits) and nodes.same_size(columns, self.matrix[1])
+
+    @property
+    def axes(self) -> Shape:
+        """The size of each axis that its indices are made from."""
+        return (*self.matrix, self.lookup.size) if self.lookup else self.matrix
 
     def lies_as(self, extent: Extent) -> bool:
         """Whether `node` is just that matrix, column, row or number, but for its shape."""
@@ -108,7 +125,29 @@ def viewed(use: Use) -> Use | None:
     if op is aten.select and isinstance(position := node.args[2], int) and position >= 0:
         dim = _argument(node, 1) % (len(use.at) + 1)
         return use.moved(argument(node), *use.at[:dim], Index((), position), *use.at[dim:])
-    return None
+    return _looked_up(use) if picks_rows(node) else None
+
+
+def picks_rows(node: fx.Node) -> bool:
+    """Whether `node` is `matrix[indices]`, as when tokens are sorted by their expert."""
+    given = _argument(node, 1) if node.target is aten.index.Tensor else ()
+    return (
+        len(given) == 1
+        and value(argument(node)).dim() == value(node).dim() == 2
+        and not (
+            value(given[0]).dtype in (torch.bool, torch.uint8)
+            or value(given[0]).device != value(node).device
+        )
+    )
+
+
+def _looked_up(use: Use) -> Use | None:
+    x, [vector] = argument(use.node), _argument(use.node, 1)
+    if use.lookup or not use.moved(vector, use.at[0]).lies_as(BY_ROW):
+        return None
+    size = shape(x)[0]
+    row = Index((indices.Digit("lookup", 1, size, 1),))
+    return use.along(x, 0, row)._replace(lookup=Lookup(vector, size))
 
 
 def joined(use: Use) -> list[Use] | None:

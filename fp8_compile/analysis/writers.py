@@ -96,7 +96,7 @@ class _Search:
     def can_run_first(self, writer: Producer, scales: Sequence[fx.Node]) -> bool:
         """Whether its results can wait for its inputs. A collective must keep its turn."""
         later = self._after(use.node for use in writer.stored)
-        needed = {*(leaf.node for leaf in writer.leaves), *scales}
+        needed = {*writer.inputs, *scales}
         return later.isdisjoint(needed) and not any("c10d" in str(n.target) for n in later)
 
     def _can_store(self, use: Use) -> bool:

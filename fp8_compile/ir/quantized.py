@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import fx
 
@@ -13,14 +13,19 @@ from fp8_compile.ir.held import Held
 from fp8_compile.numerics.layouts import Layout
 from fp8_compile.numerics.recipes import Delayed
 
-ROWS, CONTRACTION = 0, 1  # the axes of an FP8 matrix
-
 
 class Groups(NamedTuple):
-    """Runs along one axis, one for each expert. No scale spans two of them."""
+    """Runs of a matrix's rows, one for each expert. No scale spans two of them."""
 
-    ends: fx.Node
-    axis: int
+    ends: fx.Node | None  # None if they have one size
+    number: int
+    multiple: int  # to which each is padded, where they lie along the contraction
+
+    @staticmethod
+    def of(node: fx.Node) -> "Groups | None":
+        """Those of an amax or a cast."""
+        given: Any = node.args[-3:]
+        return Groups(*given) if node.target in (ops.group_amax, ops.group_cast) else None
 
 
 class Request(NamedTuple):
@@ -39,7 +44,6 @@ class Quantized:
     data: fx.Node
     descales: fx.Node
     layout: Layout
-    groups: Groups | None = None
 
     @property
     def scaling(self) -> tuple[fx.Node, ...]:
@@ -67,7 +71,7 @@ def quantize(
     amax to scale by, from the current one. With a `late` builder the cast is left to the backward
     pass, and only the amax is saved for it.
     """
-    casting = late or builder
+    casting, dim = late or builder, None if layout.has_one_scale else int(not layout.transposed)
     if held and held.is_stored:
         stored = named(held.holder)
         node = casting.call(ops.stored_operand, stored.data, stored.descales, held.text_of(layout))
@@ -81,22 +85,22 @@ def quantize(
         if not layout.has_block_scales:
             data, used, current = casting.unpack(node)
             return Quantized(data, _scale(casting, used, current, layout, delayed)[1], layout)
+    elif groups:
+        amaxes = [] if layout.has_block_scales else [builder.call(ops.group_amax, x, dim, *groups)]
+        node = casting.call(ops.group_cast, x, amaxes, str(layout), *groups)
+        if layout.has_one_scale and not layout.transposed:  # each row has its group's descale
+            layout = replace(layout, granularity="row")
     elif layout.has_block_scales:
         node = casting.call(ops.cast, x, [], str(layout))
-    elif groups and groups.axis == CONTRACTION:
-        node = casting.call(ops.group_cast, x, groups.ends, str(layout))
     else:
-        is_scalar = layout.has_one_scale and not groups
-        current = builder.call(ops.amax, x, None if is_scalar else int(not layout.transposed))
-        if groups and layout.has_one_scale:  # every row of a group gets that group's scale
-            current = builder.call(ops.group_amax, current, groups.ends)
-            layout = replace(layout, granularity="row")
-        used = choose_amax(current)
-        scale, descales = _scale(builder if is_scalar else casting, used, current, layout, delayed)
+        used = choose_amax(current := builder.call(ops.amax, x, dim))
+        scale, descales = _scale(
+            builder if dim is None else casting, used, current, layout, delayed
+        )
         [data] = casting.unpack(casting.call(ops.cast, x, [scale], str(layout)))
-        return Quantized(data, descales, layout, groups)
+        return Quantized(data, descales, layout)
     data, descales = casting.unpack(node)
-    return Quantized(data, descales, layout, groups)
+    return Quantized(data, descales, layout)
 
 
 def _scale(

@@ -24,6 +24,13 @@ class _Job(NamedTuple):
     covered: list[Size]  # how far the tiles must reach, to write the padding too
     is_wide: bool  # whether its offsets need 64 bits
     guesses: Sequence[steps.GuessScale]
+    repeats: int = 1  # of the covered rows, for groups of one size
+    spare_bands: int = 0  # of tiles, for groups that end anywhere
+
+    def tiles(self, config: template.LaunchConfig) -> Size:
+        sides = config["TILE_ROWS"], config["TILE_COLUMNS"]
+        down, across = map(template.ceil_div, self.covered, sides)
+        return (down * self.repeats + self.spare_bands) * across
 
 
 def cast_kernels(
@@ -39,6 +46,8 @@ def cast_kernels(
     sizes, shapes = template.Sizes(simplify), [each.shape for each in inputs]
     layouts = [step.layout for program in programs for step in program.all(steps.Quantize)]
     has_large_tiles = any(x.has_block_scales and max(x.block) > _USUAL_TILE_SIDE for x in layouts)
+    groupings = filter(None, (program.grouping for program in programs))
+    has_large_tiles |= bool(layouts) and any(x.multiple > _USUAL_TILE_SIDE for x in groupings)
     jobs, rechecks, pointers = [], [], [f"X{index}" for index in range(len(inputs))]
     for j, program in enumerate(programs):
         shape, outputs = program.shape(shapes, simplify), program.outputs(shapes, simplify)
@@ -50,15 +59,14 @@ def cast_kernels(
         is_wide = template.needs_64_bits(*map(simplify, extents))
         guesses, shifts = program.all(steps.GuessScale), bool(layouts) and not has_large_tiles
         first = replace(tile, reloads=has_large_tiles, widens_by_shift=shifts)
-        jobs.append(_Job(program, first, covered, is_wide, guesses))
+        jobs.append(_by_groups(_Job(program, first, covered, is_wide, guesses), simplify))
         if guesses:
             second = replace(tile, reloads=True, recasts=True)
             rechecks.append(_Job(program.for_recasting(), second, covered, is_wide, guesses))
         pointers += [output.name + tile.suffix for output in outputs]
 
     def all_tiles(config: template.LaunchConfig) -> Size:
-        sides = config["TILE_ROWS"], config["TILE_COLUMNS"]
-        return sum(math.prod(map(template.ceil_div, job.covered, sides)) for job in jobs)
+        return sum(job.tiles(config) for job in jobs)
 
     def a_few(config: template.LaunchConfig) -> Size:
         count = simplify(all_tiles(config))
@@ -74,6 +82,19 @@ def cast_kernels(
         config = template.tiles((64, 64, 4))
         kernels.append(render("fp8_recast", sizes, config, a_few, jobs=rechecks))
     return kernels
+
+
+def _by_groups(job: _Job, simplify: Callable[[Size], Size]) -> _Job:
+    """With tiles of their own for each group of rows, if it has groups. A tile holds any padding."""
+    if (grouping := job.program.grouping) is None:
+        return job
+    (rows, columns), width = job.tile.shape, job.covered[1]
+    tile = replace(job.tile, grouping=grouping, last_row="last_row", is_ragged=True)
+    if not grouping.is_even:
+        return job._replace(tile=tile, covered=[rows, width], spare_bands=grouping.groups + 1)
+    covered = [simplify(rows // grouping.groups), width]
+    tile = replace(tile, is_ragged=not _is_whole_tiles([covered[0], columns], covered))
+    return job._replace(tile=tile, covered=covered, repeats=grouping.groups)
 
 
 def _row_kernel(

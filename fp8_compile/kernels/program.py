@@ -20,6 +20,7 @@ from typing import Any, ClassVar, NamedTuple
 
 import torch
 
+from fp8_compile.numerics.groups import Grouping
 from fp8_compile.numerics.layouts import Layout, Size, round_up
 
 PRODUCT = "product"
@@ -55,6 +56,10 @@ class Step:
         """What it writes, for a matrix of this shape."""
         return []
 
+    def grouped_outputs(self, rows: Size, columns: Size, grouping: Grouping) -> list[Output]:
+        """The same in a program that has `Bands`."""
+        return self.outputs(rows, columns)
+
     @property
     def reads(self) -> list[Any]:
         """The steps that it takes, and any numbers among its operands."""
@@ -72,15 +77,32 @@ class Step:
 
 
 @dataclass(frozen=True)
+class Bands(Step):
+    """Keeps each tile within one of `count` groups of rows, which have scales of their own.
+
+    It comes first. A transposed copy then has each group padded to a `multiple` of rows.
+    """
+
+    count: int
+    multiple: int
+    ends: int | None = None  # without it the groups have one size
+
+    @property
+    def grouping(self) -> Grouping:
+        return Grouping(self.count, self.multiple, self.ends is None)
+
+
+@dataclass(frozen=True)
 class Load(Step):
     """A matrix, or a row, column or number that is broadcast. The first gives the shape."""
 
     input: int
-    rows: int | None = None  # a vector of indices, to gather the input's rows in that order
     # Or a tensor of any shape, at indices such as "column // 128", with symbolic sizes in braces.
     at: tuple[str, ...] | None = None
     guards: tuple[tuple[str, str], ...] = ()  # it loads only where each is `Within`
     shape: tuple[int | str, ...] = ()  # of the matrix, if the input does not show it
+    lookup: int | None = None  # a vector with an index for each row, which `at` calls "lookup"
+    lookup_size: int | str = 0  # of the dimension that it indexes
 
 
 @dataclass(frozen=True)
@@ -139,6 +161,11 @@ class Amax(Step):
     def outputs(self, rows: Size, columns: Size) -> list[Output]:
         shape = [] if self.dim is None else [(columns, rows)[self.dim]]
         return [Output(self.name, shape, torch.float32, starts_at_zero=True)]
+
+    def grouped_outputs(self, rows: Size, columns: Size, grouping: Grouping) -> list[Output]:
+        return [
+            Output(self.name, [grouping.amax_count(rows, columns, self.dim)], torch.float32, True)
+        ]
 
 
 @dataclass(frozen=True)
@@ -210,6 +237,12 @@ class Quantize(Step):
             found.append(Output(f"descale_{self.name}", size, torch.float32))
         return found
 
+    def grouped_outputs(self, rows: Size, columns: Size, grouping: Grouping) -> list[Output]:
+        results = zip(
+            ("data", "descale"), grouping.results(self.layout, rows, columns), strict=True
+        )
+        return [Output(f"{kind}_{self.name}", *result) for kind, result in results]
+
 
 @dataclass(frozen=True)
 class Store(Step):
@@ -229,6 +262,10 @@ class Program:
     def __str__(self) -> str:
         return "; ".join(map(str, self.steps))  # on one line, as Inductor quotes it in a comment
 
+    @property
+    def grouping(self) -> Grouping | None:
+        return next((bands.grouping for bands in self.all(Bands)), None)
+
     def all(self, *kinds: type[Step]) -> list[Any]:
         return [step for step in self.steps if isinstance(step, kinds)]
 
@@ -247,11 +284,14 @@ class Program:
         """Of the matrix, given the shapes of the `inputs`."""
         first = self.all(Load)[0]
         rows, columns = _parsed(first.shape, parse) or inputs[first.input]
-        return rows if first.rows is None else inputs[first.rows][0], columns
+        return rows, columns
 
     def outputs(self, inputs: Shapes, parse: ParseSize = int) -> list[Output]:
         shape = self.shape(inputs, parse)
-        found = (output for step in self.steps for output in step.outputs(*shape))
+        if grouping := self.grouping:
+            found = [x for step in self.steps for x in step.grouped_outputs(*shape, grouping)]
+        else:
+            found = [x for step in self.steps for x in step.outputs(*shape)]
         return [each._replace(shape=_parsed(each.shape, parse)) for each in found]
 
 

@@ -7,9 +7,10 @@ from typing import NamedTuple
 
 import torch
 
-from fp8_compile.kernels.program import Load, Matrix, Program, Step
+from fp8_compile.kernels.program import Bands, Load, Matrix, Program, Step
 from fp8_compile.kernels.template import Sizes, template
-from fp8_compile.numerics.layouts import Size
+from fp8_compile.numerics.groups import Grouping
+from fp8_compile.numerics.layouts import Layout, Size
 
 
 class Strided(NamedTuple):
@@ -37,6 +38,7 @@ class Tile:
     recasts: bool = False  # in the second launch, which has worked out each guessed scale
     strip: int = 0  # if tiles are whole rows, how many rows a program takes, tile by tile
     last_row: str | None = None  # a variable, if the rows end at run time
+    grouping: Grouping | None = None  # if the program has `Bands`
 
     def size(self, name: str, size: Size) -> int | str:
         """`size` in the kernel's source: a literal, or if it is symbolic an argument's name."""
@@ -47,6 +49,13 @@ class Tile:
         if axis == "row" and self.last_row:
             return self.last_row
         return self.size(f"{axis}s", self.shape[axis == "column"])
+
+    def shape_in(self, layout: Layout) -> tuple[Size, Size]:
+        """Of the matrix's FP8 copy."""
+        rows, columns = self.shape
+        if self.grouping and layout.transposed:
+            rows = self.grouping.aligned_rows(rows)
+        return layout.shape(rows, columns)
 
     def strides(self, input: int) -> list[int | str]:
         """Between its rows and between its columns; zero where it is broadcast."""
@@ -59,7 +68,9 @@ class Tile:
         def spelled(size: re.Match[str]) -> str:
             return str(self.sizes.spell("size_" + "_".join(_words(size[1])), size[1]))
 
-        text = re.sub(r"\brow\b", "row[:, None]", re.sub(r"\bcolumn\b", "column[None, :]", text))
+        text = re.sub(
+            r"\b(row|lookup)\b", r"\1[:, None]", re.sub(r"\bcolumn\b", "column[None, :]", text)
+        )
         return f"({re.sub(r'[{](.*?)[}]', spelled, text)})"
 
     def within(self, at: str, size: str) -> str:
@@ -89,14 +100,15 @@ class Tile:
         def code(macro: str, step: Step | None, *more: object) -> str:
             return str(getattr(macros, macro)(step, self, *more)).strip()
 
-        for step in program.steps:
+        start = [code("bands", bands) for bands in program.all(Bands)]
+        for step in program.steps[len(start) :]:
             if isinstance(step, Matrix):
                 body += values if self.reloads and step is not program.all(Matrix)[0] else []
                 body.append(code("Matrix", step, loads.get(step.value)))
             else:
                 body.append(code(type(step).__name__, step))
                 values += [] if step.outputs(*self.shape) else body[-1:]
-        return "\n".join(filter(None, [*listing, code("positions", None), *body]))
+        return "\n".join(filter(None, [*listing, *start, code("positions", None), *body]))
 
 
 def _words(size: str) -> list[str]:

@@ -5,7 +5,8 @@ its groups along its rows, or along the contraction, where each is padded to who
 Only the products read `ends` on the host, and a GPU does not run those.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -21,60 +22,112 @@ from fp8_compile.numerics.layouts import Layout, Size, round_up
 STACKED, SIDE_BY_SIDE, SUMMED = "stacked", "side by side", "summed"
 
 
-def group_of(positions: Tensor, ends: Tensor) -> Tensor:
-    return (positions[:, None] >= ends[None, :]).sum(1)
+class Grouping(NamedTuple):
+    """How the rows of a matrix are cut up, as far as that is known before it runs."""
+
+    groups: int
+    multiple: int  # of rows, to which each is padded when it is transposed
+    is_even: bool  # all have one size, and so no `ends` is needed
+
+    def aligned_rows(self, rows: Size) -> Size:
+        """Enough for the padded groups, however the rows are routed."""
+        if self.is_even:
+            return self.groups * round_up(rows // self.groups, self.multiple)
+        return round_up(rows, self.multiple) + self.groups * self.multiple
+
+    def amax_count(self, rows: Size, columns: Size, dim: int | None) -> Size:
+        """The rows after the last group count as one more."""
+        return rows if dim == 1 else (self.groups + 1) * (1 if dim is None else columns)
+
+    def results(
+        self, layout: Layout, rows: Size, columns: Size
+    ) -> list[tuple[Sequence[Size], torch.dtype]]:
+        """As `Layout.results`. Other descales are one for each row, of each group if transposed."""
+        found = layout.results(self.aligned_rows(rows) if layout.transposed else rows, columns)
+        if layout.has_block_scales:
+            return found
+        height = found[0][0][0]
+        return [
+            *found,
+            ([self.groups, height] if layout.transposed else [height, 1], torch.float32),
+        ]
 
 
-def _maxima(amaxes: Tensor, groups: Tensor, count: int) -> Tensor:
-    """The maximum over each group's rows of `amaxes`, taken as integers to keep a NaN."""
-    bits = magnitude_bits(amaxes)
-    index = groups[:, None].expand_as(bits)
-    maxima = bits.new_zeros(count, bits.shape[1]).scatter_reduce(0, index, bits, "amax")
-    return maxima.view(torch.float32)
+def even_ends(x: Tensor, count: int, size: Size) -> Tensor:
+    return torch.arange(1, count + 1, dtype=torch.int32, device=x.device) * size
 
 
-def shared_amaxes(row_amaxes: Tensor, ends: Tensor) -> Tensor:
-    """For each row, the amax of its whole group."""
-    groups = group_of(torch.arange(row_amaxes.shape[0], device=ends.device), ends)
-    return _maxima(row_amaxes[:, None], groups, ends.shape[0] + 1)[groups, 0]
+def _group_of(count: Size, ends: Tensor, step: int = 1) -> Tensor:
+    """For each of `count` rows that lie `step` apart."""
+    return (torch.arange(count, device=ends.device)[:, None] * step >= ends[None, :]).sum(1)
 
 
-def aligned_rows(rows: Size, groups: int, multiple: int) -> Size:
-    return round_up(rows, multiple) + groups * multiple
+def aligned_ends(ends: Tensor, multiple: int) -> Tensor:
+    """An empty group gets rows too: a vendor's GEMM need not write the product over none."""
+    sizes = round_up((ends - F.pad(ends, (1, 0))[:-1]).clamp(min=1), multiple)
+    order = torch.arange(ends.shape[0], device=ends.device)
+    return (sizes[None, :] * (order[None, :] <= order[:, None])).sum(1).to(torch.int32)
 
 
-def align(x: Tensor, ends: Tensor, multiple: int) -> tuple[Tensor, Tensor]:
-    """`x` with each group padded with zeros to a `multiple` of rows, and the new ends.
-
-    An empty group gets rows too: a vendor's GEMM need not write the product over none.
-    """
-    count, rows = ends.shape[0], x.shape[0]
-    starts = F.pad(ends, (1, 0))[:-1]
-    sizes = round_up((ends - starts).clamp(min=1), multiple)
-    order = torch.arange(count, device=ends.device)
-    new_ends = (sizes[None, :] * (order[None, :] <= order[:, None])).sum(1).to(torch.int32)
-    positions = torch.arange(aligned_rows(rows, count, multiple), device=ends.device)
-    groups = group_of(positions, new_ends).clamp(max=count - 1)
-    source = positions + (starts - new_ends + sizes)[groups]
+def _align(x: Tensor, ends: Tensor | None, grouping: Grouping) -> tuple[Tensor, Tensor]:
+    """`x` with each group padded with zeros, and the new ends."""
+    count, rows = grouping.groups, x.shape[0]
+    if ends is None:
+        size = round_up(rows // count, grouping.multiple)
+        padded = F.pad(x.unflatten(0, (count, -1)), (0, 0, 0, size - rows // count))
+        return padded.flatten(0, 1), even_ends(x, count, size)
+    new_ends, total = aligned_ends(ends, grouping.multiple), grouping.aligned_rows(rows)
+    groups = _group_of(total, new_ends).clamp(max=count - 1)
+    source = torch.arange(total, device=ends.device) + F.pad(ends - new_ends, (1, 0))[groups]
     is_real = source < ends[groups]
     x = x if known(rows > 0) else F.pad(x, (0, 0, 0, 1))
     return torch.where(is_real[:, None], x[torch.where(is_real, source, 0)], 0), new_ends
 
 
-def cast_columns(
-    x: Tensor, ends: Tensor, layout: Layout, to_bytes: reference.ToBytes = reference.convert
+def amax(x: Tensor, dim: int | None, ends: Tensor | None, grouping: Grouping) -> Tensor:
+    """Of each group, of each column of each group, or with `dim` 1 of each row; as a vector."""
+    if dim == 1:
+        return reference.amax(x, 1)
+    if dim is None:
+        amaxes, height = reference.amax(x, 1)[:, None], 1
+        ends = (
+            even_ends(x, grouping.groups, x.shape[0] // grouping.groups) if ends is None else ends
+        )
+    else:
+        (x, ends), height = _align(x, ends, grouping), grouping.multiple
+        amaxes = widen(x.unflatten(0, (-1, height)).abs().amax(1))
+    bits = magnitude_bits(amaxes)  # integers keep a NaN
+    index = _group_of(bits.shape[0], ends, height)[:, None].expand_as(bits)
+    zeros = bits.new_zeros(grouping.groups + 1, bits.shape[1])
+    return zeros.scatter_reduce(0, index, bits, "amax").view(torch.float32).flatten()
+
+
+def cast(
+    x: Tensor,
+    amaxes: Tensor | None,
+    layout: Layout,
+    ends: Tensor | None,
+    grouping: Grouping,
+    to_bytes: reference.ToBytes = reference.convert,
 ) -> tuple[Tensor, Tensor]:
-    """Aligned groups transposed, with a scale for each group or for each column of each group."""
-    count, height = ends.shape[0], layout.multiples[1]
-    values = widen(x).unflatten(0, (-1, height))
-    groups = group_of(torch.arange(values.shape[0], device=x.device) * height, ends)
-    amaxes = values.abs().amax(1)
-    amaxes = amaxes.amax(1, keepdim=True) if layout.has_one_scale else amaxes
-    amaxes = _maxima(amaxes, groups, count + 1)
-    data = to_bytes(values * reference.factors(amaxes, layout)[groups][:, None], layout.format)
-    data = reference.orient(data.flatten(0, 1), layout)
-    descales = reference.descales(amaxes[:count], layout).expand(count, x.shape[1])
-    return data, F.pad(descales, (0, data.shape[0] - x.shape[1])).contiguous()
+    """The bytes and descales of `Grouping.results`. Block scales take no `amaxes`."""
+    count, (rows, columns) = grouping.groups, x.shape
+    if layout.transposed:
+        x, ends = _align(x, ends, grouping)
+    if amaxes is None:
+        return reference.cast_blocks(x, layout, to_bytes)
+    ends = even_ends(x, count, rows // count) if ends is None else ends
+    if not layout.transposed:
+        amaxes = (amaxes[_group_of(rows, ends)] if layout.has_one_scale else amaxes)[:, None]
+        data = to_bytes(widen(x) * reference.factors(amaxes, layout), layout.format)
+        return reference.orient(data, layout), reference.descales(amaxes, layout)
+    amaxes, values = amaxes.view(count + 1, -1), widen(x).unflatten(0, (-1, grouping.multiple))
+    factors = reference.factors(amaxes, layout)[_group_of(values.shape[0], ends, grouping.multiple)]
+    data = reference.orient(
+        to_bytes(values * factors[:, None], layout.format).flatten(0, 1), layout
+    )
+    descales = reference.descales(amaxes[:count], layout).expand(count, columns)
+    return data, F.pad(descales, (0, data.shape[0] - columns)).contiguous()
 
 
 def _spans(ends: Tensor) -> Iterator[tuple[int, slice]]:

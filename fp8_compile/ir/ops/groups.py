@@ -5,10 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fp8_compile.ir.ops.casts import as_float8, empty_results, with_conversion
+from fp8_compile.ir.ops.casts import amax, as_float8, cast, with_conversion
 from fp8_compile.ir.ops.registry import INLINED, ON_HOST, READS_MATRIX, SHARED, define, first_like
 from fp8_compile.numerics import groups
-from fp8_compile.numerics.layouts import Layout
+from fp8_compile.numerics.groups import Grouping
+from fp8_compile.numerics.layouts import parse_layouts
 
 
 def _product_like(a: Tensor, b: Tensor, ends: Tensor) -> Tensor:
@@ -22,32 +23,54 @@ def grouped_mm(a: Tensor, b: Tensor, ends: Tensor) -> Tensor:
 
 
 @define(first_like, INLINED | SHARED)
-def group_amax(row_amaxes: Tensor, ends: Tensor) -> Tensor:
-    return groups.shared_amaxes(row_amaxes, ends)
+def aligned_ends(ends: Tensor, multiple: int) -> Tensor:
+    return groups.aligned_ends(ends, multiple)
 
 
-def _aligned_like(x: Tensor, ends: Tensor, multiple: int) -> list[Tensor]:
-    rows = groups.aligned_rows(x.shape[0], ends.shape[0], multiple)
-    return [x.new_empty([rows, x.shape[1]]), torch.empty_like(ends)]
+def _grouping(ends: Any, count: int, multiple: int) -> Grouping:
+    return Grouping(count, multiple, is_even=ends is None)
 
 
-@define(_aligned_like, INLINED | SHARED | READS_MATRIX)
-def align(x: Tensor, ends: Tensor, multiple: int) -> list[Tensor]:
-    aligned, new_ends = groups.align(x, ends, multiple)
-    return [aligned.contiguous(), new_ends]
+def _amax_like(x: Tensor, dim: int | None, *how: Any) -> Tensor:
+    return x.new_empty(
+        [_grouping(*how).amax_count(x.shape[0], x.shape[1], dim)], dtype=torch.float32
+    )
 
 
-def _cast_like(x: Tensor, ends: Tensor, layout: str) -> list[Tensor]:
-    [data] = empty_results(x, Layout.parse(layout), *x.shape)
-    return [data, x.new_empty([ends.shape[0], data.shape[0]], dtype=torch.float32)]
+@define(_amax_like, INLINED | SHARED | READS_MATRIX)
+def group_amax(
+    x: Tensor, dim: int | None, ends: Tensor | None, count: int, multiple: int
+) -> Tensor:
+    """`amax` for each of `count` groups of rows. Without `ends` they have one size."""
+    return groups.amax(x, dim, ends, _grouping(ends, count, multiple))
 
 
-def _cast(x: Tensor, ends: Tensor, text: str, **conversion: Any) -> list[Tensor]:
-    data, descales = groups.cast_columns(x, ends, layout := Layout.parse(text), **conversion)
-    return [as_float8(data, layout.format.dtype), descales]
+def _cast_like(x: Tensor, amaxes: list[Tensor], layouts: str, *how: Any) -> list[Tensor]:
+    return [
+        x.new_empty_strided(shape, [*shape[1:], 1], dtype=dtype)
+        for layout in parse_layouts(layouts)
+        for shape, dtype in _grouping(*how).results(layout, x.shape[0], x.shape[1])
+    ]
+
+
+def _cast(x: Tensor, amaxes: list[Tensor], layouts: str, *how: Any, **conversion: Any) -> Any:
+    given, results = iter(amaxes), []
+    for layout in parse_layouts(layouts):
+        own = None if layout.has_block_scales else next(given)
+        data, descales = groups.cast(x, own, layout, how[0], _grouping(*how), **conversion)
+        results += [as_float8(data, layout.format.dtype), descales]
+    return results
 
 
 @define(_cast_like, SHARED | READS_MATRIX, with_conversion(_cast))
-def group_cast(x: Tensor, ends: Tensor, layout: str) -> list[Tensor]:
-    """Aligned groups along the contraction, and a descale for each row of each group."""
-    return _cast(x, ends, layout)
+def group_cast(
+    x: Tensor, amaxes: list[Tensor], layouts: str, ends: Tensor | None, count: int, multiple: int
+) -> list[Tensor]:
+    """Each layout's data and descales. `amaxes` has an entry for each that has no blocks.
+
+    A transposed copy has each group padded to a `multiple`, and nothing defined after the last.
+    """
+    return _cast(x, amaxes, layouts, ends, count, multiple)
+
+
+AMAXES, CASTS = (amax, group_amax), (cast, group_cast)

@@ -24,6 +24,7 @@ from fp8_compile.ir import ops
 from fp8_compile.ir.builder import Builder, Order, Traces, erase_unused, replace
 from fp8_compile.ir.gemms import argument, aten
 from fp8_compile.ir.plan import Plan
+from fp8_compile.ir.quantized import Groups
 from fp8_compile.numerics.layouts import Layout
 from fp8_compile.passes.lower.programs import LaunchBuilder, Task
 
@@ -91,6 +92,8 @@ def _launch_writers(graph: fx.Graph, launcher: _Launcher) -> None:
     for reader in sorted(firsts.values(), key=order.__getitem__):
         source = argument(reader)
         task = next(task for tasks in _phases([Producer.whole(source)]) for task in tasks)
+        if task.groups:
+            continue
         anchor = task.cast or min(task.amaxes, key=order.__getitem__)
         latest = max(latest, order[anchor])
         layouts = ops.layouts_of(task.cast) if task.cast else []
@@ -150,6 +153,8 @@ def _split_delayed_amaxes(graph: fx.Graph) -> None:
 
 def _guessed_amax(cast: fx.Node) -> fx.Node | None:
     """The amax that `cast` need not wait for, as its one scale can be guessed."""
+    if cast.target is not ops.cast:
+        return None
     scales, layouts = named(cast).scales, ops.layouts_of(cast)
     if len(scales) != len(layouts) or len(set(scales)) != 1 or scales[0].target is not ops.scale:
         return None
@@ -162,17 +167,18 @@ def _phases(found: Iterable[Producer]) -> tuple[list[Task], ...]:
     amaxes, casts, after_guesses = list[Task](), list[Task](), list[Task]()
     for producer in found:
         users = list(producer.source.users)
-        own = [Task(producer, cast=user) for user in users if user.target is ops.cast]
-        waited_for = [user for user in users if user.target is ops.amax]
-        if own:
-            own[0].sums, own[0].picks = list(filter(sums_rows, users)), True
+        own = [Task(producer, cast=user) for user in users if user.target in ops.CASTS]
+        waited_for = [user for user in users if user.target in ops.AMAXES]
+        if whole := next((task for task in own if not task.groups), None):
+            whole.sums, whole.picks = list(filter(sums_rows, users)), True
         for task in own:
             if task.cast and (amax := _guessed_amax(task.cast)) in waited_for:
                 task.amaxes.append(waited_for.pop(waited_for.index(amax)))
                 after_guesses += [other for other in own if other is not task]
                 own = [task]
                 break
-        amaxes += [Task(producer, amaxes=waited_for)] if waited_for else []
+        for groups in dict.fromkeys(map(Groups.of, waited_for)):
+            amaxes.append(Task(producer, amaxes=[x for x in waited_for if Groups.of(x) == groups]))
         casts += own
     return amaxes, casts, after_guesses
 
@@ -210,7 +216,7 @@ def _can_join(task: Task, first: Task, order: Order, anchor: fx.Node) -> bool:
 
 def _shares_a_pass(task: Task, group: list[Task]) -> bool:
     ours, theirs = task.producer, group[0].producer
-    if len(group) >= _MOST_VALUES or ours.source is theirs.source:
+    if len(group) >= _MOST_VALUES or ours.source is theirs.source or task.groups != group[0].groups:
         return False
     if any(leaf.is_full and not extent_of(leaf) for leaf in (*ours.leaves, *theirs.leaves)):
         return False  # each would load other elements of the same tensors

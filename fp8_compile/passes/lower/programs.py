@@ -1,7 +1,7 @@
 """Writing the amaxes, scales and casts of some matrices as the tile programs of one launch."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -16,9 +16,11 @@ from fp8_compile.analysis.uses import FULL, Use
 from fp8_compile.ir import ops
 from fp8_compile.ir.builder import Builder
 from fp8_compile.ir.gemms import CONVERT, aten
+from fp8_compile.ir.quantized import Groups
 from fp8_compile.kernels.program import (
     SUMMED_ROWS,
     Amax,
+    Bands,
     ColumnSums,
     GuessScale,
     Load,
@@ -43,8 +45,15 @@ class Task:
     sums: list[fx.Node] = field(default_factory=list)
     picks: bool = False  # whether it also writes what the matrix leaves out, if it can
 
+    @property
+    def groups(self) -> Groups | None:
+        return Groups.of(self.cast or self.amaxes[0])
+
     def inputs(self) -> Iterator[fx.Node]:
-        yield from (leaf.node for leaf in self.producer.leaves)
+        yield from self.producer.inputs
+        if self.groups:
+            yield from (self.cast or self.amaxes[0]).all_input_nodes[1:]
+            return
         for scale in named(self.cast).scales if self.cast else ():
             if self.amaxes:
                 yield from _guesses(named(scale).amax)
@@ -116,15 +125,25 @@ class LaunchBuilder:
         for number, task in enumerate(tasks):
             writes += self._writes(task, expressions.name(Use.of(task.producer.source)), number)
             writes += self._picks(task.producer, expressions, number) if task.picks else []
-        return Program((*loads.values(), *expressions.in_order(), *writes))
+        return Program((*self._bands(tasks[0]), *loads.values(), *expressions.in_order(), *writes))
+
+    def _bands(self, task: Task) -> list[Step]:
+        if task.groups is None:
+            return []
+        ends, count, multiple = task.groups
+        return [Bands("bands", count, multiple, None if ends is None else self._input(ends))]
 
     def _load(self, name: str, leaf: Use) -> Load:
         if extent := extent_of(leaf):
             sizes = [n if varies else 1 for n, varies in zip(leaf.matrix, extent, strict=True)]
             return Load(name, self._input(leaf.node, tuple(sizes)))
-        at = tuple(index.text(leaf.matrix) for index in leaf.at)
-        guards = tuple(guard_text(guard, leaf.matrix) for guard in leaf.guards)
-        return Load(name, self._input(leaf.node), at=at, guards=guards)
+        at = tuple(index.text(leaf.axes) for index in leaf.at)
+        guards = tuple(guard_text(guard, leaf.axes) for guard in leaf.guards)
+        load = Load(name, self._input(leaf.node), at=at, guards=guards)
+        if leaf.lookup is None:
+            return load
+        [count] = _spelled([leaf.lookup.size])
+        return replace(load, lookup=self._input(leaf.lookup.indices), lookup_size=count)
 
     def _for_the_graph(self, producer: Producer, expressions: Expressions) -> Iterator[Step]:
         """The steps that write what Inductor would otherwise have computed."""
@@ -157,6 +176,9 @@ class LaunchBuilder:
             yield ColumnSums(f"sums_{number}", matrix, _summed_rows(task.producer))
         if task.cast is None:
             return
+        if task.groups:
+            yield from self._group_copies(task.cast, number)
+            return
         guess = f"s{number}" if task.amaxes else None
         if guess:
             yield self._guess(guess, f"amax_{number}_0", task.cast)
@@ -180,6 +202,21 @@ class LaunchBuilder:
             else:
                 yield replace(step, scale=self._input(scale))
             earlier[scale, layout.transposed] = step.name
+
+    def _group_copies(self, cast: fx.Node, number: int) -> Iterator[Step]:
+        amaxes, earlier = iter(named(cast).amaxes), dict[Hashable, str]()
+        for index, layout in enumerate(ops.layouts_of(cast)):
+            name = f"q{number}_{index}"
+            for position, kind in enumerate(("data", "descale"), 2 * index):
+                readers = [user for user in cast.users if user.args[1] == position]
+                self.replaced[-1][f"{kind}_{name}"] = readers
+            amax = None if layout.has_block_scales else self._input(next(amaxes))
+            same_bytes = amax, layout.canonical()
+            mirrors = (
+                earlier.get((same_bytes, not layout.transposed)) if layout.has_one_scale else None
+            )
+            earlier[same_bytes, layout.transposed] = name
+            yield Quantize(name, f"m{number}", layout, amax=amax, mirrors=mirrors)
 
     def _guess(self, name: str, amax: str, cast: fx.Node) -> GuessScale:
         scale = named(cast).scales[0]

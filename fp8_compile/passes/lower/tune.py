@@ -56,7 +56,7 @@ def run(graph: fx.Graph, plan: Plan, timer: Timer | None) -> None:
 def _with_derived(readers: list[fx.Node]) -> set[fx.Node]:
     found = set(readers)
     for node in readers:
-        is_cast = node.target is ops.cast
+        is_cast = node.target in ops.CASTS
         users = [user for user in node.users if is_cast or user.target in _SCALING]
         found |= set(users) if is_cast else _with_derived(users)
     return found
@@ -81,4 +81,4 @@ def _extract(graph: fx.Graph, members: set[fx.Node]) -> fx.GraphModule:
 
 
 def _unpacks_a_cast(node: fx.Node) -> bool:
-    return any(each.target is ops.cast for each in node.all_input_nodes)
+    return any(each.target in ops.CASTS for each in node.all_input_nodes)

@@ -13,7 +13,6 @@ from collections.abc import Hashable
 from torch import fx
 
 from fp8_compile._torch import nodes
-from fp8_compile._torch.nodes import named
 from fp8_compile.analysis.casts import mergeable_casts
 from fp8_compile.ir import ops
 from fp8_compile.ir.builder import Builder, Order, replace
@@ -33,11 +32,12 @@ def run_partitioned(graph: fx.Graph, plan: Plan) -> None:
 def _merge(graph: fx.Graph, groups: list[list[fx.Node]]) -> None:
     order = Order(graph)
     for group in groups:
-        scales = [scale for cast in group for scale in named(cast).scales]
+        (x, _, _, *groups), given = group[0].args, [cast.args[1] for cast in group]
+        scales = nodes.tree_leaves(given)
         for scale in scales:
             order.hoist(scale, before=group[0])
         builder, layouts = Builder(group[0]), join_layouts([ops.layouts_of(c)[0] for c in group])
-        results = builder.unpack(builder.call(ops.cast, named(group[0]).x, scales, layouts))
+        results = builder.unpack(builder.call(group[0].target, x, scales, layouts, *groups))
         for cast in group:
             count = len(nodes.value(cast))
             replace(cast, results[:count])

@@ -16,7 +16,6 @@ from torch import Tensor, fx
 
 from fp8_compile._torch import collectives, nodes
 from fp8_compile._torch.nodes import first_computation, named, value
-from fp8_compile.analysis.casts import READERS
 from fp8_compile.analysis.gathers import Gather, find_gather, readers, sharding_of
 from fp8_compile.ir import ops
 from fp8_compile.ir.builder import Builder, Order, replace
@@ -89,7 +88,8 @@ def _keep_resharding(gather: Gather) -> None:
 
 def _consider(gather: Gather, uses: list[Use]) -> Rewrite | str:
     """The rewrite, or the reason to leave the gather alone."""
-    if any(n.target not in READERS or argument(n) is not gather.matrix for n in readers(gather)):
+    movable = ops.amax, ops.delayed_amax, ops.cast
+    if any(n.target not in movable or argument(n) is not gather.matrix for n in readers(gather)):
         return ALSO_READ_EXACTLY
     sharding = sharding_of(gather)
     if sharding is None or not isinstance(named(gather.collective).group_name, str):

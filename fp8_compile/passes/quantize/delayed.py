@@ -53,7 +53,7 @@ class Histories:
         role = ROLES.index(request.role)
         if gemm.recipe.delayed:
             return builder.call(ops.delayed_amax, request.source, self._past(builder, uses), role)
-        if not gemm.recipe.speculative or request.groups:
+        if not gemm.recipe.speculative:
             return current
         # Layers that share a value share its cast, and so use the first one's guess.
         names = (f"guesses_{each.decision.weight}" for each, _ in uses if each.recipe.speculative)

@@ -7,6 +7,7 @@
 No scale spans two experts, and no size depends on how the tokens were routed.
 """
 
+from collections.abc import Hashable
 from dataclasses import replace
 from typing import Any
 
@@ -16,21 +17,46 @@ from torch import Tensor, fx
 
 from fp8_compile._torch import nodes
 from fp8_compile._torch.nodes import known, value
+from fp8_compile.analysis.values import Values
 from fp8_compile.hardware.targets import VENDOR, contraction_multiple, grouped_kernel
 from fp8_compile.ir import gemms, ops
 from fp8_compile.ir.builder import Builder, Traces
 from fp8_compile.ir.gemms import CONVERT, argument, aten, family
 from fp8_compile.ir.plan import Plan
-from fp8_compile.ir.quantized import CONTRACTION, ROWS, Groups, Quantized, Request
+from fp8_compile.ir.quantized import Groups, Quantized, Request
 from fp8_compile.ir.sites import GemmNode
-from fp8_compile.numerics.groups import SIDE_BY_SIDE, STACKED, SUMMED
+from fp8_compile.numerics.groups import SIDE_BY_SIDE, STACKED, SUMMED, even_ends
 from fp8_compile.numerics.layouts import Layout, join_layouts, round_up
+
+
+class Stacks:
+    """The matrices that hold all experts' rows. GEMMs that take one value get the same node."""
+
+    def __init__(self, values: Values) -> None:
+        self.values, self.made = values, dict[Hashable, fx.Node]()
+
+    def matrix(self, builder: Builder, x: fx.Node, transposed: bool, height: int = 1) -> fx.Node:
+        """`x` or its transpose, with each of a stack's matrices padded to a multiple of `height`."""
+        base, is_swapped = gemms.strip_transposes(x)
+        base, is_swapped = self.values.canonical(base), is_swapped != transposed
+        is_padded = not known(value(base).shape[-1 if is_swapped else -2] % height == 0)
+        key = base, is_swapped, height if is_padded else 1
+        if key not in self.made:
+            self.made[key] = builder.inline(_stacked, *key)
+        return self.made[key]
+
+    def ends(self, builder: Builder, ends: fx.Node | None) -> fx.Node | None:
+        if ends is None or value(ends).dtype == torch.int32:
+            return ends
+        if ends not in self.made:
+            self.made[ends] = builder.call(CONVERT.default, ends, torch.int32)
+        return self.made[ends]
 
 
 class ExpertsProduct:
     """As `LinearProduct`, with each operand's groups in one matrix and the weight on the right."""
 
-    def __init__(self, gemm: GemmNode, plan: Plan, traces: Traces) -> None:
+    def __init__(self, gemm: GemmNode, plan: Plan, traces: Traces, stacks: Stacks) -> None:
         node, builder = gemm.node, Builder(gemm.node, traces)
         self.gemm, self.builder, self.roles = gemm, builder, gemm.site.roles
         self.factors, self.is_flipped = gemms.factors(node), self.roles[0] == "weight"
@@ -44,47 +70,47 @@ class ExpertsProduct:
         self.kernel = grouped_kernel(plan.target, a, b, self.dtype, gemms.group_count(node))
         if family(node) is aten.baddbmm and self.kernel != VENDOR:
             self.dtype = torch.float32  # so that the bias is added before rounding
-        self.form, self.requests = self._arrange(*self.factors)
+        is_batch = all(value(factor).dim() == 3 for factor in self.factors)
+        ends = stacks.ends(builder, None if is_batch else gemms.group_ends(node))
+        self.groups = Groups(ends, gemms.group_count(node), self.multiple)
+        self.form, self.requests = self._arrange(stacks, *self.factors)
 
-    def _arrange(self, left: fx.Node, right: fx.Node) -> tuple[str, list[Request]]:
-        builder, is_batch = self.builder, value(left).dim() == value(right).dim() == 3
-        ends = None if is_batch else gemms.group_ends(self.gemm.node)
-        if ends and value(ends).dtype != torch.int32:
-            ends = builder.call(CONVERT.default, ends, torch.int32)
-        if self.gemm.site.gemm == "grad_weight":
-            sides = enumerate((builder.transpose(left), right))
-            return SUMMED, [self._by_contraction(builder, side, x, ends) for side, x in sides]
-        ends = ends or builder.inline(_even_ends, left, 1)
-        tokens = self._by_rows(0, builder.inline(_stacked, left, 1), ends)
+    def _arrange(self, stacks: Stacks, left: fx.Node, right: fx.Node) -> tuple[str, list[Request]]:
+        builder, is_summed = self.builder, self.gemm.site.gemm == "grad_weight"
+        tokens = self._request(0, stacks.matrix(builder, left, is_summed), is_summed)
+        if is_summed:
+            return SUMMED, [tokens, self._request(1, stacks.matrix(builder, right, False), True)]
         # The weight is cast as it lies in memory.
         builder = Builder(builder.anchor, builder.traces, pins=nodes.is_backward(builder.anchor))
         if known(value(right).stride(2) == 1):
-            return SIDE_BY_SIDE, [tokens, self._by_contraction(builder, 1, right, None)]
-        weight, height = builder.transpose(right), max(16, self.layouts[1].scheme.across or 1)
-        stacked = builder.inline(_stacked, weight, height)
+            return SIDE_BY_SIDE, [
+                tokens,
+                self._request(1, stacks.matrix(builder, right, False), True),
+            ]
+        height = max(16, self.layouts[1].scheme.across or 1)
         return STACKED, [
             tokens,
-            self._by_rows(1, stacked, builder.inline(_even_ends, weight, height)),
+            self._request(1, stacks.matrix(builder, right, True, height), False),
         ]
 
-    def _by_rows(self, side: int, x: fx.Node, ends: fx.Node) -> Request:
-        layout = replace(self.layouts[side], multiples=(1, self.multiple))
-        return Request(self.roles[side], x, layout, Groups(ends, ROWS))
+    def _request(self, side: int, x: fx.Node, transposed: bool) -> Request:
+        role, multiples = self.roles[side], (16 if transposed else 1, self.multiple)
+        layout = replace(self.layouts[side], transposed=transposed, multiples=multiples)
+        groups = self.groups._replace(ends=None) if role == "weight" else self.groups
+        return Request(role, x, layout, groups)
 
-    def _by_contraction(self, builder: Builder, side: int, x: fx.Node, ends: Any) -> Request:
-        """`x` transposed, with each group padded to whole scale blocks."""
-        layout = replace(self.layouts[side], transposed=True, multiples=(16, self.multiple))
+    def _ends(self, a: Quantized) -> fx.Node:
+        """Of the groups in the FP8 data."""
+        ends, count, multiple = self.groups
         if ends is None:
-            ends, x = (builder.inline(each, x, self.multiple) for each in (_even_ends, _stacked))
-        else:
-            x, ends = builder.unpack(builder.call(ops.align, x, ends, self.multiple))
-        return Request(self.roles[side], x, layout, Groups(ends, CONTRACTION))
+            return self.builder.inline(_even_ends, a.data, count, int(self.form == SUMMED))
+        return self.builder.call(ops.aligned_ends, ends, multiple) if self.form == SUMMED else ends
 
     def multiply(self, a: Quantized | None, b: Quantized | None) -> tuple[fx.Node, fx.Node]:
-        assert a and b and a.groups
+        assert a and b
         node, builder = self.gemm.node, self.builder
         product = builder.call(
-            ops.scaled_grouped_mm, a.data, b.data, a.descales, b.descales, a.groups.ends,
+            ops.scaled_grouped_mm, a.data, b.data, a.descales, b.descales, self._ends(a),
             join_layouts([a.layout, b.layout]), self.form, self.dtype,
             self.gemm.fast_accum, self.kernel,
         )  # fmt: skip
@@ -100,17 +126,15 @@ class ExpertsProduct:
         return product, result
 
 
-def _stacked(x: Tensor, multiple: int) -> Tensor:
-    if x.dim() == 2:
-        return x
-    if not known(x.shape[1] % multiple == 0):
+def _stacked(x: Tensor, transposed: bool, multiple: int) -> Tensor:
+    x = x.mT if transposed else x
+    if multiple > 1:
         x = F.pad(x, (0, 0, 0, round_up(x.shape[1], multiple) - x.shape[1]))
-    return x.flatten(0, 1)
+    return x.flatten(0, -2)
 
 
-def _even_ends(x: Tensor, multiple: int) -> Tensor:
-    numbers = torch.arange(1, x.shape[0] + 1, dtype=torch.int32, device=x.device)
-    return numbers * round_up(x.shape[1], multiple)
+def _even_ends(data: Tensor, count: int, dim: int) -> Tensor:
+    return even_ends(data, count, data.shape[dim] // count)
 
 
 def _unpad(product: Tensor, left: Tensor, right: Tensor) -> Tensor:

@@ -29,7 +29,7 @@ from fp8_compile.ir.sites import REPLACED, GemmNode, selected
 from fp8_compile.ir.walks import between
 from fp8_compile.numerics.history import LIMIT
 from fp8_compile.passes.quantize.delayed import Histories
-from fp8_compile.passes.quantize.experts import ExpertsProduct
+from fp8_compile.passes.quantize.experts import ExpertsProduct, Stacks
 from fp8_compile.passes.quantize.linears import LinearProduct
 
 Use = tuple[GemmNode, Request]
@@ -37,8 +37,9 @@ Use = tuple[GemmNode, Request]
 
 def run(graph: fx.Graph, plan: Plan) -> None:
     values, traces = Values(), Traces()
+    stacks = Stacks(values)
     products: list[LinearProduct | ExpertsProduct] = [
-        ExpertsProduct(gemm, plan, traces)
+        ExpertsProduct(gemm, plan, traces, stacks)
         if gemm.decision.is_grouped
         else LinearProduct(gemm, plan, traces, values)
         for gemm in selected(graph)
@@ -47,7 +48,9 @@ def run(graph: fx.Graph, plan: Plan) -> None:
     for product in products:
         for request in product.requests:
             # A group's scales depend on its ends, which need not exist yet at an earlier GEMM.
-            uses[request.source, request.groups and product.gemm].append((product.gemm, request))
+            uses[request.source, request.groups and request.groups.ends].append(
+                (product.gemm, request)
+            )
 
     histories = Histories(graph, plan)
     quantized = {
@@ -84,7 +87,7 @@ def _quantize(
         held = None
     # All casts of a value go before its first GEMM, so that one read can serve them.
     anchor = gemm.node if held else same_value[0][0].node
-    builder = Builder(anchor, pins=is_late and bool(groups))
+    builder = Builder(anchor)
     before, delayed = anchor.prev, gemm.recipe.delayed
     choose_amax = partial(histories.choose_amax, builder, gemm, request, same_value)
     if source.target is ops.bounded:
@@ -94,16 +97,18 @@ def _quantize(
         builder, source, layout, groups=groups, held=held, delayed=delayed, choose_amax=choose_amax,
         late=Builder(gemm.node, pins=True) if is_late else None,
     )  # fmt: skip
-    if is_late and role == "weight" and not (held or groups):
+    if is_late and role == "weight" and not held:
         _recompute_rearrangements(source)
     scaling = result.scaling
     if delayed and scaling and result.layout.has_one_scale:
         histories.observe(gemm, role, scaling[0])
-    if nodes.is_checkpointed(anchor) and not groups:
+    if nodes.is_checkpointed(anchor):
         # Even where the policy saves the GEMM: it did not ask to save FP8 copies as well.
-        for node in between(before, anchor):
+        added = list(between(before, anchor))
+        for node in added:
             nodes.recompute(node)
         kept = scaling if result.layout.has_one_scale else scaling[:1]
+        kept += tuple(node for node in added if node.target is ops.group_amax)
         for node in () if kept and nodes.is_pinned_backward(kept[0]) else kept:
             nodes.save(node)  # four bytes for each scale, against reading the tensor again
     return result
