@@ -20,10 +20,12 @@ from fp8_compile.analysis.uses import BY_ROW, FULL, Use
 from fp8_compile.ir import ops
 from fp8_compile.ir.gemms import argument, aten, family
 from fp8_compile.ir.walks import depth_first
+from fp8_compile.numerics.layouts import Layout
 
 # More would spill registers.
 _MOST_FULL_LEAVES, _MOST_FULL_LOADS, _MOST_STEPS = 4, 12, 64
 _MOST_NODES = 4 * _MOST_STEPS  # with views; it will be refused, however many more there are
+_WIDEST_TILE = 128
 _SHORTEST_RUN = 16  # of neighbouring elements, for loads to be coalesced
 
 
@@ -36,6 +38,7 @@ class Producer:
     steps: dict[Use, list[Use]] = field(default_factory=dict)  # each after its operands
     stored: list[Use] = field(default_factory=list)  # written out, for the rest of the graph
     column_sums: dict[fx.Node, Use] = field(default_factory=dict)  # with what each adds up
+    halves: list[Use] = field(default_factory=list)  # if each tile computes both, left and right
 
     @staticmethod
     def whole(source: fx.Node) -> "Producer":
@@ -58,13 +61,13 @@ class Producer:
         """`use`, and the steps and leaves that it is computed from."""
         return depth_first(use, lambda each: self.steps.get(each, ()))
 
-    def bytes_read(self, use: Use) -> int:
-        """What another kernel reads to compute `use`, but for what is broadcast."""
+    def bytes_read(self, *wanted: Use) -> int:
+        """What another kernel reads to compute these, but for what is broadcast."""
 
         def inputs(each: Use) -> list[Use]:
             return self.steps.get(each, []) if each.is_full and each not in self.stored else []
 
-        reached = (each for each in depth_first(use, inputs) if each.is_full)
+        reached = {each for use in wanted for each in depth_first(use, inputs) if each.is_full}
         loads = [each.node for each in reached if each in self.leaves or each in self.stored]
         count = size_hint(value(self.source).numel())
         return sum(
@@ -76,8 +79,9 @@ class Producer:
         """Whether one kernel can run it well."""
         loads = [leaf for leaf in self.leaves if leaf.is_full]
         ours = set(readers_of(self.source))
-        layouts = [x for each in ours if each.target in ops.CASTS for x in ops.layouts_of(each)]
-        has_large_tiles = any(x.has_block_scales and max(x.block) > 64 for x in layouts)
+        has_large_tiles = any(
+            x.has_block_scales and max(x.block) > 64 for x in _layouts(self.source)
+        )
         is_plain = all(map(extent_of, self.leaves)) and not self.stored  # so it names no size
         return (
             0 < len(self.full_leaves) <= most_leaves
@@ -107,13 +111,29 @@ def find_producer(source: fx.Node) -> Producer:
     ours = set(readers_of(source))
     if not set(pointwise.readers(pointwise.base_of(source))) <= ours:
         return Producer.whole(source)
-    producer = Walk(Producer(source)).visit(Use.of(source))
+    producer = _by_halves(source) or Walk(Producer(source)).visit(Use.of(source))
     if not producer.fits():
         return Producer.whole(source)
-    passes, read = passes_over(source), producer.bytes_read(Use.of(source))
+    passes, read = passes_over(source), producer.bytes_read(*producer.halves or [Use.of(source)])
     unfused = read + (1 + passes) * pointwise.bytes_of(source)
     is_cheaper = (passes + is_read_anyway(producer)) * read <= unfused
     return producer if is_cheaper else Producer.whole(source)
+
+
+def _by_halves(source: fx.Node) -> Producer | None:
+    """For two matrices side by side, as the gradients of a gate and of what it gates are."""
+    halves, (rows, columns) = uses.halves(Use.of(source)), uses.shape(source)
+    widths = [x.shape(rows, columns)[not x.transposed] for x in _layouts(source)]
+    if not halves or columns % (2 * _WIDEST_TILE) or any(width != columns for width in widths):
+        return None
+    walk = Walk(Producer(source, halves=halves))
+    for half in halves:
+        walk.visit(half)
+    return walk.producer if walk.producer.fits() else None
+
+
+def _layouts(source: fx.Node) -> list[Layout]:
+    return [x for each in source.users if each.target in ops.CASTS for x in ops.layouts_of(each)]
 
 
 def is_read_anyway(producer: Producer) -> bool:
@@ -147,7 +167,10 @@ def is_in_memory(node: fx.Node, ours: set[fx.Node]) -> bool:
     """Whether it would be written out even if the nodes in `ours` did not need it."""
     base = pointwise.base_of(node)
     return not is_computed(base) or not all(
-        each in ours or pointwise.is_fusible(each) or family(each) in uses.JOINS
+        each in ours
+        or pointwise.is_fusible(each)
+        or family(each) in uses.JOINS
+        or uses.picks_rows(each)
         for each in pointwise.readers(base)
     )
 

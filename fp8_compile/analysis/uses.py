@@ -169,6 +169,21 @@ def joined(use: Use) -> list[Use] | None:
     return pieces or None
 
 
+def halves(use: Use) -> list[Use] | None:
+    """The left and right half of a matrix, each as a matrix of its own, if it joins those two."""
+    while not picks_rows(use.node) and (shown := viewed(use)):
+        use = shown
+    rows, columns = use.matrix
+    if family(use.node) is not aten.cat or not isinstance(columns, int) or not use.lies_as(FULL):
+        return None
+    pieces = _argument(use.node, 0)
+    is_halved = [shape(x)[-1] * 2 for x in pieces] == [columns] * 2 and shape(use.node)[
+        -1
+    ] == columns
+    found = [in_order(piece, (rows, columns // 2)) for piece in pieces if is_halved]
+    return [each for each in found if each] if found and all(found) else None
+
+
 def summed(use: Use) -> list[Use] | None:
     """The terms of a sum over one short dimension, such as a group of attention heads."""
     if not is_short_sum(use.node):

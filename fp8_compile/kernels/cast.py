@@ -53,6 +53,7 @@ def cast_kernels(
         shape, outputs = program.shape(shapes, simplify), program.outputs(shapes, simplify)
         covered = _covered(program, shape)
         is_ragged = not _is_whole_tiles(shape, covered)
+        covered[1] = max(step.shift for step in program.all(steps.Matrix)) or covered[1]
         tile = Tile(shape, inputs, sizes, f"_j{j}", is_ragged, architecture=architecture)
         extents = [_extent(inputs[load.input]) for load in program.all(steps.Load)]
         extents += [math.prod(output.shape) for output in outputs]
@@ -88,12 +89,12 @@ def _by_groups(job: _Job, simplify: Callable[[Size], Size]) -> _Job:
     """With tiles of their own for each group of rows, if it has groups. A tile holds any padding."""
     if (grouping := job.program.grouping) is None:
         return job
-    (rows, columns), width = job.tile.shape, job.covered[1]
+    rows, width = job.tile.shape[0], job.covered[1]
     tile = replace(job.tile, grouping=grouping, last_row="last_row", is_ragged=True)
     if not grouping.is_even:
         return job._replace(tile=tile, covered=[rows, width], spare_bands=grouping.groups + 1)
     covered = [simplify(rows // grouping.groups), width]
-    tile = replace(tile, is_ragged=not _is_whole_tiles([covered[0], columns], covered))
+    tile = replace(tile, is_ragged=job.tile.is_ragged or not _is_whole_tiles(covered, covered))
     return job._replace(tile=tile, covered=covered, repeats=grouping.groups)
 
 

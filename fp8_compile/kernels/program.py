@@ -151,6 +151,7 @@ class Matrix(Step):
 
     value: str
     dtype: str
+    shift: int = 0  # the tiles cover only so many columns, and this lies that far to their right
 
 
 @dataclass(frozen=True)
@@ -292,7 +293,9 @@ class Program:
             found = [x for step in self.steps for x in step.grouped_outputs(*shape, grouping)]
         else:
             found = [x for step in self.steps for x in step.outputs(*shape)]
-        return [each._replace(shape=_parsed(each.shape, parse)) for each in found]
+        return [
+            x._replace(shape=_parsed(x.shape, parse)) for x in {x.name: x for x in found}.values()
+        ]
 
 
 def _parsed(shape: Sequence[Size], parse: ParseSize) -> list[Size]:

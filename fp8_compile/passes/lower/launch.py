@@ -218,6 +218,8 @@ def _shares_a_pass(task: Task, group: list[Task]) -> bool:
     ours, theirs = task.producer, group[0].producer
     if len(group) >= _MOST_VALUES or ours.source is theirs.source or task.groups != group[0].groups:
         return False
+    if ours.halves or theirs.halves:
+        return False
     if any(leaf.is_full and not extent_of(leaf) for leaf in (*ours.leaves, *theirs.leaves)):
         return False  # each would load other elements of the same tensors
     smaller, larger = sorted((each.full_leaves for each in (ours, theirs)), key=len)

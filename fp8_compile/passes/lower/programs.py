@@ -117,13 +117,16 @@ class LaunchBuilder:
         leaves = dict.fromkeys(leaf for task in tasks for leaf in task.producer.leaves)
         ordered = sorted(leaves, key=lambda leaf: extent_of(leaf) != FULL)
         loads = {leaf: self._load(f"x{number}", leaf) for number, leaf in enumerate(ordered)}
-        if extent_of(first := ordered[0]) != FULL:
-            loads[first] = replace(loads[first], shape=_spelled(first.matrix))
+        source, halves = tasks[0].producer.source, tasks[0].producer.halves
+        if extent_of(first := ordered[0]) != FULL or halves:
+            loads[first] = replace(loads[first], shape=_spelled(uses.shape(source)))
         names = {leaf: load.name for leaf, load in loads.items()}
         expressions = Expressions(names, tasks[0].producer.stored)
         writes = list(self._for_the_graph(tasks[0].producer, expressions))
         for number, task in enumerate(tasks):
-            writes += self._writes(task, expressions.name(Use.of(task.producer.source)), number)
+            left, *right = map(expressions.name, halves or [Use.of(task.producer.source)])
+            writes += (own := list(self._writes(task, left, number)))
+            writes += _for_right_half(own, right[0], halves[0].matrix[1]) if right else []
             writes += self._picks(task.producer, expressions, number) if task.picks else []
         return Program((*self._bands(tasks[0]), *loads.values(), *expressions.in_order(), *writes))
 
@@ -250,6 +253,12 @@ class LaunchBuilder:
             writes_scale=any(u not in descales for u in others if u.users or u.op == "output"),
             writes_descale=bool(descales),
         )
+
+
+def _for_right_half(left: list[Any], computed: str, width: int) -> list[Step]:
+    """The steps that wrote the `left` half, for the value `computed`. They share their outputs."""
+    matrix = replace(left[0], name=f"{left[0].name}_right", value=computed, shift=width)
+    return [matrix, *(replace(x, matrix=matrix.name) for x in left if hasattr(x, "matrix"))]
 
 
 def _as_matrix(x: Tensor, is_column: bool) -> Tensor:

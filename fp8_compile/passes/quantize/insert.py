@@ -18,6 +18,7 @@ from functools import partial
 from torch import fx
 
 from fp8_compile._torch import nodes
+from fp8_compile._torch.nodes import named
 from fp8_compile.analysis.values import Values
 from fp8_compile.ir import ops
 from fp8_compile.ir.builder import Builder, Traces
@@ -100,6 +101,10 @@ def _quantize(
     if is_late and role == "weight" and not held:
         _recompute_rearrangements(source)
     scaling = result.scaling
+    if is_late and groups and not nodes.is_backward(anchor):
+        for amax in named(argument(result.data)).amaxes:  # one read of the stack then takes all
+            nodes.pin(amax, backward=False)
+            nodes.save(amax)
     if delayed and scaling and result.layout.has_one_scale:
         histories.observe(gemm, role, scaling[0])
     if nodes.is_checkpointed(anchor):
