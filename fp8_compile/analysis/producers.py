@@ -1,7 +1,8 @@
 """The computation behind a matrix, as far as a tile program can do it in the cast kernel.
 
-That is pointwise operators, views, gathers of rows, concatenations and short sums. A kernel that holds whole rows
-also takes their sums, as a norm needs. `writers.py` adds results that the rest of the graph takes.
+That is pointwise operators, views, gathers of rows, concatenations and short sums. A kernel that
+holds whole rows also takes their sums, as a norm needs. `writers.py` adds results that the rest of
+the graph takes.
 """
 
 import operator
@@ -18,7 +19,7 @@ from fp8_compile.analysis.casts import passes_over, readers_of
 from fp8_compile.analysis.expressions import operands
 from fp8_compile.analysis.uses import BY_ROW, FULL, Use
 from fp8_compile.ir import ops
-from fp8_compile.ir.gemms import argument, aten, family
+from fp8_compile.ir.gemms import CONVERT, argument, aten, family
 from fp8_compile.ir.walks import depth_first
 from fp8_compile.numerics.layouts import Layout
 
@@ -205,7 +206,7 @@ class Walk:
     def _should_compute(self, use: Use) -> bool:
         if family(use.node) in (aten.full, aten.expand):
             return True
-        if _is_repeated(use) and not pointwise.is_view(use.node):
+        if _is_repeated(use) and not (pointwise.is_view(use.node) or family(use.node) is CONVERT):
             return False
         if not use.is_full:
             return self._hides_one(use) if pointwise.is_view(use.node) else self._is_cheap(use)

@@ -177,9 +177,7 @@ def halves(use: Use) -> list[Use] | None:
     if family(use.node) is not aten.cat or not isinstance(columns, int) or not use.lies_as(FULL):
         return None
     pieces = _argument(use.node, 0)
-    is_halved = [shape(x)[-1] * 2 for x in pieces] == [columns] * 2 and shape(use.node)[
-        -1
-    ] == columns
+    is_halved = [*(shape(x)[-1] * 2 for x in pieces), shape(use.node)[-1]] == [columns] * 3
     found = [in_order(piece, (rows, columns // 2)) for piece in pieces if is_halved]
     return [each for each in found if each] if found and all(found) else None
 

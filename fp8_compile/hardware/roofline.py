@@ -17,8 +17,6 @@ _FP8_GEMMS = {
     "128x128": (0.75, 0.0),
     TRITON: (0.5, 0.0),
 }
-# For each operand of a GEMM over experts, as counted from generated code. Block scales take 2.
-_GROUPED_LAUNCHES = {"tensor": 8, "row": 5}
 
 
 @dataclass(frozen=True)
@@ -109,10 +107,8 @@ def linear_seconds(
         sized = _with_padded_groups(linear, used) if gemm == "grad_weight" else linear
         seconds[gemm] = _gemm_seconds(roofline, sized, gemm, used, kernel)
         for role, cast in used.items():
-            if linear.experts > 1:
-                seconds[gemm] += _grouped_cast_seconds(roofline, sized, gemm, role, cast)
-            elif not (role == "weight" and linear.weight_is_fp8):
-                is_one_pass = bool(recipe.delayed) or recipe.speculative
+            if not (role == "weight" and linear.weight_is_fp8):
+                is_one_pass = linear.experts == 1 and (bool(recipe.delayed) or recipe.speculative)
                 seconds[gemm] += _cast_seconds(
                     roofline, linear, role, cast, is_one_pass, readers[role]
                 )
@@ -149,18 +145,10 @@ def _cast_seconds(
     needs_amax = cast.scheme.along is None
     passes = 1 + (needs_amax and not is_one_pass)
     launches = 0 if role == "weight" else 1 + needs_amax  # a weight shares its input's
+    if role == "weight" and linear.experts > 1:  # a stack is read again for each GEMM
+        passes += readers - 1
     size = linear.elements(role) * (passes * linear.itemsize / readers + 1)
     return roofline.moving(size, launches / readers)
-
-
-def _grouped_cast_seconds(
-    roofline: Roofline, linear: Linear, gemm: str, role: str, cast: Cast
-) -> float:
-    """Seconds to cast an operand over experts. GEMMs share none; grad_weight pads it first."""
-    needs_amax = cast.scheme.along is None
-    passes = 1 + needs_amax + 2 * (gemm == "grad_weight")
-    size = linear.elements(role) * (passes * linear.itemsize + 1)
-    return roofline.moving(size, _GROUPED_LAUNCHES.get(cast.granularity, 2))
 
 
 def name_of(target: Target) -> str:

@@ -86,7 +86,7 @@ def cast_kernels(
 
 
 def _by_groups(job: _Job, simplify: Callable[[Size], Size]) -> _Job:
-    """With tiles of their own for each group of rows, if it has groups. A tile holds any padding."""
+    """With tiles of their own for each group of rows, if it has any. A tile holds the padding."""
     if (grouping := job.program.grouping) is None:
         return job
     rows, width = job.tile.shape[0], job.covered[1]

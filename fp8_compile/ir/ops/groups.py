@@ -73,4 +73,10 @@ def group_cast(
     return _cast(x, amaxes, layouts, ends, count, multiple)
 
 
+@define(first_like)
+def after(x: Tensor, other: Tensor) -> Tensor:
+    """`x`. The partitioner keeps `other` in the forward pass only if a result depends on it."""
+    return x.clone()
+
+
 AMAXES, CASTS = (amax, group_amax), (cast, group_cast)

@@ -4,6 +4,7 @@ A copy can be cast again if its value follows, pointwise, from what the backward
 "balanced" picks the cheapest until no more is saved than without FP8; the others pick them all.
 """
 
+import math
 from collections import defaultdict
 from dataclasses import dataclass
 
@@ -16,7 +17,7 @@ from fp8_compile.analysis.values import Values
 from fp8_compile.ir import gemms, ops
 from fp8_compile.ir.held import find_held
 from fp8_compile.ir.plan import Plan
-from fp8_compile.ir.sites import GemmNode, selected_linears
+from fp8_compile.ir.sites import GemmNode, selected
 
 
 @dataclass
@@ -29,7 +30,7 @@ class SavedCopy:
 
 
 def run(graph: fx.Graph, plan: Plan) -> None:
-    values, converted = Values(), selected_linears(graph)
+    values, converted = Values(), selected(graph)
     uses: dict[tuple[fx.Node, str], list[GemmNode]] = defaultdict(list)
     for gemm in converted:
         for role in gemm.site.roles:
@@ -41,7 +42,8 @@ def run(graph: fx.Graph, plan: Plan) -> None:
     excess, copies = 0, []
     is_saved_anyway = SavedForBackward(plan, {gemm.node for gemm in converted})
     for (source, role), readers in uses.items():
-        if role == "weight" and (readers[0].decision.recasts or find_held(source)):
+        decision = readers[0].decision
+        if role == "weight" and (decision.recasts or decision.is_grouped or find_held(source)):
             continue
         size = _size(source, readers[0], role)
         excess += size - (0 if is_saved_anyway(source) else pointwise.bytes_of(source))
@@ -63,7 +65,8 @@ def run(graph: fx.Graph, plan: Plan) -> None:
 def _size(source: fx.Node, gemm: GemmNode, role: str) -> int:
     cast = gemm.casts[role]
     assert cast
-    rows, columns = map(size_hint, value(source).shape)
+    *leading, columns = map(size_hint, value(source).shape)
+    rows = math.prod(leading)
     across, along = cast.scheme.across, cast.scheme.along
     scales = (
         (max(rows, columns) if across else 1)

@@ -8,11 +8,12 @@ recomputes: merged earlier, those would write a transposed copy in the forward p
 """
 
 import operator
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 
 from torch import fx
 
 from fp8_compile._torch import nodes
+from fp8_compile._torch.nodes import named
 from fp8_compile.analysis.casts import mergeable_casts
 from fp8_compile.ir import ops
 from fp8_compile.ir.builder import Builder, Order, replace
@@ -23,10 +24,31 @@ from fp8_compile.numerics.layouts import join_layouts
 
 def run(graph: fx.Graph, plan: Plan) -> None:
     _merge(graph, mergeable_casts(graph, is_partitioned=False))
+    _take_late_amaxes_early(graph)
 
 
 def run_partitioned(graph: fx.Graph, plan: Plan) -> None:
+    for node in graph.find_nodes(op="call_function", target=ops.after):
+        replace(node, argument(node))
     _merge(graph, mergeable_casts(graph, is_partitioned=True))
+
+
+def _take_late_amaxes_early(graph: fx.Graph) -> None:
+    """The forward pass's read of a stack also gives the amaxes for the backward pass's cast."""
+    order = Order(graph)
+    for late in filter(nodes.is_pinned_backward, _group_casts(graph.nodes)):
+        casts = _group_casts(argument(late).users)
+        early = [x for x in casts if not (nodes.is_backward(x) or nodes.is_recomputed(x))]
+        for cast in (x for x in early[:1] if named(x).amaxes):
+            for amax in (x for x in named(late).amaxes if x not in named(cast).amaxes):
+                order.hoist(amax, before=cast)
+                own, *rest = named(cast).amaxes
+                cast.update_arg(1, [Builder(cast).call(ops.after, own, amax), *rest])
+                nodes.save(amax)
+
+
+def _group_casts(found: Iterable[fx.Node]) -> list[fx.Node]:
+    return [node for node in found if node.target is ops.group_cast]
 
 
 def _merge(graph: fx.Graph, groups: list[list[fx.Node]]) -> None:

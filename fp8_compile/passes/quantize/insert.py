@@ -18,7 +18,6 @@ from functools import partial
 from torch import fx
 
 from fp8_compile._torch import nodes
-from fp8_compile._torch.nodes import named
 from fp8_compile.analysis.values import Values
 from fp8_compile.ir import ops
 from fp8_compile.ir.builder import Builder, Traces
@@ -81,8 +80,8 @@ def _quantize(
     if layout is None:
         return None
     held = find_held(source) if role == "weight" and not groups else None
-    # Experts are large, so the backward pass always casts them again.
-    recasts = role == "weight" if groups else gemm.decision.recasts or held is not None
+    is_stack = role == "weight" and groups is not None  # too large to keep a second copy of
+    recasts = is_stack or gemm.decision.recasts or held is not None
     is_late = recasts and role != "grad_output" and nodes.is_backward(gemm.node)
     if held and held.is_stored and held.why_not_as_stored(layout):
         held = None
@@ -101,10 +100,6 @@ def _quantize(
     if is_late and role == "weight" and not held:
         _recompute_rearrangements(source)
     scaling = result.scaling
-    if is_late and groups and not nodes.is_backward(anchor):
-        for amax in named(argument(result.data)).amaxes:  # one read of the stack then takes all
-            nodes.pin(amax, backward=False)
-            nodes.save(amax)
     if delayed and scaling and result.layout.has_one_scale:
         histories.observe(gemm, role, scaling[0])
     if nodes.is_checkpointed(anchor):
