@@ -9,13 +9,14 @@ slow = pytest.mark.slow
 
 # Traffic in MiB, launches, and MiB saved for backward. Lower them when they improve.
 COUNTS = {
-    "tensorwise": (6728, 27, 1085),
-    "rowwise": (6868, 27, 1085),
-    "delayed": (4777, 29, 1085),
-    "blockwise": (4834, 17, 1078),
-    "mxfp8": (4847, 17, 1084),
-    "tensorwise:low": (7648, 28, 737),
-    "tensorwise:lowest": (8577, 33, 449),
+    "tensorwise": (6528, 26, 1085),
+    "rowwise": (6668, 26, 1085),
+    "delayed": (4641, 29, 1085),
+    "speculative": (4640, 27, 1085),
+    "blockwise": (4770, 16, 1078),
+    "mxfp8": (4783, 16, 1084),
+    "tensorwise:low": (7448, 27, 737),
+    "tensorwise:lowest": (8377, 30, 449),
 }
 
 
@@ -27,20 +28,20 @@ def test_the_reference_blocks_counts_do_not_grow(way):
 
 
 STOCK_COUNTS = {
-    ("llama", "tensorwise"): (17193, 80, 2558),
-    ("llama", "delayed"): (13290, 84, 2558),
-    ("checkpointed", "tensorwise"): (21866, 123, 256),
-    ("checkpointed", "delayed"): (17946, 126, 256),
-    ("selective", "tensorwise"): (20906, 120, 930),
-    ("selective", "delayed"): (17002, 124, 930),
-    ("flux", "tensorwise"): (8759, 115, 1131),
-    ("flux", "delayed"): (7031, 127, 1131),
-    ("qwen3_moe", "tensorwise"): (28481, 155, 2357),
-    ("qwen3_moe", "blockwise"): (22242, 71, 2407),
-    ("mixtral", "tensorwise"): (54310, 149, 3887),
-    ("mixtral", "blockwise"): (40701, 65, 3922),
-    ("head", "tensorwise"): (17793, 50, 2719),
-    ("head", "delayed"): (16829, 52, 2719),
+    ("llama", "tensorwise"): (16101, 68, 2558),
+    ("llama", "delayed"): (12278, 68, 2558),
+    ("checkpointed", "tensorwise"): (19742, 111, 256),
+    ("checkpointed", "speculative"): (15885, 107, 256),
+    ("selective", "tensorwise"): (19390, 110, 930),
+    ("selective", "delayed"): (15534, 110, 930),
+    ("flux", "tensorwise"): (7807, 98, 1077),
+    ("flux", "speculative"): (6111, 102, 1077),
+    ("qwen3_moe", "tensorwise"): (16238, 69, 2421),
+    ("qwen3_moe", "blockwise"): (13715, 57, 2473),
+    ("mixtral", "rowwise"): (31802, 62, 3951),
+    ("mixtral", "blockwise"): (24056, 49, 3988),
+    ("head", "tensorwise"): (17499, 46, 2719),
+    ("head", "tensorwise+head"): (20127, 55, 2719),
 }
 
 

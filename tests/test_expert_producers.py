@@ -10,6 +10,7 @@ from transformers.models.mixtral import modeling_mixtral as mixtral
 import fp8_compile
 from tests.support import oracle
 from tests.support.backends import Interpreted
+from tests.test_kernels import assert_compiles_well
 from tests.test_producers import OracleLinear
 
 slow = pytest.mark.slow
@@ -103,15 +104,23 @@ def test_both_halves_of_a_linear_layers_gradient(recipe):
     assert "shift=128" in compiled.codes[1]
 
 
+def explained(**options):
+    with torch.device("meta"):
+        model = stock_experts(2048, 768, 128).bfloat16()
+        x, weights = (torch.empty(4096, n).bfloat16().requires_grad_() for n in (2048, 8))
+        chosen = torch.empty(4096, 8, dtype=torch.long)
+    return fp8_compile.explain(model, x, chosen, weights, options=options)
+
+
+@slow
+@pytest.mark.parametrize("recipe", ["rowwise", "blockwise"])
+def test_the_kernels_compile_well(recipe):
+    found = explained(recipe=recipe)
+    assert_compiles_well(found.forward_code + found.backward_code, "h100")
+
+
 @slow
 def test_low_memory_saves_no_copy_of_the_activation():
-    with torch.device("meta"):
-        model = stock_experts(256, 1024, 8).bfloat16()
-        x, weights = (torch.empty(512, n, dtype=torch.bfloat16).requires_grad_() for n in (256, 2))
-        given = x, torch.empty(512, 2, dtype=torch.long), weights
-    balanced, low = (
-        fp8_compile.explain(model, *given, options={"memory": memory})
-        for memory in ("balanced", "low")
-    )
+    balanced, low = explained(), explained(memory="low")
     assert balanced.saved_bytes <= balanced.baseline.saved_bytes
-    assert low.saved_bytes <= balanced.saved_bytes - 2 * 512 * 1024
+    assert low.saved_bytes <= balanced.saved_bytes - 4096 * 8 * 768

@@ -133,7 +133,9 @@ def assert_vectorised(name, source, compiled):
         assert re.search(rf"(mma|v_mfma)\S*({kinds})", compiled.assembly)
     elif "TILE_ROWS" in source:
         vectors = source.count("[None, :]\n")  # a norm's weights, which are 16 bits each
-        assert 16 in compiled.load_widths and compiled.load_widths.count(2) <= 2 * vectors
+        by_row = source.count("[:, None].to(")  # routing weights, for a thread's four rows
+        assert 16 in compiled.load_widths
+        assert compiled.load_widths.count(2) <= 2 * vectors + 4 * by_row
         copies, others = (len(re.findall(rf"tl.store\({n}", source)) for n in ("data", "(?!data)"))
         assert compiled.store_widths.count(16) >= copies, compiled.label
         assert sum(width < 16 for width in compiled.store_widths) <= 2 * others, compiled.label

@@ -206,7 +206,7 @@ class Walk:
     def _should_compute(self, use: Use) -> bool:
         if family(use.node) in (aten.full, aten.expand):
             return True
-        if _is_repeated(use) and not (pointwise.is_view(use.node) or family(use.node) is CONVERT):
+        if _is_repeated(use) and not (pointwise.is_view(use.node) or _widens(use.node)):
             return False
         if not use.is_full:
             return self._hides_one(use) if pointwise.is_view(use.node) else self._is_cheap(use)
@@ -239,6 +239,11 @@ def _is_repeated(use: Use) -> bool:
         return False
     count = value(use.lookup.indices).numel() * nodes.fake_size(str(use.matrix[1]), value(use.node))
     return size_hint(value(use.node).numel()) < size_hint(count)
+
+
+def _widens(node: fx.Node) -> bool:
+    size = pointwise.bytes_of
+    return family(node) is CONVERT and size(argument(node)) < size(node)
 
 
 def _is_statistic(node: fx.Node) -> bool:

@@ -130,15 +130,12 @@ def viewed(use: Use) -> Use | None:
 
 def picks_rows(node: fx.Node) -> bool:
     """Whether `node` is `matrix[indices]`, as when tokens are sorted by their expert."""
-    given = _argument(node, 1) if node.target is aten.index.Tensor else ()
-    return (
-        len(given) == 1
-        and value(argument(node)).dim() == value(node).dim() == 2
-        and not (
-            value(given[0]).dtype in (torch.bool, torch.uint8)
-            or value(given[0]).device != value(node).device
-        )
-    )
+    if node.target is not aten.index.Tensor or len(given := _argument(node, 1)) != 1:
+        return False
+    vector, result = value(given[0]), value(node)
+    is_mask = vector.dtype in (torch.bool, torch.uint8)
+    is_matrix = value(argument(node)).dim() == result.dim() == 2
+    return is_matrix and not is_mask and vector.device == result.device
 
 
 def _looked_up(use: Use) -> Use | None:

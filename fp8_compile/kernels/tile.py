@@ -77,8 +77,7 @@ class Tile:
         index = self.index(at if "row" in at or "column" in at else f"row * 0 + {at}")
         return f"({index} >= 0) & ({index} < {self.index(size)})"
 
-    def address(self, load: Load) -> str:
-        """The pointers and the mask of a load by index."""
+    def load_by_index(self, load: Load) -> str:
         assert load.at is not None
         dims = enumerate(zip(load.at, self.inputs[load.input].strides, strict=True))
         terms = [
@@ -86,10 +85,15 @@ class Tile:
             for dim, (at, stride) in dims
             if at != "0"
         ]
+        if not load.guards and not any("column" in at for at in load.at):
+            # As a column, each thread would load its value once for every element that it holds.
+            offsets = " + ".join([*terms, "row * 0"]).replace("[:, None]", "")
+            mask = f"row < {self.count('row')}"
+            return f"tl.load(X{load.input} + ({offsets}), mask={mask}, other=0.0)[:, None]"
         masks = ["inside"] * self.is_ragged + [self.within(*guard) for guard in load.guards]
         offsets = " + ".join([*terms, "tl.zeros((TILE_ROWS, TILE_COLUMNS), tl.int32)"])
         mask = f", mask={' & '.join(masks)}, other=0.0" if masks else ""
-        return f"X{load.input} + ({offsets}){mask}"
+        return f"tl.load(X{load.input} + ({offsets}){mask})"
 
     def render(self, program: Program) -> str:
         """The Triton statements that run `program` on one tile, after its steps as comments."""

@@ -54,12 +54,12 @@ def _group_casts(found: Iterable[fx.Node]) -> list[fx.Node]:
 def _merge(graph: fx.Graph, groups: list[list[fx.Node]]) -> None:
     order = Order(graph)
     for group in groups:
-        (x, _, _, *groups), given = group[0].args, [cast.args[1] for cast in group]
+        (x, _, _, *grouping), given = group[0].args, [cast.args[1] for cast in group]
         scales = nodes.tree_leaves(given)
         for scale in scales:
             order.hoist(scale, before=group[0])
         builder, layouts = Builder(group[0]), join_layouts([ops.layouts_of(c)[0] for c in group])
-        results = builder.unpack(builder.call(group[0].target, x, scales, layouts, *groups))
+        results = builder.unpack(builder.call(group[0].target, x, scales, layouts, *grouping))
         for cast in group:
             count = len(nodes.value(cast))
             replace(cast, results[:count])

@@ -36,7 +36,7 @@ class Stacks:
         self.values, self.made = values, dict[Hashable, fx.Node]()
 
     def matrix(self, builder: Builder, x: fx.Node, transposed: bool, height: int = 1) -> fx.Node:
-        """`x` or its transpose, with each of a stack's matrices padded to a multiple of `height`."""
+        """`x` or its transpose, with each matrix of a stack padded to a multiple of `height`."""
         base, is_swapped = gemms.strip_transposes(x)
         base, is_swapped = self.values.canonical(base), is_swapped != transposed
         is_padded = not known(value(base).shape[-1 if is_swapped else -2] % height == 0)
