@@ -18,6 +18,7 @@ WAYS = [
     "torchao:rowwise",
     "fp8_compile:rowwise",
     "fp8_compile:delayed",
+    "fp8_compile:speculative",
     "fp8_compile:blockwise",
     "fp8_compile:mxfp8",
 ]
