@@ -26,9 +26,9 @@ test-slow: $(VENV)/ready
 test-core: $(VENV)/ready
 	$(BIN)/python -m pytest -q -n 2 --dist worksteal -m core $(ARGS)
 
-# Without rewritten asserts, pytest prints no tensor: the stand-in's hold nothing.
+# Without rewritten asserts or long tracebacks, pytest prints no tensor: the stand-in's hold nothing.
 test-stand-in: $(VENV)/ready
-	$(BIN)/python -m tests.support.stand_in -m pytest -q -n 2 --dist worksteal --assert=plain \
+	$(BIN)/python -m tests.support.stand_in -m pytest -q -n 2 --dist worksteal --assert=plain --tb=short \
 		tests/test_gpu.py $(ARGS)
 
 lint: $(VENV)/ready

@@ -82,6 +82,17 @@ def test_one_graph_serves_every_token_count_under_checkpointing():
     assert len(compiled.codes) == 2
 
 
+@slow
+def test_a_weight_gradient_in_high_precision_takes_any_number_of_tokens():
+    model, (weights, chosen) = stock_experts().bfloat16(), torch.rand(37, 3).bfloat16().topk(2)
+    given = torch.randn(37, 48).bfloat16(), chosen, weights
+    exact, ours = (
+        torch.autograd.grad(call(*given), list(model.parameters()), given[0])
+        for call in (model, Interpreted(model, recipe="rowwise_with_gw_hp"))
+    )
+    assert min(map(oracle.sqnr, exact, ours)) > 20
+
+
 def test_gathered_rows_may_be_counted_from_the_end_and_their_indices_strided():
     layer, table = nn.Linear(32, 16, bias=False), torch.randn(50, 32, requires_grad=True)
     indices = torch.randint(-50, 50, (21, 2), dtype=torch.int32)[:, 1]

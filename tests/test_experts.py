@@ -10,7 +10,7 @@ from torch import nn
 import fp8_compile
 from fp8_compile.hardware.targets import TARGETS
 from tests.support import oracle
-from tests.support.backends import Interpreted, quick, quick_backend, real
+from tests.support.backends import Interpreted, quick, real
 from tests.test_kernels import ARCHITECTURES, RECIPES, assert_compiles_well
 
 BF16 = torch.bfloat16
@@ -151,7 +151,8 @@ def test_every_expert_of_a_mixtral_block_is_converted_and_its_router_is_not(dtyp
 
 
 @torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True)
-def test_a_python_loop_over_experts_with_sizes_that_depend_on_data():
+@pytest.mark.parametrize("way", [quick, pytest.param(Interpreted, marks=slow)])
+def test_a_python_loop_over_experts_with_sizes_that_depend_on_data(way):
     model = Experts(3, dtype=torch.float32)
 
     def loop(x, ends):
@@ -162,9 +163,25 @@ def test_a_python_loop_over_experts_with_sizes_that_depend_on_data():
             output = output.index_add(0, rows, x[rows] @ model.weight[expert].T)
         return output
 
-    compiled = torch.compile(loop, backend=quick_backend(), fullgraph=True)
-    for sizes in ([5, 0, 20], [9, 15, 1]):
-        check(model, compiled, sizes, "tensorwise")
+    compiled = way(loop)
+    with torch._dynamo.error_on_graph_break(True):
+        for sizes in ([5, 0, 20], [9, 15, 1]):
+            check(model, compiled, sizes, "tensorwise")
+
+
+def test_one_value_under_two_routings_that_depend_on_each_other():
+    model, x = Experts(2, dtype=BF16), torch.randn(24, 40, dtype=BF16, requires_grad=True)
+
+    def twice(x, ends):
+        first = model(x := x.sigmoid(), ends)
+        return first + model(x, ends - (first[0, :2] > 1e9).int())
+
+    ends = torch.tensor([8, 24], dtype=torch.int32)
+    low, balanced = (
+        torch.autograd.grad(quick(twice, memory=memory)(x, ends).sum(), [x, model.weight])
+        for memory in ("low", "balanced")
+    )
+    assert all(map(torch.equal, low, balanced))
 
 
 @pytest.mark.parametrize(

@@ -126,7 +126,9 @@ def assert_as_explained(case, model, call, seen, is_dynamic=False):
     assert seen.traffic_bytes == pytest.approx(explained.traffic_bytes, rel=0.05)
     # `explain` has static shapes. Row amaxes of a symbolic length take one more fill.
     if not is_dynamic:
-        assert len(seen.launches) == pytest.approx(explained.launches, rel=0.05), seen.launches
+        fills = sum("Histogram" in name for name in seen.launches)  # one call, and two kernels
+        launches = len(seen.launches) - fills
+        assert launches == pytest.approx(explained.launches, rel=0.05), seen.launches
 
 
 def shortfalls_db(case, model, calls, results, flavor):

@@ -189,8 +189,12 @@ def takes_bias(target: Target, kernel: str, a: Layout, out_dtype: torch.dtype) -
     return kernel != VENDOR or not (out_dtype == torch.float32 or is_mx_on_rocm)
 
 
-def route(target: Target, a: Layout, b: Layout, out_dtype: torch.dtype) -> Route:
+def route(
+    target: Target, a: Layout, b: Layout, out_dtype: torch.dtype, depends_on_data: bool = False
+) -> Route:
+    """The kernel and its layouts. `_scaled_mm` cannot be traced if a size `depends_on_data`."""
     is_vendors = target.native and not vendor_objection(target, a, b, out_dtype)
+    is_vendors &= a.has_block_scales or not depends_on_data
     kernel = VENDOR if is_vendors else _kernel_besides_the_vendors(target, a, b)
     a_rows, b_rows, contraction = alignments(kernel, a, b)
     swizzled = kernel == VENDOR and a.granularity == "mx" and not target.is_amd

@@ -141,6 +141,12 @@ def around(function):
     return Around(function, 128).to(BF16), [(normal(2, 64, 128), normal(2, 64, 128))]
 
 
+def rotary():
+    model, [(x, angles)] = around(rotary_keys)
+    model.gains.requires_grad_(False)
+    return model, [(x, angles.detach())]
+
+
 class Loss(nn.Module):
     def __init__(self):
         super().__init__()
@@ -172,7 +178,7 @@ CASES = {
         for name in ("tensorwise", "rowwise", "blockwise", "mxfp8")
     },
     "layer norms": Case(partial(around, layer_norms), GRAPHED | {"recipe": "speculative"}),
-    "rotary embeddings": Case(partial(around, rotary_keys)),
+    "rotary embeddings": Case(rotary),
     "the head's gradients": Case(head, GRAPHED | {"convert_head": "gradients"}),
     "float16": one_layer(partial(odd_linear, 150, dtype=torch.float16), recipe="mxfp8"),
     "float32": one_layer(partial(odd_linear, 150, dtype=torch.float32), recipe="rowwise"),

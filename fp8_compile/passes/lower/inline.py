@@ -11,7 +11,7 @@ from fp8_compile._torch.nodes import named, value
 from fp8_compile.hardware.targets import BF16, has_grouped_gemm
 from fp8_compile.ir import ops
 from fp8_compile.ir.builder import Builder, Traces, replace
-from fp8_compile.ir.gemms import argument
+from fp8_compile.ir.gemms import argument, aten, strip_transposes
 from fp8_compile.ir.plan import Plan
 from fp8_compile.numerics import reference
 
@@ -19,6 +19,7 @@ from fp8_compile.numerics import reference
 def run(graph: fx.Graph, plan: Plan) -> None:
     if plan.target.native:
         _realize_matrices(graph)
+    _keep_transposes_views(graph)
     traces: Traces = {}
     for node in list(graph.nodes):
         if function := ops.expansion(node, plan.target):
@@ -35,6 +36,15 @@ def _realize_matrices(graph: fx.Graph) -> None:
             if source not in realized:
                 realized[source] = Builder(node).call(ops.realize, source)
             node.update_arg(0, realized[source])
+
+
+def _keep_transposes_views(graph: fx.Graph) -> None:
+    """Inductor would write one out by rows, and torch's grouped GEMM rejects unaligned strides."""
+    for gemm in graph.find_nodes(op="call_function", target=aten._grouped_mm.default):
+        base, is_transposed = strip_transposes(argument(gemm))
+        if is_transposed and value(base).dim() == 2:
+            builder = Builder(gemm)
+            gemm.update_arg(0, builder.transpose(builder.call(ops.realize, base)))
 
 
 def widen(graph: fx.Graph, plan: Plan) -> None:

@@ -37,7 +37,7 @@ def _take_late_amaxes_early(graph: fx.Graph) -> None:
     """The forward pass's read of a stack also gives the amaxes for the backward pass's cast."""
     order = Order(graph)
     for late in filter(nodes.is_pinned_backward, _group_casts(graph.nodes)):
-        casts = _group_casts(argument(late).users)
+        casts = [x for x in _group_casts(argument(late).users) if named(x).ends is named(late).ends]
         early = [x for x in casts if not (nodes.is_backward(x) or nodes.is_recomputed(x))]
         for cast in (x for x in early[:1] if named(x).amaxes):
             for amax in (x for x in named(late).amaxes if x not in named(cast).amaxes):

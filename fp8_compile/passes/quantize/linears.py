@@ -3,6 +3,7 @@
 import torch
 import torch.nn.functional as F
 from torch import Tensor, fx
+from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
 from fp8_compile._torch.nodes import known, value
 from fp8_compile.analysis.values import Values
@@ -28,7 +29,8 @@ class LinearProduct:
             for cast, (_, transposed) in zip(gemm.casts.values(), self.sides, strict=True)
         )
         if a and b:
-            chosen = route(plan.target, a, b, self.dtype)
+            depends_on_data = has_free_unbacked_symbols([value(x).shape for x, _ in self.sides])
+            chosen = route(plan.target, a, b, self.dtype, depends_on_data)
             self.kernel, self.fuses_bias = chosen.kernel, chosen.fuses_bias
             a, b = chosen.a, chosen.b
             if "weight" in gemm.site.roles and find_held(gemm.factor("weight")):
