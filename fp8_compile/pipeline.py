@@ -18,7 +18,7 @@ from fp8_compile.passes.lower import in_place, inline, launch, tune
 from fp8_compile.passes.memory import compress, recast, residuals
 from fp8_compile.passes.optimize import fuse, gather
 from fp8_compile.passes.quantize import insert
-from fp8_compile.passes.stages import Pass, Stage
+from fp8_compile.passes.stages import Pass, Stage, run_stages
 
 # fmt: off
 # For each chunk of a head and its loss.
@@ -28,6 +28,7 @@ CHUNK = [Stage("chunk", [
     Pass("simplify", fuse.simplify, after=("insert",)),
     Pass("fuse", fuse.run, after=("simplify",)),
 ], invariants.optimized)]
+_on_a_chunk = functools.partial(run_stages, CHUNK)
 # On the joint graph every spelling of a linear has become a GEMM and autocast has become casts.
 # The partitioner runs afterwards, so what it saves for the backward pass is FP8.
 JOINT = [
@@ -38,7 +39,7 @@ JOINT = [
         Pass("select", select.run, after=("match",)),
         Pass("profit", profit.run, after=("select",)),
         Pass("flatten", flatten.run, after=("profit",)),
-        Pass("chunks", functools.partial(chunks.run, stages=CHUNK), after=("flatten",)),
+        Pass("chunks", functools.partial(chunks.run, convert=_on_a_chunk), after=("flatten",)),
         Pass("head", head.run, after=("chunks",)),
     ], invariants.decided),
     Stage("memory", [

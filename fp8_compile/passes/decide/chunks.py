@@ -2,6 +2,7 @@
 
 import dataclasses
 import operator
+from collections.abc import Callable
 
 from torch import fx
 
@@ -11,18 +12,17 @@ from fp8_compile.ir import ops
 from fp8_compile.ir.builder import replace
 from fp8_compile.ir.plan import EXACT_LOGITS, Plan
 from fp8_compile.ir.sites import all_gemms, selected
-from fp8_compile.passes.stages import Stage, run_stages
 
 
-def run(graph: fx.Graph, plan: Plan, stages: list[Stage]) -> None:
-    """`stages` run on each chunk's graph, which has no inputs for state or for probes."""
+def run(graph: fx.Graph, plan: Plan, convert: Callable[[Plan, fx.Graph], None]) -> None:
+    """`convert` runs on each chunk's graph, which has no inputs for state or for probes."""
     if not any(gemm.decision.reason == EXACT_LOGITS for gemm in all_gemms(graph)):
         return
     chunker.chunk(graph)
     for body, calls in chunker.bodies(graph).items():
         for gemm in selected(body.graph):
             gemm.decide(recipe=dataclasses.replace(gemm.recipe, delayed=None))
-        run_stages(stages, dataclasses.replace(plan, weights=(), debug_sqnr=False), body.graph)
+        convert(dataclasses.replace(plan, weights=(), debug_sqnr=False), body.graph)
         _cast_the_weight_once(body.graph, calls)
         body.recompile()
 
