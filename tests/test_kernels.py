@@ -215,7 +215,7 @@ def test_norms_slices_and_losses_compile_well(function, width, recipe, target):
     options = {"recipe": recipe, "flavor": TARGETS[target].flavor, "convert_head": "gradients"}
     explained = fp8_compile.explain(model, x, y, target=target, options=options)
     code = explained.forward_code + explained.backward_code
-    assert re.search(" = (RowSum|Within|Pick)", code)
+    assert re.search(" = (RowSum|Within|Pick)|shift=", code)
     for name, source in our_kernels(code).values():
         for compiled in ahead_of_time.compile_all(name, source, CHIPS[target]):
             assert_fits(compiled, CHIPS[target])

@@ -110,7 +110,8 @@ def _row_kernel(
     height = min(height, strip)
     is_ragged = job.tile.is_ragged or width != columns
     job = job._replace(tile=replace(job.tile, is_ragged=is_ragged, strip=strip))
-    config = template.tiles((height, width, max(height * width // 512, 1)))
+    lanes = 64 if isinstance(job.tile.architecture, str) else 32  # of a warp: AMD's, or NVIDIA's
+    config = template.tiles((height, width, max(height * width // (16 * lanes), 1)))
     return template.render(
         name, sizes, config, lambda _: template.ceil_div(job.covered[0], strip), "fp8_row_cast",
         job=job, pointers=pointers, sums=sums, amaxes=amaxes,
