@@ -5,6 +5,8 @@ VENV := .venv-$(TORCH)
 BIN := $(VENV)/bin
 AT_HAND := $(if $(wildcard $(VENV)/ready),$(BIN)/python,$(PYTHON))
 UV := .venv-uv/bin/uv
+# One thread for each worker, or they fight over two cores.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2 --dist worksteal
 # Without cached bytecode, each process that a test starts spends 20 s importing torch.
 unexport PYTHONDONTWRITEBYTECODE
 
@@ -18,13 +20,13 @@ finetune: $(VENV)/ready
 	$(BIN)/python -m benchmarks.finetune $(ARGS)
 
 test: $(VENV)/ready
-	$(BIN)/python -m pytest -q -n 2 --dist worksteal -m "not slow" $(ARGS)
+	$(PYTEST) -m "not slow" $(ARGS)
 
 test-slow: $(VENV)/ready
-	$(BIN)/python -m pytest -q -n 2 --dist worksteal -m slow $(ARGS)
+	$(PYTEST) -m slow $(ARGS)
 
 test-core: $(VENV)/ready
-	$(BIN)/python -m pytest -q -n 2 --dist worksteal -m core $(ARGS)
+	$(PYTEST) -m core $(ARGS)
 
 # Without rewritten asserts or long tracebacks, pytest prints no tensor: the stand-in's hold nothing.
 test-stand-in: $(VENV)/ready
