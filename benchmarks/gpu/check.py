@@ -6,7 +6,6 @@ import os
 import re
 import subprocess
 import sys
-import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from importlib.util import find_spec
@@ -15,7 +14,7 @@ from pathlib import Path
 import torch
 
 from benchmarks.compare import machine
-from benchmarks.gpu.job import DEVICE, LOCK_VARIABLE
+from benchmarks.gpu.job import DEVICE
 from benchmarks.gpu.stages import STAGES, Job
 from benchmarks.gpu.tables import VERSION, Row
 from fp8_compile.files import write_json
@@ -75,8 +74,8 @@ def main() -> int:
     stages: dict[str, dict[str, Row]] = {}
     results = {"version": VERSION, "rehearsal": stand_in.IS_ACTIVE, "machine": machine("cuda")}
     kept = earlier_stages(args.output, results)
-    with tempfile.NamedTemporaryFile() as lock, ThreadPoolExecutor(args.workers) as pool:
-        environment = os.environ | {LOCK_VARIABLE: lock.name, "OMP_NUM_THREADS": "1"}
+    with ThreadPoolExecutor(args.workers) as pool:
+        environment = os.environ | {"OMP_NUM_THREADS": "1"}
         environment["TORCHINDUCTOR_COMPILE_THREADS"] = "1"  # the jobs are the parallel work
         for stage in args.stage or STAGES:
             deadline = time.monotonic() + args.seconds

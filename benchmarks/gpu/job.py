@@ -1,10 +1,10 @@
 """What each timed job needs. Jobs compile side by side, and take turns on the GPU."""
 
+import atexit
 import contextlib
 import fcntl
 import functools
 import json
-import os
 from collections.abc import Callable, Iterator
 from typing import IO, Any
 
@@ -13,19 +13,24 @@ import torch
 from tests.support import stand_in
 
 DEVICE = torch.device("cuda")
-LOCK_VARIABLE = "FP8_GPU_CHECK_LOCK"
 SHRINK = 8 if stand_in.IS_ACTIVE else 1  # a rehearsal divides every size by this
 
 
 @functools.cache
 def _lock() -> IO[str]:
-    return open(os.environ.get(LOCK_VARIABLE, __file__))
+    return open(__file__)  # so that runs started side by side take turns too
+
+
+def _wait_for_the_gpu() -> None:
+    torch.cuda.synchronize()  # makes the context, which is slow and needs no turn
+    fcntl.flock(_lock(), fcntl.LOCK_EX)
 
 
 @functools.cache
 def keep_the_gpu() -> None:
     """Wait until no other job uses the GPU, and keep it until this process ends."""
-    fcntl.flock(_lock(), fcntl.LOCK_EX)
+    _wait_for_the_gpu()
+    atexit.register(fcntl.flock, _lock(), fcntl.LOCK_UN)  # Python takes seconds more to exit
 
 
 @contextlib.contextmanager
@@ -35,7 +40,7 @@ def borrowing_the_gpu() -> Iterator[None]:
         from tests.support.stand_in.process import replace_cudnn
 
         replace_cudnn()
-    fcntl.flock(_lock(), fcntl.LOCK_EX)
+    _wait_for_the_gpu()
     yield
     torch.cuda.synchronize()
     torch.cuda.empty_cache()

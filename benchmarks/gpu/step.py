@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import DeviceType
 from torch.profiler import ProfilerActivity, profile
 from torch.utils._pytree import tree_leaves
 
@@ -20,7 +21,6 @@ from fp8_compile.hardware.calibrate import seconds
 from fp8_compile.numerics.accuracy import sqnr_db
 
 _SAMPLE = 2**16  # elements of the output, to compare with eager mode's
-_LONGEST_KERNELS = 25
 
 
 def _outputs(result: Any) -> list[Tensor]:
@@ -50,10 +50,12 @@ def _profiled(step: Callable[[], object], activity: ProfilerActivity) -> list[An
     with profile(activities=[activity]) as profiler:
         step()
         torch.cuda.synchronize()
-    return list(profiler.key_averages())
+    return sorted(profiler.events(), key=lambda event: event.time_range.start)
 
 
 def main(workload: str, way: str) -> None:
+    # Imports take seconds, which every other job would wait out.
+    backend_for(WORKLOADS[workload].on("meta", job.SHRINK)[0], way, DEVICE)
     torch.manual_seed(0)
     with job.borrowing_the_gpu():
         model, inputs = WORKLOADS[workload].on(DEVICE, job.SHRINK)
@@ -78,14 +80,9 @@ def main(workload: str, way: str) -> None:
     job.publish(attention=", ".join(sorted(kinds)) or "unfused")
     if job.SHRINK == 1:  # the stand-in has neither values nor a profiler
         assert is_finite, "a gradient is not finite"
-        kernels = _profiled(step, ProfilerActivity.CUDA)
-        kernels.sort(key=lambda event: -event.device_time_total)
-        job.publish(
-            longest_kernels=[
-                {"name": event.key[:120], "calls": event.count, "us": event.device_time_total}
-                for event in kernels[:_LONGEST_KERNELS]
-            ]
-        )
+        events = _profiled(step, ProfilerActivity.CUDA)
+        kernels = [event for event in events if event.device_type == DeviceType.CUDA]
+        job.publish(kernels_us=[(x.name[:120], round(x.device_time_total, 1)) for x in kernels])
 
 
 if __name__ == "__main__":
