@@ -9,9 +9,10 @@ from torch import Tensor, nn
 
 
 def options_of(way: str) -> dict[str, Any]:
-    """For a recipe's name, which ends in "+head" to convert the head's gradients too."""
-    recipe = way.removesuffix("+head")
-    return {"recipe": recipe} | ({} if recipe == way else {"convert_head": "gradients"})
+    """For a recipe's name, and after it "+head" for the head's gradients or "+triton" for our GEMM."""
+    recipe, *extras = way.split("+")
+    known = {"head": ("convert_head", "gradients"), "triton": ("gemm", "triton")}
+    return {"recipe": recipe} | dict(known[extra] for extra in extras)
 
 
 class RMSNorm(nn.Module):

@@ -36,6 +36,7 @@ class Config:
     policy: str
     memory: str
     templates: bool
+    gemm: str = "vendor"  # for a Config that an earlier release pickled
 
     def __init__(
         self,
@@ -52,10 +53,11 @@ class Config:
         policy: str = "all",
         memory: str = "balanced",
         templates: bool = True,
+        gemm: str = "vendor",
         **unknown: object,
     ) -> None:
         _require_shallow([recipe, layer_recipes, flavor, emulate, skip, only, convert_head])
-        _require_shallow([all_gather, debug_sqnr, policy, memory, templates])
+        _require_shallow([all_gather, debug_sqnr, policy, memory, templates, gemm])
         for name in unknown:
             require_choice("option", name, self.keys())
         require_choice("flavor", flavor, FLAVORS)
@@ -69,6 +71,7 @@ class Config:
         require_choice("policy", policy, ("all", "profitable"))
         require_choice("memory", memory, ("balanced", "low", "lowest"))
         require_flag("templates", templates)
+        require_choice("gemm", gemm, ("vendor", "triton"))
         if not isinstance(debug_sqnr, int) or debug_sqnr < 0:
             raise ConfigError(
                 f"debug_sqnr must be False, True or a number of steps, not {debug_sqnr!r}."
@@ -86,6 +89,7 @@ class Config:
             policy=policy,
             memory=memory,
             templates=templates,
+            gemm=gemm,
         )
 
     @classmethod
@@ -93,7 +97,7 @@ class Config:
         return [field.name for field in dataclasses.fields(cls)]
 
     def __getitem__(self, name: str) -> Any:
-        return self.__dict__[name]
+        return ({"gemm": self.gemm} | self.__dict__)[name]
 
     # A recipe and its name are the same option.
     def __eq__(self, other: object) -> bool:

@@ -93,6 +93,7 @@ def test_the_sqnr_of_linear_layers_and_experts_that_feed_each_other_directly():
         ("rowwise", "h100", "vendor"),
         pytest.param("tensorwise", "mi300x", "triton", marks=slow),
         ("blockwise", "h100", "triton"),
+        ("tensorwise", "b200", "triton"),
         ("mxfp8", "h100", "bf16"),
         pytest.param("mxfp8", "mi300x", "bf16", marks=slow),
     ],

@@ -57,6 +57,23 @@ def test_all_three_gemms_on_odd_shapes(name, target, dtype, kernel):
     assert {gemm.kernel for gemm in fp8_compile.report().gemms if gemm.converted} == {kernel}
 
 
+@pytest.mark.parametrize(
+    ("name", "target", "dtype"),
+    [
+        pytest.param("tensorwise", "h100", BF16, marks=core),
+        ("rowwise", "b200", FP16),
+        ("blockwise", "h100", FP32),
+        ("tensorwise", "l40s", BF16),
+    ],
+)
+def test_our_own_gemm_on_request(name, target, dtype):
+    layer, x, grad = problem(150, 267, 269, dtype)
+    results = step(layer, Interpreted(layer, target, recipe=name, gemm="triton"), x, grad)
+    for result, wanted in zip(results, oracle.linear(x, layer.weight, grad, name), strict=True):
+        oracle.assert_matches(result, wanted)
+    assert {gemm.kernel for gemm in fp8_compile.report().gemms} == {"triton"}
+
+
 @core
 @pytest.mark.parametrize("dtype", [BF16, FP16])
 def test_the_gemms_get_the_bytes_of_the_rounded_operand(dtype):

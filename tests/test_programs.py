@@ -11,7 +11,7 @@ from triton.runtime.interpreter import InterpretedFunction
 import fp8_compile
 from fp8_compile.hardware.chips import CHIPS
 from fp8_compile.kernels.cast import cast_kernels
-from fp8_compile.kernels.gemm import Factor, gemm_kernel
+from fp8_compile.kernels.gemm import Factor, Gemm, Processors, gemm_kernel
 from fp8_compile.kernels.program import (
     PRODUCT,
     Amax,
@@ -112,7 +112,7 @@ def test_an_epilogue_can_end_in_a_cast():
             Quantize("q", "m", MX),
         )
     )
-    kernel = gemm_kernel(Factor(a.shape), Factor(b.shape), epilogue, described([up]))
+    kernel = gemm_kernel(Gemm(Factor(a.shape), Factor(b.shape)), epilogue, described([up]), Processors())
     amax, data, descales = run(kernel, [a, b, up], epilogue.outputs([up.shape]))
     wanted = ((a.float() @ b.float().T).relu() * up).bfloat16()
     assert amax == wanted.abs().max()

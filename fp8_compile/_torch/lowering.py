@@ -117,6 +117,10 @@ def architecture(x: Buffer) -> int | str:
     return DeviceProperties.create(x.get_device()).cc
 
 
+def processor_count(x: Buffer) -> int:
+    return int(DeviceProperties.create(x.get_device()).multi_processor_count)
+
+
 def zeros(like: Buffer, shape: Sequence[Any]) -> Buffer:
     filled = lowering.full(_expressions(shape), 0, dtype=torch.float32, device=like.get_device())
     return realize(filled)

@@ -17,7 +17,8 @@ from fp8_compile.numerics.recipes import Recipe
 # Which GEMM runs. BF16 is the chip's bfloat16 GEMM, on FP8 values that are widened exactly.
 VENDOR, TRITON, BF16, EMULATED = "vendor", "triton", "bf16", "emulated"
 MOST_VENDOR_GROUPS = 1023
-_FEW_TOKENS = 64
+TMA_STEP = 128  # of our GEMM's contraction. A group must fill it, as such loads take no mask.
+FEW_TOKENS = 64
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,7 @@ class Target:
     flavor: str | None = None  # of its FP8 units; None emulates
     vendor_blockwise: bool = False
     vendor_mx: bool = False
+    gemm: str = VENDOR  # whose GEMM runs where both could
 
     @property
     def native(self) -> bool:
@@ -46,8 +48,8 @@ class Target:
             return self.arch.startswith(("gfx908", "gfx90a", "gfx94", "gfx95", "gfx11", "gfx12"))
         return self.arch.startswith("sm") and int(self.arch[2:]) >= 80
 
-    def configured(self, flavor: str, emulate: bool | None) -> Target:
-        """This target as the `flavor` and `emulate` options want it used."""
+    def configured(self, flavor: str, emulate: bool | None, gemm: str = VENDOR) -> Target:
+        """This target as the options of these names want it used."""
         if emulate:
             return Target(self.name, self.arch)
         if not self.native and emulate is False:
@@ -60,7 +62,7 @@ class Target:
                 f"{self.name} computes in {self.flavor} FP8, but flavor is {flavor!r}. Set "
                 f"flavor={self.flavor!r} to run natively, or emulate=True to keep {flavor}."
             )
-        return self
+        return dataclasses.replace(self, gemm=gemm) if self.native else self
 
 
 TARGETS = {
@@ -148,7 +150,7 @@ def for_fp8_weight(kernel: str, target: Target, tokens: Any) -> str:
     With few tokens, reading the weight takes all the time, and widening it would move five times
     the bytes.
     """
-    return TRITON if kernel == BF16 and target.native and known(tokens <= _FEW_TOKENS) else kernel
+    return TRITON if kernel == BF16 and target.native and known(tokens <= FEW_TOKENS) else kernel
 
 
 def grouped_kernel(
@@ -157,7 +159,7 @@ def grouped_kernel(
     """The kernel for experts. Every build has torch's only on sm90, for e4m3 with row scales."""
     fits = not any(side.format.is_wide or side.has_block_scales for side in (a, b))
     is_hopper = target.native and target.arch == "sm90"
-    if fits and is_hopper and has_grouped_gemm(target, out_dtype, groups):
+    if fits and is_hopper and target.gemm == VENDOR and has_grouped_gemm(target, out_dtype, groups):
         return VENDOR
     return _kernel_besides_the_vendors(target, a, b)
 
@@ -183,6 +185,21 @@ def contraction_multiple(a: Layout, b: Layout) -> int:
     return max(16, a.scheme.along or 1, b.scheme.along or 1)
 
 
+def has_tma(architecture: int | str) -> bool:
+    """Whether it has a tensor memory accelerator, and more shared memory than sm120's."""
+    return isinstance(architecture, int) and 90 <= architecture < 120
+
+
+def group_multiple(target: Target, a: Layout, b: Layout) -> int:
+    """What each group's part of the contraction is padded to.
+
+    It is the same whichever kernel runs, so that the GEMMs of a layer can share their casts.
+    """
+    is_nvidia = target.native and not target.is_amd
+    uses_tma = is_nvidia and has_tma(int(target.arch[2:])) and not a.scheme.is_e8m0
+    return TMA_STEP if uses_tma else contraction_multiple(a, b)
+
+
 def takes_bias(target: Target, kernel: str, a: Layout, out_dtype: torch.dtype) -> bool:
     """Whether the GEMM adds a bias itself, before it rounds. A float32 result loses nothing."""
     is_mx_on_rocm = target.is_amd and a.granularity == "mx"
@@ -195,6 +212,7 @@ def route(
     """The kernel and its layouts. `_scaled_mm` cannot be traced if a size `depends_on_data`."""
     is_vendors = target.native and not vendor_objection(target, a, b, out_dtype)
     is_vendors &= a.has_block_scales or not depends_on_data
+    is_vendors &= target.gemm == VENDOR or a.scheme.is_e8m0  # ours has no use for MX units
     kernel = VENDOR if is_vendors else _kernel_besides_the_vendors(target, a, b)
     a_rows, b_rows, contraction = alignments(kernel, a, b)
     swizzled = kernel == VENDOR and a.granularity == "mx" and not target.is_amd

@@ -25,12 +25,13 @@ class _Job(NamedTuple):
     is_wide: bool  # whether its offsets need 64 bits
     guesses: Sequence[steps.GuessScale]
     repeats: int = 1  # of the covered rows, for groups of one size
-    spare_bands: int = 0  # of tiles, for groups that end anywhere
+    spares: int = 0  # how often tiles must cover a group's padding, for groups that end anywhere
 
     def tiles(self, config: template.LaunchConfig) -> Size:
         sides = config["TILE_ROWS"], config["TILE_COLUMNS"]
         down, across = map(template.ceil_div, self.covered, sides)
-        return (down * self.repeats + self.spare_bands) * across
+        padding = template.ceil_div(self.tile.grouping.multiple, sides[0]) if self.tile.grouping else 0
+        return (down * self.repeats + self.spares * padding) * across
 
 
 def cast_kernels(
@@ -46,8 +47,6 @@ def cast_kernels(
     sizes, shapes = template.Sizes(simplify), [each.shape for each in inputs]
     layouts = [step.layout for program in programs for step in program.all(steps.Quantize)]
     has_large_tiles = any(x.has_block_scales and max(x.block) > _USUAL_TILE_SIDE for x in layouts)
-    groupings = filter(None, (program.grouping for program in programs))
-    has_large_tiles |= bool(layouts) and any(x.multiple > _USUAL_TILE_SIDE for x in groupings)
     jobs, rechecks, pointers = [], [], [f"X{index}" for index in range(len(inputs))]
     for j, program in enumerate(programs):
         shape, outputs = program.shape(shapes, simplify), program.outputs(shapes, simplify)
@@ -86,15 +85,16 @@ def cast_kernels(
 
 
 def _by_groups(job: _Job, simplify: Callable[[Size], Size]) -> _Job:
-    """With tiles of their own for each group of rows, if it has any. A tile holds the padding."""
+    """With tiles of their own for each group of rows, if it has any."""
     if (grouping := job.program.grouping) is None:
         return job
     rows, width = job.tile.shape[0], job.covered[1]
     tile = replace(job.tile, grouping=grouping, last_row="last_row", is_ragged=True)
     if not grouping.is_even:
-        return job._replace(tile=tile, covered=[rows, width], spare_bands=grouping.groups + 1)
-    covered = [simplify(rows // grouping.groups), width]
-    tile = replace(tile, is_ragged=job.tile.is_ragged or not _is_whole_tiles(covered, covered))
+        return job._replace(tile=tile, covered=[rows, width], spares=grouping.groups + 1)
+    own = [simplify(rows // grouping.groups), width]
+    covered = [simplify(round_up(own[0], grouping.multiple)), width]
+    tile = replace(tile, is_ragged=job.tile.is_ragged or not _is_whole_tiles(own, covered))
     return job._replace(tile=tile, covered=covered, repeats=grouping.groups)
 
 

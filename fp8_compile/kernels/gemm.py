@@ -1,16 +1,22 @@
-"""FP8 GEMMs for the scalings that a chip's vendor library lacks. Each ends in a tile program."""
+"""Our FP8 GEMM, dense or over groups of rows. It ends in a tile program, its epilogue.
+
+Where the chip has a tensor memory accelerator (TMA) it is persistent: a few programs for each
+processor take the tiles in turn. Elsewhere each program takes one small tile.
+"""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import NamedTuple
 
+from fp8_compile.hardware.targets import FEW_TOKENS, TMA_STEP, has_tma
 from fp8_compile.kernels import template
-from fp8_compile.kernels.program import PRODUCT, Load, Pointwise, Program, Store
+from fp8_compile.kernels.program import PRODUCT, Load, Pointwise, Program, Quantize, Store
+from fp8_compile.kernels.template import LaunchConfig
 from fp8_compile.kernels.tile import Strided, Tile
-from fp8_compile.numerics.groups import SUMMED
+from fp8_compile.numerics.groups import SIDE_BY_SIDE, STACKED, SUMMED
 from fp8_compile.numerics.layouts import Layout, Size
 
-# Two stages of these fit gfx942's 64 KiB of shared memory, the least of our targets.
-_CONFIGS = template.tiles((64, 128, 8), (128, 64, 8), (64, 64, 4), stages=2)
+KNOBS = {"stripe": 16}
 
 
 class Factor(NamedTuple):
@@ -21,6 +27,46 @@ class Factor(NamedTuple):
     descale_strides: Sequence[Size] = ()
 
 
+class Processors(NamedTuple):
+    architecture: int | str = ""  # such as 90 or "gfx942"
+    number: int = 1
+
+
+@dataclass(frozen=True)
+class Gemm:
+    """`a @ b.T`, or with a `form` that for each of `count` groups; see `numerics/groups.py`."""
+
+    a: Factor
+    b: Factor
+    is_fast: bool = False  # whether it may accumulate in the tensor cores' lower precision
+    form: str | None = None
+    count: int = 1
+
+    @property
+    def shape(self) -> tuple[Size, Size]:
+        """Of the product, with the matrices of summed groups one below the other."""
+        rows, columns = self.a.shape[0], self.b.shape[0]
+        if self.form == STACKED:
+            return rows, columns // self.count
+        return rows * (self.count if self.form == SUMMED else 1), columns
+
+    @property
+    def layouts(self) -> dict[str, Layout]:
+        return {side: x.layout for side, x in zip("ab", (self.a, self.b), strict=True) if x.layout}
+
+    @property
+    def step(self) -> int:
+        return min((x.scheme.along or TMA_STEP for x in self.layouts.values()), default=64)
+
+    def suits_tma(self) -> bool:
+        rows = self.shape[0]
+        is_padded = self.form not in (SIDE_BY_SIDE, SUMMED) or all(
+            x.multiples[1] % TMA_STEP == 0 for x in self.layouts.values()
+        )
+        is_few = isinstance(rows, int) and rows <= FEW_TOKENS
+        return self.step == TMA_STEP and is_padded and not is_few
+
+
 def bias_epilogue(dtype: str, has_bias: bool) -> Program:
     """Stores the product as `OUT`, after adding input 0 if it has a bias."""
     adding = (Load("bias", 0), Pointwise("biased", "add", (PRODUCT, "bias"))) * has_bias
@@ -28,58 +74,60 @@ def bias_epilogue(dtype: str, has_bias: bool) -> Program:
 
 
 def gemm_kernel(
-    a: Factor, b: Factor, epilogue: Program, inputs: Sequence[Strided]
+    gemm: Gemm, epilogue: Program, inputs: Sequence[Strided], on: Processors, suffix: str = ""
 ) -> template.Kernel:
-    """Takes `A`, `B` and their descales, then the `inputs` and the outputs of the `epilogue`."""
-    (m, k), (n, _) = a.shape, b.shape
-    return template.render(
-        "fp8_gemm",
-        configs=_CONFIGS,
-        grid=lambda tile: (
-            template.ceil_div(m, tile["TILE_ROWS"]) * template.ceil_div(n, tile["TILE_COLUMNS"])
-        ),
-        form=None,
-        wide=template.needs_64_bits(m * k, n * k, m * n),
-        **_context(a, b, epilogue, Tile((m, n), inputs, template.Sizes())),
-    )
-
-
-def grouped_gemm_kernel(
-    a: Factor, b: Factor, n: Size, count: int, form: str, epilogue: Program
-) -> template.Kernel:
-    """The same for `count` groups with `n` columns each. It also takes their `ends`."""
-    m, k = a.shape
-
-    def grid(tile: template.LaunchConfig) -> Size:
-        bands = template.ceil_div(m, tile["TILE_ROWS"])
-        bands = bands * count if form == SUMMED else bands + count  # enough for any routing
-        return bands * template.ceil_div(n, tile["TILE_COLUMNS"])
-
-    written = m * n * (count if form == SUMMED else 1)
-    return template.render(
-        "fp8_grouped_gemm",
-        configs=_CONFIGS,
-        grid=grid,
-        form=form,
-        count=count,
-        slots=1 << count.bit_length(),
-        wide=template.needs_64_bits(m * k, b.shape[0] * b.shape[1], written),
-        **_context(a, b, epilogue, Tile((m, n), (), template.Sizes(), last_row="last_row")),
-    )
-
-
-def _context(a: Factor, b: Factor, epilogue: Program, tile: Tile) -> dict[str, Any]:
-    """What the main loop in `templates/product.py.jinja`, and the epilogue after it, are given."""
-    sizes = {"m": a.shape[0], "n": tile.shape[1], "k": a.shape[1], "b_k": b.shape[1]}
-    sides = {side: x.layout for side, x in zip("ab", (a, b), strict=True) if x.layout}
-    for side, x in zip(sides, (a, b), strict=False):
+    """Takes `A`, `B`, their descales and any `ends`; then the `epilogue`'s inputs and outputs."""
+    (m, k), (b_m, b_k), (out_m, n) = gemm.a.shape, gemm.b.shape, gemm.shape
+    uses_tma = has_tma(on.architecture) and gemm.suits_tma()
+    tile = Tile(
+        (out_m, n), inputs, template.Sizes(), suffix, architecture=on.architecture,
+        last_row="last_row" if gemm.form else None,
+        by_tma=("OUT" + suffix,) * (uses_tma and "OUT" in str(epilogue) and KNOBS.get("tma_store", True)),
+    )  # fmt: skip
+    sizes = {"m": m, "n": n, "k": k, "b_m": b_m, "b_k": b_k, "out_m": out_m}
+    for side, x in zip(gemm.layouts, (gemm.a, gemm.b), strict=False):
         sizes[f"{side}_across"], sizes[f"{side}_along"] = x.descale_strides or (0, 0)
-    outputs = [output.name for step in epilogue.steps for output in step.outputs(*tile.shape)]
-    return {
-        "sizes": tile.sizes,
-        "size": {name: tile.size(name, size) for name, size in sizes.items()},
-        "sides": sides,
-        "step": min((layout.scheme.along or 128 for layout in sides.values()), default=64),
-        "pointers": ", ".join([*(f"X{i}" for i in range(len(tile.inputs))), *outputs]),
-        "epilogue": tile.render(epilogue),
-    }
+    outputs = [x.name + suffix for step in epilogue.steps for x in step.outputs(out_m, n)]
+
+    def grid(config: LaunchConfig) -> Size:
+        bands = template.ceil_div(m, config["TILE_ROWS"])
+        # Enough for any routing.
+        bands = bands * gemm.count if gemm.form in (None, SUMMED) else bands + gemm.count
+        tiles = bands * template.ceil_div(n, config["TILE_COLUMNS"] * config["PARTS"])
+        most = on.number * config.resident
+        return (min(tiles, most) if isinstance(tiles, int) else most) if uses_tma else tiles
+
+    return template.render(
+        "fp8_grouped_gemm" if gemm.form else "fp8_gemm",
+        tile.sizes,
+        _tma_configs(gemm, epilogue) if uses_tma else _portable_configs(epilogue),
+        grid,
+        "fp8_gemm",
+        size={name: tile.size(name, size) for name, size in sizes.items()},
+        pointers=", ".join([*(f"X{i}" for i in range(len(inputs))), *outputs]),
+        wide=template.needs_64_bits(m * k, b_m * b_k, out_m * n),
+        sides=gemm.layouts, step=gemm.step, form=gemm.form, count=gemm.count, is_fast=gemm.is_fast,
+        has_tma=uses_tma, tile=tile, epilogue=tile.render(epilogue),
+        flattens=uses_tma and KNOBS.get("flat", False), stripe=KNOBS["stripe"],
+    )  # fmt: skip
+
+
+def _config(
+    height: int, width: int, parts: int, warps: int, stages: int, resident: int = 1
+) -> LaunchConfig:
+    blocks = ("TILE_ROWS", height), ("TILE_COLUMNS", width // parts), ("PARTS", parts)
+    return LaunchConfig(blocks, warps, stages, resident)
+
+
+def _portable_configs(epilogue: Program) -> tuple[LaunchConfig, ...]:
+    """Two stages of these fit gfx942's 64 KiB of shared memory, the least of our targets."""
+    return _config(64, 128, 1, 8, 2), _config(128, 64, 1, 8, 2), _config(64, 64, 1, 4, 2)
+
+
+def _tma_configs(gemm: Gemm, epilogue: Program) -> tuple[LaunchConfig, ...]:
+    if "config" in KNOBS:
+        return (_config(*KNOBS["config"]),)
+    has_blocks = any(x.has_block_scales for x in gemm.layouts.values())
+    if gemm.is_fast and not has_blocks:
+        return (_config(128, 256, 2, 8, 3),)
+    return (_config(128, 128, 1, 8, 4),)

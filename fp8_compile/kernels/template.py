@@ -30,15 +30,16 @@ class LaunchConfig:
     blocks: tuple[tuple[str, int], ...]
     warps: int
     stages: int = 1
+    resident: int = 1  # programs on each processor, if the kernel is persistent
 
     def __getitem__(self, name: str) -> int:
         return dict(self.blocks)[name]
 
 
-def tiles(*shapes: tuple[int, int, int], stages: int = 1) -> tuple[LaunchConfig, ...]:
+def tiles(*shapes: tuple[int, int, int]) -> tuple[LaunchConfig, ...]:
     """A config for each height, width and number of warps."""
     return tuple(
-        LaunchConfig((("TILE_ROWS", height), ("TILE_COLUMNS", width)), warps, stages)
+        LaunchConfig((("TILE_ROWS", height), ("TILE_COLUMNS", width)), warps)
         for height, width, warps in shapes
     )
 

@@ -39,6 +39,7 @@ class Tile:
     strip: int = 0  # if tiles are whole rows, how many rows a program takes, tile by tile
     last_row: str | None = None  # a variable, if the rows end at run time
     grouping: Grouping | None = None  # if the program has `Bands`
+    by_tma: tuple[str, ...] = ()  # the outputs for which the kernel has a descriptor
 
     def size(self, name: str, size: Size) -> int | str:
         """`size` in the kernel's source: a literal, or if it is symbolic an argument's name."""

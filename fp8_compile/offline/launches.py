@@ -80,7 +80,8 @@ def replay(code: str, inputs: list[Any]) -> list[Launch]:
 
         def accesses(verbs: str, parameter: str) -> bool:
             # Inductor's templates rename each `arg_X` to `X`.
-            return bool(re.search(rf"tl\.({verbs})\({parameter.removeprefix('arg_')}\b", source))
+            name = parameter.removeprefix("arg_")
+            return bool(re.search(rf"tl\.({verbs})\({name}\b|\b{name}_tiles\.({verbs})\(", source))
 
         written = {p for p in parameters if accesses(r"store|atomic_\w+", p)}
         read = {p for p in parameters if accesses("load", p) or p not in written}

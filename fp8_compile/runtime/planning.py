@@ -90,7 +90,7 @@ def plan_layers(
     if device is None:  # nothing can be converted, so no option can fail to fit
         target = Target("cpu", "cpu")
     else:
-        target = (target or detect(device)).configured(config.flavor, config.emulate)
+        target = (target or detect(device)).configured(config.flavor, config.emulate, config.gemm)
     plan = Plan(
         target,
         config.flavor,

@@ -15,7 +15,7 @@ from fp8_compile._torch.nodes import named
 from fp8_compile.hardware.targets import BF16, EMULATED, TRITON, VENDOR, Target
 from fp8_compile.ir.ops.casts import layouts_of
 from fp8_compile.ir.ops.registry import ON_HOST, OPERATORS, define
-from fp8_compile.kernels.gemm import Factor, bias_epilogue, gemm_kernel, grouped_gemm_kernel
+from fp8_compile.kernels.gemm import Factor, Gemm, Processors, bias_epilogue, gemm_kernel
 from fp8_compile.kernels.tile import Strided
 from fp8_compile.numerics import groups, reference
 from fp8_compile.numerics.formats import dtype_name
@@ -71,6 +71,10 @@ def _operands(
     return buffers, factors
 
 
+def processors(x: Buffer) -> Processors:
+    return Processors(lowering.architecture(x), lowering.processor_count(x))
+
+
 def _lower(*arguments: Any) -> Buffer:
     layouts, bias, out_dtype, fast_accum, kernel = arguments[4:]
     if kernel in (EMULATED, BF16):  # on a chip with FP8, the widen pass has replaced the latter
@@ -84,7 +88,8 @@ def _lower(*arguments: Any) -> Buffer:
         epilogue = bias_epilogue(dtype_name(out_dtype), has_bias=bool(biases))
         buffers |= {f"X{index}": each for index, each in enumerate(biases)}
         buffers["OUT"] = lowering.empty(a, out_dtype, shape)
-        lowering.launch(gemm_kernel(left, right, epilogue, inputs), buffers)
+        gemm = Gemm(left, right, fast_accum)
+        lowering.launch(gemm_kernel(gemm, epilogue, inputs, processors(a)), buffers)
         return buffers["OUT"]
     if a_descales.get_dtype() == torch.uint8:
         a_descales, b_descales = (
@@ -155,18 +160,19 @@ def _expand_grouped(node: fx.Node, target: Target) -> Any:
 
 
 def _lower_grouped(
-    tensors: Sequence[Buffer], ends: Buffer, layouts: str, form: str, out_dtype: torch.dtype
+    tensors: Sequence[Buffer], ends: Buffer, layouts: str, form: str, out_dtype: torch.dtype, fast_accum: bool = False
 ) -> Buffer:
     buffers, (a, b) = _operands(tensors[:2], tensors[2:], layouts)
     [count], epilogue = lowering.sizes(ends), bias_epilogue(dtype_name(out_dtype), has_bias=False)
     shape = _grouped_shape(a.shape, b.shape, count, form)
     out = lowering.empty(tensors[0], out_dtype, shape)
     buffers |= {"ends": lowering.with_strides(ends, [1]), "OUT": out}
-    lowering.launch(grouped_gemm_kernel(a, b, shape[-1], count, form, epilogue), buffers)
+    gemm = Gemm(a, b, fast_accum, form, count)
+    lowering.launch(gemm_kernel(gemm, epilogue, (), processors(out)), buffers)
     return out
 
 
-@define(_scaled_like, expand=_expand_grouped, lower=lambda *x: _lower_grouped(x[:4], *x[4:8]))
+@define(_scaled_like, expand=_expand_grouped, lower=lambda *x: _lower_grouped(x[:4], *x[4:9]))
 def scaled_grouped_mm(
     a: Tensor,
     b: Tensor,

@@ -18,7 +18,7 @@ from torch import Tensor, fx
 from fp8_compile._torch import nodes
 from fp8_compile._torch.nodes import known, value
 from fp8_compile.analysis.values import Values
-from fp8_compile.hardware.targets import VENDOR, contraction_multiple, grouped_kernel
+from fp8_compile.hardware.targets import VENDOR, group_multiple, grouped_kernel
 from fp8_compile.ir import gemms, ops
 from fp8_compile.ir.builder import Builder, Traces
 from fp8_compile.ir.gemms import CONVERT, argument, aten, family
@@ -66,8 +66,9 @@ class ExpertsProduct:
             self.roles = self.roles[::-1]
         casts: Any = gemm.casts
         self.layouts = a, b = [Layout.of(casts[r], gemm.recipe, plan.flavor) for r in self.roles]
-        self.multiple, self.dtype = contraction_multiple(a, b), value(node).dtype
+        self.dtype = value(node).dtype
         self.kernel = grouped_kernel(plan.target, a, b, self.dtype, gemms.group_count(node))
+        self.multiple = group_multiple(plan.target, a, b)
         if family(node) is aten.baddbmm and self.kernel != VENDOR:
             self.dtype = torch.float32  # so that the bias is added before rounding
         is_batch = all(value(factor).dim() == 3 for factor in self.factors)
