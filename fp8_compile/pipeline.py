@@ -14,7 +14,7 @@ from fp8_compile.passes.decide import (
     profit,
     select,
 )
-from fp8_compile.passes.lower import in_place, inline, launch, tune
+from fp8_compile.passes.lower import epilogues, in_place, inline, launch, tune
 from fp8_compile.passes.memory import compress, recast, residuals
 from fp8_compile.passes.optimize import fuse, gather
 from fp8_compile.passes.quantize import insert
@@ -78,7 +78,9 @@ def partitioned(timer: tune.Timer | None) -> list[Stage]:
         Pass("expand", compress.expand),
         Pass("tune", functools.partial(tune.run, timer=timer), after=("fuse_again", "expand")),
         Pass("in_place", in_place.run),
-        Pass("launch", launch.run, after=("tune",)),
+        Pass("add_residuals", epilogues.add_residuals, after=("tune",)),
+        Pass("launch", launch.run, after=("tune", "add_residuals")),
+        Pass("epilogues", epilogues.run, after=("launch",)),
         Pass("widen", inline.widen),
         Pass("inline", inline.run, after=("in_place", "launch", "widen")),
     ], invariants.lowered)]

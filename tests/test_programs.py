@@ -112,7 +112,9 @@ def test_an_epilogue_can_end_in_a_cast():
             Quantize("q", "m", MX),
         )
     )
-    kernel = gemm_kernel(Gemm(Factor(a.shape), Factor(b.shape)), epilogue, described([up]), Processors())
+    kernel = gemm_kernel(
+        Gemm(Factor(a.shape), Factor(b.shape)), epilogue, described([up]), Processors()
+    )
     amax, data, descales = run(kernel, [a, b, up], epilogue.outputs([up.shape]))
     wanted = ((a.float() @ b.float().T).relu() * up).bfloat16()
     assert amax == wanted.abs().max()

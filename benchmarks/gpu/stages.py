@@ -46,7 +46,10 @@ def _steps(workload: str, *more_ways: str) -> list[Job]:
 
 
 def steps() -> list[Job]:
-    more = "torchao:rowwise", *(f"fp8_compile:{r}" for r in ("delayed", "rowwise", "blockwise"))
+    more = (
+        "torchao:rowwise",
+        *(f"fp8_compile:{r}" for r in ("delayed", "rowwise", "blockwise", "speculative+triton")),
+    )
     return [*_steps("llama", *more), *_steps("checkpointed"), *_steps("head")]
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 import re
 from collections.abc import Callable, Iterator, Sequence
 from types import SimpleNamespace
@@ -191,6 +192,15 @@ def fake_size(text: str, example: Any) -> Any:
     """`parse_size`, as a size for tensors of the same fake mode as `example`."""
     shapes = example.fake_mode.shape_env
     return shapes.create_symintnode(parse_size(text, shapes), hint=None)
+
+
+def is_contiguous(tensor: torch.Tensor) -> bool:
+    """Whether it is known to be, without a guard on its sizes."""
+    dims = enumerate(zip(tensor.shape, tensor.stride(), strict=True))
+    return all(
+        known(size == 1) or known(stride == math.prod(tensor.shape[dim + 1 :]))
+        for dim, (size, stride) in dims
+    )
 
 
 def sort_topologically(graph: fx.Graph) -> None:

@@ -43,6 +43,10 @@ class Target:
         return self.arch.startswith("gfx")
 
     @property
+    def has_tma(self) -> bool:
+        return self.native and not self.is_amd and has_tma(int(self.arch[2:]))
+
+    @property
     def has_bf16_units(self) -> bool:
         if self.is_amd:
             return self.arch.startswith(("gfx908", "gfx90a", "gfx94", "gfx95", "gfx11", "gfx12"))
@@ -195,8 +199,7 @@ def group_multiple(target: Target, a: Layout, b: Layout) -> int:
 
     It is the same whichever kernel runs, so that the GEMMs of a layer can share their casts.
     """
-    is_nvidia = target.native and not target.is_amd
-    uses_tma = is_nvidia and has_tma(int(target.arch[2:])) and not a.scheme.is_e8m0
+    uses_tma = target.has_tma and not a.scheme.is_e8m0
     return TMA_STEP if uses_tma else contraction_multiple(a, b)
 
 

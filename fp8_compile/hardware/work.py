@@ -19,8 +19,11 @@ def is_flex_attention(arguments: dict[str, Any]) -> bool:
 def triton_work(name: str, source: str, arguments: dict[str, Any]) -> Work | None:
     """The arithmetic of one of our GEMMs or of FlexAttention; None for any other kernel."""
     if name.startswith(("fp8_gemm", "fp8_grouped_gemm")):
-        a, out = arguments["A"], arguments["OUT"]
-        return Work(2 * a.numel() * out.shape[-1], a.element_size(), kernel=TRITON)
+        a, columns = (
+            arguments["A"],
+            arguments["OUT"].shape[-1] if "ends" in arguments else len(arguments["B"]),
+        )
+        return Work(2 * a.numel() * columns, a.element_size(), kernel=TRITON)
     if not (is_flex_attention(arguments) and "arg_LSE" in arguments):  # decoding is bound by bytes
         return None
     # From the source: where Q, K and V are views of one tensor, that is the only argument.

@@ -30,7 +30,9 @@ class _Job(NamedTuple):
     def tiles(self, config: template.LaunchConfig) -> Size:
         sides = config["TILE_ROWS"], config["TILE_COLUMNS"]
         down, across = map(template.ceil_div, self.covered, sides)
-        padding = template.ceil_div(self.tile.grouping.multiple, sides[0]) if self.tile.grouping else 0
+        padding = (
+            template.ceil_div(self.tile.grouping.multiple, sides[0]) if self.tile.grouping else 0
+        )
         return (down * self.repeats + self.spares * padding) * across
 
 

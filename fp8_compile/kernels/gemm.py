@@ -4,13 +4,22 @@ Where the chip has a tensor memory accelerator (TMA) it is persistent: a few pro
 processor take the tiles in turn. Elsewhere each program takes one small tile.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from fp8_compile.hardware.targets import FEW_TOKENS, TMA_STEP, has_tma
 from fp8_compile.kernels import template
-from fp8_compile.kernels.program import PRODUCT, Load, Pointwise, Program, Quantize, Store
+from fp8_compile.kernels.program import (
+    PRODUCT,
+    Load,
+    Matrix,
+    Pointwise,
+    Program,
+    Quantize,
+    Round,
+    Store,
+)
 from fp8_compile.kernels.template import LaunchConfig
 from fp8_compile.kernels.tile import Strided, Tile
 from fp8_compile.numerics.groups import SIDE_BY_SIDE, STACKED, SUMMED
@@ -30,6 +39,7 @@ class Factor(NamedTuple):
 class Processors(NamedTuple):
     architecture: int | str = ""  # such as 90 or "gfx942"
     number: int = 1
+    simplify: Callable[[Size], Size] = lambda size: size
 
 
 @dataclass(frozen=True)
@@ -67,10 +77,26 @@ class Gemm:
         return self.step == TMA_STEP and is_padded and not is_few
 
 
-def bias_epilogue(dtype: str, has_bias: bool) -> Program:
-    """Stores the product as `OUT`, after adding input 0 if it has a bias."""
-    adding = (Load("bias", 0), Pointwise("biased", "add", (PRODUCT, "bias"))) * has_bias
-    return Program((*adding, Store("OUT", "biased" if has_bias else PRODUCT, dtype)))
+def plain_epilogue(dtype: str, bias: int | None = None) -> Program:
+    """Stores the product as `OUT`, after adding the input `bias`."""
+    if bias is None:
+        return Program((Store("OUT", PRODUCT, dtype),))
+    adding = Load("bias", bias), Pointwise("biased", "add", (PRODUCT, "bias"))
+    return Program((*adding, Store("OUT", "biased", dtype)))
+
+
+def fused_epilogue(
+    program: Program, products: Container[int], dtype: str, bias: int | None, keeps_product: bool
+) -> Program:
+    """`program`, which takes from the GEMM what it would have loaded from the inputs `products`."""
+    *adding, store = plain_epilogue(dtype, bias).steps
+    rest = (
+        Round(step.name, store.reads[0], dtype)
+        if isinstance(step, Load) and step.input in products
+        else step
+        for step in program.steps
+    )
+    return Program((*adding, *[store] * keeps_product, *rest))
 
 
 def gemm_kernel(
@@ -79,10 +105,13 @@ def gemm_kernel(
     """Takes `A`, `B`, their descales and any `ends`; then the `epilogue`'s inputs and outputs."""
     (m, k), (b_m, b_k), (out_m, n) = gemm.a.shape, gemm.b.shape, gemm.shape
     uses_tma = has_tma(on.architecture) and gemm.suits_tma()
+    is_ragged = bool(gemm.form) or not all(isinstance(x, int) and x % 256 == 0 for x in (m, n))
+    stores = [step.name + suffix for step in epilogue.all(Store) if not step.by_row]
+    taken = sorted(epilogue.inputs)
     tile = Tile(
-        (out_m, n), inputs, template.Sizes(), suffix, architecture=on.architecture,
+        (out_m, n), inputs, template.Sizes(on.simplify), suffix, is_ragged, architecture=on.architecture,
         last_row="last_row" if gemm.form else None,
-        by_tma=("OUT" + suffix,) * (uses_tma and "OUT" in str(epilogue) and KNOBS.get("tma_store", True)),
+        by_tma=tuple(stores[: uses_tma and KNOBS.get("tma_store", True)]),
     )  # fmt: skip
     sizes = {"m": m, "n": n, "k": k, "b_m": b_m, "b_k": b_k, "out_m": out_m}
     for side, x in zip(gemm.layouts, (gemm.a, gemm.b), strict=False):
@@ -104,7 +133,7 @@ def gemm_kernel(
         grid,
         "fp8_gemm",
         size={name: tile.size(name, size) for name, size in sizes.items()},
-        pointers=", ".join([*(f"X{i}" for i in range(len(inputs))), *outputs]),
+        pointers=", ".join([*(f"X{i}" for i in taken), *outputs]),
         wide=template.needs_64_bits(m * k, b_m * b_k, out_m * n),
         sides=gemm.layouts, step=gemm.step, form=gemm.form, count=gemm.count, is_fast=gemm.is_fast,
         has_tma=uses_tma, tile=tile, epilogue=tile.render(epilogue),
@@ -128,6 +157,11 @@ def _tma_configs(gemm: Gemm, epilogue: Program) -> tuple[LaunchConfig, ...]:
     if "config" in KNOBS:
         return (_config(*KNOBS["config"]),)
     has_blocks = any(x.has_block_scales for x in gemm.layouts.values())
+    if epilogue.all(Matrix):
+        has_large_tiles = any(
+            x.layout.has_block_scales and max(x.layout.block) > 64 for x in epilogue.all(Quantize)
+        )
+        return (_config(128, 128, 1 if has_large_tiles else 2, 8, 4),)
     if gemm.is_fast and not has_blocks:
         return (_config(128, 256, 2, 8, 3),)
     return (_config(128, 128, 1, 8, 4),)

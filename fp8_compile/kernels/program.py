@@ -267,6 +267,14 @@ class Program:
     def grouping(self) -> Grouping | None:
         return next((bands.grouping for bands in self.all(Bands)), None)
 
+    @property
+    def inputs(self) -> set[int]:
+        """The positions of those that it reads."""
+        named = ("input", "lookup", "ends", "cache", "scale", "amax")
+        given = [getattr(step, field, None) for step in self.steps for field in named]
+        pasts = (past for step in self.all(GuessScale) for past in step.pasts)
+        return {*pasts, *(position for position in given if isinstance(position, int))}
+
     def all(self, *kinds: type[Step]) -> list[Any]:
         return [step for step in self.steps if isinstance(step, kinds)]
 

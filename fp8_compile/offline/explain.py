@@ -197,7 +197,7 @@ class _Recorder:
             forward_code="\n\n".join(code.text for code in self.codes if not code.is_backward),
             backward_code="\n\n".join(code.text for code in self.codes if code.is_backward),
             launches=len(counted),
-            traffic_bytes=sum(launch.read_bytes + launch.written_bytes for launch in counted),
+            traffic_bytes=sum(launch.traffic_bytes for launch in self.launches),
             saved_bytes=self.saved_bytes,
             report=self.session.report(),
             modelled_seconds=sum(parts),

@@ -18,6 +18,7 @@ from fp8_compile.hardware.work import is_flex_attention, library_work, triton_wo
 
 _NOT_KERNELS = ("empty", "_reinterpret_tensor", "_alloc_from_pool", "set_", "resize_storage_bytes_")
 _COMPUTE = re.compile(r"mm(_v2)?$|attention|convolution")
+_OPERANDS = ("A", "B", "a_descales", "b_descales")
 # Only the time of the rest is set by its bytes alone. Convolutions count as GEMMs.
 FP8_GEMMS, OTHER_GEMMS, ATTENTION, REST = range(4)
 
@@ -28,12 +29,18 @@ class Launch:
     read_bytes: int
     written_bytes: int
     work: Work | None = None
+    epilogue_bytes: int = 0  # what a GEMM moves beyond its operands and one output
+
+    @property
+    def traffic_bytes(self) -> int:
+        return self.read_bytes + self.written_bytes if self.part == REST else self.epilogue_bytes
 
     def seconds(self, roofline: Roofline) -> float:
         size = self.read_bytes + self.written_bytes
         if self.work is None:
             return roofline.moving(size)
-        return roofline.computing(self.work, size)
+        epilogue = roofline.moving(self.epilogue_bytes, launches=0)  # the tensor cores wait for it
+        return roofline.computing(self.work, size - self.epilogue_bytes) + epilogue
 
 
 class Parts(NamedTuple):
@@ -93,7 +100,11 @@ def replay(code: str, inputs: list[Any]) -> list[Launch]:
             ins, outs = (_bytes([given.get(p) for p in group]) for group in (read, written))
             work = triton_work(name, source, given) if "tl.dot(" in source else None
             part = _computing_part(is_flex_attention(given), work) if "tl.dot(" in source else REST
-            launches.append(Launch(part, ins, outs, work))
+            beyond = 0
+            if name.startswith("fp8_gemm"):
+                output = max(_bytes(given[p]) for p in written)
+                beyond = ins + outs - output - _bytes([given.get(p) for p in _OPERANDS])
+            launches.append(Launch(part, ins, outs, work, beyond))
 
         return launch
 

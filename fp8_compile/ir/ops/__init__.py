@@ -1,6 +1,7 @@
 """The `fp8` operators, under one name as in `torch.ops.fp8`. `registry.py` says how to add one."""
 
 from fp8_compile.ir.ops.casts import *
+from fp8_compile.ir.ops.epilogues import *
 from fp8_compile.ir.ops.gathers import *
 from fp8_compile.ir.ops.groups import *
 from fp8_compile.ir.ops.histories import *

@@ -15,7 +15,7 @@ from fp8_compile._torch.nodes import named
 from fp8_compile.hardware.targets import BF16, EMULATED, TRITON, VENDOR, Target
 from fp8_compile.ir.ops.casts import layouts_of
 from fp8_compile.ir.ops.registry import ON_HOST, OPERATORS, define
-from fp8_compile.kernels.gemm import Factor, Gemm, Processors, bias_epilogue, gemm_kernel
+from fp8_compile.kernels.gemm import Factor, Gemm, Processors, gemm_kernel, plain_epilogue
 from fp8_compile.kernels.tile import Strided
 from fp8_compile.numerics import groups, reference
 from fp8_compile.numerics.formats import dtype_name
@@ -56,41 +56,47 @@ def _descales(data: Buffer, descales: Buffer, layout: Layout) -> Buffer:
     return lowering.reinterpret(descales, *layout.scale_geometry(*lowering.sizes(data)))
 
 
-def _operands(
+def factors(
     data: Sequence[Buffer], descales: Sequence[Buffer], layouts: str
 ) -> tuple[dict[str, Buffer], list[Factor]]:
     """Both operands as our GEMMs take them: the buffers by name, and their descriptions."""
-    buffers, factors = {}, []
+    buffers, described = {}, []
     for side, x in enumerate(map(lowering.row_major, data)):
         buffers["AB"[side]], factor = x, Factor(lowering.sizes(x))
         if descales:
             layout = parse_layouts(layouts)[side]
             buffers[f"{'ab'[side]}_descales"] = own = _descales(x, descales[side], layout)
             factor = Factor(factor.shape, layout, lowering.strides(own))
-        factors.append(factor)
-    return buffers, factors
+        described.append(factor)
+    return buffers, described
+
+
+def bias_input(bias: Buffer | None, position: int) -> tuple[dict[str, Buffer], list[Strided]]:
+    """As the input of an epilogue, if there is one: by its name, and how it lies."""
+    if bias is None:
+        return {}, []
+    bias = lowering.with_strides(bias, [1])
+    return {f"X{position}": bias}, [Strided([1, *lowering.sizes(bias)], [0, 1], bias.get_dtype())]
 
 
 def processors(x: Buffer) -> Processors:
-    return Processors(lowering.architecture(x), lowering.processor_count(x))
+    return Processors(lowering.architecture(x), lowering.processor_count(x), lowering.simplify)
 
 
 def _lower(*arguments: Any) -> Buffer:
     layouts, bias, out_dtype, fast_accum, kernel = arguments[4:]
     if kernel in (EMULATED, BF16):  # on a chip with FP8, the widen pass has replaced the latter
         return lowering.call_eagerly(scaled_mm, *arguments)
-    buffers, (left, right) = _operands(arguments[:2], arguments[2:4], layouts)
+    buffers, (left, right) = factors(arguments[:2], arguments[2:4], layouts)
     a, a_descales, b, b_descales = buffers.values()
-    biases = [] if bias is None else [lowering.with_strides(bias, [1])]
+    biases, row = bias_input(bias, 0)
     if kernel == TRITON:
-        shape = left.shape[0], right.shape[0]
-        inputs = [Strided([1, shape[1]], [0, 1], each.get_dtype()) for each in biases]
-        epilogue = bias_epilogue(dtype_name(out_dtype), has_bias=bool(biases))
-        buffers |= {f"X{index}": each for index, each in enumerate(biases)}
-        buffers["OUT"] = lowering.empty(a, out_dtype, shape)
         gemm = Gemm(left, right, fast_accum)
-        lowering.launch(gemm_kernel(gemm, epilogue, inputs, processors(a)), buffers)
-        return buffers["OUT"]
+        epilogue = plain_epilogue(dtype_name(out_dtype), 0 if biases else None)
+        out = lowering.empty(a, out_dtype, gemm.shape)
+        kernel = gemm_kernel(gemm, epilogue, row, processors(a))
+        lowering.launch(kernel, buffers | biases | {"OUT": out})
+        return out
     if a_descales.get_dtype() == torch.uint8:
         a_descales, b_descales = (
             lowering.call(aten.view.dtype, descales, torch.float8_e8m0fnu)
@@ -98,7 +104,13 @@ def _lower(*arguments: Any) -> Buffer:
         )
     else:
         b_descales = lowering.call(aten.permute.default, b_descales, [1, 0])
-    operands = [a, lowering.call(aten.permute.default, b, [1, 0]), a_descales, b_descales, *biases]
+    operands = [
+        a,
+        lowering.call(aten.permute.default, b, [1, 0]),
+        a_descales,
+        b_descales,
+        *biases.values(),
+    ]
     return lowering.vendor_scaled_mm(operands, out_dtype, fast_accum)
 
 
@@ -160,10 +172,15 @@ def _expand_grouped(node: fx.Node, target: Target) -> Any:
 
 
 def _lower_grouped(
-    tensors: Sequence[Buffer], ends: Buffer, layouts: str, form: str, out_dtype: torch.dtype, fast_accum: bool = False
+    tensors: Sequence[Buffer],
+    ends: Buffer,
+    layouts: str,
+    form: str,
+    out_dtype: torch.dtype,
+    fast_accum: bool = False,
 ) -> Buffer:
-    buffers, (a, b) = _operands(tensors[:2], tensors[2:], layouts)
-    [count], epilogue = lowering.sizes(ends), bias_epilogue(dtype_name(out_dtype), has_bias=False)
+    buffers, (a, b) = factors(tensors[:2], tensors[2:], layouts)
+    [count], epilogue = lowering.sizes(ends), plain_epilogue(dtype_name(out_dtype))
     shape = _grouped_shape(a.shape, b.shape, count, form)
     out = lowering.empty(tensors[0], out_dtype, shape)
     buffers |= {"ends": lowering.with_strides(ends, [1]), "OUT": out}

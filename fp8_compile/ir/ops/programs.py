@@ -1,6 +1,6 @@
 """The operator that stands for one launch of the cast kernel. It appears after partitioning."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -31,14 +31,23 @@ def _launched_like(inputs: list[Tensor], zeros: Tensor, _: int, programs: str) -
     return [zeros.new_empty_strided(x.shape, x.strides, dtype=x.dtype) for _, x in outputs]
 
 
-def _lower(inputs: Sequence[Buffer], zeros: Buffer, first_zero: int, text: str) -> Any:
-    inputs = [
-        lowering.with_strides(x, [1]) if len(x.get_size()) == 1 else lowering.realize(x)
-        for x in inputs
-    ]
-    described = [Strided(lowering.sizes(x), lowering.strides(x), x.get_dtype()) for x in inputs]
+def as_inputs(given: Mapping[int, Buffer]) -> tuple[dict[str, Buffer], dict[int, Strided]]:
+    """A program's inputs in memory, by their names in the kernel; and how each lies."""
+    inputs = {
+        i: lowering.with_strides(x, [1]) if len(x.get_size()) == 1 else lowering.realize(x)
+        for i, x in given.items()
+    }
+    return {f"X{i}": x for i, x in inputs.items()}, {
+        i: Strided(lowering.sizes(x), lowering.strides(x), x.get_dtype()) for i, x in inputs.items()
+    }
+
+
+def allocate(
+    programs: str, inputs: Sequence[Strided], zeros: Buffer, first_zero: int
+) -> dict[str, Buffer]:
+    """The results of a launch, by their names in the kernel."""
     results = {}
-    for index, output in launch_outputs(text, [x.shape for x in described], lowering.simplify):
+    for index, output in launch_outputs(programs, [x.shape for x in inputs], lowering.simplify):
         count = lowering.simplify(zeros_taken(output))
         if not isinstance(count, int):
             result = lowering.zeros(zeros, output.shape)
@@ -48,11 +57,15 @@ def _lower(inputs: Sequence[Buffer], zeros: Buffer, first_zero: int, text: str) 
         else:
             result = lowering.empty(zeros, output.dtype, output.shape)
         results[f"{output.name}_j{index}"] = result
-    programs = parse_programs(text)
-    for kernel in cast_kernels(
-        programs, described, lowering.simplify, lowering.architecture(zeros)
-    ):
-        lowering.launch(kernel, {f"X{index}": x for index, x in enumerate(inputs)} | results)
+    return results
+
+
+def _lower(given: Sequence[Buffer], zeros: Buffer, first_zero: int, text: str) -> Any:
+    inputs, by_position = as_inputs(dict(enumerate(given)))
+    described, architecture = list(by_position.values()), lowering.architecture(zeros)
+    results = allocate(text, described, zeros, first_zero)
+    for kernel in cast_kernels(parse_programs(text), described, lowering.simplify, architecture):
+        lowering.launch(kernel, inputs | results)
     return list(results.values())
 
 

@@ -17,8 +17,9 @@ from torch import fx
 from fp8_compile._torch import nodes
 from fp8_compile._torch.nodes import named, value
 from fp8_compile.analysis import pointwise
-from fp8_compile.analysis.casts import BY_INDUCTOR, READERS, sums_rows
+from fp8_compile.analysis.casts import BY_INDUCTOR, READERS, passes_over, sums_rows
 from fp8_compile.analysis.producers import Producer, extent_of, find_producer
+from fp8_compile.analysis.products import own_product, takes_epilogues
 from fp8_compile.analysis.writers import find_writer
 from fp8_compile.ir import ops
 from fp8_compile.ir.builder import Builder, Order, Traces, erase_unused, replace
@@ -41,7 +42,7 @@ def run(graph: fx.Graph, plan: Plan) -> None:
     sources = dict.fromkeys(map(argument, _readers(graph)))
     for tasks in _phases(map(find_producer, sources)):
         replacements = []  # made afterwards, because other tasks refer to the old nodes
-        for anchor, groups in _batches(graph, tasks):
+        for anchor, groups in _batches(graph, tasks, takes_epilogues(plan)):
             replacements += launcher.add(anchor, groups)
         for old, new in replacements:
             old.replace_all_uses_with(new)
@@ -183,11 +184,18 @@ def _phases(found: Iterable[Producer]) -> tuple[list[Task], ...]:
     return amaxes, casts, after_guesses
 
 
-def _batches(graph: fx.Graph, tasks: list[Task]) -> Iterable[tuple[fx.Node, list[list[Task]]]]:
+def _batches(
+    graph: fx.Graph, tasks: list[Task], has_epilogues: bool
+) -> Iterable[tuple[fx.Node, list[list[Task]]]]:
     order = Order(graph)
 
     def start(task: Task) -> fx.Node:
         return task.cast or min(task.amaxes, key=order.__getitem__)
+
+    def stays_apart(task: Task) -> bool:
+        """So that a GEMM can take its launch as an epilogue."""
+        is_first = not task.cast or passes_over(task.producer.source) == 1
+        return has_epilogues and is_first and any(map(own_product, task.producer.full_leaves))
 
     batches: list[tuple[fx.Node, list[list[Task]]]] = []
     for task in sorted(tasks, key=lambda task: order[start(task)]):
@@ -196,7 +204,11 @@ def _batches(graph: fx.Graph, tasks: list[Task]) -> Iterable[tuple[fx.Node, list
         shared = next((group for group in groups if _shares_a_pass(task, group)), None)
         if is_ready and shared:
             shared.append(task)
-        elif is_ready and len(groups) < _MOST_PROGRAMS:
+        elif (
+            is_ready
+            and len(groups) < _MOST_PROGRAMS
+            and not any(map(stays_apart, (task, groups[0][0])))
+        ):
             groups.append([task])
         else:
             batches.append((start(task), [[task]]))
