@@ -13,7 +13,7 @@ import torch
 from torch._inductor.output_code import CompiledFxGraph
 from torch.utils._pytree import tree_map_only
 
-from fp8_compile.offline.launches import REST, replay
+from fp8_compile.offline.launches import replay
 
 _COMPUTE = re.compile(r"cutlass|gemm|flash|fmha|^triton_tem_", re.IGNORECASE)
 
@@ -63,8 +63,7 @@ class Seen:
     @property
     def traffic_bytes(self):
         """Counted as `explain` counts it, but from the code that really ran."""
-        counted = (each for call in self.calls for each in replay(*call) if each.part == REST)
-        return sum(each.read_bytes + each.written_bytes for each in counted)
+        return sum(each.traffic_bytes for call in self.calls for each in replay(*call))
 
     @property
     def attention(self):
