@@ -1,4 +1,4 @@
-"""Train a small Llama from scratch under each recipe, and compare validation loss with float32's.
+"""Train a small Llama or Mixtral from scratch under each recipe, and compare validation loss with float32's.
 
 The text is Python's own documentation, a byte a token unless a tokenizer is named. Runs of one seed
 share their initial weights and batches, so each is compared with the float32 run of that seed.
@@ -17,7 +17,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from benchmarks.models import options_of
 from fp8_compile.cli.hugging_face import sample_text
@@ -47,20 +47,25 @@ def corpus(tokenizer_name: str | None) -> tuple[Tensor, Tensor, int]:
 class LanguageModel(nn.Module):
     """Gives the loss, so that the graph holds the cross-entropy as well as the head."""
 
-    def __init__(self, width: int, layers: int, vocabulary: int) -> None:
+    def __init__(self, width: int, layers: int, vocabulary: int, experts: int = 0) -> None:
         super().__init__()
-        config = LlamaConfig(
+        # Two experts for each token, of half the size, take the arithmetic of the dense MLP.
+        mixture = {"num_local_experts": experts, "num_experts_per_tok": 2} if experts else {}
+        config = AutoConfig.for_model(
+            "mixtral" if experts else "llama",
             vocab_size=vocabulary,
             hidden_size=width,
-            intermediate_size=3 * width,
+            intermediate_size=3 * width // (2 if experts else 1),
             num_hidden_layers=layers,
             num_attention_heads=4,
+            num_key_value_heads=4,
             use_cache=False,
+            **mixture,
         )
-        self.llama = LlamaForCausalLM(config)
+        self.model = AutoModelForCausalLM.from_config(config)
 
     def forward(self, rows: Tensor) -> Tensor:
-        logits = self.llama(rows[:, :-1].contiguous()).logits
+        logits = self.model(rows[:, :-1].contiguous()).logits
         return F.cross_entropy(logits.flatten(0, 1), rows[:, 1:].flatten())
 
 
@@ -74,7 +79,7 @@ def train(way: str, seed: int, args: argparse.Namespace) -> dict[str, Any]:
     training, validation, vocabulary = corpus(args.tokenizer)
     validation = validation.to(device)
     torch.manual_seed(seed)
-    model = running = LanguageModel(args.width, args.layers, vocabulary).to(device)
+    model = running = LanguageModel(args.width, args.layers, vocabulary, args.experts).to(device)
     if way == CONTROL:
         for weight in model.parameters():
             weight.data = (weight.data * 256).to(torch.float8_e4m3fn).float() / 256
@@ -150,6 +155,7 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--width", type=int, default=128)
     parser.add_argument("--layers", type=int, default=2)
+    parser.add_argument("--experts", type=int, default=0, help="how many, for a Mixtral")
     parser.add_argument("--lr", type=float, default=3e-4)
     parser.add_argument("--out", type=Path, default=Path("build/convergence"), help="a folder")
     args = parser.parse_args()

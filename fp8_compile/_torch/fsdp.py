@@ -58,6 +58,12 @@ def row_shard(tensor: Any) -> RowShard | None:
     return RowShard(mesh.get_group(splitting[0]), rows) if splitting else None
 
 
+def splits_within(tensor: Any) -> bool:
+    """Whether it is sharded along any dimension but the first."""
+    placements = tensor.placements if is_distributed(tensor) else ()
+    return any(getattr(each, "dim", 0) for each in placements)
+
+
 def is_managed(module: nn.Module) -> bool:
     return getattr(module, "_is_fsdp_managed_module", False)
 

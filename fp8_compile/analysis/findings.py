@@ -8,7 +8,7 @@ from fp8_compile._torch import chunker
 from fp8_compile._torch.nodes import named
 from fp8_compile.hardware.targets import EMULATED
 from fp8_compile.ir import ops
-from fp8_compile.ir.held import find_held
+from fp8_compile.ir.held import find_held, stack_behind
 from fp8_compile.ir.operands import Operand, operands
 from fp8_compile.ir.sites import GemmNode, by_index
 
@@ -40,9 +40,13 @@ def findings(graph: fx.Graph) -> list[Finding]:
 def _finding(gemm: GemmNode) -> Finding:
     site, decision, taken = gemm.site, gemm.decision, operands(gemm)
     kernel = named(gemm.node).kernel if gemm.node.target in ops.PRODUCTS else EMULATED
-    gathers = {x.role: "FP8" for x in taken if x.maker.target in (ops.unpack, ops.gathered_cast)}
+    gathers = {
+        x.role: "FP8"
+        for x in taken
+        if x.maker.target in (ops.unpack, ops.gathered_cast, ops.gathered_stack)
+    }
     gathers |= {role: f"high precision: {why}" for role, why in decision.exact_gathers}
-    weights = (x for x in taken if x.role == "weight" and not decision.is_grouped)
+    weights = (x for x in taken if x.role == "weight")
     return Finding(
         site.gemm, site.caller, site.shape, site.roles, decision.weight, decision.reason,
         recipe=gemm.recipe.name if taken else None,
@@ -55,9 +59,9 @@ def _finding(gemm: GemmNode) -> Finding:
 
 def _storage(weight: Operand) -> str | None:
     """How a weight that is stored in FP8 is used."""
-    if weight.maker.target is ops.stored_operand:
+    if weight.maker.target in (ops.stored_operand, ops.stored_stack):
         return "used as stored"
-    held = weight.source and find_held(weight.source)
+    held = weight.source and (find_held(weight.source) or stack_behind(weight.source))
     if weight.quantized and held and held.is_stored:
         return f"cast again: {held.why_not_as_stored(weight.quantized.layout)}"
     return None

@@ -13,6 +13,7 @@ from fp8_compile._torch.wrapper import LazyMatrix
 from fp8_compile.config import Config, parse_options
 from fp8_compile.distributed import amaxes
 from fp8_compile.distributed.source import Source
+from fp8_compile.distributed.stacks import StackSource
 from fp8_compile.errors import ConfigError, Fp8Warning
 from fp8_compile.ir.plan import GATHER_IS_OFF
 from fp8_compile.runtime import names, session
@@ -105,13 +106,17 @@ class _Steps:
         for managed in parameters:
             weight = managed.sharded
             is_stored = isinstance(fsdp.local(weight), LazyMatrix)  # and so travels as FP8 anyway
-            if weight.dim() != 2 or weight not in directory or is_stored or not managed.is_gathered:
+            if weight not in directory or is_stored or not managed.is_gathered:
+                continue
+            name = directory[weight][0].parameter
+            is_stack = names.is_expert_stack(name, managed.slot[0], weight)
+            if weight.dim() != 2 and not is_stack:
                 continue
             choice = predict_choice(directory, weight, self.config)
             reason = choice.reason or self._objection(managed)
             if not reason:
-                name = directory[weight][0].parameter
-                source = Source(name, managed, choice.recipe, self.config.flavor)
+                kind = StackSource if is_stack else Source
+                source = kind(name, managed, choice.recipe, self.config.flavor)
                 reason = source.why_not_fp8()
             layer_of(weight, managed.slot).plain_gather = reason
             if not reason:

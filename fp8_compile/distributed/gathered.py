@@ -18,12 +18,12 @@ class GatheredWeight(LazyMatrix):
     """`contents` is a key into `ops.SOURCES`, or the matrix once it is gathered exactly."""
 
     contents: Tensor
-    matrix_shape: tuple[int, int]
+    matrix_shape: tuple[int, ...]
 
     @staticmethod
     def holding(
         contents: Tensor,
-        shape: tuple[int, int],
+        shape: tuple[int, ...],
         dtype: torch.dtype,
         device: torch.device,
         views: tuple[View, ...] = (),

@@ -46,8 +46,8 @@ class Source:
     def __init__(self, name: str, managed: fsdp.Managed, recipe: Recipe, flavor: str) -> None:
         self.name, self.managed, self.place = name, managed, managed.place
         self.layer = layer_of(managed.sharded, managed.slot)
-        self.shape = (self.place.total_rows, self.shard.shape[1])
-        self.like_shard = torch.empty(self.place.padded_rows, self.shape[1], device="meta")
+        self.shape = (self.place.total_rows, *self.shard.shape[1:])
+        self.like_shard = torch.empty(self.place.padded_rows, *self.shape[1:], device="meta")
         world = self.place.group.size()
         dropped = world * self.place.padded_rows - self.shape[0]
         self.sharding = shards.Sharding(world, 0, 1, dropped, by_columns=False)
@@ -90,19 +90,21 @@ class Source:
         gathers = [self.needs(backward) for backward in (False, True)[: 1 + self.managed.reshards]]
         if not all(gathers):
             return "a GEMM takes it in high precision"
-        sizes = [
-            shards.packed_size(self.like_shard, self.sharding, need.layout)
-            for gather in gathers
-            for need in gather
-        ]
+        sizes = [self._packed_size(need.layout) for gather in gathers for need in gather]
         exact = len(gathers) * self.like_shard.numel() * self.managed.compute_dtype.itemsize
         return NO_SMALLER if sum(sizes) >= exact else None
+
+    def _packed_size(self, layout: Layout) -> int:
+        return shards.packed_size(self.like_shard, self.sharding, layout)
+
+    def _spans_ranks(self, layout: Layout) -> bool:
+        return amaxes.spans_ranks(layout, self.place)
 
     def own_amaxes(self, needs: list[Need]) -> dict[tuple[Any, Need], tuple[Any, Tensor]]:
         """What this rank brings to the all-reduce, for those of `needs` that span ranks."""
         parts = {}
         for need in needs:
-            if amaxes.spans_ranks(need.layout, self.place):
+            if self._spans_ranks(need.layout):
                 dtypes = self.managed.compute_dtype, need.dtype
                 own = amaxes.own_part(self.shard, need.layout, self.place, *dtypes)
                 past = [self._past(need.delayed, own)] if need.delayed else []
@@ -133,7 +135,7 @@ class Source:
     def _padded(self) -> Tensor:
         shard = self.shard.to(self.managed.compute_dtype)
         missing = self.place.padded_rows - len(shard)
-        return F.pad(shard, (0, 0, 0, missing)) if missing else shard
+        return F.pad(shard, (0, 0) * (shard.dim() - 1) + (0, missing)) if missing else shard
 
     def _gather_now(self, sent: Tensor) -> Tensor:
         gathered = sent.new_empty(self.sharding.world * len(sent), *sent.shape[1:])
@@ -190,14 +192,17 @@ class Source:
             return self.gathered_exactly.clone()
         return self._gather_now(self._padded())[: self.shape[0]]
 
-    def cast(self, layout: Layout, dtype: torch.dtype, delayed: Delayed | None) -> list[Tensor]:
-        need = Need(layout.canonical(), dtype, delayed)
+    def _received(self, need: Need) -> Received:
         self.asked[self.gathered_in_backward][need] = None
         copy = self.received.get(need)
         if copy is None or not copy.gathered.untyped_storage().nbytes():
             self._agree([need])
             sent, agreed = self._pack(need)
             copy = Received(self._gather_now(sent), agreed)
+        return copy
+
+    def cast(self, layout: Layout, dtype: torch.dtype, delayed: Delayed | None) -> list[Tensor]:
+        copy = self._received(Need(layout.canonical(), dtype, delayed))
         used = current = None
         if copy.amaxes is not None:
             used, current = copy.amaxes[:, : Blocks.of(layout).grid(*self.shape)[0]]

@@ -6,7 +6,7 @@ from torch import fx
 
 from fp8_compile._torch.nodes import named, value
 from fp8_compile.ir import ops
-from fp8_compile.ir.gemms import CONVERT, argument
+from fp8_compile.ir.gemms import CONVERT, argument, aten, family
 from fp8_compile.numerics.layouts import Layout
 
 HOLDERS = (ops.stored_values, ops.gathered_values)
@@ -37,7 +37,7 @@ class Held:
 
 
 def find_held(matrix: fx.Node, conversions: int = 1) -> Held | None:
-    """The holder whose whole result `matrix` is, perhaps transposed and in another dtype."""
+    """The holder whose whole result a matrix or a stack is, perhaps transposed or converted."""
     base = matrix
     while getattr(base.target, "is_view", False):
         base = argument(base)
@@ -51,6 +51,13 @@ def find_held(matrix: fx.Node, conversions: int = 1) -> Held | None:
         [str(pair) for pair in zip(x.shape, x.stride(), strict=True)]
         for x in map(value, (matrix, base))
     )
-    if len(ours) != 2 or theirs not in (ours, ours[::-1]):
+    if len(ours) < 2 or theirs not in (ours, [*ours[:-2], *ours[:-3:-1]]):
         return None
     return Held(held.holder, held.transposed != (ours != theirs))
+
+
+def stack_behind(matrix: fx.Node) -> Held | None:
+    """The holder of the stack whose matrices, perhaps padded, are one below the other in this."""
+    if family(matrix) is not aten.view or value(stack := argument(matrix)).dim() != 3:
+        return None
+    return find_held(argument(stack) if family(stack) is aten.constant_pad_nd else stack)

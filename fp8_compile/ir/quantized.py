@@ -35,6 +35,7 @@ class Request(NamedTuple):
     source: fx.Node
     layout: Layout | None
     groups: Groups | None = None
+    stack: Held | None = None  # if `source` is the rows of a stack that is in FP8 already
 
 
 @dataclass(frozen=True)
@@ -72,7 +73,9 @@ def quantize(
     pass, and only the amax is saved for it.
     """
     casting, dim = late or builder, None if layout.has_one_scale else int(not layout.transposed)
-    if held and held.is_stored:
+    if held and groups:
+        node = _held_stack(casting, x, layout, groups, held)
+    elif held and held.is_stored:
         stored = named(held.holder)
         node = casting.call(ops.stored_operand, stored.data, stored.descales, held.text_of(layout))
     elif held:
@@ -88,8 +91,6 @@ def quantize(
     elif groups:
         amaxes = [] if layout.has_block_scales else [builder.call(ops.group_amax, x, dim, *groups)]
         node = casting.call(ops.group_cast, x, amaxes, str(layout), *groups)
-        if layout.has_one_scale and not layout.transposed:  # each row has its group's descale
-            layout = replace(layout, granularity="row")
     elif layout.has_block_scales:
         node = casting.call(ops.cast, x, [], str(layout))
     else:
@@ -99,8 +100,28 @@ def quantize(
         )
         [data] = casting.unpack(casting.call(ops.cast, x, [scale], str(layout)))
         return Quantized(data, descales, layout)
+    if groups and layout.has_one_scale and not layout.transposed:
+        layout = replace(layout, granularity="row")  # each row has its group's descale
     data, descales = casting.unpack(node)
     return Quantized(data, descales, layout)
+
+
+def _held_stack(
+    builder: Builder, x: fx.Node, layout: Layout, groups: Groups, held: Held
+) -> fx.Node:
+    weight = named(held.holder)
+    multiple = groups.multiple if layout.transposed else value(x).shape[0] // groups.number
+    if held.is_stored:
+        return builder.call(ops.stored_stack, weight.data, weight.descales, str(layout), multiple)
+    return builder.call(
+        ops.gathered_stack,
+        weight.key,
+        weight.shape,
+        value(x).dtype,
+        weight.device,
+        str(layout),
+        multiple,
+    )
 
 
 def _scale(

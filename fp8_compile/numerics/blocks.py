@@ -1,6 +1,7 @@
 """Where the scale blocks of a matrix lie, and arithmetic block by block. Sizes may be symbolic."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -16,7 +17,8 @@ from fp8_compile.numerics.layouts import Layout, Size, round_up
 class Blocks:
     """Blocks of `height` by `width`, on rows that start at `first_row` of the whole matrix.
 
-    None is the whole extent. A grid is a matrix with one entry for each block.
+    None is the whole extent. A grid is a matrix with one entry for each block. A stack of matrices
+    has a stack of grids.
     """
 
     height: int | None
@@ -38,22 +40,26 @@ class Blocks:
         """How many blocks these rows touch, down and across."""
         return _count(self.rows_above + rows, self.height), _count(columns, self.width)
 
+    def grid_of(self, shape: Sequence[Size]) -> tuple[Size, ...]:
+        """The same for a matrix or a stack of this `shape`."""
+        return *shape[:-2], *self.grid(*shape[-2:])
+
     def split(self, x: Tensor) -> Tensor:
         """`x` padded with zeros to whole blocks, as [down, height, across, width]."""
-        (rows, columns), (down, across) = x.shape, self.grid(*x.shape)
+        (*stack, rows, columns), (down, across) = x.shape, self.grid(*x.shape[-2:])
         height, width, above = self.height or rows, self.width or columns, self.rows_above
         padding = (0, across * width - columns, above, down * height - rows - above)
         is_whole = all(known(size == 0) for size in padding)
-        return (x if is_whole else F.pad(x, padding)).reshape(down, height, across, width)
+        return (x if is_whole else F.pad(x, padding)).reshape(*stack, down, height, across, width)
 
     def join(self, split: Tensor, like: Tensor) -> Tensor:
         """The inverse of `split(like)`."""
-        matrix = split.flatten(2).flatten(0, 1)
-        return matrix.narrow(0, self.rows_above, like.shape[0]).narrow(1, 0, like.shape[1])
+        matrix = split.flatten(-2).flatten(-3, -2)
+        return matrix.narrow(-2, self.rows_above, like.shape[-2]).narrow(-1, 0, like.shape[-1])
 
     def multiply(self, x: Tensor, factors: Tensor) -> Tensor:
         """`x` times a grid of float32 `factors`."""
-        return self.join(self.split(x) * factors[:, None, :, None], x)
+        return self.join(self.split(x) * factors[..., None, :, None], x)
 
     def within(self, whole: Tensor, rows: int) -> Tensor:
         """The part of the whole matrix's grid that these rows touch."""
@@ -70,13 +76,13 @@ class Blocks:
 def largest(split: Tensor) -> Tensor:
     """The grid of each block's largest magnitude."""
     if is_traced(split):
-        return split.abs().amax(dim=(1, 3))
+        return split.abs().amax(dim=(-3, -1))
     if not split.numel():
-        return split.new_zeros(split.shape[::2])
+        return split.new_zeros(*split.shape[:-3], split.shape[-2])
     # The norm spares a copy, but is slow on a CPU. Either can give a NaN a sign.
     if split.is_cpu:
-        return split.abs().amax(dim=(1, 3)).abs()
-    return torch.linalg.vector_norm(split, math.inf, dim=(1, 3)).abs()
+        return split.abs().amax(dim=(-3, -1)).abs()
+    return torch.linalg.vector_norm(split, math.inf, dim=(-3, -1)).abs()
 
 
 def _count(size: Size, side: int | None) -> Size:

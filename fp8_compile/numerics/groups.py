@@ -14,6 +14,7 @@ from torch import Tensor
 
 from fp8_compile._torch.nodes import known
 from fp8_compile.numerics import reference
+from fp8_compile.numerics.blocks import Blocks
 from fp8_compile.numerics.formats import magnitude_bits, widen
 from fp8_compile.numerics.layouts import Layout, Size, round_up
 
@@ -128,6 +129,27 @@ def cast(
     )
     descales = reference.descales(amaxes[:count], layout).expand(count, columns)
     return data, F.pad(descales, (0, data.shape[0] - columns)).contiguous()
+
+
+def arranged(
+    data: Tensor, descales: Tensor, layout: Layout, multiple: int
+) -> tuple[Tensor, Tensor]:
+    """What `cast` gives for a stack with each matrix padded to a `multiple` of rows.
+
+    It takes the stack's FP8 bytes, and a grid of descales for each matrix.
+    """
+    count, rows, columns = data.shape
+    height = round_up(rows, multiple)
+    data = data if height == rows else F.pad(data, (0, 0, 0, height - rows))
+    data = reference.orient(data.flatten(0, 1), layout)
+    if layout.has_block_scales:
+        down, _ = Blocks.of(layout).grid(height, columns)
+        grid = F.pad(descales, (0, 0, 0, down - descales.shape[1])).flatten(0, 1)
+        grid = grid.t() if layout.transposed else grid
+        return data, reference.arrange_descales(grid, layout, data.shape)
+    size, padded = (columns, len(data)) if layout.transposed else (rows, height)
+    lines = F.pad(descales.flatten(1).expand(count, size), (0, padded - size))
+    return data, lines if layout.transposed else lines.reshape(-1, 1)
 
 
 def _spans(ends: Tensor) -> Iterator[tuple[int, slice]]:

@@ -187,7 +187,8 @@ def block_bytes(
 ) -> tuple[Tensor, Tensor]:
     """The FP8 bytes of `x`, and the `stored_amaxes` that scaled them: its own unless given."""
     # Inductor would store a padded copy of `x`, if anything but the amax read `x` or the copy.
-    avoids_padding = is_traced(x) and blocks.width and not known(x.shape[1] % blocks.width == 0)
+    is_ragged = blocks.width and not known(x.shape[-1] % blocks.width == 0)
+    avoids_padding = is_traced(x) and x.dim() == 2 and is_ragged
     split = blocks.split(x.abs() if avoids_padding else x)
     amaxes = block_amaxes(split, layout) if amaxes is None else amaxes
     scales = factors(amaxes, layout, margin)
@@ -195,7 +196,7 @@ def block_bytes(
         rows, columns = (torch.arange(size, device=x.device) for size in x.shape)
         scales = scales[rows // split.shape[1]][:, columns // split.shape[3]]
         return to_bytes(x * scales, layout.format), amaxes
-    return blocks.join(to_bytes(split * scales[:, None, :, None], layout.format), x), amaxes
+    return blocks.join(to_bytes(split * scales[..., None, :, None], layout.format), x), amaxes
 
 
 def cast_blocks(x: Tensor, layout: Layout, to_bytes: ToBytes = convert) -> tuple[Tensor, Tensor]:

@@ -1,7 +1,11 @@
-"""A matrix kept as FP8 bytes and descales, in plain torch."""
+"""A matrix kept as FP8 bytes and descales, in plain torch.
+
+Or a stack of matrices, one for each expert. Its "rows" are then those matrices, which share no scale.
+"""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -12,6 +16,8 @@ from fp8_compile.numerics import reference
 from fp8_compile.numerics.blocks import Blocks
 from fp8_compile.numerics.granularities import SCALE_SCHEMES
 from fp8_compile.numerics.layouts import Layout
+
+_MOST_AT_ONCE = 2**26  # elements of a stack, each of which takes a float32 while it is cast
 
 
 def row_by_row(layout: Layout) -> Layout:
@@ -32,7 +38,13 @@ class Stored:
         values: Tensor, layout: Layout, first_row: int = 0, amaxes: Tensor | None = None
     ) -> Stored:
         """`values` cast to `layout`. `amaxes` are given if other ranks hold parts of its blocks."""
-        blocks = Blocks.of(layout, first_row)
+        if values.dim() == 3 and len(values) > 1 and values.numel() > _MOST_AT_ONCE:
+            parts = [Stored.of(half, layout) for half in values.chunk(2)]
+            data, descales = map(
+                torch.cat, zip(*((x.data, x.descales) for x in parts), strict=True)
+            )
+            return Stored(data, descales, layout)
+        blocks = Blocks.of(layout, first_row if values.dim() == 2 else 0)
         data, amaxes = reference.block_bytes(values, blocks, layout, amaxes)
         data, descales = data.contiguous(), reference.descales(amaxes, layout)
         if blocks.rows_above:
@@ -40,13 +52,18 @@ class Stored:
         return Stored(data, descales, layout)
 
     @staticmethod
-    def zeros(rows: int, columns: int, layout: Layout, device: torch.device) -> Stored:
-        grid = Blocks.of(layout).grid(rows, columns)
+    def zeros(shape: Sequence[int], layout: Layout, device: torch.device) -> Stored:
         return Stored(
-            torch.zeros(rows, columns, dtype=torch.uint8, device=device),
-            torch.zeros(grid, dtype=layout.descale_dtype, device=device),
+            torch.zeros(tuple(shape), dtype=torch.uint8, device=device),
+            torch.zeros(
+                Blocks.of(layout).grid_of(shape), dtype=layout.descale_dtype, device=device
+            ),
             layout,
         )
+
+    @property
+    def is_stack(self) -> bool:
+        return self.data.dim() == 3
 
     def multiplied(self, factors: Tensor) -> Tensor:
         values = self.data.view(self.layout.format.dtype).float()
@@ -61,7 +78,7 @@ class Stored:
 
     def split(self) -> Stored:
         """The same values, with descales for each row."""
-        if row_by_row(self.layout) == self.layout:
+        if self.is_stack or row_by_row(self.layout) == self.layout:
             return self
         descales = Blocks.of(self.layout).spread(self.descales, len(self.data)).contiguous().clone()
         return Stored(self.data, descales, row_by_row(self.layout))
@@ -69,7 +86,7 @@ class Stored:
     def rows(self, start: int, stop: int) -> Stored:
         if (start, stop) == (0, len(self.data)):
             return self
-        blocks = Blocks.of(self.layout, start)
+        blocks = Blocks(1, None, start) if self.is_stack else Blocks.of(self.layout, start)
         if blocks.rows_above:
             return self.split().rows(start, stop)
         descales = blocks.within(self.descales, stop - start)
@@ -78,9 +95,12 @@ class Stored:
     def padded(self, rows: int) -> Stored:
         if rows == len(self.data):
             return self
-        down, _ = Blocks.of(self.layout).grid(rows, 1)
-        data = F.pad(self.data, (0, 0, 0, rows - len(self.data)))
-        return Stored(data, F.pad(self.descales, (0, 0, 0, down - len(self.descales))), self.layout)
+        down = Blocks.of(self.layout).grid_of((rows, *self.data.shape[1:]))[0]
+        sides = (0, 0) * (self.data.dim() - 1)
+        data = F.pad(self.data, (*sides, 0, rows - len(self.data)))
+        return Stored(
+            data, F.pad(self.descales, (*sides, 0, down - len(self.descales))), self.layout
+        )
 
     def merged_descales(self, layout: Layout) -> tuple[Tensor, Tensor]:
         """From a split matrix, the largest descale in each block of `layout`, and whether all the

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from fp8_compile.numerics.recipes import MAX_HISTORY, ROLES
-from fp8_compile.runtime.names import is_linear_weight, slots
+from fp8_compile.runtime.names import is_expert_stack, is_linear_weight, slots
 
 _numbers = itertools.count()
 
@@ -111,6 +111,6 @@ def uncompiled_weights(model: nn.Module) -> list[str]:
     return [
         path
         for path, module, attribute, weight in slots(model)
-        if is_linear_weight(module, attribute, weight) or (weight.dim() == 3 and "expert" in path)
+        if is_linear_weight(module, attribute, weight) or is_expert_stack(path, module, weight)
         if not layer_of(weight, (module, attribute)).is_compiled
     ]

@@ -91,6 +91,15 @@ def is_linear_weight(module: nn.Module, attribute: str, weight: Tensor) -> bool:
     return weight.dim() == 2 and attribute.endswith("weight") and not (is_table or is_norm)
 
 
+def is_expert_stack(path: str, module: nn.Module, weight: Tensor) -> bool:
+    """Whether `weight` looks like a matrix for each expert. A convolution's or a bias does not."""
+    is_named = (
+        "expert" in f"{path} {type(module).__name__}".lower()
+        and "bias" not in path.rpartition(".")[2]
+    )
+    return weight.dim() == 3 and is_named
+
+
 @dataclass(eq=False)
 class _Entry:
     """One weight, by where it is held. FSDP2 puts other tensors there during each step."""

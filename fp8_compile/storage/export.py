@@ -121,7 +121,12 @@ def _quantized(model: nn.Module, options: Mapping[str, Any] | Config | None) -> 
     if options is not None or not layouts:
         chosen, _ = choose_weights(model, parse_options(options)[0])
         layouts |= {id(getattr(*slots[0])): layout for slots, layout in chosen}
-    held, others = {}, []
+    held: dict[str, Stored] = {}
+    others = [
+        f"{path} is a stack of experts"
+        for path, _, attribute, weight in names.slots(model)
+        if isinstance(weight, StoredWeight) and weight.dim() == 3 and attribute != "weight"
+    ]
     for name, module, weight in _layers(model):
         if (layout := layouts.get(id(weight))) is None:
             continue

@@ -2,6 +2,7 @@
 
 import functools
 import warnings
+from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 from fp8_compile._torch import conversions, fsdp
 from fp8_compile.config import Config, parse_options
 from fp8_compile.errors import ConfigError, Fp8Warning
+from fp8_compile.ir.plan import HEAD
 from fp8_compile.numerics.layouts import Layout
 from fp8_compile.numerics.stored import Stored
 from fp8_compile.runtime import layers, names, session
@@ -19,12 +21,14 @@ from fp8_compile.storage.store import Store
 from fp8_compile.storage.weight import StoredWeight
 
 Slots = list[tuple[nn.Module, str]]  # all the places that hold one weight
+_MUCH = 0.25  # of a model's parameters
+_CUT_THROUGH = "each expert is split between ranks; shard the stack along its first dimension"
 
 
 def quantize_parameters(
     model: nn.Module, options: Mapping[str, Any] | Config | None = None
 ) -> nn.Module:
-    """Store the weights of the model's linear layers in FP8, in place, and return the model.
+    """Store the weights of the model's linear layers and experts in FP8, in place, and return it.
 
     Each is stored as the recipe's output GEMM takes it. On a sharded model, call it on all ranks.
     """
@@ -35,7 +39,7 @@ def quantize_parameters(
         each.reshard()
     chosen, reasons = choose_weights(root, config)
     if not chosen:
-        why = "; ".join(reasons) or "the model has no linear layers"
+        why = "; ".join(dict.fromkeys(reasons.values())) or "the model has no linear layers"
         warnings.warn(f"quantize_parameters() changed nothing: {why}.", Fp8Warning, stacklevel=2)
     for each in (managed[slots[0]] for slots, _ in chosen if slots[0] in managed):
         if reason := each.why_no_extension:
@@ -50,7 +54,34 @@ def quantize_parameters(
         if slots[0] in managed:
             managed[slots[0]].adopt_shard()
     session.current.invalidate()
+    if chosen:
+        _warn_of_plain_parameters(root, reasons)
     return model
+
+
+def _warn_of_plain_parameters(model: nn.Module, reasons: dict[int, str]) -> None:
+    """If they are much of the model. Embeddings and a head are what everyone expects to stay."""
+    tables = {
+        id(m.weight) for m in model.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag)
+    }
+    sizes, plain = Counter[str](), dict[str, str]()
+    for name, weight in model.named_parameters():
+        reason = reasons.get(id(weight), "neither a linear layer's weight nor a stack of experts")
+        is_expected = id(weight) in tables or reason == HEAD or weight.dim() < 2
+        if not (is_expected or isinstance(fsdp.local(weight), StoredWeight)):
+            sizes[reason] += weight.numel()
+            plain.setdefault(reason, name)
+    total = sum(weight.numel() for weight in model.parameters())
+    if sizes.total() > _MUCH * total:
+        parts = (
+            f"{n / total:.0%}, such as {plain[why]!r}: {why}" for why, n in sizes.most_common(3)
+        )
+        warnings.warn(
+            f"quantize_parameters() left {sizes.total() / total:.0%} of this model's parameters in "
+            f"high precision, besides its embeddings and head. {'; '.join(parts)}.",
+            Fp8Warning,
+            stacklevel=3,
+        )
 
 
 def store(slots: Slots, held: Stored, wanted: Layout | None = None) -> nn.Parameter:
@@ -68,26 +99,30 @@ def store(slots: Slots, held: Stored, wanted: Layout | None = None) -> nn.Parame
 
 def choose_weights(
     model: nn.Module, config: Config
-) -> tuple[list[tuple[Slots, Layout]], list[str]]:
-    """The weights to be stored, and the reasons why the others are not."""
+) -> tuple[list[tuple[Slots, Layout]], dict[int, str]]:
+    """The weights to be stored; and by the id of each other linear weight, why it is not."""
     directory = names.Directory(model)
     chosen: dict[int, tuple[Slots, Layout]] = {}
-    reasons: dict[str, None] = {}
-    for _, module, attribute, weight in names.slots(model):
-        if not names.is_linear_weight(module, attribute, weight):
+    reasons: dict[int, str] = {}
+    for path, module, attribute, weight in names.slots(model):
+        is_stack = names.is_expert_stack(path, module, weight)
+        if not (is_stack or names.is_linear_weight(module, attribute, weight)):
             continue
         if isinstance(fsdp.local(weight), StoredWeight):
-            reasons["stored in FP8 already"] = None
+            reasons[id(weight)] = "stored in FP8 already"
             continue
         choice = predict_choice(directory, weight, config)
         cast = choice.recipe.casts("output")["weight"]
-        if choice.reason or cast is None:
-            reasons[choice.reason or "the recipe keeps the weight in high precision"] = None
+        reason = choice.reason or (
+            _CUT_THROUGH if is_stack and fsdp.splits_within(weight) else None
+        )
+        if reason or cast is None:
+            reasons[id(weight)] = reason or "the recipe keeps the weight in high precision"
             continue
         layout = Layout.of(cast, choice.recipe, config.flavor)
         slots, _ = chosen.setdefault(id(weight), ([], layout))
         slots += [(module, attribute)] if (module, attribute) not in slots else []
-    return list(chosen.values()), list(reasons)
+    return list(chosen.values()), reasons
 
 
 def _install(old: nn.Parameter, stored: StoredWeight) -> nn.Parameter:

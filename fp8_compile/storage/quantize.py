@@ -13,7 +13,7 @@ from fp8_compile.numerics.stored import Stored
 
 def quantize_each(weights: Sequence[tuple[Tensor, Layout]]) -> Iterator[Stored]:
     """This rank's part of each, made only when it is asked for. All ranks must call it."""
-    places = [fsdp.row_shard(weight) for weight, _ in weights]
+    places = [fsdp.row_shard(weight) if weight.dim() == 2 else None for weight, _ in weights]
     agreed = amaxes.agree(
         {
             index: (place.group, amaxes.own_part(fsdp.local(weight).detach(), layout, place))
@@ -24,7 +24,7 @@ def quantize_each(weights: Sequence[tuple[Tensor, Layout]]) -> Iterator[Stored]:
     for index, ((weight, layout), place) in enumerate(zip(weights, places, strict=True)):
         shard = fsdp.local(weight).detach()
         if shard.is_meta:
-            yield Stored.zeros(len(shard), shard.shape[1], layout, shard.device)
+            yield Stored.zeros(shard.shape, layout, shard.device)
             continue
         first_row = place.first_row if place else 0
         blocks = Blocks.of(layout, first_row)

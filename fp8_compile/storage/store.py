@@ -121,7 +121,9 @@ class Store:
 
     def receive(self, data: Tensor, descales: Tensor, first_row: int, is_empty: bool) -> Stored:
         """The matrix that every rank's `send` makes up. It keeps `data`, which FSDP2 manages."""
-        whole = Stored(data, descales, row_by_row(self.wanted))
+        whole = Stored(
+            data, descales, self.wanted if self.held.is_stack else row_by_row(self.wanted)
+        )
         if whole.layout == self.wanted:
             return whole
         if self.is_agreed and not is_empty:  # nothing writes to a rank with no rows

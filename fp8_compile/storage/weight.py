@@ -1,4 +1,4 @@
-"""A parameter that is stored as FP8 bytes, and reads as a float32 or 16-bit matrix."""
+"""A parameter that is stored as FP8 bytes, and reads as a float32 or 16-bit matrix or stack."""
 
 from __future__ import annotations
 
@@ -67,7 +67,7 @@ class StoredWeight(LazyMatrix):
         data = store.held.data
         start, stop = span or (0, len(data))
         weight: StoredWeight
-        weight = StoredWeight.wrap((stop - start, data.shape[1]), dtype, data.device, views)
+        weight = StoredWeight.wrap((stop - start, *data.shape[1:]), dtype, data.device, views)
         weight.store, weight.span = store, (start, stop)
         weight.rows = (
             store if stop - start == len(data) and not views else Rows(store, weight.span, views)
@@ -120,17 +120,17 @@ class StoredWeight(LazyMatrix):
     def _holding(self, values: Any) -> StoredWeight:
         is_local = isinstance(values, Tensor) and not fsdp.is_distributed(values)
         is_float = is_local and values.dtype in (*CONVERTIBLE, torch.float64)
-        if not (is_float and (values.dim() == 2 or not values.numel())):
+        if not (is_float and (values.dim() in (2, 3) or not values.numel())):
             raise Fp8Error(
-                "The data of a weight that is stored in FP8 must be a matrix of 16 or more bits, "
-                "and not a DTensor. For anything else, give the module a new nn.Parameter."
+                "The data of a weight that is stored in FP8 must be a matrix or a stack of them, of "
+                "16 or more bits, and not a DTensor. For anything else, give the module a new nn.Parameter."
             )
         values, wanted = values.detach(), self.store.wanted
-        if values.dim() != 2:  # an offloader's placeholder
-            empty = Store(Stored.zeros(0, 1, wanted, values.device), wanted)
+        if values.dim() not in (2, 3):  # an offloader's placeholder
+            empty = Store(Stored.zeros((0, 1), wanted, values.device), wanted)
             return self.over(empty, values.dtype, views=(("view", "default", (values.shape,)),))
         if self.views or self.is_meta or values.is_meta or values.shape != self.shape:
-            zeros = Stored.zeros(len(values), values.shape[1], wanted, values.device)
+            zeros = Stored.zeros(values.shape, wanted, values.device)
             store = Store(zeros, wanted)
         else:
             was_read, store = self.store.was_read, self.store.copied(self.held.copy(values.device))
@@ -182,9 +182,7 @@ class StoredWeight(LazyMatrix):
         x = args[0]
         # `dcp.async_save` makes one so, and gives it copies of the attributes.
         if op is aten.new_empty.default and _is_twin(x, args[1], kwargs):
-            zeros = Stored.zeros(
-                x.span[1] - x.span[0], x.fp8_bytes.shape[1], x.store.wanted, kwargs["device"]
-            )
+            zeros = Stored.zeros(x.fp8_bytes.shape, x.store.wanted, kwargs["device"])
             return cls.over(Store(zeros, x.store.wanted), x.dtype, views=x.views)
         if not isinstance(x, cls) or x.views or wrapper.is_traced(x.store.held.data):
             return NOT_HANDLED
@@ -210,7 +208,7 @@ class StoredWeight(LazyMatrix):
         if op is aten.new_zeros.default and tuple(args[1][1:]) == x.shape[1:]:
             shape = args[1]
         if shape is not None:
-            return cls.over(Store(Stored.zeros(shape[0], shape[1], wanted, device), wanted), dtype)
+            return cls.over(Store(Stored.zeros(shape, wanted, device), wanted), dtype)
         return NOT_HANDLED
 
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
@@ -281,7 +279,7 @@ def rebuild(version: int, fields: dict[str, Any]) -> Tensor:
             f"{FORMAT_VERSION}. Upgrade fp8_compile."
         )
     held = Stored(fields["data"], fields["descales"], Layout.parse(fields["layout"]))
-    if held.descales.shape != Blocks.of(held.layout).grid(*held.data.shape):
+    if held.descales.shape != Blocks.of(held.layout).grid_of(held.data.shape):
         raise StateError(
             f"This FP8 weight is damaged: it has {tuple(held.descales.shape)} scales for "
             f"{tuple(held.data.shape)} values. Restore the checkpoint from another copy."
@@ -303,6 +301,8 @@ def _read_by(op: Any, args: Sequence[Any]) -> Sequence[Any]:
         left, right = args[-2:]
         is_rotated = left.shape[-2] == left.shape[-1] and not getattr(right, "views", ())
         return args if is_rotated and op.overloadpacket in gemms.PLAIN else args[:-1]
+    if op.overloadpacket is aten._grouped_mm:
+        return args[:1]
     # `copy_` and its like take their target first, and do not read it.
     return args[1:] if op.overloadpacket in (aten.copy_, aten.fill_, aten.zero_) else args
 
@@ -313,18 +313,19 @@ def _is_twin(x: StoredWeight, shape: Sequence[int], kwargs: dict[str, Any]) -> b
 
 
 def _rows_taken(op: Any, x: Tensor, *arguments: Any) -> tuple[int, int] | None:
-    rows, columns = x.shape
     if op is aten.as_strided.default:
         shape, strides, *offset = arguments
-        is_leading = tuple(shape[1:]) == (columns,) and tuple(strides) == (columns, 1)
+        is_leading = tuple(shape[1:]) == x.shape[1:] and tuple(strides) == x.stride()
         return (0, shape[0]) if is_leading and not any(offset) else None
+    if op is aten.view.default:  # as a DTensor's `to_local` takes one
+        return (0, len(x)) if tuple(arguments[0]) == x.shape else None
     if op is not aten.slice.Tensor:
         return None
     defaults: list[Any] = [0, None, None, 1]
     dim, start, stop, step = [*arguments, *defaults[len(arguments) :]]
     taken = range(x.shape[dim])[start:stop:step]
-    if dim % 2:
-        return (0, rows) if len(taken) == columns else None
+    if dim % x.dim():
+        return (0, len(x)) if len(taken) == x.shape[dim] else None
     return (taken.start, taken.start + len(taken)) if step == 1 else None
 
 

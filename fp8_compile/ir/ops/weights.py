@@ -8,7 +8,8 @@ from torch import Tensor
 
 from fp8_compile.ir.ops.casts import as_float8, empty_results
 from fp8_compile.ir.ops.registry import INLINED, ON_HOST, define
-from fp8_compile.numerics import reference
+from fp8_compile.numerics import groups, reference
+from fp8_compile.numerics.blocks import Blocks
 from fp8_compile.numerics.layouts import Layout
 from fp8_compile.numerics.recipes import Delayed
 from fp8_compile.numerics.stored import Stored
@@ -26,6 +27,17 @@ def stored_operand(data: Tensor, descales: Tensor, layout: str) -> list[Tensor]:
     data = as_float8(reference.orient(data, wanted), wanted.format.dtype)
     descales = descales.t() if wanted.transposed else descales
     return [data, reference.arrange_descales(descales, wanted, data.shape).clone()]
+
+
+@define(traits=INLINED)
+def stored_stack(data: Tensor, descales: Tensor, layout: str, multiple: int) -> list[Tensor]:
+    """The same for experts, as `group_cast` gives them. Each is padded to a `multiple` of rows."""
+    wanted = Layout.parse(layout)
+    data, descales = groups.arranged(data, descales, wanted, multiple)
+    return [
+        as_float8(data, wanted.format.dtype),
+        descales.clone(memory_format=torch.contiguous_format),
+    ]
 
 
 class WeightSource(Protocol):
@@ -71,3 +83,25 @@ def gathered_cast(
     """
     delayed = Delayed(history, margin, algorithm) if history else None
     return SOURCES[int(key)].cast(Layout.parse(layout), dtype, delayed)
+
+
+def _gathered_stack_like(key: Tensor, shape: list[int], _: Any, device: Any, *rest: Any) -> Any:
+    layout = Layout.parse(rest[0])
+    data = key.new_empty(shape, dtype=torch.uint8, device=device)
+    descales = data.new_empty(Blocks.of(layout).grid_of(shape), dtype=layout.descale_dtype)
+    return stored_stack(data, descales, *rest)
+
+
+@define(_gathered_stack_like, ON_HOST)
+def gathered_stack(
+    key: Tensor,
+    shape: list[int],
+    dtype: torch.dtype,
+    device: torch.device,
+    layout: str,
+    multiple: int,
+) -> list[Tensor]:
+    """`stored_stack`, for experts that are gathered."""
+    source: Any = SOURCES[int(key)]
+    held = source.stack(Layout.parse(layout), dtype)
+    return stored_stack(held.data, held.descales, layout, multiple)

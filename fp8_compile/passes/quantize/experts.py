@@ -22,6 +22,7 @@ from fp8_compile.hardware.targets import VENDOR, group_multiple, grouped_kernel
 from fp8_compile.ir import gemms, ops
 from fp8_compile.ir.builder import Builder, Traces
 from fp8_compile.ir.gemms import CONVERT, argument, aten, family
+from fp8_compile.ir.held import find_held
 from fp8_compile.ir.plan import Plan
 from fp8_compile.ir.quantized import Groups, Quantized, Request
 from fp8_compile.ir.sites import GemmNode
@@ -83,16 +84,12 @@ class ExpertsProduct:
             return SUMMED, [tokens, self._request(1, stacks.matrix(builder, right, False), True)]
         # The weight is cast as it lies in memory.
         builder = Builder(builder.anchor, builder.traces, pins=nodes.is_backward(builder.anchor))
-        if known(value(right).stride(2) == 1):
-            return SIDE_BY_SIDE, [
-                tokens,
-                self._request(1, stacks.matrix(builder, right, False), True),
-            ]
-        height = max(16, self.layouts[1].scheme.across or 1)
-        return STACKED, [
-            tokens,
-            self._request(1, stacks.matrix(builder, right, True, height), False),
-        ]
+        is_across = known(value(right).stride(2) == 1)
+        height = 1 if is_across else max(16, self.layouts[1].scheme.across or 1)
+        weight = self._request(1, stacks.matrix(builder, right, not is_across, height), is_across)
+        if (held := find_held(right)) and held.transposed != is_across:
+            weight = weight._replace(stack=replace(held, transposed=False))
+        return SIDE_BY_SIDE if is_across else STACKED, [tokens, weight]
 
     def _request(self, side: int, x: fx.Node, transposed: bool) -> Request:
         role, multiples = self.roles[side], (16 if transposed else 1, self.multiple)

@@ -76,10 +76,10 @@ def _quantize(
     gemm: GemmNode, request: Request, same_value: list[Use], histories: Histories
 ) -> Quantized | None:
     """Decide where in the graph one operand is quantised, and emit it there."""
-    role, source, layout, groups = request
+    role, source, layout, groups, stack = request
     if layout is None:
         return None
-    held = find_held(source) if role == "weight" and not groups else None
+    held = find_held(source) if role == "weight" and not groups else stack
     is_stack = role == "weight" and groups is not None  # too large to keep a second copy of
     recasts = is_stack or gemm.decision.recasts or held is not None
     is_late = recasts and role != "grad_output" and nodes.is_backward(gemm.node)
