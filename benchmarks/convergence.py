@@ -1,4 +1,4 @@
-"""Train a small Llama or Mixtral from scratch under each recipe, and compare validation loss with float32's.
+"""Train a small Llama or Mixtral from scratch under each recipe, and compare it with float32.
 
 The text is Python's own documentation, a byte a token unless a tokenizer is named. Runs of one seed
 share their initial weights and batches, so each is compared with the float32 run of that seed.

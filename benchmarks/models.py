@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 
 def options_of(way: str) -> dict[str, Any]:
-    """For a recipe's name, and after it "+head" for the head's gradients or "+triton" for our GEMM."""
+    """For a recipe's name, with "+head" for the head's gradients and "+triton" for our GEMM."""
     recipe, *extras = way.split("+")
     known = {"head": ("convert_head", "gradients"), "triton": ("gemm", "triton")}
     return {"recipe": recipe} | dict(known[extra] for extra in extras)

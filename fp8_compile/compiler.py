@@ -71,6 +71,8 @@ def compile_graph(
     module: fx.GraphModule, inputs: Sequence[Any], plan: Plan, compiler: Compiler
 ) -> tuple[Callable[..., Any], list[Finding]]:
     """Compile a copy of Dynamo's graph that also takes `plan.added_inputs`."""
+    overlaps = inductor.setting(compiler.settings, inductor.ASYNC_TP)
+    plan = dataclasses.replace(plan, overlaps=overlaps)
     key = _digest(_source_digest(), repr(plan))
     findings_file = (
         inductor.cache_directory() / "fp8_compile" / _digest(key, dynamo.signature(module))
@@ -85,7 +87,7 @@ def compile_graph(
         is_outermost = nodes.is_outermost(graph)
         run_stages(compiler.joint if is_outermost else pipeline.NESTED, plan, graph)
         # The outermost graph's come first, because probes refer to them by position.
-        found.insert(0 if is_outermost else len(found), findings(graph))
+        found.insert(0 if is_outermost else len(found), findings(graph, plan.overlaps))
         if compiler.observe:
             compiler.observe(graph)
         for each in (graph, *(body.graph for body in chunker.bodies(graph))):

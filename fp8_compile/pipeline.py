@@ -14,7 +14,7 @@ from fp8_compile.passes.decide import (
     profit,
     select,
 )
-from fp8_compile.passes.lower import epilogues, in_place, inline, launch, tune
+from fp8_compile.passes.lower import epilogues, in_place, inline, launch, overlap, tune
 from fp8_compile.passes.memory import compress, recast, residuals
 from fp8_compile.passes.optimize import fuse, gather
 from fp8_compile.passes.quantize import insert
@@ -76,7 +76,8 @@ def partitioned(timer: tune.Timer | None) -> list[Stage]:
     return [Stage("lower", [
         Pass("fuse_again", fuse.run_partitioned),
         Pass("expand", compress.expand),
-        Pass("tune", functools.partial(tune.run, timer=timer), after=("fuse_again", "expand")),
+        Pass("overlap", overlap.run, after=("fuse_again", "expand")),
+        Pass("tune", functools.partial(tune.run, timer=timer), after=("overlap",)),
         Pass("in_place", in_place.run),
         Pass("add_residuals", epilogues.add_residuals, after=("tune",)),
         Pass("launch", launch.run, after=("tune", "add_residuals")),

@@ -83,3 +83,15 @@ def rank_in(group: str) -> int:
     from torch.distributed.distributed_c10d import _resolve_process_group
 
     return _resolve_process_group(group).rank()  # type: ignore[arg-type]
+
+
+def has_symmetric_memory(collective: fx.Node) -> bool:
+    """Whether its group has it, as the operators of async tensor parallelism need."""
+    from torch.distributed._symmetric_memory import is_symm_mem_enabled_for_group
+
+    group: Any = collective.args[-1]
+    return isinstance(group, str) and is_symm_mem_enabled_for_group(group)  # type: ignore[arg-type]
+
+
+def fused(name: str) -> Any:
+    return getattr(torch.ops.symm_mem, f"fused_{name}").default

@@ -19,6 +19,8 @@ aten = torch.ops.aten
 GraphPass = Callable[[fx.Graph], None]
 HOOKS = ("joint_custom_pre_pass", "post_grad_custom_pre_pass")
 
+ASYNC_TP = "_micro_pipeline_tp"
+
 
 def setting(settings: dict[str, Any], name: str) -> Any:
     return settings.get(name, getattr(config, name))

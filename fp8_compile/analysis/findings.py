@@ -6,6 +6,7 @@ from torch import fx
 
 from fp8_compile._torch import chunker
 from fp8_compile._torch.nodes import named
+from fp8_compile.analysis.overlaps import overlaps_of
 from fp8_compile.hardware.targets import EMULATED
 from fp8_compile.ir import ops
 from fp8_compile.ir.held import find_held, stack_behind
@@ -28,16 +29,18 @@ class Finding:
     gathers: dict[str, str]
     storage: str | None
     modelled: tuple[float, ...]
+    overlap: str | None
 
 
-def findings(graph: fx.Graph) -> list[Finding]:
+def findings(graph: fx.Graph, overlaps: bool = False) -> list[Finding]:
     first_chunk = [
         gemm for body in list(chunker.bodies(graph))[:1] for gemm in by_index(body.graph)
     ]
-    return list(map(_finding, sorted(by_index(graph) + first_chunk, key=lambda x: x.site.index)))
+    gemms = sorted(by_index(graph) + first_chunk, key=lambda x: x.site.index)
+    return [_finding(gemm, overlaps) for gemm in gemms]
 
 
-def _finding(gemm: GemmNode) -> Finding:
+def _finding(gemm: GemmNode, overlaps: bool) -> Finding:
     site, decision, taken = gemm.site, gemm.decision, operands(gemm)
     kernel = named(gemm.node).kernel if gemm.node.target in ops.PRODUCTS else EMULATED
     gathers = {
@@ -54,6 +57,7 @@ def _finding(gemm: GemmNode) -> Finding:
         gathers=gathers,
         storage=next(map(_storage, weights), None),
         modelled=decision.modelled,
+        overlap="; ".join(map(str, overlaps_of(gemm.node) if overlaps else ())) or None,
     )  # fmt: skip
 
 

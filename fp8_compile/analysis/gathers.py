@@ -70,7 +70,7 @@ def sharding_of(gather: Gather) -> Sharding | None:
         op = family(node)
         if op is aten.cat and known(outer == 1) and _concatenates_ranks(node, world, run):
             piece = value(node.all_input_nodes[0])
-            outer = math.prod(piece.shape[: _dim(node, piece.dim())])
+            outer = math.prod(piece.shape[: dim_of(node, piece.dim())])
             run, total = run // outer, total // outer
         elif op is aten.slice and (kept := _kept_by_slice(node, outer, total)) is not None:
             total = kept
@@ -98,22 +98,29 @@ def sharding_of(gather: Gather) -> Sharding | None:
     return Sharding(world, first, last, int(str(dropped)), by_columns) if is_static else None
 
 
-def _dim(node: fx.Node, dimensions: int) -> int:
+def dim_of(node: fx.Node, dimensions: int) -> int:
     dim: Any = node.args[1] if len(node.args) > 1 else node.kwargs.get("dim", 0)
     return dim % dimensions
 
 
 def _concatenates_ranks(cat: fx.Node, world: int, run: Any) -> bool:
     """`cat(chunk(gathered, world), dim)` is how a gather along `dim` is written."""
+    split = joins_pieces(cat, world)
+    is_along_first = split is not None and (len(split.args) < 3 or bool(split.args[2] == 0))
+    return is_along_first and known(value(cat.all_input_nodes[0]).numel() == run)
+
+
+def joins_pieces(cat: fx.Node, count: Any) -> Any:
+    """The split whose `count` equal pieces `cat` joins in their order, if there is one."""
     pieces: Any = cat.args[0]
-    if len(pieces) != world or any(piece.target is not operator.getitem for piece in pieces):
-        return False
-    split = argument(pieces[0])
-    along_first = len(split.args) < 3 or bool(split.args[2] == 0)
-    return along_first and all(
-        piece.args == (split, rank) and known(value(piece).numel() == run)
-        for rank, piece in enumerate(pieces)
+    if len(pieces) != count or any(piece.target is not operator.getitem for piece in pieces):
+        return None
+    split, size = argument(pieces[0]), value(pieces[0]).numel()
+    is_whole = family(split) in _SPLITS and len(value(split)) == count
+    in_order = (
+        x.args == (split, i) and known(value(x).numel() == size) for i, x in enumerate(pieces)
     )
+    return split if is_whole and all(in_order) else None
 
 
 def _kept_by_slice(node: fx.Node, outer: Any, total: Any) -> Any:
@@ -123,7 +130,7 @@ def _kept_by_slice(node: fx.Node, outer: Any, total: Any) -> Any:
         return total
     start = node.args[2] if len(node.args) > 2 else 0
     step = node.args[4] if len(node.args) > 4 else 1
-    dim = _dim(node, before.dim())
+    dim = dim_of(node, before.dim())
     if start in (0, None) and step == 1 and known(math.prod(before.shape[:dim]) == outer):
         return math.prod(after.shape[dim:])
     return None

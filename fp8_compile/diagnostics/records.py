@@ -45,6 +45,8 @@ class GemmRecord:
     past_recompile_limit: str | None = None
     # Under a speculative recipe: for each operand, the share of casts that had to be repeated.
     misses: dict[str, float] | None = None
+    # Under async tensor parallelism: whether the collectives beside it are fused with it.
+    overlap: str | None = None
 
     @property
     def label(self) -> str:
@@ -134,5 +136,6 @@ def notes(layer: Collection[GemmRecord]) -> str:
     for record in layer:
         said += [f"{role} gathered in {how}" for role, how in record.gathers.items()]
         said += [f"{record.gemm}: weight {record.storage}"] if record.storage else []
+        said += [f"{record.gemm}: {record.overlap}"] if record.overlap else []
         said += ["eager past the recompile limit"] if record.past_recompile_limit else []
     return "; ".join(dict.fromkeys(said))

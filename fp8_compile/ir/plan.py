@@ -61,6 +61,7 @@ class Plan:
     templates: bool = True
     policy: str = "all"
     roofline: Roofline | None = None
+    overlaps: bool = False  # collectives with GEMMs: Inductor's async tensor parallelism is on
 
     @staticmethod
     def for_operators(target: Target) -> "Plan":

@@ -1,6 +1,6 @@
 """A matrix kept as FP8 bytes and descales, in plain torch.
 
-Or a stack of matrices, one for each expert. Its "rows" are then those matrices, which share no scale.
+Or a stack of them, one for each expert. Its "rows" are then those matrices, which share no scale.
 """
 
 from __future__ import annotations

@@ -122,8 +122,9 @@ class StoredWeight(LazyMatrix):
         is_float = is_local and values.dtype in (*CONVERTIBLE, torch.float64)
         if not (is_float and (values.dim() in (2, 3) or not values.numel())):
             raise Fp8Error(
-                "The data of a weight that is stored in FP8 must be a matrix or a stack of them, of "
-                "16 or more bits, and not a DTensor. For anything else, give the module a new nn.Parameter."
+                "The data of a weight that is stored in FP8 must be a matrix of 16 or more bits, "
+                "or a stack of them, and not a DTensor. For anything else, give the module a new "
+                "nn.Parameter."
             )
         values, wanted = values.detach(), self.store.wanted
         if values.dim() not in (2, 3):  # an offloader's placeholder

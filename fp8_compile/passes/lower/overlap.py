@@ -1,0 +1,112 @@
+"""Under async tensor parallelism, call torch's operators that overlap a GEMM with its collective.
+
+    y = scaled_mm(unpack(all_gather(x8)), w8)   ->   y = fused_all_gather_scaled_matmul(x8, w8)
+    z = reduce_scatter(scaled_mm(h8, w8))       ->   z = fused_scaled_matmul_reduce_scatter(h8, w8)
+
+They are given plain matrices, with one rank's rows after another's.
+"""
+
+from collections import defaultdict
+
+import torch
+from torch import Tensor, fx
+
+from fp8_compile._torch import collectives, nodes
+from fp8_compile._torch.nodes import named, value
+from fp8_compile.analysis.overlaps import GATHER, Overlap, overlaps_of
+from fp8_compile.ir import ops
+from fp8_compile.ir.builder import Builder, erase_unused
+from fp8_compile.ir.gemms import argument, aten
+from fp8_compile.ir.plan import Plan
+from fp8_compile.numerics import reference
+from fp8_compile.numerics.layouts import Layout, Size
+
+
+def run(graph: fx.Graph, plan: Plan) -> None:
+    if not plan.overlaps:
+        return
+    by_collective = defaultdict(list)
+    for gemm in graph.find_nodes(op="call_function", target=ops.scaled_mm):
+        for overlap in overlaps_of(gemm):
+            if not overlap.objection:
+                by_collective[overlap.collective].append((gemm, overlap))
+    for fused in by_collective.values():
+        gemm, overlap = fused[0]
+        if overlap.kind == GATHER:
+            _gather([gemm for gemm, _ in fused], overlap)
+        else:
+            _scatter(gemm, overlap)
+        nodes.sort_topologically(graph)
+
+
+def _gather(gemms: list[fx.Node], overlap: Overlap) -> None:
+    packed, world, group = overlap.collective.args
+    builder, given = Builder(gemms[0]), [named(gemm) for gemm in gemms]
+    layout = ops.layouts_of(gemms[0])[0]
+    shard = named(argument(given[0].a)).shard
+    data, header = builder.inline(_opened, packed, shard, given[0].a, layout)
+    descales = builder.inline(_as_column, given[0].a_descales) if layout.has_one_scale else header
+    fused = builder.call(
+        collectives.fused("all_gather_scaled_matmul"), data,
+        [builder.transpose(each.b) for each in given], descales,
+        [builder.inline(_as_row, each.b_descales) for each in given], 0, group,
+        [each.bias for each in given], [None] * len(given),
+        [each.out_dtype for each in given], [each.fast_accum for each in given],
+    )  # fmt: skip
+    gathered, products = builder.unpack(fused)
+    for gemm, product in zip(gemms, builder.unpack(products), strict=True):
+        gemm.replace_all_uses_with(builder.inline(_swapped, product, world, overlap.outer))
+    [finished] = collectives.results(overlap.collective)[0]
+    if layout.has_one_scale:  # these are all the bytes, for a transposed copy to be made from
+        finished.replace_all_uses_with(builder.inline(_as_bytes, gathered))
+    erase_unused(gemms)
+    if not finished.users:
+        collectives.erase(overlap.collective)
+
+
+def _scatter(gemm: fx.Node, overlap: Overlap) -> None:
+    _, operation, world, group = overlap.collective.args
+    builder, given = Builder(overlap.collective), named(gemm)
+    data, descales = builder.inline(_by_rank, given.a, given.a_descales, overlap.outer, world)
+    result = builder.call(
+        collectives.fused("scaled_matmul_reduce_scatter"), data, builder.transpose(given.b),
+        descales, builder.inline(_as_row, given.b_descales), operation, 0, 0, group,
+        list(value(gemm).shape), given.bias, None, given.out_dtype, given.fast_accum,
+    )  # fmt: skip
+    scattered = argument(overlap.collective)
+    for finished in collectives.results(overlap.collective)[0]:
+        shape = list(value(finished).shape)
+        finished.replace_all_uses_with(builder.call(aten.reshape.default, result, shape))
+    collectives.erase(overlap.collective)
+    erase_unused([scattered])
+
+
+def _opened(packed: Tensor, shard: Tensor, whole: Tensor, layout: Layout) -> tuple[Tensor, Tensor]:
+    """This rank's FP8 rows, and the descales of any amaxes that were to travel with them."""
+    header, data = packed.split_with_sizes([packed.numel() - shard.numel(), shard.numel()])
+    data = ops.as_float8(data.view(-1, whole.shape[1]), layout.format.dtype)
+    if layout.has_one_scale:
+        return data, header
+    return data, reference.descales(header.view(torch.float32), layout)[:, None]
+
+
+def _swapped(x: Tensor, first: Size, second: Size) -> Tensor:
+    """With its rows, which are `first` times `second` runs, as `second` times `first`."""
+    return x.view(first, second, -1, x.shape[1]).transpose(0, 1).reshape(x.shape)
+
+
+def _by_rank(data: Tensor, descales: Tensor, outer: Size, world: int) -> tuple[Tensor, Tensor]:
+    ordered = ops.as_float8(_swapped(data.view(torch.uint8), outer, world), data.dtype)
+    return ordered, _swapped(descales, outer, world) if descales.dim() else _as_column(descales)
+
+
+def _as_column(descales: Tensor) -> Tensor:
+    return descales.reshape(-1, 1)
+
+
+def _as_row(descales: Tensor) -> Tensor:
+    return descales.reshape(1, -1)
+
+
+def _as_bytes(gathered: Tensor) -> Tensor:
+    return gathered.view(torch.uint8).flatten()
