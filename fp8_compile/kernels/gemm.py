@@ -25,7 +25,7 @@ from fp8_compile.kernels.tile import Strided, Tile
 from fp8_compile.numerics.groups import SIDE_BY_SIDE, STACKED, SUMMED
 from fp8_compile.numerics.layouts import Layout, Size
 
-KNOBS = {"stripe": 16}
+_STRIPE = 16  # bands that the tiles go down before they go across
 
 
 class Factor(NamedTuple):
@@ -109,9 +109,9 @@ def gemm_kernel(
     stores = [step.name + suffix for step in epilogue.all(Store) if not step.by_row]
     taken = sorted(epilogue.inputs)
     tile = Tile(
-        (out_m, n), inputs, template.Sizes(on.simplify), suffix, is_ragged, architecture=on.architecture,
-        last_row="last_row" if gemm.form else None,
-        by_tma=tuple(stores[: uses_tma and KNOBS.get("tma_store", True)]),
+        (out_m, n), inputs, template.Sizes(on.simplify), suffix, is_ragged,
+        architecture=on.architecture, last_row="last_row" if gemm.form else None,
+        by_tma=tuple(stores[: int(uses_tma)]),
     )  # fmt: skip
     sizes = {"m": m, "n": n, "k": k, "b_m": b_m, "b_k": b_k, "out_m": out_m}
     for side, x in zip(gemm.layouts, (gemm.a, gemm.b), strict=False):
@@ -129,15 +129,14 @@ def gemm_kernel(
     return template.render(
         "fp8_grouped_gemm" if gemm.form else "fp8_gemm",
         tile.sizes,
-        _tma_configs(gemm, epilogue) if uses_tma else _portable_configs(epilogue),
+        _tma_configs(gemm, epilogue) if uses_tma else _PORTABLE_CONFIGS,
         grid,
         "fp8_gemm",
         size={name: tile.size(name, size) for name, size in sizes.items()},
         pointers=", ".join([*(f"X{i}" for i in taken), *outputs]),
         wide=template.needs_64_bits(m * k, b_m * b_k, out_m * n),
         sides=gemm.layouts, step=gemm.step, form=gemm.form, count=gemm.count, is_fast=gemm.is_fast,
-        has_tma=uses_tma, tile=tile, epilogue=tile.render(epilogue),
-        flattens=uses_tma and KNOBS.get("flat", False), stripe=KNOBS["stripe"],
+        has_tma=uses_tma, tile=tile, epilogue=tile.render(epilogue), stripe=_STRIPE,
     )  # fmt: skip
 
 
@@ -148,14 +147,11 @@ def _config(
     return LaunchConfig(blocks, warps, stages, resident)
 
 
-def _portable_configs(epilogue: Program) -> tuple[LaunchConfig, ...]:
-    """Two stages of these fit gfx942's 64 KiB of shared memory, the least of our targets."""
-    return _config(64, 128, 1, 8, 2), _config(128, 64, 1, 8, 2), _config(64, 64, 1, 4, 2)
+# Two stages of these fit gfx942's 64 KiB of shared memory, the least of our targets.
+_PORTABLE_CONFIGS = _config(64, 128, 1, 8, 2), _config(128, 64, 1, 8, 2), _config(64, 64, 1, 4, 2)
 
 
 def _tma_configs(gemm: Gemm, epilogue: Program) -> tuple[LaunchConfig, ...]:
-    if "config" in KNOBS:
-        return (_config(*KNOBS["config"]),)
     has_blocks = any(x.has_block_scales for x in gemm.layouts.values())
     if epilogue.all(Matrix):
         has_large_tiles = any(
