@@ -13,7 +13,7 @@ from typing import Any
 from torch import fx
 
 from fp8_compile import pipeline
-from fp8_compile._torch import chunker, dynamo, inductor, nodes, patches, timing
+from fp8_compile._torch import chunker, dynamo, inductor, nodes, patches, side_graphs
 from fp8_compile.analysis.findings import Finding, findings
 from fp8_compile.files import write_json
 from fp8_compile.hardware.targets import Target
@@ -24,12 +24,15 @@ from fp8_compile.passes.lower.tune import Timer
 from fp8_compile.passes.stages import Stage, log, run_stages
 
 
-def time_on_device(module: fx.GraphModule, plan: Plan) -> float:
+def compile_aside(module: fx.GraphModule, inputs: Sequence[Any], plan: Plan) -> Callable[..., Any]:
+    """`compile_operators`, untouched by the settings of any graph that is under way."""
     settings: dict[str, Any] = {"max_autotune": False, "triton.cudagraphs": False}
-    settings |= dict.fromkeys(inductor.HOOKS)  # or they would be those of the graph under way
-    return timing.time_graph(
-        module, functools.partial(compile_operators, plan=plan, compiler=Compiler(settings))
-    )
+    settings |= dict.fromkeys(inductor.HOOKS)
+    return compile_operators(module, inputs, plan, Compiler(settings))
+
+
+def time_on_device(module: fx.GraphModule, plan: Plan) -> float:
+    return side_graphs.time_graph(module, functools.partial(compile_aside, plan=plan))
 
 
 @dataclass(frozen=True)

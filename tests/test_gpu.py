@@ -235,29 +235,31 @@ def fake_ranks():
     torch.distributed.destroy_process_group()
 
 
-@pytest.mark.parametrize("recipe", ["tensorwise", "blockwise"])
+@pytest.mark.parametrize("recipe", ["delayed", "blockwise"])
 def test_fsdp2(device, fake_ranks, recipe):
     from torch.distributed.fsdp import fully_shard
 
     case = gpu_cases.Case(None, {"recipe": recipe})
     block, call = FeedForward(1024, 1024).bfloat16(), (gpu_cases.normal(128, 1024),)
-    [x], outputs = moved(call, device), []
+    [x], outputs, launches = moved(call, device), [], []
     for gathers_fp8 in (False, True):
         model = nn.Sequential(copy.deepcopy(block)).to(device)
         model[0].compile(backend=fp8, options=case.options | flavor_of(device))
         for module in (model[0], model):
             fully_shard(module, mesh=fake_ranks)
         if gathers_fp8:
-            fp8_compile.enable_fp8_all_gather(model)
+            fp8_compile.enable_fp8_all_gather(model, case.options | flavor_of(device))
         for is_warm in [False] * WARM_UP_STEPS + [True]:
             with steady_state() if is_warm else contextlib.nullcontext() as seen:
                 output = model(x)
                 output.backward(gradient_for(output))
         outputs.append(output.detach().float().cpu())
+        launches.append(seen and len(seen.launches))
         if seen and not gathers_fp8:  # `explain` knows nothing of FSDP2's own kernels
             assert_as_explained(case, block, call, seen.compiled_only())
     assert any(gemm.gathers == {"weight": "FP8"} for gemm in fp8_compile.report().gemms)
     assert not HAS_VALUES or sqnr_db(*outputs) > SAME_FP8_VALUES_DB
+    assert HAS_VALUES or launches[1] <= launches[0] + 12, seen.launches
 
 
 def test_the_doctors_checks(device):

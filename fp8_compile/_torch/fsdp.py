@@ -1,5 +1,6 @@
 """FSDP2's record of a parameter, and DTensor's of a shard."""
 
+import contextlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -87,6 +88,11 @@ class Managed:
         return RowShard(self._group._all_gather_process_group, self._record._orig_size[0])
 
     @property
+    def gathered_with(self) -> object:
+        """The same for all the parameters of one all-gather."""
+        return self._group
+
+    @property
     def compute_dtype(self) -> torch.dtype:
         return self._record.param_dtype or self._record.orig_dtype
 
@@ -147,6 +153,27 @@ def initialize(model: nn.Module) -> None:
     """What the root's first forward pass would do next. It may replace the local shards."""
     for state in _states(model):
         state._lazy_init()
+
+
+@contextlib.contextmanager
+def ahead_of_the_gathers(model: nn.Module) -> Iterator[None]:
+    """Order the block's work after the optimizer's, and before the coming pass and its gathers.
+
+    FSDP2's gathers wait for the current stream, or else for the event of `set_post_optim_event`.
+    """
+    roots = [state for state in _states(model) if state._is_root]
+    events = [root._state_ctx.post_optim_event for root in roots]
+    if not any(events):
+        yield
+        return
+    streams = roots[0]._device_handle
+    own, *others = (root._comm_ctx.all_gather_copy_in_stream for root in roots)
+    for event in events:
+        own.wait_event(event or streams.current_stream().record_event())
+    with streams.stream(own):
+        yield
+    for stream in (*others, streams.current_stream()):
+        stream.wait_stream(own)
 
 
 def managed_parameters(model: nn.Module) -> Iterator[Managed]:

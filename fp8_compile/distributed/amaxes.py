@@ -17,19 +17,13 @@ Key = TypeVar("Key", bound=Hashable)
 
 
 def spans_ranks(layout: Layout, place: RowShard) -> bool:
-    height = Blocks.of(layout).height
-    return place.group.size() > 1 and (height is None or place.padded_rows % height != 0)
+    return place.group.size() > 1 and Blocks.of(layout).is_cut_every(place.padded_rows)
 
 
-def own_part(shard: Tensor, layout: Layout, place: RowShard, *dtypes: torch.dtype) -> Tensor:
+def own_part(shard: Tensor, layout: Layout, place: RowShard) -> Tensor:
     """The amaxes of the whole matrix, as far as this rank's rows show them."""
-    blocks = Blocks.of(layout, place.first_row)
-    own = reference.block_amaxes(blocks.split(shard), layout, *dtypes)
-    whole = own.new_zeros(
-        Blocks.of(layout).grid(place.padded_rows * place.group.size(), shard.shape[1])
-    )
-    blocks.within(whole, len(shard)).copy_(own)
-    return whole
+    rows = place.padded_rows * place.group.size()
+    return reference.amaxes_within(shard, Blocks.of(layout, place.first_row), layout, rows)
 
 
 def agree(parts: Mapping[Key, tuple[Any, Tensor]]) -> dict[Key, Tensor]:
@@ -41,9 +35,11 @@ def agree(parts: Mapping[Key, tuple[Any, Tensor]]) -> dict[Key, Tensor]:
     for group, members in by_group.items():
         # As integers, because a floating-point maximum over ranks can drop a NaN.
         bits = [x.view(torch.int32) if x.is_floating_point() else x for x in members.values()]
-        joined = torch.cat([each.flatten() for each in bits])
+        # Each starts at a multiple of 16 bytes, which the kernels that read it would like.
+        spaced = [y for x in bits for y in (x.flatten(), x.new_empty(-x.numel() % 4))]
+        joined = torch.cat(spaced)
         dist.all_reduce(joined, dist.ReduceOp.MAX, group)
-        pieces = joined.split([each.numel() for each in bits])
+        pieces = joined.split([each.numel() for each in spaced])[::2]
         for (key, like), as_bits, piece in zip(members.items(), bits, pieces, strict=True):
             agreed[key] = piece.to(as_bits.dtype).view(like.dtype).view(like.shape)
     return agreed

@@ -2,7 +2,9 @@
 
 import warnings
 import weakref
+from collections import defaultdict
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -11,15 +13,15 @@ from torch import nn
 from fp8_compile._torch import dynamo, fsdp
 from fp8_compile._torch.wrapper import LazyMatrix
 from fp8_compile.config import Config, parse_options
-from fp8_compile.distributed import amaxes
-from fp8_compile.distributed.source import Source
-from fp8_compile.distributed.stacks import StackSource
+from fp8_compile.distributed.source import Source, agree
 from fp8_compile.errors import ConfigError, Fp8Warning
-from fp8_compile.ir.plan import GATHER_IS_OFF
+from fp8_compile.hardware.targets import detect
+from fp8_compile.ir.plan import GATHER_IS_OFF, Plan
 from fp8_compile.runtime import names, session
 from fp8_compile.runtime.layers import layer_of
 from fp8_compile.runtime.planning import predict_choice
 
+_BATCH = 8  # weights that share their launches, and whose operands are all held at once
 _enabled: weakref.WeakKeyDictionary[nn.Module, Config] = weakref.WeakKeyDictionary()
 
 
@@ -66,24 +68,26 @@ class _Steps:
             return
         if self.sources is None:  # by now the weights have been materialised and loaded
             self.sources = self._choose(model)
-        parts: dict[Any, Any] = {}
+        wanted = {}
         for source in self.sources:
             # Loading a checkpoint can replace the shard, and the hooks with it.
             source.managed.attach(source.before_gather, source.after_gather)
             if not source.is_exact and (reason := source.why_not_fp8()):
                 source.is_exact, source.layer.plain_gather = True, reason
                 session.current.invalidate()
-            source.agreed, source.is_in_step = {}, True
+            source.agreed, source.to_send, source.is_in_step = {}, None, True
+            source.drop_unpacked()
             if not source.is_exact:
                 trains = source.managed.reshards and bool(source.guessed[True])
-                parts |= source.own_amaxes(source.needs(False) + source.needs(True) * trains)
-        for (source, need), agreed in amaxes.agree(parts).items():
-            source.agreed[need] = agreed
+                wanted[source] = source.needs(False) + source.needs(True) * trains
+        with fsdp.ahead_of_the_gathers(model):
+            agree(wanted)
 
     def end(self, model: nn.Module, inputs: Any, output: Any) -> None:
         escaped = []
         for source in self.sources or ():
             source.is_in_step = False
+            source.drop_unpacked()
             is_linear = source.name.endswith("weight")
             if is_linear and source.was_read_exactly and not source.layer.is_compiled:
                 escaped += [source] if source not in self.escaped else []
@@ -115,8 +119,7 @@ class _Steps:
             choice = predict_choice(directory, weight, self.config)
             reason = choice.reason or self._objection(managed)
             if not reason:
-                kind = StackSource if is_stack else Source
-                source = kind(name, managed, choice.recipe, self.config.flavor)
+                source = Source(name, managed, choice.recipe, self._plan(weight.device))
                 reason = source.why_not_fp8()
             layer_of(weight, managed.slot).plain_gather = reason
             if not reason:
@@ -124,7 +127,19 @@ class _Steps:
                 managed.forget_unsharded()
                 sources.append(source)
         session.current.invalidate()
+        batches: dict[object, list[Source]] = defaultdict(list)
+        for source in sources:
+            if len(source.shape) == 2:  # a stack has work enough for launches of its own
+                gather = source.managed.gathered_with
+                batches[gather] = batches[gather] if len(batches[gather]) < _BATCH else []
+                source.batch = batches[gather]
+                source.batch.append(source)
         return sources
+
+    def _plan(self, device: torch.device) -> Plan:
+        config = self.config
+        target = detect(device).configured(config.flavor, config.emulate, config.gemm)
+        return replace(Plan.for_operators(target), flavor=config.flavor, templates=config.templates)
 
     def _objection(self, managed: fsdp.Managed) -> str | None:
         if not self.config.all_gather:

@@ -5,59 +5,52 @@ that was not foreseen is gathered when it is asked for, and foreseen from then o
 costs time once, and never changes a result.
 """
 
-from dataclasses import dataclass
-from typing import Any
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
-import torch.nn.functional as F
 from torch import Tensor
 
 from fp8_compile._torch import dynamo, fsdp
-from fp8_compile.distributed import amaxes
+from fp8_compile.distributed import amaxes, packing, together
 from fp8_compile.distributed.gathered import GatheredWeight
+from fp8_compile.distributed.packing import Need, Shard, Unpack, UnpackStack
+from fp8_compile.distributed.together import Call
 from fp8_compile.ir import ops
-from fp8_compile.ir.plan import ALSO_READ_EXACTLY, NO_SMALLER
-from fp8_compile.numerics import history, shards
-from fp8_compile.numerics.blocks import Blocks
+from fp8_compile.ir.plan import ALSO_READ_EXACTLY, NO_SMALLER, Plan
 from fp8_compile.numerics.layouts import Layout
-from fp8_compile.numerics.recipes import ROLES, Delayed, Recipe
+from fp8_compile.numerics.recipes import Delayed, Recipe
 from fp8_compile.runtime.layers import layer_of
 
-_WEIGHT = ROLES.index("weight")
+Unpacking = Unpack | UnpackStack
 
 
-@dataclass(frozen=True)
-class Need:
-    """One set of bytes and scales."""
-
-    layout: Layout
-    dtype: torch.dtype  # that the weight is rounded to first
-    delayed: Delayed | None
-
-
-@dataclass(frozen=True)
-class Received:
-    gathered: Tensor
-    amaxes: Tensor | None  # if they did not travel with the bytes: those used, then the current
+class Packed(NamedTuple):
+    parts: Sequence[Tensor]  # that travel: the data, then any descales
+    amaxes: Sequence[Tensor]  # or else these, which all ranks have: those used, then the current
 
 
 class Source:
-    def __init__(self, name: str, managed: fsdp.Managed, recipe: Recipe, flavor: str) -> None:
-        self.name, self.managed, self.place = name, managed, managed.place
+    def __init__(self, name: str, managed: fsdp.Managed, recipe: Recipe, plan: Plan) -> None:
+        self.name, self.managed, self.place, self.plan = name, managed, managed.place, plan
         self.layer = layer_of(managed.sharded, managed.slot)
-        self.shape = (self.place.total_rows, *self.shard.shape[1:])
-        self.like_shard = torch.empty(self.place.padded_rows, *self.shape[1:], device="meta")
-        world = self.place.group.size()
-        dropped = world * self.place.padded_rows - self.shape[0]
-        self.sharding = shards.Sharding(world, 0, 1, dropped, by_columns=False)
+        self.shape = (self.place.total_rows, *self.own.shape[1:])
+        rows = self.place.first_row, self.place.padded_rows
+        self.shard = Shard(self.shape, self.place.group.size(), *rows, managed.compute_dtype)
+        self.batch = [self]  # the weights of its all-gather that share its launches
         # Keyed by whether the gather is the backward pass's.
         self.guessed = {
-            backward: self._guess(recipe, flavor, backward) for backward in (False, True)
+            backward: self._guess(recipe, plan.flavor, backward) for backward in (False, True)
         }
         self.asked: dict[bool, dict[Need, None]] = {False: {}, True: {}}
-        self.agreed: dict[Need, Tensor] = {}
-        self.received: dict[Need, Received] = {}
+        self.agreed: dict[Need, Sequence[Tensor]] = {}
+        self.to_send: dict[Need, Packed] | None = None
+        self.received: dict[Need, Packed] = {}
+        # Keyed by whether it was the backward pass that took them.
+        self.unpackings: dict[bool, dict[Unpacking, None]] = {False: {}, True: {}}
+        self.unpacked: dict[bool, dict[Unpacking, list[Tensor]]] = {}
         self.gathered_in_backward = False
         self.sent_sizes: list[tuple[int, torch.dtype]] = []
         self.is_in_step = False  # if not, nothing has said that `agreed` is still true
@@ -67,16 +60,17 @@ class Source:
         ops.SOURCES[id(self)] = self
 
     @property
-    def shard(self) -> Tensor:
+    def own(self) -> Tensor:
         return fsdp.local(self.managed.sharded).detach()
 
     def _guess(self, recipe: Recipe, flavor: str, backward: bool) -> list[Need]:
         cast = recipe.casts("grad_input" if backward else "output")["weight"]
         if cast is None:
             return []
-        dtype, device = self.managed.compute_dtype, self.shard.device.type
+        dtype, device = self.managed.compute_dtype, self.own.device.type
         dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else dtype
-        return [Need(Layout.of(cast, recipe, flavor, backward).canonical(), dtype, recipe.delayed)]
+        delayed = recipe.delayed if len(self.shape) == 2 else None
+        return [Need(Layout.of(cast, recipe, flavor, backward).canonical(), dtype, delayed)]
 
     def needs(self, backward: bool) -> list[Need]:
         found = list(self.asked[backward]) or self.guessed[backward]
@@ -90,70 +84,40 @@ class Source:
         gathers = [self.needs(backward) for backward in (False, True)[: 1 + self.managed.reshards]]
         if not all(gathers):
             return "a GEMM takes it in high precision"
-        sizes = [self._packed_size(need.layout) for gather in gathers for need in gather]
-        exact = len(gathers) * self.like_shard.numel() * self.managed.compute_dtype.itemsize
-        return NO_SMALLER if sum(sizes) >= exact else None
+        sent = sum(self.shard.sent_bytes(need.layout) for gather in gathers for need in gather)
+        count = self.shard.padded_rows * torch.Size(self.shape[1:]).numel()
+        exact = len(gathers) * count * self.managed.compute_dtype.itemsize
+        return NO_SMALLER if sent >= exact else None
 
-    def _packed_size(self, layout: Layout) -> int:
-        return shards.packed_size(self.like_shard, self.sharding, layout)
-
-    def _spans_ranks(self, layout: Layout) -> bool:
-        return amaxes.spans_ranks(layout, self.place)
-
-    def own_amaxes(self, needs: list[Need]) -> dict[tuple[Any, Need], tuple[Any, Tensor]]:
-        """What this rank brings to the all-reduce, for those of `needs` that span ranks."""
-        parts = {}
-        for need in needs:
-            if self._spans_ranks(need.layout):
-                dtypes = self.managed.compute_dtype, need.dtype
-                own = amaxes.own_part(self.shard, need.layout, self.place, *dtypes)
-                past = [self._past(need.delayed, own)] if need.delayed else []
-                parts[self, need] = self.place.group, torch.stack([*past, own])
-        return parts
-
-    def _past(self, delayed: Delayed, like: Tensor) -> Tensor:
-        """The weight's past amax, as the next forward graph will find it."""
-        new_step = torch.ones((), dtype=torch.bool, device=like.device)
-        advanced, _ = history.advance(*self.layer.state(like.device), new_step)
-        return history.past_amaxes(advanced, delayed)[_WEIGHT].view_as(like)
-
-    def _agree(self, needs: list[Need]) -> None:
-        missing = [need for need in needs if need not in self.agreed]
-        for (_, need), agreed in amaxes.agree(self.own_amaxes(missing)).items():
-            self.agreed[need] = agreed
-
-    def _pack(self, need: Need) -> tuple[Tensor, Tensor | None]:
-        values, blocks = self._padded().to(need.dtype), Blocks.of(need.layout, self.place.first_row)
-        if need not in self.agreed:
-            return shards.pack(values, blocks, need.layout, None, 0), None
-        past, current = self.agreed[need][0], self.agreed[need][-1]
-        used = history.past_or_current(past, current, _WEIGHT) if need.delayed else current
-        margin = need.delayed.margin if need.delayed else 0
-        sent = shards.pack(values, blocks, need.layout, blocks.within(used, len(values)), margin)
-        return sent, torch.stack([used, current])
-
-    def _padded(self) -> Tensor:
-        shard = self.shard.to(self.managed.compute_dtype)
-        missing = self.place.padded_rows - len(shard)
-        return F.pad(shard, (0, 0) * (shard.dim() - 1) + (0, missing)) if missing else shard
+    def _packing(self, need: Need) -> Call:
+        return Call(packing.Pack(self.shard, need), [self.own, *self.agreed.get(need, ())[:1]])
 
     def _gather_now(self, sent: Tensor) -> Tensor:
-        gathered = sent.new_empty(self.sharding.world * len(sent), *sent.shape[1:])
-        dist.all_gather(list(gathered.chunk(self.sharding.world)), sent, self.place.group)
+        gathered = sent.new_empty(self.shard.world * len(sent), *sent.shape[1:])
+        dist.all_gather(list(gathered.chunk(self.shard.world)), sent, self.place.group)
         return gathered
+
+    def _pack_batch(self, backward: bool) -> None:
+        wanted = {each: each.needs(backward) for each in self.batch if not each.is_exact}
+        for each in wanted:
+            each.agreed, each.to_send = each.agreed if backward or each.is_in_step else {}, {}
+        agree(wanted)
+        pairs = [(each, need) for each, needs in wanted.items() for need in needs]
+        packed = together.run([each._packing(need) for each, need in pairs], self.plan)
+        for (each, need), parts in zip(pairs, packed, strict=True):
+            assert each.to_send is not None
+            each.to_send[need] = Packed(parts, each.agreed.get(need, ()))
 
     def before_gather(self, mesh: Any) -> tuple[tuple[Tensor, ...], Any]:
         backward = dynamo.in_backward()
         if self.is_exact:
-            sent, described = [self._padded()], None
+            sent, described = [self.shard.padded(self.own)], None
         else:
-            if not (backward or self.is_in_step):
-                self.agreed = {}
-            needs = self.needs(backward)
-            self._agree(needs)
-            packed = {need: self._pack(need) for need in needs}
-            sent = [data for data, _ in packed.values()]
-            described = backward, {need: agreed for need, (_, agreed) in packed.items()}
+            if self.to_send is None:  # it is the first of its batch
+                self._pack_batch(backward)
+            packed, self.to_send = self.to_send or {}, None
+            sent = [_as_bytes(part) for each in packed.values() for part in each.parts]
+            described = backward, {need: (len(x.parts), x.amaxes) for need, x in packed.items()}
         sizes = [(each.numel(), each.dtype) for each in sent]
         if sizes != self.sent_sizes:
             self.sent_sizes = sizes
@@ -163,6 +127,7 @@ class Source:
     def after_gather(
         self, outputs: tuple[Tensor, ...], described: Any, dtype: torch.dtype, *, out: Any = None
     ) -> Any:
+        self.drop_unpacked()
         if described is None:
             contents, self.received = outputs[0][: self.shape[0]].detach(), {}
             # A graph that only reads its values, as a router's does, goes on reading them by key.
@@ -170,10 +135,10 @@ class Source:
                 self.gathered_exactly = contents
                 return None
         else:
-            self.gathered_in_backward, agreed = described
+            (self.gathered_in_backward, packed), parts = described, iter(outputs)
             self.received = {
-                need: Received(data, agreed[need])
-                for need, data in zip(agreed, outputs, strict=True)
+                need: Packed([next(parts) for _ in range(count)], agreed)
+                for need, (count, agreed) in packed.items()
             }
             if out is not None:
                 return None
@@ -190,26 +155,91 @@ class Source:
         self.was_read_exactly = True
         if self.gathered_exactly is not None and self.gathered_exactly.untyped_storage().nbytes():
             return self.gathered_exactly.clone()
-        return self._gather_now(self._padded())[: self.shape[0]]
-
-    def _received(self, need: Need) -> Received:
-        self.asked[self.gathered_in_backward][need] = None
-        copy = self.received.get(need)
-        if copy is None or not copy.gathered.untyped_storage().nbytes():
-            self._agree([need])
-            sent, agreed = self._pack(need)
-            copy = Received(self._gather_now(sent), agreed)
-        return copy
+        return self._gather_now(self.shard.padded(self.own))[: self.shape[0]]
 
     def cast(self, layout: Layout, dtype: torch.dtype, delayed: Delayed | None) -> list[Tensor]:
-        copy = self._received(Need(layout.canonical(), dtype, delayed))
-        used = current = None
-        if copy.amaxes is not None:
-            used, current = copy.amaxes[:, : Blocks.of(layout).grid(*self.shape)[0]]
-        data, scales = shards.unpack(copy.gathered, self.like_shard, used, self.sharding, layout)
-        data = ops.as_float8(data, layout.format.dtype)
-        if layout.has_block_scales:
-            return [data, scales.clone()]
-        shape = [] if layout.has_one_scale else [-1]
-        current = scales if current is None else current
-        return [data, scales.reshape(shape), current.reshape(shape).clone()]
+        return self._operand(Unpack(self.shard, Need(layout.canonical(), dtype, delayed), layout))
+
+    def stack(self, layout: Layout, dtype: torch.dtype, multiple: int) -> list[Tensor]:
+        need = Need(layout.canonical(), dtype, None)
+        return self._operand(UnpackStack(self.shard, need, layout, multiple))
+
+    def drop_unpacked(self) -> None:
+        """Free the operands that were made ahead and not taken, and stop making them."""
+        for backward, left in self.unpacked.items():
+            for unpacking in left:
+                del self.unpackings[backward][unpacking]
+        self.unpacked = {}
+
+    def _has(self, need: Need) -> bool:
+        copy = self.received.get(need)
+        return bool(copy and copy.parts[0].untyped_storage().nbytes())
+
+    def _operand(self, unpacking: Unpacking) -> list[Tensor]:
+        need, backward = unpacking.need, dynamo.in_backward()
+        self.asked[self.gathered_in_backward][need] = None
+        if not self._has(need):
+            agree({self: [need]})
+            [parts] = together.run([self._packing(need)], None)
+            gathered = [self._gather_now(_as_bytes(part)) for part in parts]
+            call = _unpacking(unpacking, Packed(gathered, self.agreed.get(need, ())))
+            [results] = together.run([call], None)
+        else:
+            if backward not in self.unpacked:
+                self._unpack_batch(backward)
+            # The first time, compiling for it alone would cost more than it saves.
+            plan = self.plan if unpacking in self.unpackings[backward] else None
+            results = self.unpacked[backward].pop(unpacking, [])
+            results = results or together.run([_unpacking(unpacking, self.received[need])], plan)[0]
+        self.unpackings[backward][unpacking] = None
+        return [results[0].view(need.layout.format.dtype), *results[1:]]
+
+    def _unpack_batch(self, backward: bool) -> None:
+        """Make the operands that the same pass took from these weights last time."""
+        waiting = [each for each in self.batch if backward not in each.unpacked]
+        pairs = [
+            (each, x) for each in waiting for x in each.unpackings[backward] if each._has(x.need)
+        ]
+        calls = [_unpacking(x, each.received[x.need]) for each, x in pairs]
+        for each in waiting:
+            each.unpacked[backward] = {}
+        for (each, unpacking), results in zip(pairs, together.run(calls, self.plan), strict=True):
+            each.unpacked[backward][unpacking] = results
+
+
+def _as_bytes(x: Tensor) -> Tensor:
+    return x.view(torch.uint8)
+
+
+def _unpacking(unpacking: Unpacking, packed: Packed) -> Call:
+    (data, *descales), layout = packed.parts, unpacking.need.layout
+    data = data if isinstance(unpacking, UnpackStack) else data.view(layout.format.dtype)
+    scaling = [x.view(layout.descale_dtype) for x in descales] or packed.amaxes
+    return Call(unpacking, [data, *scaling])
+
+
+def agree(wanted: Mapping[Source, Sequence[Need]]) -> None:
+    """Give each source the amaxes that span ranks and that it lacks, by one all-reduce a group."""
+    batches: dict[tuple[Source, Delayed | None], list[tuple[Source, Need]]] = defaultdict(list)
+    for source, needs in wanted.items():
+        for need in dict.fromkeys(needs):
+            if source.shard.spans_ranks(need.layout) and need not in source.agreed:
+                batches[source.batch[0], need.delayed].append((source, need))
+    parts: dict[Any, tuple[Any, Tensor]] = {}
+    for (first, delayed), pairs in batches.items():
+        calls = [Call(packing.OwnAmaxes(each.shard, need), [each.own]) for each, need in pairs]
+        if delayed:
+            states = [x for each, _ in pairs for x in each.layer.state(first.own.device)]
+            calls.append(Call(packing.Pasts(delayed), states))
+        keys = [*pairs, (first, delayed)]
+        for key, [own] in zip(keys, together.run(calls, first.plan), strict=False):
+            parts[key] = first.place.group, own
+    agreed = amaxes.agree(parts)
+    for (first, delayed), pairs in batches.items():
+        used = currents = [agreed[pair] for pair in pairs]
+        if delayed:
+            both = zip(agreed[first, delayed], currents, strict=True)
+            calls = [Call(packing.amax_to_use, each) for each in both]
+            used = [amax for [amax] in together.run(calls, first.plan)]
+        for (source, need), *amaxes_of_it in zip(pairs, used, currents, strict=True):
+            source.agreed[need] = amaxes_of_it

@@ -45,12 +45,13 @@ class Quantized:
     data: fx.Node
     descales: fx.Node
     layout: Layout
+    observed: fx.Node | None = None  # the current amax for a history, if no `scaling` shows it
 
     @property
     def scaling(self) -> tuple[fx.Node, ...]:
         """The current amax, the one that is used, and the scale; empty if those are not nodes."""
         if self.descales.target is not ops.descale:
-            return ()
+            return (self.observed,) if self.observed else ()
         descale = named(self.descales)
         return descale.amax, named(descale.scale).amax, descale.scale
 
@@ -85,9 +86,8 @@ def quantize(
             ops.gathered_cast, weight.key, weight.shape, value(x).dtype, weight.device,
             held.text_of(layout), *history,
         )  # fmt: skip
-        if not layout.has_block_scales:
-            data, used, current = casting.unpack(node)
-            return Quantized(data, _scale(casting, used, current, layout, delayed)[1], layout)
+        data, descales, *current = casting.unpack(node)
+        return Quantized(data, descales, layout, *current)
     elif groups:
         amaxes = [] if layout.has_block_scales else [builder.call(ops.group_amax, x, dim, *groups)]
         node = casting.call(ops.group_cast, x, amaxes, str(layout), *groups)

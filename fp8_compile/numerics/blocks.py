@@ -36,6 +36,10 @@ class Blocks:
         """How many rows of the first block come before these."""
         return self.first_row % self.height if self.height else 0
 
+    def is_cut_every(self, rows: int) -> bool:
+        """Whether dealing the matrix out in runs of `rows` divides a block."""
+        return self.height is None or rows % self.height != 0
+
     def grid(self, rows: Size, columns: Size) -> tuple[Size, Size]:
         """How many blocks these rows touch, down and across."""
         return _count(self.rows_above + rows, self.height), _count(columns, self.width)

@@ -31,16 +31,16 @@ def advance(history: Tensor, pending: Tensor, new_step: Tensor) -> tuple[Tensor,
 
     A history that lies far above the new amax starts again.
     """
-    largest = history.amax(dim=1)
-    is_stale = torch.stack([pending[r] < largest[r] * least for r, (least, _) in enumerate(BOUNDS)])
-    shifted = torch.cat([pending[:, None], torch.where(is_stale[:, None], 0, history[:, :-1])], 1)
-    moves = new_step & (pending > 0)
-    return torch.where(moves[:, None], shifted, history), torch.where(moves, 0.0, pending)
+    largest = history.amax(dim=-1)
+    is_stale = [pending[..., r] < largest[..., r] * least for r, (least, _) in enumerate(BOUNDS)]
+    kept = torch.where(torch.stack(is_stale, -1)[..., None], 0, history[..., :-1])
+    shifted, moves = torch.cat([pending[..., None], kept], -1), new_step & (pending > 0)
+    return torch.where(moves[..., None], shifted, history), torch.where(moves, 0.0, pending)
 
 
 def past_amaxes(history: Tensor, delayed: Delayed) -> Tensor:
     """The amax that each operand's scale comes from; zero where there is no history."""
-    return history[:, : window(delayed.history, delayed.algorithm)].amax(dim=1)
+    return history[..., : window(delayed.history, delayed.algorithm)].amax(dim=-1)
 
 
 def window(length: int, algorithm: str) -> int:

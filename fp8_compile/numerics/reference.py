@@ -114,11 +114,17 @@ def _scaled_bytes(x: Tensor, scale: Tensor, layout: Layout, to_bytes: ToBytes) -
 def cast_all(
     x: Tensor, scales: Sequence[Tensor], layouts: Sequence[Layout], to_bytes: ToBytes = convert
 ) -> Iterator[tuple[Any, ...]]:
-    """Each layout with its bytes, and its descales if it has blocks; the others take `scales`."""
+    """Each layout with its bytes, and its descales if it has blocks; the others take `scales`.
+
+    An `x` that is FP8 already is only rearranged.
+    """
     given, by_scale = iter(scales), {}
     for layout in layouts:
         if layout.has_block_scales:
             yield layout, *cast_blocks(x, layout, to_bytes)
+            continue
+        if x.dtype == layout.format.dtype:
+            yield layout, orient(x.view(torch.uint8), layout)
             continue
         scale = next(given)
         key = id(scale), layout.canonical()
@@ -171,10 +177,17 @@ def arrange_descales(grid: Tensor, layout: Layout, shape: Sequence[Size]) -> Ten
     return (grid.t() if layout.scheme.has_rows_adjacent else grid).flatten()
 
 
-def block_amaxes(split: Tensor, layout: Layout, *dtypes: torch.dtype) -> Tensor:
-    """The grid of `stored_amaxes`, of split blocks as rounded to each of `dtypes` in turn."""
-    amaxes = functools.reduce(Tensor.to, (*dtypes, torch.float32), largest(split))
-    return stored_amaxes(amaxes, layout)
+def block_amaxes(split: Tensor, layout: Layout) -> Tensor:
+    """The grid of `stored_amaxes`, of split blocks."""
+    return stored_amaxes(largest(split).float(), layout)
+
+
+def amaxes_within(x: Tensor, blocks: Blocks, layout: Layout, all_rows: int) -> Tensor:
+    """The `block_amaxes` of a matrix with `all_rows`, as far as its rows `x` show them."""
+    own = block_amaxes(blocks.split(x), layout)
+    whole = own.new_zeros(Blocks.of(layout).grid(all_rows, x.shape[1]))
+    blocks.within(whole, len(x)).copy_(own)
+    return whole
 
 
 def block_bytes(
@@ -194,7 +207,7 @@ def block_bytes(
     scales = factors(amaxes, layout, margin)
     if avoids_padding:
         rows, columns = (torch.arange(size, device=x.device) for size in x.shape)
-        scales = scales[rows // split.shape[1]][:, columns // split.shape[3]]
+        scales = scales[(rows + blocks.rows_above) // split.shape[1]][:, columns // split.shape[3]]
         return to_bytes(x * scales, layout.format), amaxes
     return blocks.join(to_bytes(split * scales[..., None, :, None], layout.format), x), amaxes
 

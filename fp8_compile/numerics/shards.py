@@ -101,20 +101,6 @@ def shared_amaxes(shard: Tensor, rank: Tensor, sharding: Sharding, layout: Layou
 
 
 def pack(
-    rows: Tensor,
-    blocks: Blocks,
-    layout: Layout,
-    amaxes: Tensor | None,
-    margin: int,
-    to_bytes: reference.ToBytes = reference.convert,
-) -> Tensor:
-    """What a rank sends: the amaxes of its blocks unless they are given, then its FP8 bytes."""
-    data, used = reference.block_bytes(rows, blocks, layout, amaxes, margin, to_bytes)
-    header = [used.flatten().view(torch.uint8)] if amaxes is None else []
-    return torch.cat([*header, data.flatten()]) if header else data.flatten()
-
-
-def pack_in_graph(
     shard: Tensor,
     rank: Tensor,
     amaxes: Tensor | None,
@@ -122,13 +108,15 @@ def pack_in_graph(
     layout: Layout,
     margin: int,
 ) -> Tensor:
-    """`pack`, where the rank is a tensor. Any `amaxes` are those of the whole matrix."""
+    """What a rank sends: its blocks' amaxes unless the whole matrix's are given, then its bytes."""
     (values, positions), blocks = _values(shard, rank, sharding), sharding.blocks(layout)
     if amaxes is not None and blocks.height:
         amaxes, blocks = amaxes[positions // blocks.height], Blocks(1, blocks.width)
     elif amaxes is not None:
         amaxes = amaxes.reshape(1, -1)
-    return pack(values, blocks, layout, amaxes, margin, encode)
+    data, used = reference.block_bytes(values, blocks, layout, amaxes, margin, encode)
+    header = [used.flatten().view(torch.uint8)] if amaxes is None else []
+    return torch.cat([*header, data.flatten()]) if header else data.flatten()
 
 
 def packed_size(shard: Tensor, sharding: Sharding, layout: Layout) -> Size:

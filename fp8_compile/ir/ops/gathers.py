@@ -63,7 +63,7 @@ def _packed_like(shard: Tensor, rank: Any, amaxes: Any, sharding: str, layout: s
 def pack(
     shard: Tensor, rank: Tensor, amaxes: Tensor | None, sharding: str, layout: str, margin: int
 ) -> Tensor:
-    return shards.pack_in_graph(shard, rank, amaxes, *_parse(sharding, layout), margin)
+    return shards.pack(shard, rank, amaxes, *_parse(sharding, layout), margin)
 
 
 def _unpacked_like(gathered: Tensor, shard: Tensor, amaxes: Any, *texts: str) -> list[Tensor]:

@@ -47,6 +47,8 @@ class WeightSource(Protocol):
 
     def cast(self, layout: Layout, dtype: torch.dtype, delayed: Delayed | None) -> list[Tensor]: ...
 
+    def stack(self, layout: Layout, dtype: torch.dtype, multiple: int) -> list[Tensor]: ...
+
 
 # A graph takes a key into this, so that identical blocks can share it.
 SOURCES: WeakValueDictionary[int, WeightSource] = WeakValueDictionary()
@@ -60,10 +62,11 @@ def gathered_values(
 
 
 def _gathered_cast_like(key: Tensor, shape: list[int], _: Any, device: Any, *rest: Any) -> Any:
-    layout, like = Layout.parse(rest[0]), key.new_empty([], device=device)
-    size = [] if layout.has_one_scale else [shape[layout.transposed]]
-    amaxes = [like.new_empty(size, dtype=torch.float32) for _ in range(2)]
-    return empty_results(like, layout, *shape) + amaxes * (not layout.has_block_scales)
+    (text, history, *_), like = rest, key.new_empty([], dtype=torch.float32, device=device)
+    layout = Layout.parse(text)
+    data, *descales = empty_results(like, layout, *shape)
+    lines = like.new_empty([] if layout.has_one_scale else [data.shape[0], 1])
+    return [data, *(descales or [lines]), *[like] * bool(history)]
 
 
 @define(_gathered_cast_like, ON_HOST)
@@ -77,7 +80,7 @@ def gathered_cast(
     margin: int,
     algorithm: str,
 ) -> list[Tensor]:
-    """FP8 data; then block descales, or the amaxes that its scales came from and the current ones.
+    """FP8 data and descales; and under delayed scaling, the current amax.
 
     A `history` of zero is current scaling.
     """
@@ -102,6 +105,4 @@ def gathered_stack(
     multiple: int,
 ) -> list[Tensor]:
     """`stored_stack`, for experts that are gathered."""
-    source: Any = SOURCES[int(key)]
-    held = source.stack(Layout.parse(layout), dtype)
-    return stored_stack(held.data, held.descales, layout, multiple)
+    return SOURCES[int(key)].stack(Layout.parse(layout), dtype, multiple)
