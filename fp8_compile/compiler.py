@@ -99,8 +99,8 @@ def compile_graph(
 
     @patches.costly_to_recompute(ops.PRODUCTS)
     def run_inductor() -> Callable[..., Any]:
-        state = set(plan.state_inputs)
-        added = [(f"fp8_{name}", name in state) for name in plan.added_inputs]
+        count = len(plan.state_inputs)
+        added = [(f"fp8_{name}", i < count) for i, name in enumerate(plan.added_inputs)]
         return inductor.compile_graph(
             dynamo.copy_with_inputs(module, added),
             inputs,

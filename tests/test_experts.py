@@ -192,7 +192,6 @@ def test_one_value_under_two_routings_that_depend_on_each_other():
         pytest.param(lambda w: (w * 1).unbind(), id="unbind"),
         pytest.param(lambda w: w.flatten(0, 1).chunk(3), id="chunk"),
         pytest.param(lambda w: [w[i][0] for i in torch.arange(3).split(1)], id="index"),
-        pytest.param(None, id="bmm"),
     ],
 )
 def test_no_delayed_history_spans_experts(cut):
@@ -201,7 +200,7 @@ def test_no_delayed_history_spans_experts(cut):
     def loop(x):
         return torch.stack([rows @ w.T for rows, w in zip(x, cut(model.weight), strict=True)])
 
-    compiled = quick(loop if cut else model, recipe="delayed")
+    compiled = quick(loop, recipe="delayed")
     for _ in range(2):
         check(model, compiled, [16] * 3, "tensorwise", batched=True)
     assert {gemm.recipe for gemm in fp8_compile.report().gemms} == {"tensorwise"}

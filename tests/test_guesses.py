@@ -22,7 +22,7 @@ SPECULATIVE = {"recipe": "speculative"}
 
 def set_guesses(model, number):
     for weight in model.parameters():
-        if (guesses := layer_of(weight).guesses) is not None:
+        for guesses in layer_of(weight).all("guesses"):
             guesses.data[:, 0] = torch.tensor(number).view(torch.int32)
 
 

@@ -59,9 +59,8 @@ def gathered_operands(run, weight, layouts):
     spanning = [need for need in dict.fromkeys(needs) if ranks[0][0].spans_ranks(need.layout)]
     own = [run([Call(packing.OwnAmaxes(at, n), [x]) for n in spanning]) for at, x in ranks]
     agreed = {n: [torch.maximum(a, b)] for n, [a], [b] in zip(spanning, *own, strict=True)}
-    sent = [
-        run([Call(packing.Pack(at, n), [x, *agreed.get(n, ())]) for n in needs]) for at, x in ranks
-    ]
+    pack = packing.PackStack if weight.dim() == 3 else packing.Pack
+    sent = [run([Call(pack(at, n), [x, *agreed.get(n, ())]) for n in needs]) for at, x in ranks]
     calls = []
     for need, layout, *parts in zip(needs, layouts, *sent, strict=True):
         assert sum(x.nbytes for x in parts[0]) == ranks[0][0].sent_bytes(need.layout)

@@ -78,7 +78,7 @@ def history() -> None:
         advanced = [ops.advance(*pair, flag) for pair in zip(histories, pendings, strict=True)]
         for old, pending, new in zip(histories, pendings, advanced, strict=True):
             old.copy_(new[0]), pending.copy_(new[1])
-        return [ops.past_amaxes(new, MAX_HISTORY, "max") for new, _ in advanced]
+        return [ops.past_amaxes(new, MAX_HISTORY, "max", None) for new, _ in advanced]
 
     job.publish(us=1e6 * _seconds(both, histories, pendings, flag))
 

@@ -1,6 +1,7 @@
 """Finding the amaxes, casts and bias gradients that read one matrix."""
 
 from collections import defaultdict
+from typing import Any
 
 from torch import fx
 
@@ -41,6 +42,16 @@ def feeds_a_scale(amax: fx.Node) -> bool:
     """Whether a cast has to wait for `amax`. One whose scale is guessed does not."""
     waiting = (ops.scale, ops.group_cast)
     return amax.target in ops.AMAXES and any(user.target in waiting for user in amax.users)
+
+
+def amax_behind(cast: fx.Node) -> fx.Node | None:
+    """The one amax from which all of a cast's scales follow, if there is one."""
+    given: Any = cast.args[1]  # scales, or for groups amaxes
+    if len(given) != len(ops.layouts_of(cast)) or len(set(given)) != 1:
+        return None
+    if cast.target is ops.group_cast:
+        return given[0]
+    return named(given[0]).amax if given[0].target is ops.scale else None
 
 
 def sums_rows(node: fx.Node) -> bool:

@@ -106,9 +106,8 @@ class Pasts:
     delayed: Delayed
 
     def __call__(self, *states: Tensor) -> Results:
-        new_step = states[0].new_ones((), dtype=torch.bool)
-        advanced, _ = history.advance(torch.stack(states[::2]), torch.stack(states[1::2]), new_step)
-        return [history.past_amaxes(advanced, self.delayed)[:, _WEIGHT]]
+        rows, pending = (torch.stack([x[_WEIGHT] for x in states[i::2]]) for i in (0, 1))
+        return [history.coming_past(rows, pending, self.delayed, _WEIGHT)]
 
 
 def amax_to_use(past: Tensor, current: Tensor) -> Results:
@@ -120,13 +119,6 @@ class Pack(_Step):
 
     def __call__(self, own: Tensor, used: Tensor | None = None) -> Results:
         layout, x = self.need.layout, self.values(own)
-        if x.dim() == 3:
-            if not is_traced(own):
-                held = Stored.of(x, layout)  # which casts a few experts at a time
-                return [held.data, held.descales]
-            wide, blocks = self.wide_values(own), Blocks.of(layout)
-            data, amaxes = reference.block_bytes(wide, blocks, layout, None, to_bytes=encode)
-            return [Copied(data), Copied(reference.descales(amaxes, layout))]
         if not layout.has_block_scales:
             scale = self.scale(amax := self.amax(x) if used is None else used)
             [data] = ops.cast(x, [scale], str(layout))
@@ -138,6 +130,32 @@ class Pack(_Step):
         data, descales = ops.cast(x, [], str(layout.padded_to_blocks()))
         _, width = layout.shape(*x.shape)
         return [data if data.shape[1] == width else Copied(data[:, :width]), descales]
+
+
+class PackStack(_Step):
+    """`Pack` for experts. Under delayed scaling it takes their state, and also sends their amaxes."""
+
+    def __call__(self, own: Tensor, *state: Tensor) -> Results:
+        layout, x, blocks = self.need.layout, self.wide_values(own), Blocks.of(self.need.layout)
+        used = current = reference.block_amaxes(blocks.split(x), layout)
+        if self.need.delayed:
+            past = self._pasts(self.need.delayed, *state)
+            used = history.amax_of_groups(past, current.flatten(), _WEIGHT, self.margin)
+            used = used.view_as(current)
+        if is_traced(own):
+            data, _ = reference.block_bytes(x, blocks, layout, used, to_bytes=encode)
+        else:  # one by one, as each element takes a float32 on the way
+            data = torch.stack(
+                [Stored.of(w, layout, 0, a).data for w, a in zip(x, used, strict=True)]
+            )
+        sent = data, reference.descales(used, layout), *[current] * bool(state)
+        return list(map(Copied, sent))
+
+    def _pasts(self, delayed: Delayed, past_steps: Tensor, pending: Tensor) -> Tensor:
+        count, first = self.shard.shape[0], self.shard.first_row
+        rows = history.by_expert(past_steps, count)[_WEIGHT, :count]
+        pasts = history.coming_past(rows, pending[_WEIGHT], delayed, _WEIGHT)
+        return pasts[first : first + self.shard.padded_rows]
 
 
 @dataclass(frozen=True)
@@ -190,6 +208,7 @@ class UnpackStack(_Step):
     wanted: Layout
     multiple: int
 
-    def __call__(self, data: Tensor, descales: Tensor) -> Results:
+    def __call__(self, data: Tensor, descales: Tensor, *current: Tensor) -> Results:
         count = self.shard.shape[0]
-        return ops.stored_stack(data[:count], descales[:count], str(self.wanted), self.multiple)
+        results = ops.stored_stack(data[:count], descales[:count], str(self.wanted), self.multiple)
+        return [*results, *(Copied(each[:count].flatten()) for each in current)]

@@ -69,8 +69,7 @@ class Source:
             return []
         dtype, device = self.managed.compute_dtype, self.own.device.type
         dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else dtype
-        delayed = recipe.delayed if len(self.shape) == 2 else None
-        return [Need(Layout.of(cast, recipe, flavor, backward).canonical(), dtype, delayed)]
+        return [Need(Layout.of(cast, recipe, flavor, backward).canonical(), dtype, recipe.delayed)]
 
     def needs(self, backward: bool) -> list[Need]:
         found = list(self.asked[backward]) or self.guessed[backward]
@@ -89,7 +88,16 @@ class Source:
         exact = len(gathers) * count * self.managed.compute_dtype.itemsize
         return NO_SMALLER if sent >= exact else None
 
+    @property
+    def state(self) -> list[Tensor]:
+        """Delayed scaling's history and pending amaxes."""
+        kinds = "history", "expert_pending" if len(self.shape) == 3 else "pending"
+        return [self.layer.state(kind, self.own.device, self.shape[0]) for kind in kinds]
+
     def _packing(self, need: Need) -> Call:
+        if len(self.shape) == 3:
+            state = self.state if need.delayed else []
+            return Call(packing.PackStack(self.shard, need), [self.own, *state])
         return Call(packing.Pack(self.shard, need), [self.own, *self.agreed.get(need, ())[:1]])
 
     def _gather_now(self, sent: Tensor) -> Tensor:
@@ -160,8 +168,10 @@ class Source:
     def cast(self, layout: Layout, dtype: torch.dtype, delayed: Delayed | None) -> list[Tensor]:
         return self._operand(Unpack(self.shard, Need(layout.canonical(), dtype, delayed), layout))
 
-    def stack(self, layout: Layout, dtype: torch.dtype, multiple: int) -> list[Tensor]:
-        need = Need(layout.canonical(), dtype, None)
+    def stack(
+        self, layout: Layout, dtype: torch.dtype, delayed: Delayed | None, multiple: int
+    ) -> list[Tensor]:
+        need = Need(layout.canonical(), dtype, delayed)
         return self._operand(UnpackStack(self.shard, need, layout, multiple))
 
     def drop_unpacked(self) -> None:
@@ -229,7 +239,7 @@ def agree(wanted: Mapping[Source, Sequence[Need]]) -> None:
     for (first, delayed), pairs in batches.items():
         calls = [Call(packing.OwnAmaxes(each.shard, need), [each.own]) for each, need in pairs]
         if delayed:
-            states = [x for each, _ in pairs for x in each.layer.state(first.own.device)]
+            states = [x for each, _ in pairs for x in each.state]
             calls.append(Call(packing.Pasts(delayed), states))
         keys = [*pairs, (first, delayed)]
         for key, [own] in zip(keys, together.run(calls, first.plan), strict=False):

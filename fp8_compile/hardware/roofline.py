@@ -108,7 +108,7 @@ def linear_seconds(
         seconds[gemm] = _gemm_seconds(roofline, sized, gemm, used, kernel)
         for role, cast in used.items():
             if not (role == "weight" and linear.weight_is_fp8):
-                is_one_pass = linear.experts == 1 and (bool(recipe.delayed) or recipe.speculative)
+                is_one_pass = bool(recipe.delayed) or recipe.speculative
                 seconds[gemm] += _cast_seconds(
                     roofline, linear, role, cast, is_one_pass, readers[role]
                 )

@@ -11,6 +11,7 @@ from fp8_compile.hardware.targets import Target
 from fp8_compile.numerics.recipes import Recipe
 
 CONVERTIBLE = (torch.float32, torch.bfloat16, torch.float16)
+MOST_EXPERTS = 1024
 MOST_LABELS = 16  # an embedding this small holds classes or segments, not tokens
 HEAD = "vocabulary head; set convert_head=True to convert it"
 EXACT_LOGITS = "vocabulary head; convert_head='gradients' keeps its logits exact"
@@ -61,6 +62,7 @@ class Plan:
     templates: bool = True
     policy: str = "all"
     roofline: Roofline | None = None
+    stacks: tuple[tuple[int, int], ...] = ()  # the weights that could be experts, and how many
     overlaps: bool = False  # collectives with GEMMs: Inductor's async tensor parallelism is on
 
     @staticmethod
@@ -89,13 +91,17 @@ class Plan:
         ]
 
     @property
-    def state_inputs(self) -> list[str]:
-        """The added inputs that are updated in place, and keep their address."""
-        delayed = [f"{part}_{i}" for i in self.delayed_weights for part in ("history", "pending")]
-        return delayed + [f"guesses_{i}" for i in self.speculative_weights]
+    def state_inputs(self) -> list[tuple[str, int]]:
+        """The added inputs that are updated in place, and keep their address: a kind and a weight."""
+        parts = [(kind, i) for i in self.delayed_weights for kind in ("history", "pending")]
+        parts += [("guesses", i) for i in self.speculative_weights]
+        stacks = dict(self.stacks)
+        return parts + [(f"expert_{k}", i) for k, i in parts if i in stacks and k != "history"]
 
     @property
     def added_inputs(self) -> list[str]:
         """The inputs that we append to the graph's own, in order."""
         flags = ["new_step"] * bool(self.delayed_weights)
-        return self.state_inputs + flags + ["ticket"] * self.debug_sqnr
+        return (
+            [f"{kind}_{i}" for kind, i in self.state_inputs] + flags + ["ticket"] * self.debug_sqnr
+        )

@@ -23,7 +23,14 @@ from fp8_compile.numerics.formats import dtype_name
 from fp8_compile.numerics.layouts import Layout
 
 _DTYPES = {"float8_": "", "bfloat": "bf", "float": "f", "uint": "u", "int": "i"}
-_IMPLIED = {("dim", None), ("margin", 0), ("multiple", 1), ("amaxes", None), ("ends", None)}
+_IMPLIED = {
+    ("dim", None),
+    ("margin", 0),
+    ("multiple", 1),
+    ("amaxes", None),
+    ("ends", None),
+    ("experts", None),
+}
 _LEFT_OUT = ("group", "group_name", "device", "key", "role", "guesses")
 _OF_STORED_WEIGHTS = (ops.stored_values, ops.stored_operand, ops.stored_stack)
 _STATE = (gemms.aten.select.int, gemms.aten.maximum.default)

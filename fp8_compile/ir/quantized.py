@@ -74,22 +74,22 @@ def quantize(
     pass, and only the amax is saved for it.
     """
     casting, dim = late or builder, None if layout.has_one_scale else int(not layout.transposed)
+    history = (delayed.history, delayed.margin, delayed.algorithm) if delayed else (0, 0, "")
+    observed: list[fx.Node] = []
     if held and groups:
-        node = _held_stack(casting, x, layout, groups, held)
+        node = _held_stack(casting, x, layout, groups, held, history)
     elif held and held.is_stored:
         stored = named(held.holder)
         node = casting.call(ops.stored_operand, stored.data, stored.descales, held.text_of(layout))
     elif held:
         weight = named(held.holder)
-        history = (delayed.history, delayed.margin, delayed.algorithm) if delayed else (0, 0, "")
         node = casting.call(
             ops.gathered_cast, weight.key, weight.shape, value(x).dtype, weight.device,
             held.text_of(layout), *history,
         )  # fmt: skip
-        data, descales, *current = casting.unpack(node)
-        return Quantized(data, descales, layout, *current)
     elif groups:
         amaxes = [] if layout.has_block_scales else [builder.call(ops.group_amax, x, dim, *groups)]
+        observed, amaxes = amaxes * bool(delayed), list(map(choose_amax, amaxes))
         node = casting.call(ops.group_cast, x, amaxes, str(layout), *groups)
     elif layout.has_block_scales:
         node = casting.call(ops.cast, x, [], str(layout))
@@ -102,12 +102,12 @@ def quantize(
         return Quantized(data, descales, layout)
     if groups and layout.has_one_scale and not layout.transposed:
         layout = replace(layout, granularity="row")  # each row has its group's descale
-    data, descales = casting.unpack(node)
-    return Quantized(data, descales, layout)
+    data, descales, *sent = casting.unpack(node)
+    return Quantized(data, descales, layout, *observed, *sent)
 
 
 def _held_stack(
-    builder: Builder, x: fx.Node, layout: Layout, groups: Groups, held: Held
+    builder: Builder, x: fx.Node, layout: Layout, groups: Groups, held: Held, history: Any
 ) -> fx.Node:
     weight = named(held.holder)
     multiple = groups.multiple if layout.transposed else value(x).shape[0] // groups.number
@@ -121,6 +121,7 @@ def _held_stack(
         weight.device,
         str(layout),
         multiple,
+        *history,
     )
 
 

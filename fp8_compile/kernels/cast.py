@@ -64,7 +64,8 @@ def cast_kernels(
         jobs.append(_by_groups(_Job(program, first, covered, is_wide, guesses), simplify))
         if guesses:
             second = replace(tile, reloads=True, recasts=True)
-            rechecks.append(_Job(program.for_recasting(), second, covered, is_wide, guesses))
+            again = _Job(program.for_recasting(), second, covered, is_wide, guesses)
+            rechecks.append(_by_groups(again, simplify))
         pointers += [output.name + tile.suffix for output in outputs]
 
     def all_tiles(config: template.LaunchConfig) -> Size:

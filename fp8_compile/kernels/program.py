@@ -211,6 +211,10 @@ class GuessScale(Step):
         kinds = "guess", "used", "scale", "descale"  # the first two are amaxes
         return [Output(f"{kind}_{self.name}", [], torch.float32, True) for kind in kinds]
 
+    def grouped_outputs(self, rows: Size, columns: Size, grouping: Grouping) -> list[Output]:
+        shape = [grouping.amax_count(rows, columns, None)]
+        return [output._replace(shape=shape) for output in self.outputs(rows, columns)[:2]]
+
 
 @dataclass(frozen=True)
 class Quantize(Step):
@@ -284,7 +288,7 @@ class Program:
         needed = {step.name for step in self.all(Quantize) if step.guessed}
         kept = []
         for step in (stored.get(each.name, each) for each in reversed(self.steps)):
-            if step.name in needed or isinstance(step, GuessScale):
+            if step.name in needed or isinstance(step, GuessScale | Bands):
                 kept.append(step)
                 needed.update(step.reads)
         return Program(tuple(kept[::-1]))

@@ -1,13 +1,14 @@
 """Rendering a tile program as Triton, for the kernel that holds the tile."""
 
 import re
+import textwrap
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 
-from fp8_compile.kernels.program import Bands, Load, Matrix, Program, Step
+from fp8_compile.kernels.program import Bands, GuessScale, Load, Matrix, Program, Step
 from fp8_compile.kernels.template import Sizes, template
 from fp8_compile.numerics.groups import Grouping
 from fp8_compile.numerics.layouts import Layout, Size
@@ -113,7 +114,11 @@ class Tile:
             else:
                 body.append(code(type(step).__name__, step))
                 values += [] if step.outputs(*self.shape) else body[-1:]
-        return "\n".join(filter(None, [*listing, *start, code("positions", None), *body]))
+        work = "\n".join(filter(None, [code("positions", None), *body]))
+        if self.recasts and self.grouping:
+            start += ["misses = 0", *(code("check", step) for step in program.all(GuessScale))]
+            work = "if misses > 0:\n" + textwrap.indent(work, "    ")
+        return "\n".join([*listing, *start, work])
 
 
 def _words(size: str) -> list[str]:

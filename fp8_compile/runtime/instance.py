@@ -75,8 +75,8 @@ class Instance:
         for key, finding in findings if self.session.is_real_run else ():
             if finding.kernel and finding.weight in self.speculative:
                 layer = self.layers[finding.weight]
-                if layer.counted_for is not ledger and layer.guesses is not None:
-                    layer.guesses.data[:, 1:] = 0
+                for guesses in layer.all("guesses") if layer.counted_for is not ledger else ():
+                    guesses.data[:, 1:] = 0
                 layer.counted_for = ledger
                 ledger.misses[key] = functools.partial(layer.misses, finding.roles)
 
@@ -132,11 +132,10 @@ class Instance:
     def added_inputs(self, arguments: Sequence[Any]) -> list[Tensor]:
         """What `Plan.added_inputs` names, for this call."""
         if self.states_as_of != Layer.moves and (self.delayed or self.speculative):
+            stacks = dict(self.plan.stacks)
             self.states = [
-                x for i in self.delayed for x in self.layers[i].state(arguments[i].device)
-            ]
-            self.states += [
-                self.layers[i].guesses_on(arguments[i].device) for i in self.speculative
+                self.layers[i].state(kind, arguments[i].device, stacks.get(i, 0))
+                for kind, i in self.plan.state_inputs
             ]
             self.states_as_of = Layer.moves
         added = self.states

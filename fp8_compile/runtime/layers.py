@@ -15,6 +15,11 @@ from fp8_compile.numerics.recipes import MAX_HISTORY, ROLES
 from fp8_compile.runtime.names import is_expert_stack, is_linear_weight, slots
 
 _numbers = itertools.count()
+_STATES: dict[str, tuple[tuple[int, ...], torch.dtype]] = {
+    "history": ((len(ROLES), MAX_HISTORY), torch.float32),
+    "pending": ((len(ROLES),), torch.float32),
+    "guesses": ((len(ROLES), 3), torch.int32),
+}
 
 
 @dataclass(eq=False)
@@ -24,37 +29,31 @@ class Layer:
     is_compiled: bool = False  # whether the backend has been given it
     plain_gather: str | None = None  # why FSDP2 gathers it in high precision, when asked not to
     slot: tuple[weakref.ref[nn.Module], str] | None = None  # where its weight was last seen
-    history: Tensor | None = None
-    pending: Tensor | None = None
-    guesses: Tensor | None = None  # as `ops.speculate` describes them
+    # What graphs update in place, by the kinds of `Plan.state_inputs`.
+    states: dict[str, Tensor] = field(default_factory=dict)
     counted_for: object = None  # the ledger whose casts and misses the guesses count
-    moves: ClassVar[int] = 0  # how often any layer's state has gone to another device
+    moves: ClassVar[int] = 0  # how often any layer's state has been replaced
 
-    def state(self, device: torch.device) -> tuple[Tensor, Tensor]:
-        """Delayed scaling's history and pending amaxes, which graphs update in place."""
-        with torch.inference_mode(False):  # or a later training step could not save them
-            if self.history is None or self.pending is None:
-                self.history = torch.zeros(
-                    len(ROLES), MAX_HISTORY, dtype=torch.float32, device=device
-                )
-                self.pending = torch.zeros(len(ROLES), dtype=torch.float32, device=device)
-            history, self.pending = self.history.to(device), self.pending.to(device)
-            Layer.moves += history is not self.history
-            self.history = history
-        return self.history, self.pending
+    def state(self, kind: str, device: torch.device, experts: int = 0) -> Tensor:
+        """Starts as zeros. `numerics/history.py` and `ops.speculate` say what it holds."""
+        shape, dtype = _STATES[kind.removeprefix("expert_")]
+        shape += (experts,) * kind.startswith("expert_")
+        old = self.states.get(kind)
+        with torch.inference_mode(False):  # or a later training step could not save it
+            fits = old is not None and old.shape == shape
+            new = old.to(device) if fits else torch.zeros(shape, dtype=dtype, device=device)  # type: ignore[union-attr]
+        Layer.moves += old is not None and new is not old
+        self.states[kind] = new
+        return new
 
-    def guesses_on(self, device: torch.device) -> Tensor:
-        """The speculative recipe's cache, which graphs update in place."""
-        if self.guesses is None or self.guesses.device != device:
-            Layer.moves += self.guesses is not None
-            with torch.inference_mode(False):
-                self.guesses = torch.zeros(len(ROLES), 3, dtype=torch.int32, device=device)
-        return self.guesses
+    def all(self, kind: str) -> list[Tensor]:
+        """Those of this kind that it has: its own, and its experts'."""
+        return [state for name, state in self.states.items() if name.endswith(kind)]
 
     def misses(self, roles: Sequence[str]) -> dict[str, float]:
         """For each of these roles that it has cast, the share of wrong guesses."""
-        rows = [] if self.guesses is None else self.guesses.tolist()
-        counts = zip(ROLES, rows, strict=False)
+        totals = [x.view(len(ROLES), 3, -1).sum(2) for x in self.all("guesses")]
+        counts = zip(ROLES, torch.stack(totals).sum(0).tolist() if totals else [], strict=False)
         return {
             role: wrong / casts for role, (_, casts, wrong) in counts if casts and role in roles
         }

@@ -15,6 +15,7 @@ from fp8_compile.hardware.targets import Target, detect
 from fp8_compile.ir.plan import (
     CONVERTIBLE,
     HEAD,
+    MOST_EXPERTS,
     MOST_LABELS,
     NOT_LISTED,
     ROUTER,
@@ -104,8 +105,15 @@ def plan_layers(
         templates=config.templates,
         policy=config.policy,
         roofline=roofline_for(target),
+        stacks=tuple((i, n) for i, weight in weights.items() if (n := _experts_in(weight))),
     )
     return Layers(plan, names, prefix or "", models)
+
+
+def _experts_in(weight: Tensor) -> int:
+    """How many of them this rank has, if the weight could be a stack of experts; otherwise zero."""
+    count = fsdp.local(weight).shape[0] if weight.dim() == 3 else 0
+    return count if isinstance(count, int) and count <= MOST_EXPERTS else 0
 
 
 def predict_choice(directory: Directory, weight: Tensor, config: Config) -> Choice:

@@ -30,11 +30,12 @@ def state_dict(model: nn.Module) -> dict[str, Tensor]:
     weights = _weights(require_module(model, "state_dict"))
     state = {_VERSION: torch.tensor(FORMAT_VERSION, device="cpu"), _SHAPES: _shapes(weights)}
     for name, (_, layer) in weights.items():
-        if layer.history is None or layer.pending is None:
-            state[name] = torch.zeros(_HISTORY_SHAPE, dtype=torch.float32, device="cpu")
-        else:
-            new_step = torch.tensor(True, device=layer.history.device)
-            state[name] = advance(layer.history, layer.pending, new_step)[0].cpu()
+        history = layer.states.get("history", torch.zeros(_HISTORY_SHAPE, device="cpu").float())
+        for pending in layer.all("pending"):
+            history, _ = advance(
+                history, pending.to(history.device), torch.tensor(True, device=history.device)
+            )
+        state[name] = history.to("cpu", copy=True)
     return state
 
 
@@ -43,12 +44,12 @@ def load_state_dict(model: nn.Module, state: Mapping[str, Any]) -> None:
     weights = _weights(require_module(model, "load_state_dict"))
     _check(state, weights)
     for name, (weight, layer) in weights.items():
-        if layer.history is not None or state[name].any():
+        if "history" in layer.states or state[name].any():
             device = torch.device("cpu") if weight.is_meta else weight.device
-            history, pending = layer.state(device)
             # Through `data`, as a graph that awaits its backward pass has saved these tensors.
-            history.data.copy_(state[name])
-            pending.data.zero_()
+            layer.state("history", device).data.copy_(state[name])
+            for pending in layer.all("pending"):
+                pending.data.zero_()
     session.current.invalidate()
 
 

@@ -1,5 +1,6 @@
 """The operators that take a scale from earlier calls. `numerics/history.py` has the rules."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -22,8 +23,8 @@ def advance(history: Tensor, pending: Tensor, new_step: Tensor) -> tuple[Tensor,
 
 
 @define(traits=INLINED)
-def past_amaxes(history: Tensor, length: int, algorithm: str) -> Tensor:
-    return rules.past_amaxes(history, Delayed(length, algorithm=algorithm))
+def past_amaxes(history: Tensor, length: int, algorithm: str, experts: int | None) -> Tensor:
+    return rules.past_amaxes(history, Delayed(length, algorithm=algorithm), experts)
 
 
 @define(lambda x, *_: x.new_empty([], dtype=torch.float32), INLINED | SHARED | READS_MATRIX)
@@ -37,6 +38,11 @@ def past_or_current(past: Tensor, current: Tensor, role: int) -> Tensor:
     return rules.past_or_current(past, current, role)
 
 
+@define(lambda past, current, *_: torch.empty_like(current), INLINED | SHARED)
+def delayed_group_amax(past: Tensor, current: Tensor, role: int, margin: int) -> Tensor:
+    return rules.amax_of_groups(past, current, role, margin)
+
+
 def _unchanged(current: Tensor, *rest: Any) -> Tensor:
     return current.clone()
 
@@ -45,21 +51,32 @@ def _unchanged(current: Tensor, *rest: Any) -> Tensor:
 def speculate(current: Tensor, guesses: Tensor, role: int, layout: str) -> Tensor:
     """The amax `current`, marked so that the cast kernel starts from the last call's.
 
-    `guesses` is only a cache. A role has that amax's bits, and counts of casts and misses.
+    `guesses` is only a cache. A role has that amax's bits, and counts of casts and misses; for
+    experts, a row of each.
     """
-    wanted, row = Layout.parse(layout), guesses.data[role]
-    amaxes = torch.stack([row[0].view(torch.float32), current])
+    wanted, rows = Layout.parse(layout), guesses.data[role].view(3, -1)
+    own = current.view(-1)[: rows.shape[1]]
+    amaxes = torch.stack([rows[0].view(torch.float32), own])
     guessed, right = reference.scale(amaxes, wanted.format, wanted.rounding)
-    row.copy_(torch.stack([current.view(torch.int32), row[1] + 1, row[2] + (guessed != right)]))
+    rows.copy_(torch.stack([own.view(torch.int32), rows[1] + 1, rows[2] + (guessed != right)]))
     return current.clone()
+
+
+def _own(amax: Tensor, pending: Tensor) -> Tensor:
+    """Without that of the rows after the last expert's."""
+    return amax[: pending.shape[1]] if amax.dim() else amax
 
 
 @define(first_like, INLINED)
 def record(pending: Tensor, amaxes: list[Tensor], rows: list[int]) -> Tensor:
-    slots = torch.arange(pending.shape[0], device=pending.device)
+    slots = torch.arange(len(pending), device=pending.device).view(-1, *[1] * (pending.dim() - 1))
     for observed, row in zip(amaxes, rows, strict=True):
-        pending = rules.record(pending, torch.where(slots == row, observed, 0.0))
+        pending = rules.record(pending, torch.where(slots == row, _own(observed, pending), 0.0))
     return pending
+
+
+def _counts(pendings: Sequence[Buffer]) -> list[int]:
+    return [math.prod(lowering.sizes(each)[1:]) for each in pendings]
 
 
 def _pasts_like(histories: list[Tensor], pendings: list[Tensor], *rest: Any) -> list[Tensor]:
@@ -75,7 +92,9 @@ def _lower_advance(*arguments: Any) -> list[Buffer]:
     pasts = [lowering.empty(each, torch.float32, lowering.sizes(each)) for each in pendings]
     if lowering.has_triton(new_step):
         buffers = _numbered(history=histories, pending=pendings, past=pasts)
-        lowering.launch(advance_kernel(windows), buffers | {"new_step": new_step})
+        lowering.launch(
+            advance_kernel(windows, _counts(pendings)), buffers | {"new_step": new_step}
+        )
     else:
         lowering.call_eagerly(advance_into, *arguments, pasts)
     return pasts
@@ -104,13 +123,13 @@ def advance_into(
         # Through `data`, as a graph that awaits its backward pass has saved these tensors.
         old.data.copy_(new)
         pending.data.copy_(left)
-        past.copy_(new[:, :window].amax(dim=1))
+        past.copy_(rules.past_amaxes(new, Delayed(window), *pending.shape[1:]))
 
 
 def _lower_record(pendings: Sequence[Buffer], amaxes: Sequence[Buffer], slots: list[int]) -> None:
     if lowering.has_triton(pendings[0]):
         buffers = _numbered(pending=pendings, amax=list(map(lowering.realize, amaxes)))
-        lowering.launch(record_kernel(len(pendings), slots), buffers)
+        lowering.launch(record_kernel(_counts(pendings), slots), buffers)
     else:
         lowering.call_eagerly(record_all, pendings, amaxes, slots)
 
@@ -120,4 +139,5 @@ def record_all(pendings: list[Tensor], amaxes: list[Tensor], slots: list[int]) -
     """`record` in place."""
     for amax, slot in zip(amaxes, slots, strict=True):
         layer, role = divmod(slot, len(ROLES))
-        pendings[layer].data[role] = rules.record(pendings[layer][role], amax)
+        pending = pendings[layer].data
+        pending[role] = rules.record(pending[role], _own(amax, pending))

@@ -47,7 +47,9 @@ class WeightSource(Protocol):
 
     def cast(self, layout: Layout, dtype: torch.dtype, delayed: Delayed | None) -> list[Tensor]: ...
 
-    def stack(self, layout: Layout, dtype: torch.dtype, multiple: int) -> list[Tensor]: ...
+    def stack(
+        self, layout: Layout, dtype: torch.dtype, delayed: Delayed | None, multiple: int
+    ) -> list[Tensor]: ...
 
 
 # A graph takes a key into this, so that identical blocks can share it.
@@ -92,7 +94,8 @@ def _gathered_stack_like(key: Tensor, shape: list[int], _: Any, device: Any, *re
     layout = Layout.parse(rest[0])
     data = key.new_empty(shape, dtype=torch.uint8, device=device)
     descales = data.new_empty(Blocks.of(layout).grid_of(shape), dtype=layout.descale_dtype)
-    return stored_stack(data, descales, *rest)
+    current = data.new_empty(shape[0], dtype=torch.float32)
+    return [*stored_stack(data, descales, *rest[:2]), *[current] * bool(rest[2])]
 
 
 @define(_gathered_stack_like, ON_HOST)
@@ -103,6 +106,10 @@ def gathered_stack(
     device: torch.device,
     layout: str,
     multiple: int,
+    history: int,
+    margin: int,
+    algorithm: str,
 ) -> list[Tensor]:
-    """`stored_stack`, for experts that are gathered."""
-    return SOURCES[int(key)].stack(Layout.parse(layout), dtype, multiple)
+    """`stored_stack`, for experts that are gathered; and then as for `gathered_cast`."""
+    delayed = Delayed(history, margin, algorithm) if history else None
+    return SOURCES[int(key)].stack(Layout.parse(layout), dtype, delayed, multiple)

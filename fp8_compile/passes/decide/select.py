@@ -15,6 +15,7 @@ from fp8_compile.ir.plan import (
     CONVERTIBLE,
     EXACT_LOGITS,
     HEAD,
+    MOST_EXPERTS,
     MOST_LABELS,
     NOT_LISTED,
     ROUTER,
@@ -28,7 +29,6 @@ from fp8_compile.numerics.formats import dtype_name
 _REARRANGING = (*gemms.RESHAPES, gemms.CONVERT, aten.permute, aten.slice, aten.select, aten.expand)
 _ARITHMETIC = (aten.add, aten.sub, aten.mul, aten.div, aten.tanh)
 _ON_LOGITS = (*_ARITHMETIC, aten.amax, aten.exp, aten.sum, aten.log, aten.sigmoid)
-_MOST_EXPERTS = 1024
 _COPIED_FOR_EACH_TOKEN = (
     "each token has its own copy of an expert, which costs more to cast than to multiply"
 )
@@ -63,7 +63,6 @@ def _decide_layer(
     # Of the parameters that make up a weight, `only` need list one; any can be skipped.
     weights = [i for i in site.weights if chosen[i].reason != NOT_LISTED] or site.weights
     main = chosen[weights[0]]
-    has_experts = is_grouped or site.is_from_a_stack  # which one history would span
     reason = (
         _why_not_possible(gemm, is_grouped)
         or next(filter(None, (chosen[i].reason for i in weights)), None)
@@ -71,8 +70,19 @@ def _decide_layer(
     )
     if reason == HEAD and plan.convert_head == "gradients":
         reason = EXACT_LOGITS
-    recipe = replace(main.recipe, delayed=None) if has_experts else main.recipe
+    has_history = (
+        _has_own_histories(gemm, weights[0], plan) if is_grouped else not site.is_from_a_stack
+    )
+    recipe = main.recipe if has_history else replace(main.recipe, delayed=None)
     return Decision(reason, recipe, weights[0], is_grouped, main.recast)
+
+
+def _has_own_histories(gemm: GemmNode, weight: int, plan: Plan) -> bool:
+    """Whether its groups are the parameter's experts, and no linear keeps a history there too."""
+    sharing = (x for x in by_index(gemm.node.graph) if weight in x.site.weights)
+    as_linear = (x for x in sharing if x.site.output is None and not x.site.is_from_a_stack)
+    is_whole = known(gemms.group_count(gemm.node) == dict(plan.stacks).get(weight, 0))
+    return is_whole and all(map(_is_grouped, as_linear))
 
 
 def _is_grouped(gemm: GemmNode) -> bool:
@@ -107,8 +117,8 @@ def _why_not_possible(gemm: GemmNode, is_grouped: bool) -> str | None:
         if site.output is None and _is_a_copy_for_each_token(factors):
             return _COPIED_FOR_EACH_TOKEN
         count = gemms.group_count(node)
-        if not isinstance(count, int) or not 0 < count <= _MOST_EXPERTS:
-            return f"a stack of {count} weight matrices; a fixed 1 to {_MOST_EXPERTS} are converted"
+        if not isinstance(count, int) or not 0 < count <= MOST_EXPERTS:
+            return f"a stack of {count} weight matrices; a fixed 1 to {MOST_EXPERTS} are converted"
         return "an empty operand" if 0 in site.shape else None
     if family(node) in gemms.GROUPED:
         return "its groups cut up one weight matrix"
@@ -169,7 +179,7 @@ def _why_sensitive(gemm: GemmNode, choice: Choice, tables: dict[fx.Node, int]) -
         return HEAD
     features = nodes.size_hint(value(node).shape[side - 2])
     consumers = _consumers(node)
-    if aten.topk in consumers and features <= _MOST_EXPERTS:
+    if aten.topk in consumers and features <= MOST_EXPERTS:
         return ROUTER
     vocabulary = max([choice.vocabulary or 0, *tables.values()])
     is_vocabulary = features == vocabulary > MOST_LABELS or (

@@ -17,7 +17,7 @@ from torch import fx
 from fp8_compile._torch import nodes
 from fp8_compile._torch.nodes import named, value
 from fp8_compile.analysis import pointwise
-from fp8_compile.analysis.casts import BY_INDUCTOR, READERS, passes_over, sums_rows
+from fp8_compile.analysis.casts import BY_INDUCTOR, READERS, amax_behind, passes_over, sums_rows
 from fp8_compile.analysis.producers import Producer, extent_of, find_producer
 from fp8_compile.analysis.products import own_product, takes_epilogues
 from fp8_compile.analysis.writers import find_writer
@@ -154,13 +154,9 @@ def _split_delayed_amaxes(graph: fx.Graph) -> None:
 
 def _guessed_amax(cast: fx.Node) -> fx.Node | None:
     """The amax that `cast` need not wait for, as its one scale can be guessed."""
-    if cast.target is not ops.cast:
-        return None
-    scales, layouts = named(cast).scales, ops.layouts_of(cast)
-    if len(scales) != len(layouts) or len(set(scales)) != 1 or scales[0].target is not ops.scale:
-        return None
-    used = named(scales[0]).amax
-    return named(used).current if used.target in (ops.past_or_current, ops.speculate) else None
+    used = amax_behind(cast)
+    guessing = (ops.past_or_current, ops.delayed_group_amax, ops.speculate)
+    return named(used).current if used and used.target in guessing else None
 
 
 def _phases(found: Iterable[Producer]) -> tuple[list[Task], ...]:

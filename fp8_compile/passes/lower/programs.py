@@ -9,7 +9,7 @@ from torch import Tensor, fx
 
 from fp8_compile._torch.nodes import fake_size, named, size_hint, value
 from fp8_compile.analysis import uses
-from fp8_compile.analysis.casts import picks_beside, sums_rows
+from fp8_compile.analysis.casts import amax_behind, picks_beside, sums_rows
 from fp8_compile.analysis.expressions import Expressions, guard_text
 from fp8_compile.analysis.producers import Producer, extent_of
 from fp8_compile.analysis.uses import FULL, Use
@@ -51,17 +51,19 @@ class Task:
 
     def inputs(self) -> Iterator[fx.Node]:
         yield from self.producer.inputs
-        if self.groups:
-            yield from (self.cast or self.amaxes[0]).all_input_nodes[1:]
-            return
-        for scale in named(self.cast).scales if self.cast else ():
-            if self.amaxes:
-                yield from _guesses(named(scale).amax)
-            else:
-                yield named(scale).amax if scale.target is ops.scale else scale
+        if self.groups and self.groups.ends:
+            yield self.groups.ends
+        if self.cast and self.amaxes:
+            yield from _guesses(amax_behind(self.cast))
+        elif self.cast and self.groups:
+            yield from named(self.cast).amaxes
+        elif self.cast:
+            yield from (
+                named(x).amax if x.target is ops.scale else x for x in named(self.cast).scales
+            )
 
 
-def _guesses(used: fx.Node) -> list[fx.Node]:
+def _guesses(used: Any) -> list[fx.Node]:
     """What the amax `used` is guessed from: the cache, or each layer's past."""
     if used.target is ops.speculate:
         return [named(used).guesses]
@@ -179,12 +181,12 @@ class LaunchBuilder:
             yield ColumnSums(f"sums_{number}", matrix, _summed_rows(task.producer))
         if task.cast is None:
             return
-        if task.groups:
-            yield from self._group_copies(task.cast, number)
-            return
         guess = f"s{number}" if task.amaxes else None
         if guess:
             yield self._guess(guess, f"amax_{number}_0", task.cast)
+        if task.groups:
+            yield from self._group_copies(task.cast, number, guess)
+            return
         scales, results = iter(named(task.cast).scales), itertools.count()
         earlier: dict[tuple[fx.Node | None, bool], str] = {}  # by scale and orientation
         for index, layout in enumerate(ops.layouts_of(task.cast)):
@@ -206,32 +208,35 @@ class LaunchBuilder:
                 yield replace(step, scale=self._input(scale))
             earlier[scale, layout.transposed] = step.name
 
-    def _group_copies(self, cast: fx.Node, number: int) -> Iterator[Step]:
+    def _group_copies(self, cast: fx.Node, number: int, guess: str | None) -> Iterator[Step]:
         amaxes, earlier = iter(named(cast).amaxes), dict[Hashable, str]()
         for index, layout in enumerate(ops.layouts_of(cast)):
             name = f"q{number}_{index}"
             for position, kind in enumerate(("data", "descale"), 2 * index):
                 readers = [user for user in cast.users if user.args[1] == position]
                 self.replaced[-1][f"{kind}_{name}"] = readers
-            amax = None if layout.has_block_scales else self._input(next(amaxes))
+            amax = None if layout.has_block_scales or guess else self._input(next(amaxes))
             same_bytes = amax, layout.canonical()
             mirrors = (
                 earlier.get((same_bytes, not layout.transposed)) if layout.has_one_scale else None
             )
             earlier[same_bytes, layout.transposed] = name
-            yield Quantize(name, f"m{number}", layout, amax=amax, mirrors=mirrors)
+            yield Quantize(name, f"m{number}", layout, guessed=guess, amax=amax, mirrors=mirrors)
 
     def _guess(self, name: str, amax: str, cast: fx.Node) -> GuessScale:
-        scale = named(cast).scales[0]
-        used, current = named(scale).amax, named(named(scale).amax).current
-        descales = [u for u in scale.users if u.target is ops.descale and named(u).amax is current]
-        outputs = {"used": [used], "scale": [scale], "descale": descales}
-        self.replaced[-1] |= {f"{kind}_{name}": nodes for kind, nodes in outputs.items()}
+        used: Any = amax_behind(cast)
+        scaling, self.replaced[-1][f"used_{name}"] = used, [used]  # `scaling` has the margin
+        if cast.target is ops.cast:
+            scaling, current = named(cast).scales[0], named(used).current
+            descales = [
+                x for x in scaling.users if x.target is ops.descale and named(x).amax is current
+            ]
+            self.replaced[-1] |= {f"scale_{name}": [scaling], f"descale_{name}": descales}
         step = GuessScale(name, amax, ops.layouts_of(cast)[0].canonical(), named(used).role)
         inputs = tuple(map(self._input, _guesses(used)))
         if used.target is ops.speculate:
             return replace(step, cache=inputs[0])
-        return replace(step, pasts=inputs, margin=named(scale).margin)
+        return replace(step, pasts=inputs, margin=named(scaling).margin)
 
     def _with_scaling(self, step: Quantize, scale: fx.Node) -> Quantize:
         """`step`, made to compute `scale` itself, and to write it and its inverse if needed."""

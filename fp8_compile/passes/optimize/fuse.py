@@ -81,5 +81,5 @@ def _is_shared(node: fx.Node) -> bool:
     if node.target is operator.getitem:
         return ops.has(argument(node), ops.SHARED)
     if node.target is aten.maximum.default:  # joins the histories of layers that share a value
-        return all(user.target is ops.delayed_amax or _is_shared(user) for user in node.users)
+        return all(map(_is_shared, node.users))
     return ops.has(node, ops.SHARED)

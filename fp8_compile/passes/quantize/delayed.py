@@ -23,6 +23,7 @@ class Histories:
         self.graph = graph
         self.inputs = added_inputs(graph, plan)
         self.advanced: dict[Weight, list[fx.Node]] = {}
+        self.pendings: dict[Weight, fx.Node] = {}
         self.pasts: dict[tuple[Weight, Delayed], list[fx.Node]] = {}
         self.observed: dict[Weight, dict[str, dict[fx.Node, None]]] = defaultdict(
             lambda: defaultdict(dict)
@@ -30,18 +31,28 @@ class Histories:
         first = nodes.first_computation(graph)
         for gemm in selected(graph):
             if gemm.recipe.delayed:
-                self._read(first, gemm.decision.weight, gemm.recipe.delayed)
+                self._read(first, gemm, gemm.recipe.delayed)
 
-    def _read(self, first: fx.Node, weight: Weight, delayed: Delayed) -> None:
+    def _input(self, kind: str, gemm: GemmNode) -> fx.Node | None:
+        """The layer's "pending" or "guesses", if it has them."""
+        return self.inputs.get(
+            f"{'expert_' * gemm.decision.is_grouped}{kind}_{gemm.decision.weight}"
+        )
+
+    def _read(self, first: fx.Node, gemm: GemmNode, delayed: Delayed) -> None:
+        weight, pending = gemm.decision.weight, self._input("pending", gemm)
         if (weight, delayed) in self.pasts:
             return
-        state = [self.inputs[name] for name in (f"history_{weight}", f"pending_{weight}")]
-        builder = Builder(first, like=state[0])
+        assert pending
+        history, self.pendings[weight] = self.inputs[f"history_{weight}"], pending
+        builder = Builder(first, like=history)
         if weight not in self.advanced:
-            advance = builder.call(ops.advance, *state, self.inputs["new_step"])
+            advance = builder.call(ops.advance, history, pending, self.inputs["new_step"])
             self.advanced[weight] = builder.unpack(advance)
-        history = self.advanced[weight][0]
-        amaxes = builder.call(ops.past_amaxes, history, delayed.history, delayed.algorithm)
+        experts = nodes.value(pending).shape[1] if gemm.decision.is_grouped else None
+        amaxes = builder.call(
+            ops.past_amaxes, self.advanced[weight][0], delayed.history, delayed.algorithm, experts
+        )
         nodes.save(amaxes)  # the history may have moved on by the time of the backward pass
         rows = range(len(ROLES))
         self.pasts[weight, delayed] = [builder.call(aten.select.int, amaxes, 0, r) for r in rows]
@@ -51,13 +62,19 @@ class Histories:
     ) -> fx.Node:
         """The amax that scales one operand. `uses` are all those of the same value."""
         role = ROLES.index(request.role)
+        uses = [(each, x) for each, x in uses if _count(x) == _count(request)]
+        if gemm.recipe.delayed and request.groups:
+            past, margin = self._past(builder, uses), gemm.recipe.delayed.margin
+            return builder.call(ops.delayed_group_amax, past, current, role, margin)
         if gemm.recipe.delayed:
             return builder.call(ops.delayed_amax, request.source, self._past(builder, uses), role)
         if not gemm.recipe.speculative:
             return current
         # Layers that share a value share its cast, and so use the first one's guess.
-        names = (f"guesses_{each.decision.weight}" for each, _ in uses if each.recipe.speculative)
-        guesses = next(filter(None, map(self.inputs.get, names)), None)
+        found = (self._input("guesses", each) for each, _ in uses if each.recipe.speculative)
+        guesses = next(
+            (x for x in found if x and nodes.value(x).shape[2:] == _count(request)), None
+        )
         assert request.layout
         layout = str(request.layout.canonical())
         return builder.call(ops.speculate, current, guesses, role, layout) if guesses else current
@@ -79,7 +96,7 @@ class Histories:
         recorded = {}
         if any(map(nodes.is_backward, self.graph.find_nodes(op="placeholder"))):
             for weight, by_role in self.observed.items():
-                pending = self.inputs[f"pending_{weight}"]
+                pending = self.pendings[weight]
                 seen = [(amax, ROLES.index(role)) for role in by_role for amax in by_role[role]]
                 amaxes, rows = map(list, zip(*seen, strict=True))
                 builder = Builder(end_of_computation(self.graph), like=pending)
@@ -87,6 +104,11 @@ class Histories:
                 nodes.pin(recorded[pending], backward=True)
         for weight, (history, pending) in self.advanced.items():
             write_input(self.graph, self.inputs[f"history_{weight}"], history, backward=False)
-            write_input(self.graph, self.inputs[f"pending_{weight}"], pending, backward=False)
+            write_input(self.graph, self.pendings[weight], pending, backward=False)
         for pending, result in recorded.items():
             write_input(self.graph, pending, result, backward=True)
+
+
+def _count(request: Request) -> tuple[int, ...]:
+    """The shape of its amaxes in the state."""
+    return (request.groups.number,) if request.groups else ()

@@ -100,7 +100,7 @@ def _quantize(
     if is_late and role == "weight" and not held:
         _recompute_rearrangements(source)
     scaling = result.scaling
-    if delayed and scaling and result.layout.has_one_scale:
+    if delayed and scaling:
         histories.observe(gemm, role, scaling[0])
     if nodes.is_checkpointed(anchor):
         # Even where the policy saves the GEMM: it did not ask to save FP8 copies as well.
@@ -108,7 +108,8 @@ def _quantize(
         for node in added:
             nodes.recompute(node)
         kept = scaling if result.layout.has_one_scale else scaling[:1]
-        kept += tuple(node for node in added if node.target is ops.group_amax)
+        of_groups = (ops.group_amax, ops.delayed_group_amax, ops.speculate)
+        kept += tuple(node for node in added if node.target in of_groups)
         for node in () if kept and nodes.is_pinned_backward(kept[0]) else kept:
             nodes.save(node)  # four bytes for each scale, against reading the tensor again
     return result
