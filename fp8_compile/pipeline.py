@@ -82,7 +82,7 @@ def partitioned(timer: tune.Timer | None) -> list[Stage]:
         Pass("add_residuals", epilogues.add_residuals, after=("tune",)),
         Pass("launch", launch.run, after=("tune", "add_residuals")),
         Pass("epilogues", epilogues.run, after=("launch",)),
-        Pass("widen", inline.widen),
+        Pass("widen", inline.widen, after=("epilogues",)),
         Pass("inline", inline.run, after=("in_place", "launch", "widen")),
     ], invariants.lowered)]
 # fmt: on

@@ -91,7 +91,7 @@ def test_a_config_round_trips_through_version_1():
         emulate=True, skip="a", convert_head=True, debug_sqnr=10,
     )  # fmt: skip
     assert Config.from_json(VERSION_1) == config == Config(**config)
-    defaults = {"policy": "all", "memory": "balanced", "templates": True}
+    defaults = {"policy": "all", "memory": "balanced", "templates": True, "gemm": "vendor"}
     assert json.loads(config.to_json()) == json.loads(VERSION_1) | defaults
     assert Config.from_json("\ufeff" + VERSION_1) == Config.from_json(VERSION_1.encode("utf-16"))
 
@@ -139,7 +139,7 @@ def test_detecting_a_gpu(chip, cuda, hip, expected, monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: properties)
     monkeypatch.setattr(torch.version, "cuda", cuda)
     monkeypatch.setattr(torch.version, "hip", hip)
-    assert dataclasses.astuple(detect(torch.device("cuda")))[1:] == expected
+    assert dataclasses.astuple(detect(torch.device("cuda")))[1:5] == expected
 
 
 @pytest.mark.parametrize("depth", [100, 900, 100_000])

@@ -1,4 +1,4 @@
-"""Under `delayed` and `speculative`, each expert is scaled as a linear layer of its own would be."""
+"""Under `delayed` and `speculative`, each expert is scaled as a linear of its own would be."""
 
 import copy
 import itertools

@@ -9,7 +9,7 @@ from transformers.models.mixtral import modeling_mixtral as mixtral
 
 import fp8_compile
 from tests.support import oracle
-from tests.support.backends import Interpreted
+from tests.support.backends import Interpreted, quick
 from tests.test_kernels import assert_compiles_well
 from tests.test_producers import OracleLinear
 
@@ -93,6 +93,18 @@ def test_a_weight_gradient_in_high_precision_takes_any_number_of_tokens():
     assert min(map(oracle.sqnr, exact, ours)) > 20
 
 
+@pytest.mark.parametrize("way", [quick, pytest.param(Interpreted, marks=slow)])
+def test_lowest_memory_changes_no_output_and_the_gradients_a_little(way):
+    model, (weights, chosen) = stock_experts(), torch.rand(37, 3).topk(2)
+    x = torch.randn(37, 48, requires_grad=True)
+    (output, *gradients), (same, *rounded) = (
+        [y := run(x, chosen, weights), *torch.autograd.grad(y, [x, *model.parameters()], x)]
+        for run in (way(model), way(model, memory="lowest"))
+    )
+    assert torch.equal(output, same)
+    assert all(22 < sqnr < 50 for sqnr in map(oracle.sqnr, gradients, rounded))
+
+
 def test_gathered_rows_may_be_counted_from_the_end_and_their_indices_strided():
     layer, table = nn.Linear(32, 16, bias=False), torch.randn(50, 32, requires_grad=True)
     indices = torch.randint(-50, 50, (21, 2), dtype=torch.int32)[:, 1]
@@ -133,5 +145,6 @@ def test_the_kernels_compile_well(recipe):
 @slow
 def test_low_memory_saves_no_copy_of_the_activation():
     balanced, low = explained(), explained(memory="low")
+    assert explained(memory="lowest").saved_bytes < low.saved_bytes - 4096 * 8 * 768
     assert balanced.saved_bytes <= balanced.baseline.saved_bytes
     assert low.saved_bytes <= balanced.saved_bytes - 4096 * 8 * 768

@@ -76,6 +76,23 @@ def test_bmm_with_stacked_weights_and_their_sqnr(recipe):
     assert [22 < gemm.sqnr_db < 31 for gemm in fp8_compile.report().gemms] == [True] * 3
 
 
+@pytest.mark.parametrize("recipe", ["tensorwise", "rowwise", "blockwise", "delayed"])
+@pytest.mark.parametrize("transposed", [False, True])
+def test_underflow_and_saturation_are_counted_as_for_a_linear(recipe, transposed):
+    model, linear = Experts(2, transposed=transposed), nn.Linear(40, 136, bias=False, dtype=BF16)
+    linear.weight.data.normal_().mul_(torch.randn(136, 40).mul(4).exp())
+    model.weight.data[:] = linear.weight.T if transposed else linear.weight
+    x, grad = (torch.randn(24, n).mul(torch.randn(24, n).mul(4).exp()).to(BF16) for n in (40, 136))
+    ends, found = torch.tensor([24, 48], dtype=torch.int32), []
+    for call, copies in ((lambda x: linear(x), 1), (lambda x: model(x, ends), 2)):
+        compiled = quick(call, recipe=recipe, debug_sqnr=1)
+        for gain in (1, 4):
+            compiled((x * gain).repeat(copies, 1).requires_grad_()).backward(grad.repeat(copies, 1))
+        found.append([(g.underflow, g.saturation) for g in fp8_compile.report().gemms[-3:]])
+    assert found[0] == found[1] and found[0][0][0]["input"] > 0
+    assert (found[0][0][1]["input"] > 0) == (recipe == "delayed")
+
+
 @core
 def test_the_sqnr_of_linear_layers_and_experts_that_feed_each_other_directly():
     first, last = nn.Linear(16, 40, bias=False, dtype=BF16), nn.Linear(136, 8, dtype=BF16)

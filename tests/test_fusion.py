@@ -182,6 +182,23 @@ def test_max_autotune_keeps_whichever_was_timed_faster(winner):
     assert ("fp8_cast" in model.codes[0]) == ("fp8_gemm" in model.codes[0]) == (winner == "ours")
 
 
+@pytest.mark.parametrize("is_grouped", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_max_autotune_can_pick_our_gemm_over_the_vendors(is_grouped):
+    def timer(module, plan):
+        fakes = [node.meta["val"] for node in module.graph.find_nodes(op="placeholder")]
+        with fakes[0].fake_mode:
+            assert module(*fakes)
+        return 1.0 if "'triton'" in module.code else 2.0
+
+    weight, x = nn.Parameter(torch.randn(2, 32, 48, dtype=BF16)), torch.randn(2, 21, 48, dtype=BF16)
+    layer = (lambda x: torch.bmm(x, weight.mT)[1]) if is_grouped else lambda x: x[1] @ weight[1].T
+    model = Interpreted(layer, timer=timer, recipe="rowwise", max_autotune=True)
+    with torch.no_grad():
+        output = model(x)
+    oracle.assert_matches(output, oracle.linear(x[1], weight[1], output, "rowwise")[0])
+    assert "gemm" in model.codes[0] and not model.gemms
+
+
 @pytest.mark.core
 def test_the_timer_runs_in_the_middle_of_a_compile():
     seconds = []

@@ -128,7 +128,10 @@ def assert_fits(compiled, chip):
 def assert_vectorised(name, source, compiled):
     """Matrices go 16 bytes at a time. Narrower accesses are scales, one or two for each thread."""
     if "gemm" in name:
-        assert max(compiled.load_widths) >= 8 and min(compiled.store_widths) >= 8, compiled.label
+        if "make_tensor_descriptor" in source:
+            assert "cp.async.bulk.tensor" in compiled.assembly, compiled.label
+        else:
+            assert min(max(compiled.load_widths), *compiled.store_widths) >= 8, compiled.label
         kinds = "e4m3|fp8|f8f6f4" if "descales" in source else "bf16|kind::f16"
         assert re.search(rf"(mma|v_mfma)\S*({kinds})", compiled.assembly)
     elif "TILE_ROWS" in source:

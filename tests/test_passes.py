@@ -448,3 +448,27 @@ def test_verify_names_the_rule_and_the_line(after, changes, message):
 
     layer = nn.Linear(32, 16, bias=False)
     after("fuse", lambda x: layer(x), torch.randn(8, 32), damage)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({1: torch.empty(24, 128, dtype=E4M3)}, r"right operand has shape \(24, 128\)"),
+        ({1: torch.empty(32, 64, dtype=E4M3)}, "contract over 128 and 64"),
+        ({2: torch.empty([])}, "left operand's scales are not laid out"),
+        ({4: torch.empty(2, dtype=torch.int64)}, "its ends are torch.int64"),
+        ({7: torch.float32}, "torch has no grouped GEMM"),
+    ],
+)
+@torch.no_grad()
+def test_verify_checks_experts_too(after, changes, message):
+    def damage(graph, plan):
+        [node] = graph.find_nodes(op="call_function", target=ops.scaled_grouped_mm)
+        sound = node.args
+        node.args = tuple(changes.get(index, each) for index, each in enumerate(sound))
+        with pytest.raises(Fp8Error, match=f"cannot run on h100: .*{message}"):
+            verify_products(graph, plan)
+        node.args = sound
+
+    weight = nn.Parameter(torch.randn(2, 16, 128).bfloat16())
+    after("fuse", lambda x: torch.bmm(x, weight.mT), torch.randn(2, 8, 128).bfloat16(), damage)

@@ -26,7 +26,8 @@ class Spec(NamedTuple):
 
     @staticmethod
     def of(x: torch.Tensor) -> "Spec":
-        return Spec(x.shape, x.stride(), x.dtype, x.device, x.storage_offset() % (16 // x.itemsize))
+        offset = int(x.storage_offset()) % (16 // x.itemsize)
+        return Spec(x.shape, x.stride(), x.dtype, x.device, offset)
 
     def empty(self) -> torch.Tensor:
         steps = zip(self.shape, self.strides, strict=True)

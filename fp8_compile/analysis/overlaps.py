@@ -59,7 +59,8 @@ def _gather(gemm: fx.Node) -> Overlap | None:
     maker = argument(data) if data.args else data
     if maker.target is ops.cast and not ops.layouts_of(gemm)[0].transposed:
         exact = find_gather(argument(maker))
-        return exact and Overlap(GATHER, exact.collective, 1, "it gathers in high precision")
+        why = "it gathers in high precision"
+        return Overlap(GATHER, exact.collective, 1, why) if exact else None
     if maker.target is not ops.unpack or Layout.parse(named(maker).layout).transposed:
         return None
     given = named(maker)
@@ -85,7 +86,8 @@ def _scatter(gemm: fx.Node) -> Overlap | None:
     scatter = next((x for x in reached if collectives.name(x) == "reduce_scatter_tensor"), None)
     if scatter is None:
         return None
-    node, world, outer = argument(scatter), scatter.args[2], 1
+    outer: Size = 1
+    node, world = argument(scatter), scatter.args[2]
     passed = {scatter}
     is_joined = family(node) is aten.cat and dim_of(node, value(node).dim()) == 0
     if is_joined and (split := joins_pieces(node, world)):  # a scatter along another dimension

@@ -133,7 +133,7 @@ class Pack(_Step):
 
 
 class PackStack(_Step):
-    """`Pack` for experts. Under delayed scaling it takes their state, and also sends their amaxes."""
+    """`Pack` for experts. Under delayed scaling it takes their state, and sends their amaxes."""
 
     def __call__(self, own: Tensor, *state: Tensor) -> Results:
         layout, x, blocks = self.need.layout, self.wide_values(own), Blocks.of(self.need.layout)

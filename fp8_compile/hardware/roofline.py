@@ -78,6 +78,7 @@ class Linear:
     itemsize: int = 2
     weight_is_fp8: bool = False  # before the step starts
     experts: int = 1
+    group_multiple: int = 16  # to which each expert's tokens are padded, for the weight's gradient
 
     def elements(self, role: str) -> int:
         return {
@@ -116,10 +117,10 @@ def linear_seconds(
 
 
 def _with_padded_groups(linear: Linear, casts: Mapping[str, Cast]) -> Linear:
-    """Where the tokens are the contraction, each expert's are padded to whole scale blocks."""
+    """Where the tokens are the contraction, each expert's are padded."""
     if linear.experts == 1 or not casts:
         return linear
-    multiple = max(cast.scheme.along or 16 for cast in casts.values())
+    multiple = max(linear.group_multiple, *(cast.scheme.along or 1 for cast in casts.values()))
     return replace(linear, tokens=linear.tokens + linear.experts * multiple)
 
 

@@ -12,7 +12,7 @@ import torch
 from fp8_compile._torch.nodes import known
 from fp8_compile.errors import ConfigError
 from fp8_compile.numerics.layouts import Layout
-from fp8_compile.numerics.recipes import Recipe
+from fp8_compile.numerics.recipes import GEMMS, Recipe
 
 # Which GEMM runs. BF16 is the chip's bfloat16 GEMM, on FP8 values that are widened exactly.
 VENDOR, TRITON, BF16, EMULATED = "vendor", "triton", "bf16", "emulated"
@@ -194,13 +194,25 @@ def has_tma(architecture: int | str) -> bool:
     return isinstance(architecture, int) and 90 <= architecture < 120
 
 
-def group_multiple(target: Target, a: Layout, b: Layout) -> int:
+def group_multiple(
+    target: Target, recipe: Recipe, gemm: str, out_dtype: torch.dtype, experts: int
+) -> int:
     """What each group's part of the contraction is padded to.
 
-    It is the same whichever kernel runs, so that the GEMMs of a layer can share their casts.
+    TMA cannot stop within a step. If one GEMM of a layer uses it all are padded for it, so that
+    they can share their casts.
     """
-    uses_tma = target.has_tma and not a.scheme.is_e8m0
-    return TMA_STEP if uses_tma else contraction_multiple(a, b)
+    converted = [each for each in GEMMS if all(recipe.casts(each).values())]
+    layouts = {each: _layouts(target, recipe, each) for each in converted}
+    kernels = [grouped_kernel(target, *pair, out_dtype, experts) for pair in layouts.values()]
+    return (
+        TMA_STEP if target.has_tma and TRITON in kernels else contraction_multiple(*layouts[gemm])
+    )
+
+
+def _layouts(target: Target, recipe: Recipe, gemm: str) -> tuple[Layout, Layout]:
+    a, b = (Layout.of(x, recipe, target.usual_flavor) for x in recipe.casts(gemm).values() if x)
+    return a, b
 
 
 def takes_bias(target: Target, kernel: str, a: Layout, out_dtype: torch.dtype) -> bool:
@@ -228,12 +240,16 @@ def route(
 
 
 def kernel_for(
-    target: Target, recipe: Recipe, gemm: str, out_dtype: torch.dtype, experts: int = 1
+    target: Target,
+    recipe: Recipe,
+    gemm: str,
+    out_dtype: torch.dtype,
+    experts: int = 1,
+    depends_on_data: bool = False,
 ) -> str:
-    first, second = recipe.casts(gemm).values()
-    if not (first and second):
+    if not all(recipe.casts(gemm).values()):
         return EMULATED
-    a, b = (Layout.of(cast, recipe, target.usual_flavor) for cast in (first, second))
+    a, b = _layouts(target, recipe, gemm)
     if experts > 1:
         return grouped_kernel(target, a, b, out_dtype, experts)
-    return route(target, a, b, out_dtype).kernel
+    return route(target, a, b, out_dtype, depends_on_data).kernel

@@ -92,7 +92,7 @@ class Plan:
 
     @property
     def state_inputs(self) -> list[tuple[str, int]]:
-        """The added inputs that are updated in place, and keep their address: a kind and a weight."""
+        """The added inputs that change in place and keep their address, by kind and weight."""
         parts = [(kind, i) for i in self.delayed_weights for kind in ("history", "pending")]
         parts += [("guesses", i) for i in self.speculative_weights]
         stacks = dict(self.stacks)

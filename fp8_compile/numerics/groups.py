@@ -152,7 +152,7 @@ def arranged(
     return data, lines if layout.transposed else lines.reshape(-1, 1)
 
 
-def _spans(ends: Tensor) -> Iterator[tuple[int, slice]]:
+def spans(ends: Tensor) -> Iterator[tuple[int, slice]]:
     edges = [0, *ends.tolist()]
     return ((group, slice(*edges[group : group + 2])) for group in range(len(ends)))
 
@@ -160,9 +160,9 @@ def _spans(ends: Tensor) -> Iterator[tuple[int, slice]]:
 def product(a: Tensor, b: Tensor, ends: Tensor) -> Tensor:
     """torch's `_grouped_mm(a, b, ends)`, for any dtype and with zeros after the last end."""
     if b.dim() == 2:
-        return torch.stack([a[:, span] @ b[span] for _, span in _spans(ends)])
+        return torch.stack([a[:, span] @ b[span] for _, span in spans(ends)])
     out = a.new_zeros(a.shape[0], b.shape[2])
-    for group, span in _spans(ends):
+    for group, span in spans(ends):
         out[span] = a[span] @ b[group]
     return out
 
@@ -175,21 +175,26 @@ def scaled_product(
     multiply: reference.Multiply,
 ) -> Tensor:
     count, (a, b) = len(ends), (reference.factored(*operand) for operand in operands)
-    rows, (height, depth) = len(a[0]), b[0].shape
+    rows, height = len(a[0]), len(b[0])
     width = height // count if form == STACKED else height
     out = a[0].new_zeros((count, rows, width) if form == SUMMED else (rows, width))
-    for group, span in _spans(ends):
-        if form == SUMMED:
-            out[group] = reference.product(
-                _columns(a, group, span), _columns(b, group, span), multiply
-            )
-        elif form == STACKED:
-            weight = _rows(b, slice(group * width, (group + 1) * width))
-            out[span] = reference.product(_rows(a, span), weight, multiply)
-        else:
-            own = slice(group * depth // count, (group + 1) * depth // count)
-            out[span] = reference.product(_rows(a, span), _columns(b, group, own), multiply)
+    for (group, span), pair in zip(spans(ends), pairs(a, b, ends, form), strict=True):
+        out[group if form == SUMMED else span] = reference.product(*pair, multiply)
     return out.to(dtype)
+
+
+def pairs(
+    a: reference.Factored, b: reference.Factored, ends: Tensor, form: str
+) -> Iterator[tuple[reference.Factored, reference.Factored]]:
+    """Each group's part of the two operands, with any padding."""
+    height, depth = (size // len(ends) for size in b[0].shape)
+    for group, span in spans(ends):
+        if form == SUMMED:
+            yield _columns(a, group, span), _columns(b, group, span)
+        elif form == STACKED:
+            yield _rows(a, span), _rows(b, slice(group * height, (group + 1) * height))
+        else:
+            yield _rows(a, span), _columns(b, group, slice(group * depth, (group + 1) * depth))
 
 
 def _rows(operand: reference.Factored, span: slice) -> reference.Factored:

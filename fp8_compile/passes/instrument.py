@@ -43,10 +43,12 @@ def probe(graph: fx.Graph, plan: Plan) -> None:
             tickets.append(builder, ops.probe, gemm.site.index, backward, *shown)
         elif node in exact:
             factors, ends = list(gemms.factors(exact[node])), gemms.group_ends(exact[node])
-            if gemm.site.roles[0] == "weight":
+            if is_flipped := gemm.site.roles[0] == "weight":
                 factors = [builder.transpose(factor) for factor in factors[::-1]]
-            tensors = [node, *factors, *([ends] if ends else [])]
-            tickets.append(builder, ops.probe_grouped, gemm.site.index, backward, tensors)
+            shown = node, factors + ([ends] if ends else []), list(node.args[:5]), *node.args[5:7]
+            tickets.append(
+                builder, ops.probe_grouped, gemm.site.index, backward, *shown, is_flipped
+            )
     tickets.write_back()
 
 

@@ -122,7 +122,8 @@ def _quantized(model: nn.Module, options: Mapping[str, Any] | Config | None) -> 
         chosen, _ = choose_weights(model, parse_options(options)[0])
         layouts |= {id(getattr(*slots[0])): layout for slots, layout in chosen}
     held: dict[str, Stored] = {}
-    others = [
+    others: list[str] = []
+    stacks = [
         f"{path} is a stack of experts"
         for path, _, attribute, weight in names.slots(model)
         if isinstance(weight, StoredWeight) and weight.dim() == 3 and attribute != "weight"
@@ -147,6 +148,7 @@ def _quantized(model: nn.Module, options: Mapping[str, Any] | Config | None) -> 
             is_stored = isinstance(weight, StoredWeight)
             stored = weight.held if is_stored else Stored.of(weight.detach(), layout)  # type: ignore[attr-defined]
             held[name] = stored.copy(torch.device("cpu"))
+    others += stacks
     if not held:
         why = others[0] if others else "the options choose no nn.Linear"
         raise ConfigError(f"No layer can be exported in FP8: {why}. Save in high precision.")

@@ -7,9 +7,8 @@ import torch
 from torch import Tensor
 
 from fp8_compile.ir.ops.registry import ON_HOST, define, first_like
-from fp8_compile.numerics import groups
-from fp8_compile.numerics.accuracy import Measurement, measure, sqnr_db
-from fp8_compile.numerics.layouts import Layout
+from fp8_compile.numerics.accuracy import Measurement, measure, measure_groups
+from fp8_compile.numerics.layouts import Layout, parse_layouts
 
 
 class Listener(Protocol):
@@ -69,15 +68,23 @@ def survey(ticket: Tensor, index: int, backward: bool, tensors: list[Tensor | No
 
 
 @define(first_like, ON_HOST)
-def probe_grouped(ticket: Tensor, index: int, backward: bool, tensors: list[Tensor]) -> Tensor:
-    """`probe` for a padded result and its arguments. It counts no underflow or saturation."""
+def probe_grouped(
+    ticket: Tensor,
+    index: int,
+    backward: bool,
+    result: Tensor,
+    exact: list[Tensor],
+    quantized: list[Tensor],
+    layouts: str,
+    form: str,
+    is_flipped: bool,
+) -> Tensor:
+    """`probe` for experts. `quantized` has the tensors that their FP8 product takes."""
     if listener := listening(ticket, backward):
-        result, a, b, *ends = tensors
-        with torch.autocast(a.device.type, enabled=False):
-            exact = groups.product(a.float(), b.float(), *ends) if ends else a.float() @ b.float()
-        padded = result.view(*exact.shape[:-2], -1, result.shape[-1]) if exact.numel() else result
-        result = padded[..., : exact.shape[-2], : exact.shape[-1]]
-        rows = int(ends[0][-1]) if result.dim() == 2 else None  # torch leaves the rest undefined
-        sqnr = sqnr_db(exact[:rows], result[:rows].float())
-        listener.receive(index, Measurement(sqnr, (None, None), (None, None)))
+        cast = list(zip(quantized[:2], quantized[2:4], parse_layouts(layouts), strict=True))
+        with torch.autocast(result.device.type, enabled=False):
+            found = measure_groups(result, exact, cast, quantized[4], form)
+        if is_flipped:
+            found = Measurement(found.sqnr_db, found.underflow[::-1], found.saturation[::-1])
+        listener.receive(index, found)
     return ticket.clone()

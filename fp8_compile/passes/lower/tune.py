@@ -1,24 +1,26 @@
 """Under max-autotune, time each of our choices against the alternative, on the device.
 
-Inductor does the same for the vendor GEMMs that it knows, against its own Triton template.
+Our casts run against Inductor's, and our GEMM against the vendor's.
 """
 
 import dataclasses
 import operator
 from collections.abc import Callable, Iterable
 
+import torch
 from torch import Tensor, fx
 
-from fp8_compile._torch.nodes import named, set_argument, value
+from fp8_compile._torch.nodes import named, set_argument, size_hint, value
 from fp8_compile.analysis.casts import BY_INDUCTOR, READERS
 from fp8_compile.analysis.producers import find_producer
 from fp8_compile.hardware.targets import TRITON, VENDOR
 from fp8_compile.ir import ops
-from fp8_compile.ir.gemms import argument
+from fp8_compile.ir.gemms import argument, aten
 from fp8_compile.ir.plan import Plan
+from fp8_compile.numerics.groups import SUMMED
 
 Timer = Callable[[fx.GraphModule, Plan], float]
-_SCALING = (ops.speculate, ops.scale, ops.descale)
+_SCALING = (ops.speculate, ops.delayed_group_amax, ops.scale, ops.descale)
 _DERIVED = (*READERS, *_SCALING)
 
 
@@ -44,13 +46,22 @@ def run(graph: fx.Graph, plan: Plan, timer: Timer | None) -> None:
         if plan.templates and seconds(members, without_templates) < seconds(members, plan):
             for reader in readers:
                 reader.meta[BY_INDUCTOR] = True
-    for gemm in graph.find_nodes(op="call_function", target=ops.scaled_mm):
-        has_blocks = any(layout.has_block_scales for layout in ops.layouts_of(gemm))
-        if has_blocks and named(gemm).kernel == VENDOR:
-            vendor = seconds([gemm], plan)
-            set_argument(gemm, "kernel", TRITON)
-            if seconds([gemm], plan) >= vendor:
-                set_argument(gemm, "kernel", VENDOR)
+    for gemm in (x for x in graph.nodes if x.target in ops.PRODUCTS and named(x).kernel == VENDOR):
+        vendor = seconds([gemm], plan)
+        set_argument(gemm, "kernel", TRITON)
+        if seconds([gemm], plan) >= vendor:
+            set_argument(gemm, "kernel", VENDOR)
+
+
+def _even_ends(part: fx.Graph, gemm: fx.Node) -> fx.Node:
+    """For timing a grouped GEMM, whose ends cannot be made up like other inputs."""
+    given = named(gemm)
+    (count,), multiple = value(given.ends).shape, ops.layouts_of(gemm)[0].multiples[1]
+    extent = size_hint(value(given.a).shape[given.form == SUMMED])
+    size = extent // count // multiple * multiple if given.form == SUMMED else extent // count
+    like = {"dtype": torch.int32, "device": value(given.ends).device}
+    numbers = part.call_function(aten.arange.start, (1, count + 1), like)
+    return part.call_function(aten.mul.Tensor, (numbers, size))
 
 
 def _with_derived(readers: list[fx.Node]) -> set[fx.Node]:
@@ -73,9 +84,11 @@ def _extract(graph: fx.Graph, members: set[fx.Node]) -> fx.GraphModule:
         copies[outside] = part.placeholder(f"input_{len(copies)}")
         copies[outside].meta["val"] = value(outside)
     for node in ordered:
+        if node.target is ops.scaled_grouped_mm:
+            copies[named(node).ends] = _even_ends(part, node)
         arguments, keywords = fx.node.map_arg((node.args, node.kwargs), copies.__getitem__)
         copies[node] = part.create_node("call_function", node.target, arguments, keywords)
-    ours = [n for n in ordered if n.target in (*_DERIVED, ops.scaled_mm) or _unpacks_a_cast(n)]
+    ours = [n for n in ordered if n.target in (*_DERIVED, *ops.PRODUCTS) or _unpacks_a_cast(n)]
     part.output(tuple(copies[node] for node in ours if not set(node.users) <= members))
     return fx.GraphModule({}, part)
 

@@ -20,7 +20,7 @@ from fp8_compile.ir import gemms, ops
 from fp8_compile.ir.builder import Builder, Traces, replace
 from fp8_compile.ir.plan import CONVERTIBLE, Plan
 from fp8_compile.ir.quantized import quantize
-from fp8_compile.ir.sites import selected_linears
+from fp8_compile.ir.sites import selected
 from fp8_compile.numerics.formats import format_for
 from fp8_compile.numerics.layouts import Layout
 
@@ -28,7 +28,7 @@ from fp8_compile.numerics.layouts import Layout
 def run(graph: fx.Graph, plan: Plan) -> None:
     if plan.memory != "lowest":
         return
-    converted = {gemm.node: gemm for gemm in selected_linears(graph)}
+    converted = {gemm.node: gemm for gemm in selected(graph)}
     _share_centred(graph)
     origins = Origins(graph)
     roots: set[fx.Node] = set()

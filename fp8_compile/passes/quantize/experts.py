@@ -68,13 +68,14 @@ class ExpertsProduct:
         casts: Any = gemm.casts
         self.layouts = a, b = [Layout.of(casts[r], gemm.recipe, plan.flavor) for r in self.roles]
         self.dtype = value(node).dtype
-        self.kernel = grouped_kernel(plan.target, a, b, self.dtype, gemms.group_count(node))
-        self.multiple = group_multiple(plan.target, a, b)
+        count = gemms.group_count(node)
+        self.kernel = grouped_kernel(plan.target, a, b, self.dtype, count)
+        self.multiple = group_multiple(plan.target, gemm.recipe, gemm.site.gemm, self.dtype, count)
         if family(node) is aten.baddbmm and self.kernel != VENDOR:
             self.dtype = torch.float32  # so that the bias is added before rounding
         is_batch = all(value(factor).dim() == 3 for factor in self.factors)
         ends = stacks.ends(builder, None if is_batch else gemms.group_ends(node))
-        self.groups = Groups(ends, gemms.group_count(node), self.multiple)
+        self.groups = Groups(ends, count, self.multiple)
         self.form, self.requests = self._arrange(stacks, *self.factors)
 
     def _arrange(self, stacks: Stacks, left: fx.Node, right: fx.Node) -> tuple[str, list[Request]]:
