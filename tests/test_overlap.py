@@ -65,7 +65,7 @@ def same_results(rank, device):
         torch.manual_seed(rank)
         model, found = Parallel(dim).bfloat16(), []
         x = (
-            (torch.randn(2, 16, 32) * torch.logspace(-1, 1, 16)[:, None])
+            (torch.randn(3, 16, 32) * torch.logspace(-1, 1, 16)[:, None])
             .bfloat16()
             .requires_grad_(trains)
         )

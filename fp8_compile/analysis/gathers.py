@@ -72,6 +72,8 @@ def sharding_of(gather: Gather) -> Sharding | None:
             piece = value(node.all_input_nodes[0])
             outer = math.prod(piece.shape[: dim_of(node, piece.dim())])
             run, total = run // outer, total // outer
+        elif op is aten.slice and any(_joins_slices(user, world) for user in node.users):
+            continue  # checked with that `cat`, as a split is
         elif op is aten.slice and (kept := _kept_by_slice(node, outer, total)) is not None:
             total = kept
         elif op is CONVERT and not conversions:
@@ -107,7 +109,20 @@ def _concatenates_ranks(cat: fx.Node, world: int, run: Any) -> bool:
     """`cat(chunk(gathered, world), dim)` is how a gather along `dim` is written."""
     split = joins_pieces(cat, world)
     is_along_first = split is not None and (len(split.args) < 3 or bool(split.args[2] == 0))
-    return is_along_first and known(value(cat.all_input_nodes[0]).numel() == run)
+    is_by_rank = is_along_first or _joins_slices(cat, world)
+    return is_by_rank and known(value(cat.all_input_nodes[0]).numel() == run)
+
+
+def _joins_slices(cat: fx.Node, count: int) -> bool:
+    """The same for autograd's spelling: `count` equal slices along the first dimension."""
+    pieces: Any = cat.args[0] if family(cat) is aten.cat else ()
+    if len(pieces) != count or family(pieces[0]) is not aten.slice:
+        return False
+    whole, size = argument(pieces[0]), value(pieces[0]).shape[0]
+    return isinstance(size, int) and all(
+        family(x) is aten.slice and x.args == (whole, 0, i * size, (i + 1) * size)
+        for i, x in enumerate(pieces)
+    )
 
 
 def joins_pieces(cat: fx.Node, count: Any) -> Any:

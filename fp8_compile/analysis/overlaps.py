@@ -93,8 +93,8 @@ def _scatter(gemm: fx.Node) -> Overlap | None:
     if is_joined and (split := joins_pieces(node, world)):  # a scatter along another dimension
         dim = (split.args[2] if len(split.args) > 2 else 0) % value(node).dim()
         passed |= {node, split, *node.all_input_nodes}
-        node, outer = argument(split), math.prod(value(node).shape[:dim])
-        outer = None if dim == value(node).dim() - 1 else outer
+        node = argument(split)
+        outer = None if dim == value(node).dim() - 1 else math.prod(value(node).shape[:dim])
     is_by_rows = outer is not None and value(node).dim() > 1
     is_by_rows = is_by_rows and known(value(node).shape[-1] == value(gemm).shape[1])
     while family(node) in RESHAPES:
