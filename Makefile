@@ -52,6 +52,7 @@ benchmark: $(VENV)/ready
 	$(BIN)/python -m benchmarks.machine_code
 	$(BIN)/python -m benchmarks.compare
 	$(BIN)/python -m benchmarks.gather_bytes
+	$(BIN)/python -m benchmarks.gemm_code
 
 # Needs no network: it uses the torch that is already there, and whatever `make wheels` fetched.
 gpu-check:

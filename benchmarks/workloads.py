@@ -127,7 +127,7 @@ WORKLOADS = {
     "checkpointed": Workload(checkpointed, "transformers"),
     "selective": Workload(selective, "transformers"),
     "flux": Workload(flux, "diffusers"),
-    "qwen3_moe": Workload(qwen3_moe, "transformers", ("rowwise", "blockwise")),
-    "mixtral": Workload(mixtral, "transformers", ("rowwise", "blockwise")),
+    "qwen3_moe": Workload(qwen3_moe, "transformers", ("rowwise", "blockwise", "speculative")),
+    "mixtral": Workload(mixtral, "transformers", ("rowwise", "blockwise", "speculative")),
     "head": Workload(head, "transformers", ("tensorwise+head", "speculative+head")),
 }

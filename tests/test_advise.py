@@ -187,7 +187,7 @@ def test_experts_are_measured_with_scales_of_their_own(batched):
     assert advice.loss_sqnr_db < float("inf")
 
 
-def test_stacked_experts_are_not_promised_delayed_scaling(monkeypatch):
+def test_stacked_experts_keep_delayed_scaling(monkeypatch):
     for name in CANDIDATES.keys() - {"tensorwise"}:  # the only one that delayed scaling replaces
         monkeypatch.delitem(CANDIDATES, name)
     model, x = Experts(), torch.randn(4, 32, 40, dtype=torch.bfloat16)
@@ -195,9 +195,7 @@ def test_stacked_experts_are_not_promised_delayed_scaling(monkeypatch):
         advice = advise(model, x, options={"recipe": "delayed"})
         quick(model, **advice.options | {"emulate": True})(x)
     assert (
-        recipes(advice.report)
-        == recipes(fp8_compile.report())
-        == {("weight", "output"): "tensorwise"}
+        recipes(advice.report) == recipes(fp8_compile.report()) == {("weight", "output"): "delayed"}
     )
 
 

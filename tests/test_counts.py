@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from benchmarks import machine_code, stock, traffic
+from benchmarks import gemm_code, machine_code, stock, traffic
 
 slow = pytest.mark.slow
 
@@ -30,14 +30,15 @@ def test_the_reference_blocks_counts_do_not_grow(way):
 STOCK_COUNTS = {
     ("llama", "tensorwise"): (16101, 68, 2558),
     ("llama", "delayed"): (12278, 68, 2558),
+    ("llama", "speculative+triton"): (11381, 65, 2558),
     ("checkpointed", "tensorwise"): (19742, 111, 256),
     ("checkpointed", "speculative"): (15885, 107, 256),
     ("selective", "tensorwise"): (19390, 110, 930),
     ("selective", "delayed"): (15534, 110, 930),
     ("flux", "tensorwise"): (7807, 98, 1077),
     ("flux", "speculative"): (6111, 102, 1077),
-    ("qwen3_moe", "tensorwise"): (16238, 69, 2421),
-    ("qwen3_moe", "blockwise"): (13715, 57, 2473),
+    ("qwen3_moe", "tensorwise"): (16325, 69, 2459),
+    ("qwen3_moe", "speculative"): (13657, 70, 2459),
     ("mixtral", "rowwise"): (31802, 62, 3951),
     ("mixtral", "blockwise"): (24056, 49, 3988),
     ("head", "tensorwise"): (17499, 46, 2719),
@@ -63,3 +64,10 @@ def test_the_swiglu_casts_machine_code_does_not_grow(direction):
     counts = list(machine_code.counts(direction))
     assert max(each.instructions for each in counts) <= machine_code.MOST_INSTRUCTIONS[direction]
     assert min(each.resident_blocks for each in counts) >= machine_code.FEWEST_RESIDENT_BLOCKS
+
+
+@slow
+@pytest.mark.parametrize("case", [("experts", "blockwise"), ("SwiGLU", "speculative")])
+def test_the_gemms_machine_code_does_not_grow(case):
+    for code in gemm_code.read(*case):
+        assert code.fits and code.cap >= (1.05 if code.scales_both_sides else gemm_code.LOWEST_CAP)

@@ -19,6 +19,7 @@ from fp8_compile.ir import ops
 from fp8_compile.numerics.formats import FORMATS
 from fp8_compile.numerics.layouts import Layout, join_layouts
 from tests.support import ahead_of_time, interpreter
+from tests.support.ahead_of_time import our_kernels
 from tests.support.backends import Interpreted, step
 from tests.support.producers import (
     Around,
@@ -112,12 +113,6 @@ def test_the_cast_kernel_on_odd_sizes_and_strides(view, scaling):
         "broadcast": torch.randn(1, 33).expand(7, 33),
     }[view]
     assert_same_bits(*generated_cast(x, both_orientations("e4m3fn", *scaling), "h100"))
-
-
-def our_kernels(code):
-    """Without the repeats that differ only in name."""
-    found = [kernel for kernel in ahead_of_time.kernels(code) if kernel[0].startswith("fp8_")]
-    return {source.split("@triton.jit")[1].split("(", 1)[1]: (n, source) for n, source in found}
 
 
 def assert_fits(compiled, chip):

@@ -1,9 +1,9 @@
 """Time one of our kernels against a plain copy or the vendor's GEMM: `NAME`, one of `KERNELS`."""
 
-import functools
 import sys
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -28,7 +28,7 @@ EXPERTS = 8
 
 def _seconds(function: Callable[..., Any], *arguments: Any) -> float:
     run = job.compiled(lambda *given: function(*given), operator_backend(detect(DEVICE)))
-    return seconds(functools.partial(run, *arguments), DEVICE)
+    return seconds(partial(run, *arguments), DEVICE)
 
 
 def _matrices(count: int, *shape: int) -> list[Tensor]:
@@ -88,17 +88,18 @@ def _operand(rows: int, granularity: str) -> tuple[Tensor, Tensor]:
     if layout.has_block_scales:
         descales = torch.full([layout.scale_count(rows, DEPTH)], 127, dtype=layout.descale_dtype)
     else:
-        descales = torch.ones(rows, 1)
+        descales = torch.ones([] if layout.has_one_scale else [rows, 1])
     return x.to(layout.format.dtype), descales.to(DEVICE)
 
 
-def gemm(granularities: tuple[str, str], kernel: str) -> None:
-    """Against the vendor's fastest FP8 GEMM, that with tensor scales."""
+def gemm(granularities: tuple[str, str], kernel: str, is_fast: bool = False) -> None:
+    """Against the vendor's fastest FP8 GEMM, that with tensor scales, accumulating alike."""
     (a, a_descales), (b, b_descales) = map(_operand, (TOKENS, WIDTH), granularities)
     layouts, one = join_layouts(list(map(_layout, granularities))), torch.ones([], device=DEVICE)
-    how = layouts, None, torch.bfloat16, False, kernel
+    how = layouts, None, torch.bfloat16, is_fast, kernel
     taken = _seconds(ops.scaled_mm, a, b, a_descales, b_descales, *how)
-    vendor = seconds(lambda: torch._scaled_mm(a, b.t(), one, one, out_dtype=torch.bfloat16), DEVICE)
+    theirs = partial(torch._scaled_mm, out_dtype=torch.bfloat16, use_fast_accum=is_fast)
+    vendor = seconds(lambda: theirs(a, b.t(), one, one), DEVICE)
     job.publish(us=1e6 * taken, against="the vendor's FP8 GEMM", share=vendor / taken)
 
 
@@ -113,13 +114,14 @@ def grouped_gemm(granularities: tuple[str, str]) -> None:
     job.publish(us=1e6 * taken, against="torch's bfloat16 grouped GEMM", share=vendor / taken)
 
 
-partial = functools.partial
 KERNELS: dict[str, Callable[[], None]] = {
     "SwiGLU forward, amax and cast": partial(swiglu, machine_code.forward, 2, 2),
     "SwiGLU backward, amax and cast": partial(swiglu, machine_code.backward, 3, 4),
     **{f"cast, {granularity} scales": partial(cast, granularity) for granularity in SCALE_SCHEMES},
     "amax of the tensor": partial(amax, None),
     "amax of rows and columns": partial(amax, 0, 1),
+    "GEMM, tensor scales, fast": partial(gemm, ("tensor", "tensor"), TRITON, True),
+    "GEMM, tensor scales": partial(gemm, ("tensor", "tensor"), TRITON),
     "GEMM, row scales": partial(gemm, ("row", "row"), TRITON),
     "GEMM, 128-block scales": partial(gemm, ("1x128", "128x128"), TRITON),
     "GEMM, MX scales in bfloat16": partial(gemm, ("mx", "mx"), BF16),

@@ -54,9 +54,8 @@ def steps() -> list[Job]:
 
 
 def more_steps() -> list[Job]:
-    experts = [
-        job for name in ("mixtral", "qwen3_moe") for job in _steps(name, "fp8_compile:rowwise")
-    ]
+    more = "fp8_compile:rowwise", "fp8_compile:blockwise"
+    experts = [job for name in ("mixtral", "qwen3_moe") for job in _steps(name, *more)]
     return [*experts, *_steps("flux"), *_steps("selective")]
 
 

@@ -111,13 +111,13 @@ def advise(
             "Check the batch, and the skip and only options."
         )
 
-    prices = Prices(chip, roofline_for(chip))
+    prices = Prices(chip.configured(config.flavor, None, config.gemm), roofline_for(chip))
     choices = {name: choose.choose(prices, trials, floor) for name, trials in layers.items()}
     spared = choose.spare_the_loss(prices, layers, choices, floor, survey.loss, reserve)
     choices |= spared
-    recipes = {
-        name: _recipe(config, choice, name in survey.stacks) for name, choice in choices.items()
-    }
+    # Only a stack that runs as one grouped GEMM has a history for each expert.
+    in_pieces = {n for n in layers if survey.stacks.get(n, 1) != layers[n]["output"].experts}
+    recipes = {name: _recipe(config, choice, name in in_pieces) for name, choice in choices.items()}
     has_gradients = any(gemm != "output" for _, gemm in survey.trials)
     # The report also has the GEMMs of backward graphs that never ran.
     ran = [each for each in found.gemms if has_gradients or each.gemm == "output"]
@@ -158,14 +158,14 @@ def _check(model: nn.Module, loss_fn: object, floor: float, reserve: float) -> N
         )
 
 
-def _recipe(config: Config, choice: Selection, is_a_stack: bool) -> Recipe:
+def _recipe(config: Config, choice: Selection, has_no_history: bool) -> Recipe:
     """The recipe for `choice`. Delayed or speculative scaling, if asked for, is its tensorwise."""
     recipe, asked = recipe_of(choice), as_recipe(config.recipe)
     if recipe.name != "tensorwise":
         return recipe
     if asked.speculative:
         return Recipe.named("speculative")
-    return recipe if is_a_stack else dataclasses.replace(recipe, delayed=asked.delayed)
+    return recipe if has_no_history else dataclasses.replace(recipe, delayed=asked.delayed)
 
 
 def _options(config: Config, recipes: dict[str, Recipe]) -> dict[str, Any]:

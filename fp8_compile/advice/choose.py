@@ -27,7 +27,8 @@ class Prices:
 
     def seconds(self, linear: Linear, choice: Selection) -> dict[str, float]:
         kernels = {gemm: self.kernel(linear, gemm, name) for gemm, name in choice if name}
-        return linear_seconds(self.roofline, linear, recipe_of(choice), kernels)
+        recipe = recipe_of(choice)
+        return linear_seconds(self.roofline, linear.padded_on(self.target, recipe), recipe, kernels)
 
     def kernel(self, linear: Linear, gemm: str, name: str) -> str:
         return kernel_for(self.target, CANDIDATES[name], gemm, torch.bfloat16, linear.experts)

@@ -59,7 +59,7 @@ class Survey:
         self.session = Session(is_real_run=False, surveyor=self._inspect)
         self.trials: dict[WeightGemm, Trial] = {}
         self.loss = 0.0
-        self.stacks: set[str] = set()  # the weights that hold several matrices, and so no history
+        self.stacks: dict[str, int] = {}  # the weights that hold several matrices, and how many
         self._stored: dict[str, str] = {}
 
     def run(
@@ -73,7 +73,7 @@ class Survey:
         _require_own_forward(model)
         for path, _, _, weight in names.slots(model):
             if weight.dim() > 2:
-                self.stacks.add(path)
+                self.stacks[path] = weight.shape[0]
             if isinstance(weight, StoredWeight):
                 self._stored[path] = weight.held.layout.granularity
         with sandbox.isolated(model, self._backend) as call:

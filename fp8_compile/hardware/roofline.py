@@ -4,7 +4,17 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from fp8_compile.hardware.targets import BF16, EMULATED, TARGETS, TRITON, VENDOR, Target
+import torch
+
+from fp8_compile.hardware.targets import (
+    BF16,
+    EMULATED,
+    TARGETS,
+    TRITON,
+    VENDOR,
+    Target,
+    group_multiple,
+)
 from fp8_compile.numerics.recipes import ROLES, Cast, Recipe
 
 # A share of the FP8 rate, and seconds more for each GEMM. Those for rows and blocks are fitted to
@@ -79,6 +89,14 @@ class Linear:
     weight_is_fp8: bool = False  # before the step starts
     experts: int = 1
     group_multiple: int = 16  # to which each expert's tokens are padded, for the weight's gradient
+
+    def padded_on(self, target: Target, recipe: Recipe) -> "Linear":
+        """With the `group_multiple` that its experts would get."""
+        if self.experts == 1 or not all(recipe.casts("grad_weight").values()):
+            return self
+        dtype = torch.bfloat16 if self.itemsize == 2 else torch.float32
+        multiple = group_multiple(target, recipe, "grad_weight", dtype, self.experts)
+        return replace(self, group_multiple=multiple)
 
     def elements(self, role: str) -> int:
         return {

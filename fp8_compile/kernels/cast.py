@@ -14,7 +14,7 @@ from fp8_compile.numerics.layouts import Size, round_up
 
 # Enough to keep a GPU's memory busy after a wrong guess, and few enough to exit at once otherwise.
 _RECAST_PROGRAMS = 512
-_LARGEST_TILE_SIDE, _USUAL_TILE_SIDE = 128, 64
+_LARGEST_TILE_SIDE = 128
 _ROW_TILE_ELEMENTS, _ROWS_FOR_AN_ATOMIC = 4096, 32
 
 
@@ -48,7 +48,7 @@ def cast_kernels(
     """
     sizes, shapes = template.Sizes(simplify), [each.shape for each in inputs]
     layouts = [step.layout for program in programs for step in program.all(steps.Quantize)]
-    has_large_tiles = any(x.has_block_scales and max(x.block) > _USUAL_TILE_SIDE for x in layouts)
+    has_large_tiles = any(program.has_large_blocks for program in programs)
     jobs, rechecks, pointers = [], [], [f"X{index}" for index in range(len(inputs))]
     for j, program in enumerate(programs):
         shape, outputs = program.shape(shapes, simplify), program.outputs(shapes, simplify)

@@ -16,7 +16,6 @@ from fp8_compile.kernels.program import (
     Matrix,
     Pointwise,
     Program,
-    Quantize,
     Round,
     Store,
 )
@@ -154,10 +153,7 @@ _PORTABLE_CONFIGS = _config(64, 128, 1, 8, 2), _config(128, 64, 1, 8, 2), _confi
 def _tma_configs(gemm: Gemm, epilogue: Program) -> tuple[LaunchConfig, ...]:
     has_blocks = any(x.has_block_scales for x in gemm.layouts.values())
     if epilogue.all(Matrix):
-        has_large_tiles = any(
-            x.layout.has_block_scales and max(x.layout.block) > 64 for x in epilogue.all(Quantize)
-        )
-        return (_config(128, 128, 1 if has_large_tiles else 2, 8, 4),)
+        return (_config(128, 128, 1 if epilogue.has_large_blocks else 2, 8, 4),)
     if gemm.is_fast and not has_blocks:
         return (_config(128, 256, 2, 8, 3),)
     return (_config(128, 128, 1, 8, 4),)

@@ -272,6 +272,12 @@ class Program:
         return next((bands.grouping for bands in self.all(Bands)), None)
 
     @property
+    def has_large_blocks(self) -> bool:
+        """Whether one of its scale blocks needs a tile of 128 by 128."""
+        layouts = (step.layout for step in self.all(Quantize))
+        return any(x.has_block_scales and max(x.block) > 64 for x in layouts)
+
+    @property
     def inputs(self) -> set[int]:
         """The positions of those that it reads."""
         named = ("input", "lookup", "ends", "cache", "scale", "amax")

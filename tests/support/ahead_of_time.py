@@ -27,6 +27,12 @@ def kernels(code):
     return re.findall(r"async_compile\.triton\('(\w+)', '''(.*?)''', device_str", code, re.DOTALL)
 
 
+def our_kernels(code):
+    """Without the repeats that differ only in name."""
+    found = [kernel for kernel in kernels(code) if kernel[0].startswith("fp8_")]
+    return {source.split("@triton.jit")[1].split("(", 1)[1]: (n, source) for n, source in found}
+
+
 def compile_all(name, source, chip):
     """The kernel under each of its launch configs, with the alignment hints that Inductor gives."""
     kernel = load_kernel(name, source, chip)

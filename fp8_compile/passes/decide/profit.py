@@ -10,7 +10,7 @@ from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
 from fp8_compile._torch.nodes import size_hint, value
 from fp8_compile.hardware.roofline import Linear, Roofline, linear_seconds
-from fp8_compile.hardware.targets import TARGETS, for_fp8_weight, group_multiple, kernel_for
+from fp8_compile.hardware.targets import TARGETS, for_fp8_weight, kernel_for
 from fp8_compile.ir import gemms
 from fp8_compile.ir.held import find_held
 from fp8_compile.ir.plan import Plan
@@ -50,9 +50,7 @@ def _price(by_gemm: dict[str, GemmNode], plan: Plan) -> None:
         for gemm, each in by_gemm.items()
         if each.is_selected
     }
-    if linear.experts > 1 and "grad_weight" in kernels:
-        multiple = group_multiple(target, recipe, "grad_weight", result.dtype, linear.experts)
-        linear = replace(linear, group_multiple=multiple)
+    linear = linear.padded_on(target, recipe)
     for gemm in kernels.keys() - {"grad_weight"} if linear.weight_is_fp8 else ():
         kernels[gemm] = for_fp8_weight(kernels[gemm], target, tokens)
     # With a size that depends on data, or no tokens on this rank, there is nothing to go by.

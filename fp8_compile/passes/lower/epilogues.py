@@ -71,11 +71,12 @@ def run(graph: fx.Graph, plan: Plan) -> None:
 
 
 def _suits_a_gemm(program: Program) -> bool:
-    """Whether the tiles of a product cover all that it reads and writes."""
+    """Whether a product's tiles cover all that it reads and writes, with registers to spare."""
     paddings = (n for step in program.all(steps.Quantize) for n in step.layout.multiples)
     is_plain = not program.all(steps.RowSum, steps.Bands)
     is_plain &= not any(step.shift for step in program.all(steps.Matrix))
-    return is_plain and all(TMA_STEP % multiple == 0 for multiple in paddings)
+    spills = program.has_large_blocks and len(program.all(steps.Matrix)) > 1
+    return is_plain and not spills and all(TMA_STEP % multiple == 0 for multiple in paddings)
 
 
 def _absorb(launch: fx.Node, program: Program, order: Order) -> bool:
