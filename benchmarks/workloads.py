@@ -123,7 +123,7 @@ def flux(shrink: int) -> Step:
 
 
 WORKLOADS = {
-    "llama": Workload(llama, "transformers"),
+    "llama": Workload(llama, "transformers", ("delayed", "speculative+triton", "speculative")),
     "checkpointed": Workload(checkpointed, "transformers"),
     "selective": Workload(selective, "transformers"),
     "flux": Workload(flux, "diffusers"),
