@@ -251,3 +251,67 @@ def test_an_export_that_was_killed_says_so_and_can_be_run_again(tmp_path, monkey
     assert sorted(os.listdir(killed)) == ["config.json", "model.safetensors", "tokenizer.json"]
     load_safetensors(other := mlp(), killed)
     assert_same(values(quantize_parameters(model)), values(other))
+
+
+def written(folder):
+    config = json.loads((folder / "config.json").read_text())["quantization_config"]
+    state = load_file(folder / "model.safetensors")
+    return config, {key.split(".")[-2] for key, x in state.items() if x.itemsize == 1}
+
+
+@pytest.mark.parametrize("layout", ["compressed-tensors", "fp8"])
+def test_blocks_are_written_only_where_they_are_whole(tmp_path, layout):
+    options = {"recipe": "blockwise"}
+    with pytest.raises(Fp8Error, match=r"not whole blocks of 128; use the rowwise"):
+        export_safetensors(tiny_llama(hidden_size=192), tmp_path, options, layout=layout)
+    model = quantize_parameters(tiny_llama(hidden_size=128, intermediate_size=192), options)
+    with pytest.warns(fp8_compile.Fp8Warning, match="gate_proj is 192x128"):
+        export_safetensors(model, tmp_path, layout=layout)
+    assert not written(tmp_path)[1] & {"gate_proj", "up_proj", "down_proj"}
+    served = type(model).from_pretrained(tmp_path)
+    served(tokens(1))
+    assert_same(values(model), served.state_dict())
+
+
+@pytest.mark.parametrize(
+    "options", [{"skip": "*.k_proj"}, {"layer_recipes": {"*.v_proj": "mxfp8"}}], ids=str
+)
+def test_layers_that_a_server_joins_are_written_alike(tmp_path, options):
+    with pytest.warns(fp8_compile.Fp8Warning, match="q_proj, k_proj, v_proj, which vLLM joins"):
+        export_safetensors(llama(), tmp_path, {"recipe": "rowwise"} | options)
+    config, fp8 = written(tmp_path)
+    assert fp8 == {"o_proj", "gate_proj", "up_proj", "down_proj"} and len(config["ignore"]) == 4
+
+
+def test_joined_layers_keep_their_tensor_scales_as_scales_of_rows(tmp_path):
+    export_safetensors(llama(), tmp_path)
+    [group] = written(tmp_path)[0]["config_groups"].values()
+    assert group["weights"]["strategy"] == "channel"
+    assert load_safetensors(llama(), tmp_path)["recipe"] == "tensorwise"
+
+
+def test_the_fp8_layout_takes_blocks_alone(tmp_path):
+    with pytest.raises(Fp8Error, match=r"no layout for .* row scales\. Use the default layout"):
+        export_safetensors(llama(), tmp_path, {"recipe": "rowwise"}, layout="fp8")
+    with pytest.raises(Fp8Error, match="Did you mean 'fp8'"):
+        export_safetensors(llama(), tmp_path, layout="FP8")
+    export_safetensors(llama(), tmp_path, layout="fp8")
+    stored = quantize_parameters(llama(), {"recipe": "blockwise"})
+    assert_same(values(stored), type(stored).from_pretrained(tmp_path).state_dict())
+
+
+@pytest.mark.filterwarnings("ignore:.*config attributes")
+def test_a_diffusers_model(tmp_path):
+    model = quantize_parameters(build("flux"), {"recipe": "rowwise"})
+    with pytest.warns(fp8_compile.Fp8Warning, match="diffusers has no loader"):
+        export_safetensors(model, tmp_path / "fp8")
+    state = load_file(tmp_path / "fp8/diffusion_pytorch_model.safetensors")
+    assert state["x_embedder.weight"].dtype == torch.float8_e4m3fn
+    with pytest.raises(ValueError, match="Unknown quantization type"):  # and is not misread
+        type(model).from_pretrained(tmp_path / "fp8")
+    with torch.device("meta"):
+        other = type(model).from_config(type(model).load_config(tmp_path / "fp8"))
+    load_safetensors(other, tmp_path / "fp8")
+    assert_same(values(model), values(other))
+    other.save_pretrained(tmp_path / "plain")
+    assert_same(values(model), type(model).from_pretrained(tmp_path / "plain").state_dict())

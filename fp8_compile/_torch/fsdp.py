@@ -65,6 +65,25 @@ def splits_within(tensor: Any) -> bool:
     return any(getattr(each, "dim", 0) for each in placements)
 
 
+def own_slices(tensor: Any) -> tuple[slice, ...]:
+    """This rank's part of each dimension."""
+    if not is_distributed(tensor):
+        return tuple(slice(0, size) for size in tensor.shape)
+    from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
+
+    place = tensor.shape, tensor.device_mesh, tensor.placements
+    sizes, starts = compute_local_shape_and_global_offset(*place)
+    return tuple(slice(a, a + n) if n else slice(0, 0) for a, n in zip(starts, sizes, strict=True))
+
+
+def column_share(tensor: Any) -> int:
+    """How many columns the first rank has of a sharded matrix."""
+    share: int = tensor.shape[1]
+    for dim, each in enumerate(tensor.placements):
+        share = -(-share // tensor.device_mesh.size(dim)) if getattr(each, "dim", 0) else share
+    return share
+
+
 def is_managed(module: nn.Module) -> bool:
     return getattr(module, "_is_fsdp_managed_module", False)
 

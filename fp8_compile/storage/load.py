@@ -1,143 +1,178 @@
-"""Reading safetensors in the FP8 layout of compressed-tensors into a model."""
+"""Loading an FP8 checkpoint into a model, one tensor at a time."""
 
-import json
 import os
 import warnings
 from collections import defaultdict
+from collections.abc import Iterable, Mapping
 from glob import escape
-from pathlib import Path
 from typing import Any
 
+import rich.console
+import rich.progress
+import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from fp8_compile._torch import fsdp
-from fp8_compile.errors import ConfigError, Fp8Warning, StateError, optional_package
+from fp8_compile.errors import ConfigError, Fp8Warning, StateError, first_few, optional_package
+from fp8_compile.numerics.blocks import Blocks
+from fp8_compile.numerics.layouts import Layout
 from fp8_compile.numerics.stored import Stored
 from fp8_compile.runtime import names, session
-from fp8_compile.storage import schemes
-from fp8_compile.storage.export import FORMAT_VERSION, VERSION_KEY, is_unfinished
-from fp8_compile.storage.parameters import store
+from fp8_compile.storage import materialize, schemes
+from fp8_compile.storage.checkpoint import ORIGIN, Checkpoint
+from fp8_compile.storage.parameters import Slots, store
+from fp8_compile.storage.resume import accept_saved_experts
+from fp8_compile.storage.weight import StoredWeight
 
-_ACTIVATION_SCALES = (".input_scale", ".k_scale", ".v_scale")
 
-
-def load_safetensors(model: nn.Module, folder: str | os.PathLike[str]) -> dict[str, Any]:
+def load_safetensors(
+    model: nn.Module, folder: str | os.PathLike[str], *, device: torch.device | str | None = None
+) -> dict[str, Any]:
     """Load an FP8 checkpoint, whose weights become stored weights with the very same bytes.
 
-    Returns the options under which the fp8 backend uses them as they are. A checkpoint that does
-    not fit raises, and changes nothing.
+    `folder` may be a name on the Hugging Face Hub. The model may be sharded, and then all ranks
+    call this; and it may be on the meta device, and then moves to `device`.
+
+    Returns the options under which the fp8 backend uses the weights as they are. A checkpoint that
+    does not fit raises, and changes nothing.
     """
     model = names.without_ddp(names.require_module(model, "load_safetensors"))
     safetensors = optional_package("safetensors", "load_safetensors()")
-    if any(fsdp.is_distributed(weight) or weight.is_meta for weight in model.parameters()):
-        raise ConfigError("load_safetensors() needs real weights. Call to_empty, and shard later.")
+    target = _Target(model)
     try:
-        plain, held = _read(Path(folder))
-        plain = _fitted(model, plain, held)
+        with torch.device("cpu"):
+            checkpoint = Checkpoint(folder, model, target.state())
+            layouts = target.check(checkpoint.read(x, is_dry=True) for x in checkpoint.groups)
     except (OSError, ValueError, LookupError, TypeError, safetensors.SafetensorError) as error:
+        if isinstance(error, ConfigError):
+            raise
         cause = error if isinstance(error, StateError | OSError) else repr(error)
         raise StateError(
-            f"Cannot load {folder}: {cause}. Give the whole folder of an FP8 compressed-tensors "
-            "checkpoint of this model."
+            f"Cannot load {folder}: {cause}. Give the whole folder of an FP8 checkpoint of this "
+            "model."
         ) from error
-    model.load_state_dict(plain, strict=False)
-    slots = defaultdict(list)
-    keys: dict[int, str] = {}
-    for path, module, attribute, weight in names.slots(model):
-        slots[id(weight)].append((module, attribute))
-        keys |= {id(weight): path} if path in held else {}
-    for identity, key in keys.items():
-        store(slots[identity], held[key].copy(getattr(*slots[identity][0]).device))
+    if checkpoint.has_fixed_scales:
+        message = f"{folder} has fixed scales for activations, which fp8_compile does not use."
+        warnings.warn(message, Fp8Warning, stacklevel=2)
+    if checkpoint.unused:
+        message = f"This model has no use for {first_few(checkpoint.unused)} of {folder}."
+        warnings.warn(f"{message} An export will lack them.", Fp8Warning, stacklevel=2)
+    target.allocate(layouts, torch.device(device or materialize.device_for(model)))
+    for group in _with_progress(checkpoint.groups):
+        for key, tensor in checkpoint.read(group).items():
+            target.write(key, tensor)
+    _forget_quantization_config(model)
+    accept_saved_experts(model)
+    setattr(model, ORIGIN, checkpoint.origin())
     session.current.invalidate()
-    recipes = {escape(key): schemes.recipe_of(each.layout) for key, each in held.items()}
+    recipes = {escape(key): schemes.recipe_of(layout) for key, layout in layouts.items()}
     usual = max(recipes.values(), key=list(recipes.values()).count)
     others = {key: recipe for key, recipe in recipes.items() if recipe != usual}
     return {"recipe": usual, "layer_recipes": others, "only": list(recipes), "convert_head": True}
 
 
-def _read(folder: Path) -> tuple[dict[str, Tensor], dict[str, Stored]]:
-    from safetensors.torch import load_file
-
-    if is_unfinished(folder):
-        raise StateError("its export did not finish, and must be run again")
-    config = _read_json(folder / "config.json")
-    version = config.get(VERSION_KEY, FORMAT_VERSION)
-    if not isinstance(version, int | float):
-        raise StateError(f"its {VERSION_KEY} must be a number, not {version!r}")
-    if version != FORMAT_VERSION:
-        remedy = "for which fp8_compile needs an upgrade" if version > 1 else "which does not exist"
-        raise StateError(f"it has format version {version}, {remedy}")
-    layouts = schemes.layouts_in(config.get("quantization_config"))
-    index = folder / "model.safetensors.index.json"
-    places = _read_json(index).get("weight_map") if index.exists() else {}
-    files = schemes.json_object(places, "weight_map").values()
-    state: dict[str, Tensor] = {}
-    for file in sorted(set(files)) or ["model.safetensors"]:
-        state |= load_file(folder / file)
-    held = {}
-    for key in [key.removesuffix("_scale") for key in state if key.endswith(".weight_scale")]:
-        held[key] = schemes.stored_from(key, state.pop(key), state.pop(f"{key}_scale"), layouts)
-    for key, x in state.items():
-        if x.is_floating_point() and x.element_size() == 1:
-            raise StateError(f"{key} is FP8, and has no scale")
-    if not held:
-        raise StateError("it has no FP8 weights")
-    if any(key.endswith(_ACTIVATION_SCALES) for key in state):
-        message = f"{folder} has fixed scales for activations, which fp8_compile does not use."
-        warnings.warn(message, Fp8Warning, stacklevel=3)
-    return {key: x for key, x in state.items() if not key.endswith(_ACTIVATION_SCALES)}, held
+def _with_progress(items: list[Any]) -> Iterable[Any]:
+    is_quiet = dist.is_available() and dist.is_initialized() and dist.get_rank() > 0
+    console = rich.console.Console(stderr=True)
+    return rich.progress.track(items, "Loading FP8 weights", console=console, disable=is_quiet)
 
 
-def _read_json(path: Path) -> dict[str, Any]:
-    try:
-        data = json.loads(path.read_bytes())
-    except (ValueError, RecursionError) as error:
-        raise StateError(f"its {path.name} is not JSON ({error})") from error
-    return schemes.json_object(data, path.name)
+def _forget_quantization_config(model: Any) -> None:
+    """Or `save_pretrained` would write plain values under a config that claims FP8."""
+    config = getattr(model, "config", None)
+    if isinstance(config, Mapping) and hasattr(model, "register_to_config"):  # diffusers' is frozen
+        kept = {key: x for key, x in config.items() if key != "quantization_config"}
+        model._internal_dict = type(config)(kept)  # type: ignore[call-arg]
+    elif hasattr(config, "to_dict"):
+        vars(config).pop("quantization_config", None)
 
 
-def _fitted(model: Any, plain: dict[str, Tensor], held: dict[str, Stored]) -> dict[str, Tensor]:
-    """`plain` under the model's own names."""
-    state = model.state_dict(keep_vars=True)
-    keys = {names.without_wrappers(key): key for key in state}
-    own = {key: state[keys[key]] for key in keys}
-    if (
-        plain.keys() - own.keys()
-        and held.keys() <= own.keys()
-        and hasattr(model, "from_pretrained")
-    ):
-        plain = _renamed_by_transformers(model, plain, held)
-    shapes = {key: x.shape for key, x in plain.items()} | {k: x.data.shape for k, x in held.items()}
-    for key, shape in shapes.items():
-        if key not in own or own[key].shape != shape:
-            raise StateError(f"the model has no {key} of shape {tuple(shape)}")
-    given = {id(own[key]) for key in shapes}  # a tied weight is written once
-    for key, x in own.items():
-        if id(x) not in given:
-            raise StateError(f"it lacks {key}")
-    return {keys[key]: x for key, x in plain.items()}
+class _Target:
+    """The model's tensors, by their names without wrappers."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.model, self.slots = model, dict[str, Slots]()
+        self.managed = {each.slot: each for each in fsdp.managed_parameters(model)}
+        for each in self.managed.values():
+            each.reshard()
+        sharing: dict[int, Slots] = defaultdict(list)
+        for path, module, attribute, weight in names.slots(model):
+            self.slots[path] = sharing[id(weight)]
+            self.slots[path].append((module, attribute))
+        self.tensors = self.state()
+        self.is_fp8: set[int] = set()  # the ids of slots
+
+    def state(self) -> dict[str, Tensor]:
+        state = self.model.state_dict(keep_vars=True)
+        return {names.without_wrappers(k): x for k, x in state.items() if isinstance(x, Tensor)}
+
+    def check(self, groups: Iterable[Mapping[str, Tensor | Stored]]) -> dict[str, Layout]:
+        """Raise unless these are all of the model's tensors. Returns the FP8 ones' layouts."""
+        given, layouts = set(), {}
+        for key, x in (item for group in groups for item in group.items()):
+            shape = x.data.shape
+            if key not in self.tensors or self.tensors[key].shape != shape:
+                raise StateError(f"the model has no {key} of shape {tuple(shape)}")
+            given.add(id(self.tensors[key]))  # a tied weight is written once
+            if isinstance(x, Stored):
+                self._check_place(key, x.layout)
+                layouts[key] = x.layout
+        for key, x in self.tensors.items():
+            if id(x) not in given:
+                raise StateError(f"it lacks {key}")
+        if not layouts:
+            raise StateError("it has no FP8 weights")
+        self.is_fp8 = {id(self.slots[key]) for key in layouts}
+        return layouts
+
+    def _check_place(self, key: str, layout: Layout) -> None:
+        weight, width = self.tensors[key], Blocks.of(layout).width
+        if key not in self.slots:
+            raise StateError(f"{key} is FP8, and is no parameter of this model")
+        managed = self.managed.get(self.slots[key][0])
+        reason = managed and managed.why_no_extension
+        if fsdp.splits_within(weight):
+            is_whole = weight.dim() == 2 and fsdp.column_share(weight) % (width or 1) == 0
+            reason = reason or (None if is_whole else "its shards cut through its scale blocks")
+        if reason:
+            raise ConfigError(f"{key!r} cannot be held in FP8: {reason}. Shard it by rows.")
+
+    def allocate(self, layouts: Mapping[str, Layout], device: torch.device) -> None:
+        """Leave the meta device, with no plain copy of what will be FP8."""
+        if not any(x.is_meta for x in (*self.model.parameters(), *self.model.buffers())):
+            return
+        materialize.compute_buffers(self.model, device)
+        for key, layout in layouts.items():
+            shard = fsdp.local(getattr(*self.slots[key][0]))
+            self._store(key, Stored.zeros(shard.shape, layout, shard.device), layout)
+        materialize.allocate(self.model, device)
+        self.tensors = self.state()
+
+    @torch.no_grad()
+    def write(self, key: str, given: Tensor | Stored) -> None:
+        own = self.tensors[key]
+        shard, part = fsdp.local(own), fsdp.own_slices(own)
+        if isinstance(given, Stored):
+            self._store(key, _cut(given, part).copy(shard.device), given.layout)
+            self.tensors[key] = getattr(*self.slots[key][0])
+        elif id(self.slots.get(key)) in self.is_fp8:
+            pass  # a plain copy of a tied weight
+        elif isinstance(shard, StoredWeight):  # the user has stored it, so it is rounded
+            whole = Stored.of(given, shard.store.wanted)
+            self._store(key, _cut(whole, part).copy(shard.device), whole.layout)
+        else:
+            shard.copy_(given[part])
+
+    def _store(self, key: str, held: Stored, wanted: Layout) -> None:
+        slots = self.slots[key]
+        store(slots, held, wanted)
+        if slots[0] in self.managed:
+            self.managed[slots[0]].adopt_shard()
 
 
-def _renamed_by_transformers(
-    model: Any, plain: dict[str, Tensor], held: dict[str, Stored]
-) -> dict[str, Tensor]:
-    """Convert a checkpoint as transformers would, which for example stacks separate experts."""
-    zeros = {
-        key: x.data.new_zeros([], dtype=model.dtype).expand_as(x.data) for key, x in held.items()
-    }
-    config = type(model.config).from_dict(model.config.to_dict())
-    vars(config).pop("quantization_config", None)
-    try:
-        twin, problems = type(model).from_pretrained(
-            None,
-            config=config,
-            state_dict=plain | zeros,
-            dtype=model.dtype,
-            output_loading_info=True,
-        )
-    except RuntimeError as error:
-        raise StateError("its tensors have other shapes than the model's") from error
-    for kind in ("missing_keys", "unexpected_keys"):
-        if problems[kind]:
-            raise StateError(f"it has {kind.replace('_', ' ')}, such as {min(problems[kind])}")
-    return {key: x for key, x in twin.state_dict().items() if key not in held}
+def _cut(held: Stored, part: tuple[slice, ...]) -> Stored:
+    held = held.rows(part[0].start, part[0].stop)
+    columns, width = part[-1], Blocks.of(held.layout).width
+    blocks = slice(columns.start // width, -(-columns.stop // width)) if width else slice(None)
+    return Stored(held.data[..., columns], held.descales[..., blocks], held.layout)

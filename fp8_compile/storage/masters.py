@@ -28,6 +28,7 @@ from fp8_compile.storage.updates import STEPS_TO_FORGIVE
 from fp8_compile.storage.weight import StoredWeight
 
 MASTER = "master_weight"
+_SAVED_ROUNDING = 2.0**-7  # of bfloat16, and far below a step of FP8
 
 
 def with_master_weights(optimizer: AnyOptimizer) -> AnyOptimizer:
@@ -128,6 +129,24 @@ class _Masters:
                 master.writes = -1
             else:
                 self.put_in_state.pop(parameter, None)
+        self._restore_scales()
+
+    @eager
+    def _restore_scales(self) -> None:
+        """Undo the rounding of a model that was saved as plain values beside these masters."""
+        state = self.optimizer.state
+        found = {p: state[p][MASTER] for p in self._stored() if MASTER in state.get(p, ())}
+        masters = {
+            p: x for p, x in found.items() if x.shape == p.shape and not (x.is_meta or p.is_meta)
+        }
+        wanted = [(x, fsdp.local(p).store.wanted) for p, x in masters.items()]
+        for parameter, saved in zip(masters, quantize_each(wanted), strict=True):
+            stored = fsdp.local(parameter)
+            if stored.views or stored.span[0] or stored.store.is_shared:
+                continue
+            now, then = stored.held.values(), saved.values()
+            if not torch.equal(now, then) and torch.allclose(now, then, _SAVED_ROUNDING, 0):
+                stored.store.replace(saved)
 
     def _check(self, parameter: Tensor) -> None:
         stored = fsdp.local(parameter)

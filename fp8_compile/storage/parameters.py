@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from fp8_compile._torch import conversions, fsdp
@@ -17,6 +18,7 @@ from fp8_compile.numerics.stored import Stored
 from fp8_compile.runtime import layers, names, session
 from fp8_compile.runtime.planning import predict_choice
 from fp8_compile.storage.quantize import quantize_each
+from fp8_compile.storage.resume import accept_saved_experts
 from fp8_compile.storage.store import Store
 from fp8_compile.storage.weight import StoredWeight
 
@@ -55,6 +57,7 @@ def quantize_parameters(
             managed[slots[0]].adopt_shard()
     session.current.invalidate()
     if chosen:
+        accept_saved_experts(root)
         _warn_of_plain_parameters(root, reasons)
     return model
 
@@ -158,10 +161,18 @@ def _on_load(
     if given.shape == weight.shape and not isinstance(fsdp.local(given), StoredWeight):
         layout = stored.store.wanted
         [held] = quantize_each([(given, layout)])
+        if not fsdp.is_distributed(weight) and _has_values(stored, given):
+            held = stored.held.copy(given.device)  # saved in 16 bits, they would give other scales
         shard = StoredWeight.over(Store(held, layout), given.dtype)
         if not fsdp.is_distributed(weight):  # the ranks would not all raise
             shard.store.lost_updates = stored.store.lost_updates_after(stored.held, given, held)
         state[prefix + attribute] = fsdp.with_local(given, shard)
+
+
+def _has_values(stored: StoredWeight, given: Tensor) -> bool:
+    if stored.is_meta or given.is_meta or not given.is_floating_point():
+        return False
+    return torch.equal(stored.held.values().to(given.device, given.dtype), given)
 
 
 def dequantize_state_dict(state: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,7 +1,8 @@
-"""The `quantization_config` of compressed-tensors, to and from our layouts."""
+"""Each tool's `quantization_config` and scale tensors, to and from our layouts."""
 
 from collections import defaultdict
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -13,8 +14,9 @@ from fp8_compile.numerics.blocks import Blocks
 from fp8_compile.numerics.layouts import Layout
 from fp8_compile.numerics.recipes import Recipe
 from fp8_compile.numerics.stored import Stored
+from fp8_compile.storage.folders import json_object
 
-_METHOD = "compressed-tensors"
+COMPRESSED_TENSORS, FP8 = "compressed-tensors", "fp8"
 _MX = {"strategy": "group", "group_size": 32, "scale_dtype": "torch.uint8"}
 # By the weight's granularity: its recipe, and the scales of the weight and of the input.
 _SCHEMES: dict[str, tuple[str, dict[str, Any], dict[str, Any]]] = {
@@ -27,18 +29,38 @@ _SCHEMES: dict[str, tuple[str, dict[str, Any], dict[str, Any]]] = {
     ),
     "mx": ("mxfp8", _MX, _MX),
 }
+_BY_BLOCK_SIZE = {(): "tensor", (128, 128): "128x128", (1, 32): "mx"}
+_BY_MODELOPT_ALGORITHM = {
+    "FP8": ["tensor"],
+    "W8A16_FP8": ["tensor", "row"],
+    "FP8_PER_CHANNEL_PER_TOKEN": ["row"],
+    "FP8_PB_WO": ["128x128"],
+    "MXFP8": ["mx"],
+    "MIXED_PRECISION": list(_SCHEMES),
+}
 
 
-def has_scheme(layout: Layout) -> bool:
-    return layout.format.dtype == torch.float8_e4m3fn and layout.granularity in _SCHEMES
+def has_scheme(layout: Layout, method: str) -> bool:
+    kinds = ["128x128"] if method == FP8 else _SCHEMES
+    return layout.format.dtype == torch.float8_e4m3fn and layout.granularity in kinds
 
 
 def recipe_of(layout: Layout) -> str:
-    return _SCHEMES[layout.granularity][0]
+    return "blockwise" if layout.granularity == "1x128" else _SCHEMES[layout.granularity][0]
 
 
-def describe(layouts: Mapping[str, Layout], plain: list[str]) -> dict[str, Any]:
-    """`layouts` and `plain` name the linear layers that are in FP8, and those that are not."""
+def describe_fp8(plain: list[str], scale_fmt: str | None) -> dict[str, Any]:
+    """`plain` names the layers that are not in FP8."""
+    described = {"quant_method": FP8, "fmt": "e4m3", "activation_scheme": "dynamic"}
+    blocks = {"weight_block_size": [128, 128], "modules_to_not_convert": plain}
+    return described | blocks | ({"scale_fmt": scale_fmt} if scale_fmt else {})
+
+
+def describe(layouts: Mapping[str, Layout], plain: list[str], repeats: bool) -> dict[str, Any]:
+    """For compressed-tensors. `layouts` and `plain` name the linears that are FP8, and the others.
+
+    If it `repeats`, a tensor's one scale is written for each of its rows.
+    """
     targets = defaultdict(list)
     for name, layout in layouts.items():
         targets[layout.granularity].append(name)
@@ -46,6 +68,7 @@ def describe(layouts: Mapping[str, Layout], plain: list[str]) -> dict[str, Any]:
     groups: dict[str, dict[str, Any]] = {}
     for granularity, names in targets.items():
         _, weights, inputs = _SCHEMES[granularity]
+        weights = _SCHEMES["row"][1] if repeats and granularity == "tensor" else weights
         groups[f"group_{len(groups)}"] = {
             "targets": names,
             "format": "mxfp8-quantized" if granularity == "mx" else "float-quantized",
@@ -54,7 +77,7 @@ def describe(layouts: Mapping[str, Layout], plain: list[str]) -> dict[str, Any]:
         }
     formats = {group["format"] for group in groups.values()}
     return {
-        "quant_method": _METHOD,
+        "quant_method": COMPRESSED_TENSORS,
         "quantization_status": "compressed",
         "format": formats.pop() if len(formats) == 1 else "mixed-precision",
         "config_groups": groups,
@@ -62,48 +85,73 @@ def describe(layouts: Mapping[str, Layout], plain: list[str]) -> dict[str, Any]:
     }
 
 
-def json_object(value: Any, name: str) -> dict[str, Any]:
-    if not isinstance(value, dict):
-        raise StateError(f"its {name} is missing, or is not a JSON object")
-    return value
+@dataclass(frozen=True)
+class Scheme:
+    """What a checkpoint's config says of its weights."""
+
+    granularities: list[str]
+    repeated: frozenset[str] = frozenset()  # layers whose rows may all have one tensor's scale
+
+    def stored(self, key: str, weight: Tensor, scale: Tensor) -> Stored:
+        if weight.dtype != torch.float8_e4m3fn:
+            raise StateError(f"{key} is {weight.dtype}, and only float8_e4m3fn can be held")
+        # One byte is an exponent, whichever dtype it has.
+        scale = scale.view(torch.uint8) if scale.itemsize == 1 else scale.float()
+        factors = reference.as_float32(scale)
+        if not (factors.isfinite() & (factors >= 0)).all():
+            raise StateError(f"the scales of {key} are NaN, infinite or negative")
+        granularities = self.granularities
+        if key.removesuffix(".weight") in self.repeated and len(factors.unique()) == 1:
+            granularities, factors = ["tensor"], factors.flatten()[0]
+        for layout in map(_layout, granularities if weight.dim() in (2, 3) else ()):
+            grid = Blocks.of(layout).grid_of(weight.shape)
+            descales = scale if layout.scheme.is_e8m0 else factors
+            is_shared = layout.has_one_scale and descales.numel() == 1  # also by a whole stack
+            descales = descales.reshape([]).expand(grid) if is_shared else descales
+            sizes = ([n for n in shape if n != 1] for shape in (grid, descales.shape))
+            if next(sizes) == next(sizes) and descales.dtype == layout.descale_dtype:
+                return Stored(weight.view(torch.uint8), descales.reshape(grid), layout)
+        raise StateError(
+            f"{key} is {tuple(weight.shape)} with {tuple(scale.shape)} scales, which are not the "
+            f"{' or '.join(granularities)} scales that its config names"
+        )
 
 
-def layouts_in(described: Any) -> list[Layout]:
-    """The layouts that a checkpoint with this `quantization_config` may hold."""
-    if not isinstance(described, dict) or described.get("quant_method") != _METHOD:
-        raise StateError(f"it has no {_METHOD} quantization_config")
+def _layout(granularity: str) -> Layout:
+    recipe = Recipe.named(_SCHEMES[granularity][0])
+    assert recipe.output and recipe.output.second
+    return Layout.of(recipe.output.second, recipe, "ocp")
+
+
+def read(described: Any) -> Scheme:
+    """Of a `quantization_config`. It raises if the weights are not FP8 as we can hold it."""
+    method = described.get("quant_method") if isinstance(described, dict) else None
+    if method == FP8:
+        block = tuple(described.get("weight_block_size") or ())
+        if block not in _BY_BLOCK_SIZE:
+            raise StateError(f"its weight_block_size is {list(block)}, not [128, 128] or [1, 32]")
+        return Scheme([_BY_BLOCK_SIZE[block]])
+    if method == "modelopt":
+        algorithm = str(described.get("quantization", described).get("quant_algo")).upper()
+        if algorithm not in _BY_MODELOPT_ALGORITHM:
+            raise StateError(f"its quant_algo is {algorithm}, which is not FP8")
+        return Scheme(_BY_MODELOPT_ALGORITHM[algorithm])
+    if method != COMPRESSED_TENSORS:
+        found = f", but one for {method!r}" if method else ""
+        raise StateError(
+            f"it has no compressed-tensors, fp8 or modelopt quantization_config{found}"
+        )
     if described.get("transform_config"):
         raise StateError("its weights are rotated by a transform_config")
-    layouts = []
+    granularities, repeated = [], set()
     for name, group in json_object(described.get("config_groups"), "config_groups").items():
         weights = json_object(json_object(group, name).get("weights") or {}, f"{name}.weights")
         is_fp8 = (weights.get("type"), weights.get("num_bits")) == ("float", 8)
-        fitting = [r for r, keys, _ in _SCHEMES.values() if keys.items() <= weights.items()]
+        fitting = [g for g, (_, keys, _) in _SCHEMES.items() if keys.items() <= weights.items()]
         if not (is_fp8 and weights.get("symmetric", True) and fitting):
             raise StateError(f"{name} is not FP8 with tensor, channel, 128x128 or MX scales")
-        recipe = Recipe.named(fitting[0])
-        assert recipe.output and recipe.output.second
-        layouts.append(Layout.of(recipe.output.second, recipe, "ocp"))
-    return layouts
-
-
-def tensors_of(held: Stored) -> tuple[Tensor, Tensor]:
-    """A layer's `weight` and `weight_scale`."""
-    scale = held.descales.reshape(1) if held.layout.has_one_scale else held.descales
-    return held.data.view(torch.float8_e4m3fn), scale.contiguous()
-
-
-def stored_from(name: str, weight: Tensor, scale: Tensor, layouts: list[Layout]) -> Stored:
-    descales = scale.reshape(1, 1) if scale.numel() == 1 else scale
-    descales = descales.float() if descales.is_floating_point() else descales
-    for layout in layouts if weight.dtype == torch.float8_e4m3fn and weight.dim() == 2 else ():
-        grid = Blocks.of(layout).grid(*weight.shape)
-        if (descales.shape, descales.dtype) == (grid, layout.descale_dtype):
-            factors = reference.as_float32(descales)
-            if not (factors.isfinite() & (factors >= 0)).all():
-                raise StateError(f"the scales of {name} are NaN, infinite or negative")
-            return Stored(weight.view(torch.uint8), descales, layout)
-    raise StateError(
-        f"{name} is {weight.dtype} {tuple(weight.shape)} with {tuple(scale.shape)} scales, "
-        "which fits none of its config_groups"
-    )
+        granularities.append(fitting[0])
+        inputs = json_object(group.get("input_activations") or {}, f"{name}.input_activations")
+        if inputs.get("strategy") == "tensor":
+            repeated.update(group.get("targets") or ())
+    return Scheme(granularities, frozenset(repeated))

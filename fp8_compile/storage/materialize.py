@@ -1,0 +1,74 @@
+"""Giving memory to a model that is on the meta device, for a checkpoint to be loaded into."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fp8_compile._torch import fsdp
+from fp8_compile.errors import ConfigError
+
+
+def _buffers(model: nn.Module) -> Iterator[tuple[str, nn.Module, str, Tensor]]:
+    for path, module in model.named_modules():
+        for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False):
+            yield f"{path}.{name}".lstrip("."), module, name, buffer
+
+
+def compute_buffers(model: Any, device: torch.device) -> None:
+    """Fill the meta buffers that no checkpoint holds, such as a rotary embedding's frequencies.
+
+    It may change the parameters too. If the model cannot fill one, they all stay as they were.
+    """
+    saved = model.state_dict(keep_vars=True).values()
+    known = set(map(id, saved))
+    empty = [x for x in _buffers(model) if x[3].is_meta and id(x[3]) not in known]
+    for _, module, name, old in empty:
+        setattr(module, name, torch.full_like(old, _mark(old), device=device))
+    if empty and hasattr(model, "init_weights"):
+        with torch.device("cpu"):  # under the meta device, transformers initialises nothing
+            model.init_weights()
+    for path, module, name, old in empty:
+        new = getattr(module, name)
+        if new.is_meta or (new.numel() and (new == _mark(old)).all()):
+            for _, owner, attribute, buffer in empty:
+                setattr(owner, attribute, buffer)
+            raise ConfigError(
+                f"The buffer {path!r} is on the meta device, no checkpoint holds it, and the model "
+                "has no init_weights() that computes it. Build the model under "
+                "accelerate.init_empty_weights(), which keeps buffers real."
+            )
+
+
+def _mark(like: Tensor) -> Any:
+    """A value that no buffer is likely to be filled with."""
+    if like.is_floating_point() or like.is_complex():
+        return math.inf
+    return False if like.dtype == torch.bool else torch.iinfo(like.dtype).max
+
+
+def device_for(model: nn.Module) -> torch.device:
+    """Where its weights belong: beside any real ones, on its mesh, or on the default device."""
+    weights: Any = list(model.parameters())
+    places = [x.device for x in weights if not x.is_meta]
+    places += [torch.device(x.device_mesh.device_type) for x in weights if fsdp.is_distributed(x)]
+    default = torch.get_default_device()
+    return next(iter(places), torch.device("cpu") if default.type == "meta" else default)
+
+
+def allocate(model: nn.Module, device: torch.device) -> None:
+    """`to_empty`, but tied weights stay tied and real buffers keep their values."""
+    tied = defaultdict(list)
+    for module in model.modules():
+        for name, weight in module.named_parameters(recurse=False, remove_duplicate=False):
+            tied[id(weight)].append((module, name))
+    real = [(module, name, x) for _, module, name, x in _buffers(model) if not x.is_meta]
+    model.to_empty(device=device)
+    for first, *others in tied.values():
+        for module, name in others:
+            setattr(module, name, getattr(*first))
+    for module, name, buffer in real:
+        setattr(module, name, buffer.to(device))

@@ -1,0 +1,119 @@
+"""Between a checkpoint's tensors and a model's, where transformers renames, stacks or joins them.
+
+Its conversions move whole rows. So they can be applied to a weight's FP8 bytes, and then to a copy
+of its scales for each row, and no value changes.
+"""
+
+import copy
+import functools
+import re
+import sys
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from fp8_compile.errors import StateError
+from fp8_compile.numerics.blocks import Blocks
+from fp8_compile.numerics.layouts import Layout
+from fp8_compile.numerics.stored import Stored, row_by_row
+
+Convert = Callable[[Mapping[str, Tensor]], dict[str, Tensor]]
+
+
+class Group(NamedTuple):
+    """Tensors of a checkpoint that `convert` turns into one or a few of the model's."""
+
+    keys: list[str]
+    convert: Convert
+
+
+def is_from_transformers(model: nn.Module) -> bool:
+    loaded = sys.modules.get("transformers.modeling_utils")
+    return loaded is not None and isinstance(model, loaded.PreTrainedModel)
+
+
+def groups(model: Any, keys: Collection[str], own: Mapping[str, Tensor]) -> list[Group]:
+    """How `keys` become the model's tensors `own`, less those that it is known not to use."""
+    if not is_from_transformers(model):
+        return [Group([key], dict) for key in keys]
+    from transformers import conversion_mapping
+    from transformers import core_model_loading as loading
+
+    rules = conversion_mapping.get_model_conversion_mapping(model)
+    renamings = [x for x in rules if isinstance(x, loading.WeightRenaming)]
+    converters = [x for x in rules if isinstance(x, loading.WeightConverter)]
+    by_pattern = {pattern: x for x in converters for pattern in x.source_patterns}
+    unused = getattr(model, "_keys_to_ignore_on_load_unexpected", None) or ()
+    found: dict[str, dict[str, Any]] = {}
+    place = model.base_model_prefix, dict(own)
+    for key in sorted(keys, key=loading.dot_natural_key):
+        target, pattern = loading.rename_source_key(key, renamings, converters, *place)
+        if target not in own and key in own:
+            target, pattern = key, None
+        if target in own or not any(re.search(each, target) for each in unused):
+            found.setdefault(target, {})[key] = pattern
+
+    def convert(target: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        (first, pattern), *others = found[target].items()
+        if pattern is None and not others:
+            return {target: tensors[first]}
+        if None in found[target].values():
+            raise StateError(f"it has {target} twice, as {first} and as {others[-1][0]}")
+        converter = copy.deepcopy(by_pattern[pattern])
+        for key, pattern in found[target].items():
+            converter.add_tensor(target, key, pattern, tensors[key])
+        try:
+            made = converter.convert(target, model=model, config=model.config)
+        except (RuntimeError, ValueError) as error:
+            raise StateError(f"its parts of {target} do not fit together ({error})") from error
+        return {key: x[0] if isinstance(x, list) else x for key, x in made.items()}
+
+    return [Group(list(own), functools.partial(convert, target)) for target, own in found.items()]
+
+
+def as_published(model: Any, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Some of the model's tensors, as this architecture's first checkpoints had them."""
+    if not is_from_transformers(model):
+        return dict(tensors)
+    from transformers.core_model_loading import revert_weight_conversion
+
+    return revert_weight_conversion(model, dict(tensors))
+
+
+def convert_stored(convert: Convert, given: Mapping[str, Stored]) -> dict[str, Stored]:
+    """`convert` for FP8 weights. Rows that no longer share their block's scale keep their own."""
+    (name, first), *others = given.items()
+    if any(row_by_row(x.layout) != row_by_row(first.layout) for _, x in others):
+        raise StateError(f"{name} is joined with weights that have another kind of scale")
+    made = convert({key: x.data for key, x in given.items()})
+    is_one_to_one = len(made) == len(given) == 1
+    if is_one_to_one and all(_is_same(data, first.data) for data in made.values()):
+        return dict.fromkeys(made, first)
+    if all(data.shape[-1] == first.data.shape[-1] for data in made.values()):
+        lines = convert({key: _lines(x) for key, x in given.items()})
+        by_row = Blocks.of(row_by_row(first.layout))
+        if all(lines[key].shape == by_row.grid_of(data.shape) for key, data in made.items()):
+            return {key: regrouped(data, lines[key], first.layout) for key, data in made.items()}
+    is_flipped = is_one_to_one and all(_is_same(data, first.data.mT) for data in made.values())
+    if is_flipped and first.layout.is_symmetric:
+        return {key: Stored(x, first.descales.mT, first.layout) for key, x in made.items()}
+    raise StateError(f"this architecture rearranges the columns of {name}, across its scales")
+
+
+def _is_same(x: Tensor, other: Tensor) -> bool:
+    return x is other or (x.shape == other.shape and (x.is_meta or torch.equal(x, other)))
+
+
+def _lines(held: Stored) -> Tensor:
+    rows = held.data.shape[-2]
+    height = Blocks.of(held.layout).height or rows
+    return held.descales.repeat_interleave(height, -2)[..., :rows, :]
+
+
+def regrouped(data: Tensor, lines: Tensor, layout: Layout) -> Stored:
+    """With descales for each row in `lines`: in `layout` if they agree, else row by row."""
+    height = Blocks.of(layout).height or data.shape[-2]
+    held = Stored(data, lines[..., ::height, :], layout)
+    return held if torch.equal(_lines(held), lines) else Stored(data, lines, row_by_row(layout))

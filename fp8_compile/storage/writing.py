@@ -1,0 +1,75 @@
+"""Putting an export's files in their folder, so that a killed export can be told and run again."""
+
+import json
+import os
+import shutil
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from fp8_compile.errors import ConfigError
+from fp8_compile.storage import folders
+from fp8_compile.storage.folders import SCRATCH, is_unfinished
+from fp8_compile.storage.renaming import is_from_transformers
+
+_MOVED = "moved"  # in the scratch folder, with a mark for each file that has been moved out
+
+
+def is_from_diffusers(model: Any) -> bool:
+    return hasattr(model, "save_config") and hasattr(model, "register_to_config")
+
+
+def require_new(folder: Path) -> None:
+    weights = set(folder.glob("*.safetensors")) - _left_behind(folder)
+    if folder.is_file() or weights or (folder / "config.json").exists():
+        raise ConfigError(f"{folder} is a file, or holds a model already. Export to a new folder.")
+
+
+def write(model: Any, state: Mapping[str, Tensor], described: Any, folder: Path) -> None:
+    """`state` as it is, and the model's config with the `quantization_config` `described`."""
+    folder.mkdir(parents=True, exist_ok=True)
+    _remove_scratch(folder)
+    try:
+        scratch = Path(tempfile.mkdtemp(prefix=SCRATCH, dir=folder))
+        _save(model, state, written := scratch / "files")
+        path = written / "config.json"
+        config = json.loads(path.read_bytes()) if path.exists() else {}
+        config |= {"quantization_config": described, folders.VERSION_KEY: folders.FORMAT_VERSION}
+        path.write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
+        files = sorted(written.iterdir(), key=path.__eq__)  # the config last, which ends the export
+        (scratch / _MOVED).mkdir()
+        for file in files:
+            (scratch / _MOVED / file.name).touch()
+            os.replace(file, folder / file.name)
+    finally:
+        _remove_scratch(folder)
+
+
+def _save(model: Any, state: Mapping[str, Tensor], folder: Path) -> None:
+    from safetensors.torch import save_file
+
+    folder.mkdir()
+    if is_from_transformers(model):
+        model.save_pretrained(folder, state_dict=dict(state), save_original_format=False)
+        return
+    if is_from_diffusers(model):
+        model.save_config(folder)
+    name = folders.OF_DIFFUSERS if is_from_diffusers(model) else folders.OF_TRANSFORMERS
+    copies = {key: x.detach().cpu().contiguous().clone() for key, x in state.items()}  # untied
+    save_file(copies, folder / name, {"format": "pt"})
+
+
+def _left_behind(folder: Path) -> set[Path]:
+    """The weights that an unfinished export has put in `folder`, with their index."""
+    marks = folder.glob(f"{SCRATCH}*/{_MOVED}/*.safetensors*") if is_unfinished(folder) else ()
+    return {folder / mark.name for mark in marks}
+
+
+def _remove_scratch(folder: Path) -> None:
+    for file in _left_behind(folder):
+        file.unlink(missing_ok=True)
+    for scratch in folder.glob(f"{SCRATCH}*"):
+        shutil.rmtree(scratch)
