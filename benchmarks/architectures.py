@@ -1,7 +1,12 @@
 """Small random Hugging Face models of many architectures."""
 
+from typing import Any
+
+import torch
 import transformers as hf
 from torch import nn
+
+from fp8_compile.cli.hugging_face import random_batch
 
 _SIZES = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 4}
 _ENCODER = _SIZES | {"num_hidden_layers": 2}
@@ -15,6 +20,12 @@ _SEQ2SEQ = {"vocab_size": 320, "d_model": 64} | {
     for name, size in (("layers", 1), ("attention_heads", 4), ("ffn_dim", 128))
 }
 _LATENT = {"q_lora_rank": 32, "kv_lora_rank": 32, "qk_rope_head_dim": 8, "qk_nope_head_dim": 8}
+_DIFFUSION = {
+    "in_channels": 16,
+    "num_layers": 2,
+    "attention_head_dim": 16,
+    "num_attention_heads": 4,
+}
 
 ARCHITECTURES: dict[str, tuple[str, str, dict[str, object]]] = {
     "llama": ("dense", "LlamaForCausalLM", _DECODER),
@@ -88,13 +99,48 @@ ARCHITECTURES: dict[str, tuple[str, str, dict[str, object]]] = {
         "Wav2Vec2ForCTC",
         _ENCODER | {"conv_dim": [32] * 7, "num_conv_pos_embeddings": 16},
     ),
+    "flux": (
+        "diffusion",
+        "FluxTransformer2DModel",
+        _DIFFUSION | {"num_single_layers": 1, "axes_dims_rope": [4, 4, 8]}
+        | {"joint_attention_dim": 32, "pooled_projection_dim": 32},
+    ),
+    "sd3": (
+        "diffusion",
+        "SD3Transformer2DModel",
+        _DIFFUSION | {"sample_size": 8, "out_channels": 16, "caption_projection_dim": 64}
+        | {"joint_attention_dim": 32, "pooled_projection_dim": 32, "pos_embed_max_size": 8},
+    ),
+    "wan": (
+        "diffusion",
+        "WanTransformer3DModel",
+        _DIFFUSION | {"out_channels": 16, "text_dim": 32, "freq_dim": 32, "ffn_dim": 128}
+        | {"rope_max_seq_len": 32},
+    ),
 }  # fmt: skip
 
 
 def build(name: str) -> nn.Module:
     """In `eval` mode, which turns dropout off, so that two runs differ in precision alone."""
-    _, class_name, sizes = ARCHITECTURES[name]
+    family, class_name, sizes = ARCHITECTURES[name]
+    if family == "diffusion":
+        import diffusers
+
+        return getattr(diffusers, class_name)(**sizes).eval()
     kind = getattr(hf, class_name)
     config = kind.config_class(**sizes)
     config.use_cache = False
     return kind(config).eval()
+
+
+def batch_for(name: str, model: nn.Module) -> dict[str, Any]:
+    if ARCHITECTURES[name][0] != "diffusion":
+        return random_batch(model, 2, 32)
+    latents = {"flux": (2, 32, 16), "sd3": (2, 16, 8, 8), "wan": (2, 16, 2, 8, 8)}[name]
+    batch = {"hidden_states": torch.randn(latents), "encoder_hidden_states": torch.randn(2, 16, 32)}
+    batch["timestep"] = torch.tensor([0.3, 0.7]) * (1 if name == "flux" else 1000)
+    if name != "wan":
+        batch["pooled_projections"] = torch.randn(2, 32)
+    if name == "flux":
+        batch |= {"img_ids": torch.rand(32, 3) * 8, "txt_ids": torch.zeros(16, 3)}
+    return batch

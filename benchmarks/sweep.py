@@ -18,9 +18,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 import fp8_compile
-from benchmarks.architectures import ARCHITECTURES, build
+from benchmarks.architectures import ARCHITECTURES, batch_for, build
 from benchmarks.models import with_torchao
-from fp8_compile.cli.hugging_face import random_batch
 from fp8_compile.ir.plan import HEAD, ROUTER
 from fp8_compile.numerics.accuracy import sqnr_db
 
@@ -84,7 +83,7 @@ def trained(model: nn.Module) -> list[Tensor]:
 def measure(name: str, backend: Any) -> Result:
     torch.manual_seed(0)
     model = build(name)
-    batch = random_batch(model, 2, 32)
+    batch = batch_for(name, model)
     with WeightWork(model) as work:
         model(**batch)
     # Dynamo alone has every graph break that Inductor has, short of those that Inductor causes.

@@ -36,7 +36,9 @@ class Config:
     policy: str
     memory: str
     templates: bool
-    gemm: str = "vendor"  # for a Config that an earlier release pickled
+    # These have defaults for a Config that an earlier release pickled.
+    gemm: str = "vendor"
+    convert_convolutions: bool = False
 
     def __init__(
         self,
@@ -54,10 +56,12 @@ class Config:
         memory: str = "balanced",
         templates: bool = True,
         gemm: str = "vendor",
+        convert_convolutions: bool = False,
         **unknown: object,
     ) -> None:
         _require_shallow([recipe, layer_recipes, flavor, emulate, skip, only, convert_head])
         _require_shallow([all_gather, debug_sqnr, policy, memory, templates, gemm])
+        _require_shallow(convert_convolutions)
         for name in unknown:
             require_choice("option", name, self.keys())
         require_choice("flavor", flavor, FLAVORS)
@@ -71,6 +75,7 @@ class Config:
         require_choice("policy", policy, ("all", "profitable"))
         require_choice("memory", memory, ("balanced", "low", "lowest"))
         require_flag("templates", templates)
+        require_flag("convert_convolutions", convert_convolutions)
         require_choice("gemm", gemm, ("vendor", "triton"))
         if not isinstance(debug_sqnr, int) or debug_sqnr < 0:
             raise ConfigError(
@@ -90,6 +95,7 @@ class Config:
             memory=memory,
             templates=templates,
             gemm=gemm,
+            convert_convolutions=convert_convolutions,
         )
 
     @classmethod
@@ -97,7 +103,7 @@ class Config:
         return [field.name for field in dataclasses.fields(cls)]
 
     def __getitem__(self, name: str) -> Any:
-        return ({"gemm": self.gemm} | self.__dict__)[name]
+        return {key: getattr(self, key) for key in self.keys()}[name]
 
     # A recipe and its name are the same option.
     def __eq__(self, other: object) -> bool:

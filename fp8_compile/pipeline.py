@@ -7,6 +7,7 @@ from fp8_compile.passes import instrument
 from fp8_compile.passes.decide import (
     chunks,
     collectives,
+    convolutions,
     flatten,
     head,
     match,
@@ -35,7 +36,8 @@ JOINT = [
     Stage("decide", [
         Pass("collectives", collectives.run),
         Pass("normalize", normalize.run),
-        Pass("match", match.run, after=("normalize",)),
+        Pass("convolutions", convolutions.run),
+        Pass("match", match.run, after=("normalize", "convolutions")),
         Pass("select", select.run, after=("match",)),
         Pass("profit", profit.run, after=("select",)),
         Pass("flatten", flatten.run, after=("profit",)),

@@ -92,6 +92,7 @@ def test_a_config_round_trips_through_version_1():
     )  # fmt: skip
     assert Config.from_json(VERSION_1) == config == Config(**config)
     defaults = {"policy": "all", "memory": "balanced", "templates": True, "gemm": "vendor"}
+    defaults["convert_convolutions"] = False
     assert json.loads(config.to_json()) == json.loads(VERSION_1) | defaults
     assert Config.from_json("\ufeff" + VERSION_1) == Config.from_json(VERSION_1.encode("utf-16"))
 
@@ -127,6 +128,7 @@ def test_the_machine_never_chooses_the_flavour(target, wrong):
         ((9, 0), "12.8", None, ("sm90", "ocp", False, False)),
         ((9, 0), "12.9", None, ("sm90", "ocp", True, False)),
         ((10, 0), "13.0", None, ("sm100", "ocp", False, True)),
+        ((12, 0), "13.0", None, ("sm120", "ocp", False, True)),
         ("gfx90a:xnack-", None, "6.4.1", ("gfx90a", None, False, False)),
         ("gfx942:sramecc+", None, "7.0.2", ("gfx942", "fnuz", False, False)),
         ("gfx950", None, "7.1.0", ("gfx950", "ocp", False, True)),

@@ -146,6 +146,13 @@ def test_a_warning_says_what_stays_plain():
         quantize_parameters(model, {"skip": "2"})
 
 
+def test_other_parameters_of_something_called_an_expert_stay_plain():
+    expert = nn.ModuleDict({"conv": nn.Conv1d(8, 8, 3), "linear": nn.Linear(64, 64)})
+    expert.pos_embedding, expert.gains = (nn.Parameter(torch.randn(2, n, 8)) for n in (5, 1))
+    quantize_parameters(nn.ModuleDict({"action_expert": expert}))
+    assert [n for n, x in expert.named_parameters() if hasattr(x, "descales")] == ["linear.weight"]
+
+
 class Mixture(nn.Module):
     def __init__(self):
         super().__init__()
@@ -168,6 +175,18 @@ def under_fsdp2(rank, device, directory):
             found.append(train(model, device, rank))
         equal(*found)
         assert list(gathers().values()) == ["FP8"] * 8
+
+    found = []
+    for gathers_fp8 in (False, True):  # the first backward pass records before the second gathers
+        model, options = build(device, Mixture), {"recipe": "delayed"}
+        compile_blocks(model, **options)
+        shard(model, device)
+        if gathers_fp8:
+            fp8_compile.enable_fp8_all_gather(model, options)
+        twice = nn.ModuleList([model])
+        twice.forward = lambda x, model=model: model(x) + model(2 * x)
+        found.append(train(twice, device, rank))
+    equal(*found)
 
     found = []
     for order in ("DDP", "stored first", "sharded first"):

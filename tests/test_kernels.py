@@ -171,6 +171,7 @@ slow = pytest.mark.slow
         ("linear", "rowwise", "mi350x"),
         ("linear", "blockwise", "l40s"),
         ("linear", "mxfp8", "b200"),
+        *(pytest.param("gelu", r, "rtx5090", marks=slow) for r in ("blockwise", "speculative")),
         *(pytest.param("swiglu", r, t, marks=slow) for r in RECIPES for t in ARCHITECTURES),
         *(
             pytest.param("gelu", *p, marks=slow)

@@ -15,6 +15,7 @@ from tests.support.backends import Interpreted
 from tests.support.ranks import fake_ranks, on_ranks
 from tests.support.vendor import Vendor
 
+ADDED = "the product is added to, converted or unpadded first"
 ASYNC = {"_micro_pipeline_tp": True}
 GATHER, SCATTER = "fused_all_gather_scaled_matmul", "fused_scaled_matmul_reduce_scatter"
 
@@ -96,7 +97,7 @@ def test_the_fused_operators_give_the_same_results():
     ],
 )
 def test_the_report_says_what_is_fused(options, trains, gather, scatter):
-    model, x = Parallel().bfloat16(), torch.randn(2, 64, 32).bfloat16()
+    model, x = Parallel().bfloat16(), torch.randn(2, 64, 32).bfloat16().requires_grad_()
     with fake_ranks(2), symmetric._test_mode(), torch.set_grad_enabled(trains):
         explained = fp8_compile.explain(model, x, options=options | ASYNC)
     said = [gemm.overlap for gemm in explained.report.gemms if gemm.gemm == "output"]
@@ -105,3 +106,5 @@ def test_the_report_says_what_is_fused(options, trains, gather, scatter):
     )
     wanted = [name for name, how in ((GATHER, gather), (SCATTER, scatter)) if how == "fused"]
     assert fused_in(explained.forward_code) == wanted and said[2] in str(explained.report)
+    summed = [x.overlap for x in explained.report.gemms if (x.fqn, x.gemm) == ("up", "grad_input")]
+    assert summed == ["reduce-scatter not fused: " + ADDED] * trains

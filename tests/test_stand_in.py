@@ -67,7 +67,7 @@ for case in itertools.product(
     if not SDPBackend(real).name.lower().startswith(ours):
         wrong.append((case, SDPBackend(real).name, ours))
 assert not wrong, (len(wrong), wrong[:: len(wrong) // 8 + 1])
-assert len(chosen) == (3 if sys.argv[1] == "sm89" else 4)
+assert len(chosen) == (3 if sys.argv[1] in ("sm89", "sm120") else 4)
 """
 
 
@@ -83,6 +83,8 @@ def test_it_sees_launches_waits_and_graphs():
     run_on_stand_in(OBSERVE, 90)
 
 
-@pytest.mark.parametrize("capability", [89, 90, 100])
+@pytest.mark.parametrize(
+    "capability", [90, *(pytest.param(n, marks=pytest.mark.slow) for n in (89, 100, 120))]
+)
 def test_explain_picks_the_attention_that_torch_picks(capability):
     run_on_stand_in(ATTENTION, capability)

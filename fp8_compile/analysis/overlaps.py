@@ -11,7 +11,7 @@ from fp8_compile._torch.nodes import known, named, value
 from fp8_compile.analysis.gathers import dim_of, find_gather, joins_pieces
 from fp8_compile.hardware.targets import VENDOR
 from fp8_compile.ir import ops
-from fp8_compile.ir.gemms import RESHAPES, argument, aten, family
+from fp8_compile.ir.gemms import CONVERT, RESHAPES, argument, aten, family
 from fp8_compile.ir.walks import depth_first
 from fp8_compile.numerics.layouts import Layout, Size
 from fp8_compile.numerics.shards import Sharding
@@ -80,7 +80,8 @@ def _gather(gemm: fx.Node) -> Overlap | None:
 
 def _scatter(gemm: fx.Node) -> Overlap | None:
     def onward(node: fx.Node) -> list[fx.Node]:
-        return list(node.users) if node is gemm or family(node) in _BETWEEN else []
+        is_passed = node is gemm or family(node) in (*_BETWEEN, aten.add, aten.clone, CONVERT)
+        return list(node.users) if is_passed else []
 
     reached = list(depth_first(gemm, onward))
     scatter = next((x for x in reached if collectives.name(x) == "reduce_scatter_tensor"), None)
@@ -100,7 +101,9 @@ def _scatter(gemm: fx.Node) -> Overlap | None:
     while family(node) in RESHAPES:
         passed.add(node)
         node = argument(node)
-    if node is not gemm or not is_by_rows:
+    if node is not gemm:
+        return Overlap(SCATTER, scatter, 1, "the product is added to, converted or unpadded first")
+    if not is_by_rows:
         return Overlap(SCATTER, scatter, 1, "it does not scatter whole rows of the product")
     is_alone = all(x in passed or x is gemm for x in reached)
     return Overlap(SCATTER, scatter, outer, None if is_alone else "the product has another reader")

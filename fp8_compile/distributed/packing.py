@@ -110,6 +110,18 @@ class Pasts:
         return [history.coming_past(rows, pending, self.delayed, _WEIGHT)]
 
 
+@dataclass(frozen=True)
+class ExpertsPasts:
+    """`Pasts`, for the experts of one stack."""
+
+    delayed: Delayed
+
+    def __call__(self, past_steps: Tensor, pending: Tensor) -> Results:
+        count = pending.shape[1]
+        rows = history.by_expert(past_steps, count)[_WEIGHT, :count]
+        return [history.coming_past(rows, pending[_WEIGHT], self.delayed, _WEIGHT)]
+
+
 def amax_to_use(past: Tensor, current: Tensor) -> Results:
     return [Copied(history.past_or_current(past, current, _WEIGHT))]
 
@@ -133,13 +145,13 @@ class Pack(_Step):
 
 
 class PackStack(_Step):
-    """`Pack` for experts. Under delayed scaling it takes their state, and sends their amaxes."""
+    """`Pack` for experts. Under delayed scaling it takes their pasts, and sends their amaxes."""
 
-    def __call__(self, own: Tensor, *state: Tensor) -> Results:
+    def __call__(self, own: Tensor, past: Tensor | None = None) -> Results:
         layout, x, blocks = self.need.layout, self.wide_values(own), Blocks.of(self.need.layout)
         used = current = reference.block_amaxes(blocks.split(x), layout)
-        if self.need.delayed:
-            past = self._pasts(self.need.delayed, *state)
+        if past is not None:
+            past = past[self.shard.first_row :][: len(x)]
             used = history.amax_of_groups(past, current.flatten(), _WEIGHT, self.margin)
             used = used.view_as(current)
         if is_traced(own):
@@ -148,14 +160,8 @@ class PackStack(_Step):
             data = torch.stack(
                 [Stored.of(w, layout, 0, a).data for w, a in zip(x, used, strict=True)]
             )
-        sent = data, reference.descales(used, layout), *[current] * bool(state)
+        sent = data, reference.descales(used, layout), *[current] * (past is not None)
         return list(map(Copied, sent))
-
-    def _pasts(self, delayed: Delayed, past_steps: Tensor, pending: Tensor) -> Tensor:
-        count, first = self.shard.shape[0], self.shard.first_row
-        rows = history.by_expert(past_steps, count)[_WEIGHT, :count]
-        pasts = history.coming_past(rows, pending[_WEIGHT], delayed, _WEIGHT)
-        return pasts[first : first + self.shard.padded_rows]
 
 
 @dataclass(frozen=True)

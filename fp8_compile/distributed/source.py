@@ -95,10 +95,8 @@ class Source:
         return [self.layer.state(kind, self.own.device, self.shape[0]) for kind in kinds]
 
     def _packing(self, need: Need) -> Call:
-        if len(self.shape) == 3:
-            state = self.state if need.delayed else []
-            return Call(packing.PackStack(self.shard, need), [self.own, *state])
-        return Call(packing.Pack(self.shard, need), [self.own, *self.agreed.get(need, ())[:1]])
+        kind = packing.PackStack if len(self.shape) == 3 else packing.Pack
+        return Call(kind(self.shard, need), [self.own, *self.agreed.get(need, ())[:1]])
 
     def _gather_now(self, sent: Tensor) -> Tensor:
         gathered = sent.new_empty(self.shard.world * len(sent), *sent.shape[1:])
@@ -235,6 +233,9 @@ def agree(wanted: Mapping[Source, Sequence[Need]]) -> None:
         for need in dict.fromkeys(needs):
             if source.shard.spans_ranks(need.layout) and need not in source.agreed:
                 batches[source.batch[0], need.delayed].append((source, need))
+            elif need.delayed and need not in source.agreed:  # experts, whose pasts need no others
+                call = Call(packing.ExpertsPasts(need.delayed), source.state)
+                [source.agreed[need]] = together.run([call], source.plan)
     parts: dict[Any, tuple[Any, Tensor]] = {}
     for (first, delayed), pairs in batches.items():
         calls = [Call(packing.OwnAmaxes(each.shard, need), [each.own]) for each, need in pairs]

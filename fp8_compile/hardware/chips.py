@@ -33,6 +33,10 @@ CHIPS = {
     "h100": Chip("NVIDIA H100 80GB HBM3", 9, 0, 132, 80 * GIB, 50 * MIB, 227 * KIB),
     "h200": Chip("NVIDIA H200", 9, 0, 132, 140 * GIB, 50 * MIB, 227 * KIB),
     "b200": Chip("NVIDIA B200", 10, 0, 148, 180 * GIB, 126 * MIB, 227 * KIB),
+    "rtx5090": Chip(
+        "NVIDIA GeForce RTX 5090", 12, 0, 170, 32 * GIB, 96 * MIB, 99 * KIB,
+        max_threads_per_multi_processor=1536,
+    ),
     "mi300x": Chip("AMD Instinct MI300X", 9, 4, 304, 192 * GIB, 4 * MIB, 64 * KIB, "gfx942", 64),
     "mi350x": Chip("AMD Instinct MI350X", 9, 5, 256, 288 * GIB, 4 * MIB, 160 * KIB, "gfx950", 64),
-}
+}  # fmt: skip

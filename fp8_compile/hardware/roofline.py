@@ -71,6 +71,7 @@ PRESETS = {
         "h200": (989, 1979, 4.8),
         "l40s": (362, 733, 0.864),
         "b200": (2250, 4500, 7.7),
+        "rtx5090": (209.5, 419, 1.792),  # with float32 accumulation
         "mi300x": (1307, 2615, 5.3),
         "mi350x": (2307, 4614, 8.0),
     }.items()
@@ -172,6 +173,6 @@ def _cast_seconds(
 
 def name_of(target: Target) -> str:
     """A preset's name where the chip is one. A machine with no FP8 units previews the H100."""
-    known = next((name for name in PRESETS if name in target.name.lower()), None)
+    known = next((name for name in PRESETS if name in target.name.lower().replace(" ", "")), None)
     is_similar = any(each.arch == target.arch for each in TARGETS.values())
     return known or (target.name if target.native or is_similar else "h100")

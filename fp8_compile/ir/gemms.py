@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from fp8_compile._torch.nodes import value
+from fp8_compile._torch.nodes import known, named, value
 from fp8_compile.ir import ops
 
 aten, prims = torch.ops.aten, torch.ops.prims
@@ -100,3 +100,10 @@ def strip_transposes(node: fx.Node) -> tuple[fx.Node, bool]:
                 break
         node = argument(node)
     return node, transposed
+
+
+def is_pointwise_convolution(node: fx.Node) -> bool:
+    """Whether this convolution, or its backward operator, is one GEMM over the channels."""
+    given = named(node)
+    sides = [*value(given.weight).shape[2:], *given.stride, given.groups]
+    return all(known(n == 1) for n in sides) and not (given.transposed or any(given.padding))

@@ -36,6 +36,17 @@ class Held:
         return None
 
 
+def as_stored(layout: Layout, weight: fx.Node) -> Layout:
+    """`layout`, with the rounding of the block scales that `weight` is stored with, if it is.
+
+    A published checkpoint's need not be powers of two, and then bfloat16 cannot hold its values.
+    """
+    if not (layout.granularity == "128x128" and (held := find_held(weight)) and held.is_stored):
+        return layout
+    own = Layout.parse(named(held.holder).layout)
+    return replace(layout, rounding=own.rounding) if own.granularity == "128x128" else layout
+
+
 def find_held(matrix: fx.Node, conversions: int = 1) -> Held | None:
     """The holder whose whole result a matrix or a stack is, perhaps transposed or converted."""
     base = matrix

@@ -62,6 +62,7 @@ class Plan:
     templates: bool = True
     policy: str = "all"
     roofline: Roofline | None = None
+    convert_convolutions: bool = False
     stacks: tuple[tuple[int, int], ...] = ()  # the weights that could be experts, and how many
     overlaps: bool = False  # collectives with GEMMs: Inductor's async tensor parallelism is on
 

@@ -226,7 +226,7 @@ def apply_descales(values: Tensor, descales: Tensor, layout: Layout) -> Tensor:
     descales = descales.as_strided(*layout.scale_geometry(*values.shape))
     descales = as_float32(unswizzle(descales) if layout.swizzled else descales)
     height, width = layout.block
-    by_row = descales.repeat_interleave(height, 0)[: len(values)]
+    by_row = descales if height == 1 else descales.repeat_interleave(height, 0)[: len(values)]
     values.unflatten(1, (-1, width)).mul_(by_row[:, :, None])
     return values
 

@@ -81,7 +81,7 @@ def _flash_takes(call: Attention) -> bool:
     if call.is_causal and call.query.shape[-2] != call.key.shape[-2]:
         return False
     lacks_shared_memory = width > 192 and (width <= 224 or call.dropout > 0)
-    return not (call.arch == "sm89" and call.trains and lacks_shared_memory)
+    return not (call.arch in ("sm89", "sm120") and call.trains and lacks_shared_memory)
 
 
 def _efficient_takes(call: Attention) -> bool:

@@ -93,11 +93,11 @@ def is_linear_weight(module: nn.Module, attribute: str, weight: Tensor) -> bool:
 
 def is_expert_stack(path: str, module: nn.Module, weight: Tensor) -> bool:
     """Whether `weight` looks like a matrix for each expert. A convolution's or a bias does not."""
-    is_named = (
-        "expert" in f"{path} {type(module).__name__}".lower()
-        and "bias" not in path.rpartition(".")[2]
-    )
-    return weight.dim() == 3 and is_named
+    *owner, attribute = path.split(".")[-2:]
+    kind = type(module).__name__.lower()
+    is_named = "expert" in f"{owner} {attribute} {kind}".lower()
+    is_other = re.search("conv|norm|embed|bias|pos|token", f"{attribute} {kind}")
+    return weight.dim() == 3 and min(weight.shape[1:]) > 1 and is_named and not is_other
 
 
 @dataclass(eq=False)

@@ -105,6 +105,7 @@ def plan_layers(
         templates=config.templates,
         policy=config.policy,
         roofline=roofline_for(target),
+        convert_convolutions=config.convert_convolutions,
         stacks=tuple((i, n) for i, weight in weights.items() if (n := _experts_in(weight))),
     )
     return Layers(plan, names, prefix or "", models)

@@ -1,7 +1,8 @@
 """An FP8 checkpoint as the tensors of one model: each weight with its scales, under its name."""
 
 import os
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -66,6 +67,30 @@ class Checkpoint:
         made = renaming.convert_stored(group.convert, held)
         self.fp8_keys |= dict.fromkeys(made)
         return {key: _with_its_rounding(x) for key, x in made.items()}
+
+    def by_expert(self, group: Group) -> list[Callable[[], Tensor]]:
+        """If the group stacks single FP8 experts, what reads each one's bytes; else nothing."""
+        parts = defaultdict(list)
+        for key in group.keys:
+            parts[tuple(filter(str.isdigit, key.split(".")))].append(key)
+        if len(parts) < 2 or group.keys[0] not in self.scales:
+            return []
+
+        def convert(tensors: Mapping[str, Tensor]) -> list[Tensor]:
+            return list(
+                group.convert({k: x.view(torch.uint8) for k, x in tensors.items()}).values()
+            )
+
+        first = next(iter(parts.values()))
+        try:
+            [whole], [one] = (
+                convert({k: self.tensors.like[k] for k in x}) for x in (group.keys, first)
+            )
+        except ValueError:  # it does more than stack them
+            return []
+        if whole.shape != (len(parts), *one.shape[1:]) or len(one) != 1:
+            return []
+        return [lambda x=keys: convert(self.tensors.read(x))[0][0] for keys in parts.values()]  # type: ignore[misc]
 
     def origin(self) -> dict[str, Any]:
         """What an export needs to write the same layout. Plain data, as models are pickled."""

@@ -204,7 +204,7 @@ class _Export:
 
     def _published(self, held: dict[str, Stored]) -> dict[str, Stored] | None:
         """Under the first checkpoints' names, with single experts; None if they cannot be so."""
-        convert, pieces = functools.partial(renaming.as_published, self.model), {}
+        convert, pieces = functools.partial(renaming.as_published, self.model), dict[str, Stored]()
         for key, x in held.items():
             try:
                 own = renaming.convert_stored(convert, {key: x})

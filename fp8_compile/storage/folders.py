@@ -86,7 +86,7 @@ class Tensors:
 
     def read(self, keys: Iterable[str]) -> dict[str, Tensor]:
         """They map their files. Once they are dropped, those take no more memory."""
-        by_file, found = defaultdict(list), {}
+        by_file, found = defaultdict(list), dict[str, Tensor]()
         for key in keys:
             by_file[self.files[key]].append(key)
         for file, own in by_file.items():

@@ -3,7 +3,7 @@
 import os
 import warnings
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from glob import escape
 from typing import Any
 
@@ -60,8 +60,9 @@ def load_safetensors(
         warnings.warn(f"{message} An export will lack them.", Fp8Warning, stacklevel=2)
     target.allocate(layouts, torch.device(device or materialize.device_for(model)))
     for group in _with_progress(checkpoint.groups):
-        for key, tensor in checkpoint.read(group).items():
-            target.write(key, tensor)
+        experts = checkpoint.by_expert(group)
+        for key, tensor in checkpoint.read(group, is_dry=bool(experts)).items():
+            target.write(key, tensor, experts)
     _forget_quantization_config(model)
     accept_saved_experts(model)
     setattr(model, ORIGIN, checkpoint.origin())
@@ -102,6 +103,7 @@ class _Target:
             self.slots[path].append((module, attribute))
         self.tensors = self.state()
         self.is_fp8: set[int] = set()  # the ids of slots
+        self.allocated: set[int] = set()  # those of them that have been given memory here
 
     def state(self) -> dict[str, Tensor]:
         state = self.model.state_dict(keep_vars=True)
@@ -147,22 +149,31 @@ class _Target:
             shard = fsdp.local(getattr(*self.slots[key][0]))
             self._store(key, Stored.zeros(shard.shape, layout, shard.device), layout)
         materialize.allocate(self.model, device)
-        self.tensors = self.state()
+        self.tensors, self.allocated = self.state(), self.is_fp8
 
     @torch.no_grad()
-    def write(self, key: str, given: Tensor | Stored) -> None:
-        own = self.tensors[key]
+    def write(
+        self, key: str, given: Tensor | Stored, experts: Sequence[Callable[[], Tensor]]
+    ) -> None:
+        """This rank's part of a tensor. Any `experts` read a stack's bytes, which `given` lacks."""
+        own = getattr(*self.slots[key][0]) if key in self.slots else self.tensors[key]
         shard, part = fsdp.local(own), fsdp.own_slices(own)
-        if isinstance(given, Stored):
-            self._store(key, _cut(given, part).copy(shard.device), given.layout)
-            self.tensors[key] = getattr(*self.slots[key][0])
-        elif id(self.slots.get(key)) in self.is_fp8:
-            pass  # a plain copy of a tied weight
-        elif isinstance(shard, StoredWeight):  # the user has stored it, so it is rounded
-            whole = Stored.of(given, shard.store.wanted)
-            self._store(key, _cut(whole, part).copy(shard.device), whole.layout)
-        else:
-            shard.copy_(given[part])
+        if isinstance(given, Tensor):
+            if id(self.slots.get(key)) in self.is_fp8:  # a plain copy of a tied weight
+                return
+            if not isinstance(shard, StoredWeight):
+                shard.copy_(given[part])
+                return
+            given = Stored.of(given, shard.store.wanted)  # the user has stored it
+        if id(self.slots[key]) not in self.allocated or shard.store.wanted != given.layout:
+            self._store(key, Stored.zeros(shard.shape, given.layout, shard.device), given.layout)
+        memory, held = fsdp.local(getattr(*self.slots[key][0])).store, _cut(given, part)
+        if not experts:
+            memory.replace(held)
+            return
+        memory.held.descales[: len(held.descales)] = held.descales
+        for data, read in zip(memory.held.data, experts[part[0]], strict=False):
+            data.copy_(read())
 
     def _store(self, key: str, held: Stored, wanted: Layout) -> None:
         slots = self.slots[key]

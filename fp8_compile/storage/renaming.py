@@ -61,9 +61,10 @@ def groups(model: Any, keys: Collection[str], own: Mapping[str, Tensor]) -> list
             return {target: tensors[first]}
         if None in found[target].values():
             raise StateError(f"it has {target} twice, as {first} and as {others[-1][0]}")
-        converter = copy.deepcopy(by_pattern[pattern])
+        converter: Any = copy.deepcopy(by_pattern[pattern])
         for key, pattern in found[target].items():
-            converter.add_tensor(target, key, pattern, tensors[key])
+            if key in tensors:
+                converter.add_tensor(target, key, pattern, tensors[key])
         try:
             made = converter.convert(target, model=model, config=model.config)
         except (RuntimeError, ValueError) as error:

@@ -143,7 +143,7 @@ def read(described: Any) -> Scheme:
         )
     if described.get("transform_config"):
         raise StateError("its weights are rotated by a transform_config")
-    granularities, repeated = [], set()
+    granularities, repeated = [], set[str]()
     for name, group in json_object(described.get("config_groups"), "config_groups").items():
         weights = json_object(json_object(group, name).get("weights") or {}, f"{name}.weights")
         is_fp8 = (weights.get("type"), weights.get("num_bits")) == ("float", 8)

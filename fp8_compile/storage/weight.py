@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fp8_compile._torch import conversions, fsdp, wrapper
+from fp8_compile._torch import conversions, exporting, fsdp, wrapper
 from fp8_compile._torch.wrapper import NOT_HANDLED, LazyMatrix, View, aten
 from fp8_compile.errors import Fp8Error, StateError
 from fp8_compile.ir import gemms, ops
@@ -17,7 +17,7 @@ from fp8_compile.ir.plan import CONVERTIBLE
 from fp8_compile.numerics.blocks import Blocks
 from fp8_compile.numerics.layouts import Layout
 from fp8_compile.numerics.stored import Stored
-from fp8_compile.storage import updates
+from fp8_compile.storage import deploy, updates
 from fp8_compile.storage.store import Rows, Store
 
 FORMAT_VERSION = 1
@@ -86,7 +86,17 @@ class StoredWeight(LazyMatrix):
     def descales(self) -> Tensor:
         return self.held.descales
 
+    @property
+    def as_float8(self) -> Tensor:
+        return self.held.data.view(self.held.layout.format.dtype)
+
+    @property
+    def float_descales(self) -> Tensor:
+        return self.descales if self.descales.is_floating_point() else self.descales.half()
+
     def matrix_from(self, *parts: Any) -> Tensor:
+        if torch.compiler.is_exporting():  # as ATen operators, which need nothing of ours
+            return Stored(parts[0], parts[1], self.held.layout).values().to(self.dtype).contiguous()
         return ops.stored_values(*parts, str(self.held.layout), self.dtype)
 
     def matrix(self) -> Tensor:
@@ -180,6 +190,9 @@ class StoredWeight(LazyMatrix):
                 x.store.was_read = True
         if written:
             return _write(op, args, kwargs, written)
+        is_exported = torch.compiler.is_exporting()
+        if is_exported and (result := deploy.exported(op, args, kwargs)) is not NOT_HANDLED:
+            return result
         x = args[0]
         # `dcp.async_save` makes one so, and gives it copies of the attributes.
         if op is aten.new_empty.default and _is_twin(x, args[1], kwargs):
@@ -214,13 +227,20 @@ class StoredWeight(LazyMatrix):
 
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
         layouts = str(self.held.layout), str(self.store.wanted)
-        return ["fp8_bytes", "descales"], (*layouts, self.dtype, self.views)
+        # Parts that become parameters must be able to require a gradient, and so be floats.
+        parts = ["as_float8", "float_descales"] if exporting.is_unwrapping() else None
+        return parts or ["fp8_bytes", "descales"], (*layouts, self.dtype, self.views)
 
     @conversions.HiddenFromModuleApply
     @staticmethod
     def __tensor_unflatten__(inner: dict[str, Tensor], context: Any, *outer: Any) -> StoredWeight:
         layout, wanted, dtype, views = context
-        held = Stored(inner["fp8_bytes"], inner["descales"], Layout.parse(layout))
+        own = Layout.parse(layout)
+        if "as_float8" in inner:
+            data, descales = inner["as_float8"].detach(), inner["float_descales"].detach()
+            descales = descales.to(torch.uint8) if own.scheme.is_e8m0 else descales
+            inner = {"fp8_bytes": data.view(torch.uint8), "descales": descales}
+        held = Stored(inner["fp8_bytes"], inner["descales"], own)
         return StoredWeight.over(Store(held, Layout.parse(wanted)), dtype, views=views)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:

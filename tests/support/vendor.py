@@ -90,7 +90,7 @@ class Vendor(TorchDispatchMode):
         assert target.is_amd or not a.dtype == b.dtype == torch.float8_e5m2
         assert bias is None or bias.dtype == out_dtype != torch.float32
         if scale_a.dtype == torch.float8_e8m0fnu:
-            assert target.arch in ("sm100", "gfx950")
+            assert target.arch in ("sm100", "sm120", "gfx950")
             assert not target.is_amd or (out_dtype != torch.float32 and bias is None)
             left = _mx_scales(scale_a, *a.shape, target.is_amd)
             right = _mx_scales(scale_b, *b.T.shape, target.is_amd)

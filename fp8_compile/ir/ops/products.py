@@ -31,7 +31,7 @@ def _product_like(a: Tensor, b: Tensor, *rest: Any) -> Tensor:
     return a.new_empty_strided((rows, columns), (columns, 1), dtype=out_dtype)
 
 
-def _vendor_gemm(a: Tensor, b: Tensor, a_descales: Tensor, b_descales: Tensor, *how: Any) -> Tensor:
+def vendor_gemm(a: Tensor, b: Tensor, a_descales: Tensor, b_descales: Tensor, *how: Any) -> Tensor:
     _, bias, out_dtype, fast_accum, _ = how
     if a_descales.dim() or b_descales.dim():  # row scales are needed on both sides or neither
         a_descales = a_descales.expand(a.shape[0], 1).contiguous()
@@ -47,7 +47,7 @@ def _vendor_gemm(a: Tensor, b: Tensor, a_descales: Tensor, b_descales: Tensor, *
 def _expand(node: fx.Node, target: Target) -> Any:
     """A vendor GEMM with tensor or row scales becomes `_scaled_mm`, which Inductor can tune."""
     has_blocks = any(layout.has_block_scales for layout in layouts_of(node))
-    return _vendor_gemm if named(node).kernel == VENDOR and not has_blocks else None
+    return vendor_gemm if named(node).kernel == VENDOR and not has_blocks else None
 
 
 def _descales(data: Buffer, descales: Buffer, layout: Layout) -> Buffer:

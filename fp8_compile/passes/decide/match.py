@@ -141,7 +141,11 @@ class _Finder:
         if (origin := self.origins[gemms.argument(node, 1)]).is_weight:
             weights = self._largest_first(origin.weights)
             self.sites[node] = Site("output", nodes.calling_module(node), (), weights=weights)
-            self.reasons[node] = "a convolution; only matrix products are converted"
+            self.reasons[node] = (
+                "a 1x1 convolution; set convert_convolutions=True to convert it"
+                if gemms.is_pointwise_convolution(node)
+                else "a convolution; only matrix products are converted"
+            )
 
     def takes_weight(self, node: fx.Node) -> bool:
         return any(self.origins[factor].is_weight for factor in gemms.factors(node))

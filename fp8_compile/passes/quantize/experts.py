@@ -22,7 +22,7 @@ from fp8_compile.hardware.targets import VENDOR, group_multiple, grouped_kernel
 from fp8_compile.ir import gemms, ops
 from fp8_compile.ir.builder import Builder, Traces
 from fp8_compile.ir.gemms import CONVERT, argument, aten, family
-from fp8_compile.ir.held import find_held
+from fp8_compile.ir.held import as_stored, find_held
 from fp8_compile.ir.plan import Plan
 from fp8_compile.ir.quantized import Groups, Quantized, Request
 from fp8_compile.ir.sites import GemmNode
@@ -66,7 +66,8 @@ class ExpertsProduct:
             self.factors = builder.transpose(left), builder.transpose(right)
             self.roles = self.roles[::-1]
         casts: Any = gemm.casts
-        self.layouts = a, b = [Layout.of(casts[r], gemm.recipe, plan.flavor) for r in self.roles]
+        layouts = (Layout.of(casts[role], gemm.recipe, plan.flavor) for role in self.roles)
+        self.layouts = a, b = list(map(as_stored, layouts, self.factors))
         self.dtype = value(node).dtype
         count = gemms.group_count(node)
         self.kernel = grouped_kernel(plan.target, a, b, self.dtype, count)

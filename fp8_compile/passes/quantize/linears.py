@@ -11,7 +11,7 @@ from fp8_compile.hardware.targets import EMULATED, for_fp8_weight, route
 from fp8_compile.ir import gemms, ops
 from fp8_compile.ir.builder import Builder, Traces
 from fp8_compile.ir.gemms import CONVERT, argument, aten, family
-from fp8_compile.ir.held import find_held
+from fp8_compile.ir.held import as_stored, find_held
 from fp8_compile.ir.plan import Plan
 from fp8_compile.ir.quantized import Quantized, Request
 from fp8_compile.ir.sites import GemmNode
@@ -29,6 +29,7 @@ class LinearProduct:
             for cast, (_, transposed) in zip(gemm.casts.values(), self.sides, strict=True)
         )
         if a and b:
+            a, b = map(as_stored, (a, b), gemms.factors(gemm.node))
             depends_on_data = has_free_unbacked_symbols([value(x).shape for x, _ in self.sides])
             chosen = route(plan.target, a, b, self.dtype, depends_on_data)
             self.kernel, self.fuses_bias = chosen.kernel, chosen.fuses_bias

@@ -1,0 +1,26 @@
+"""What `torch.export` does to a model, as far as we must know it."""
+
+import inspect
+import sys
+from typing import Any
+
+from torch import nn
+from torch._dynamo import eval_frame
+
+
+def is_unwrapping() -> bool:
+    """Whether our caller was called by the code that turns a subclass's parts into parameters."""
+    return sys._getframe(2).f_code.co_filename.endswith("subclass_parametrization.py")
+
+
+def backend_of(module: nn.Module) -> Any:
+    """The function that compiles a module which was given to `torch.compile`; otherwise None."""
+    found: Any = None
+    if isinstance(module, eval_frame.OptimizedModule):
+        found = module.dynamo_ctx
+    elif inspect.isfunction(call := module._compiled_call_impl or vars(module).get("forward")):
+        found = inspect.getclosurevars(call).nonlocals.get("self")
+    found = getattr(found, "callback", None)
+    while hasattr(found, "_torchdynamo_orig_backend"):
+        found = found._torchdynamo_orig_backend
+    return getattr(found, "compiler_fn", found)
