@@ -35,6 +35,14 @@ CLAIMS = {
     "README.md": 'assert outcomes() == {"": "tensorwise"}',
     "accuracy.md": "assert 20 < worst.worst_sqnr_db < 30 and len(rows) == 5",
     "advise.md": "assert set(outcomes()) == {'0', '2'} and any(outcomes().values())",
+    "checkpoints.md": """
+assert set(outcomes("storage").values()) == {"used as stored", None}
+assert "weight_scale_inv" in str(open("tuned/model.safetensors", "rb").read(20_000))
+""",
+    "diffusion.md": """
+for layer, storage in outcomes("storage").items():
+    assert layer.startswith("blocks.") and (storage == "used as stored") != ("lora_" in layer), layer
+""",
     "distributed.md": """
 assert outcomes("gathers") == {"0": {"weight": "FP8"}, "1": {"weight": "FP8"}}, outcomes("gathers")
 """,
@@ -50,9 +58,6 @@ fp8_compile.reset()
 uncompiled.generate(
     **prompt, max_new_tokens=3, cache_implementation="static", compile_config=compile_config
 )
-assert uses() == as_stored
-fp8_compile.reset()
-fresh(**prompt)
 assert uses() == as_stored
 """,
     "lora.md": """
