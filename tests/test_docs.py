@@ -41,7 +41,7 @@ assert "weight_scale_inv" in str(open("tuned/model.safetensors", "rb").read(20_0
 """,
     "diffusion.md": """
 for layer, storage in outcomes("storage").items():
-    assert layer.startswith("blocks.") and (storage == "used as stored") != ("lora_" in layer), layer
+    assert layer.startswith("blocks.") and (storage == "used as stored") != ("lora_" in layer)
 """,
     "distributed.md": """
 assert outcomes("gathers") == {"0": {"weight": "FP8"}, "1": {"weight": "FP8"}}, outcomes("gathers")
