@@ -6,8 +6,12 @@ from pathlib import Path
 
 
 def write_json(path: Path, data: object) -> None:
+    write_text(path, json.dumps(data, indent=2))
+
+
+def write_text(path: Path, text: str) -> None:
     """The file appears whole or not at all."""
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(uuid.uuid4().hex)  # tempfile's would be closed to other users
-    draft.write_text(json.dumps(data, indent=2))
+    draft.write_text(text, encoding="utf-8")
     draft.replace(path)

@@ -186,14 +186,21 @@ def in_backward() -> bool:
 
 def _compiled_calls() -> list[FrameType]:
     """The frames of the calls to torch.compile'd objects that are under way, outermost first."""
-    found = []
-    frame: FrameType | None = sys._getframe()
+    return list(_compiled_calls_outwards())[::-1]
+
+
+def innermost_compiled_call() -> FrameType | None:
+    """The frame of the call whose arguments to torch.compile are in force."""
+    return next(_compiled_calls_outwards(), None)
+
+
+def _compiled_calls_outwards() -> Iterator[FrameType]:
+    frame: FrameType | None = sys._getframe(1)
     while frame:
         code = frame.f_code
         if code.co_name == "compile_wrapper" and code.co_filename == eval_frame.__file__:
-            found.append(frame)
+            yield frame
         frame = frame.f_back
-    return found[::-1]
 
 
 def _compiled_object(call: FrameType) -> Any:

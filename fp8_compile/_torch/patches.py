@@ -24,6 +24,8 @@ REASONS = {
         "is extended below, or under a memory budget our GEMMs would be the first to be recomputed",
     "torch._dynamo.eval_frame._TorchDynamoContext.__call__":
         "dynamo.py reads and marks its wrapper's frames, to tell the model and its calls apart",
+    "torch._dynamo.eval_frame._callback_from_stance":
+        "drops a call's options and fullgraph, which stance.py reads back from that same wrapper",
     "torch.nn.Module._apply":
         "conversions.py looks for its frame, so that `to` keeps a stored weight's hooks",
     "torch.nn.init":

@@ -1,7 +1,7 @@
 """The `fp8-compile` command.
 
 It exits with 0 if all is well, 1 if the answer is no, 2 if it was given something wrong, and 3 if
-the model's code or ours raised.
+the model's code or ours raised. Once `run` has started a program, the exit code is the program's.
 """
 
 import argparse
@@ -14,7 +14,8 @@ from pathlib import Path
 
 from fp8_compile import __version__
 from fp8_compile.advice.advise import DEFAULT_FLOOR_DB, DEFAULT_RESERVE
-from fp8_compile.cli import factory, machine, models
+from fp8_compile.cli import factory, machine, models, run
+from fp8_compile.cli.terminal import complain
 from fp8_compile.errors import Fp8Error
 from fp8_compile.hardware.targets import TARGETS
 from fp8_compile.numerics.recipes import RECIPE_NAMES
@@ -26,10 +27,15 @@ _COMMANDS = {
     "targets": (machine.targets, "say which GEMM each recipe runs on each GPU that explain knows"),
     "calibrate": (machine.calibrate, "time this GPU, and use its rates in the speed model"),
 }
+_RUN = "run a Python program, with every torch.compile in it sent to the fp8 backend"
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = _parser()
+    arguments = list(sys.argv[1:] if arguments is None else arguments)
+    if arguments[:1] == ["run"]:
+        ours, program = run.split(arguments[1:])
+        return run.run(parser.parse_args(["run", *ours]), program)
     given = parser.parse_args(arguments)
     if given.command is None:
         parser.print_help()
@@ -38,7 +44,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         with contextlib.redirect_stdout(sys.stderr):  # whatever the user's model prints
             outcome = _COMMANDS[given.command][0](given)
     except Fp8Error as error:
-        print(f"fp8-compile: {' '.join(str(error).split())}", file=sys.stderr)
+        complain(error)
         return 2
     except KeyboardInterrupt:
         return 130
@@ -63,6 +69,7 @@ def _parser() -> argparse.ArgumentParser:
     for name, (_, text) in _COMMANDS.items():
         commands[name] = subparsers.add_parser(name, help=text, description=text)
         commands[name].add_argument("--json", action="store_true", help="print JSON")
+    _add_run(subparsers.add_parser("run", help=_RUN, description=_RUN, allow_abbrev=False))
     for name, length in (("explain", 4096), ("advise", 512)):
         add = commands[name].add_argument
         add("model", help="a Hugging Face name, a folder, or module:factory")
@@ -94,6 +101,19 @@ def _parser() -> argparse.ArgumentParser:
     )  # fmt: skip
     add("--output", "-o", type=Path, metavar="FILE", help="write the advised options as JSON")
     return parser
+
+
+def _add_run(parser: argparse.ArgumentParser) -> None:
+    parser.usage = (
+        "%(prog)s [--recipe R] [--options FILE] [--report FILE] (script.py | -m module) [ARGS]"
+    )
+    add = parser.add_argument
+    add("--recipe", choices=[*RECIPE_NAMES, "current"], help="for all layers; default: tensorwise")
+    add("--options", type=Path, metavar="FILE", help="the backend's options, as JSON")
+    add(
+        "--report", type=Path, metavar="FILE", help="write the report at exit, as .html, .json, "
+        ".jsonl or .txt; rank 0 writes it, or every rank if the name holds {rank}",
+    )  # fmt: skip
 
 
 def _positive(text: str) -> int:

@@ -3,17 +3,16 @@
 import functools
 import json
 import math
-import os
 from argparse import Namespace
-from pathlib import Path
 from typing import Any
 
 import torch
 
 import fp8_compile
 from fp8_compile.cli import factory, hugging_face
-from fp8_compile.cli.terminal import JSON_VERSION, Outcome, as_text, working
-from fp8_compile.config import options_from_json, parse_options
+from fp8_compile.cli.paths import check_outputs, read_options
+from fp8_compile.cli.terminal import JSON_VERSION, Outcome, as_text, report_data, working
+from fp8_compile.config import parse_options
 from fp8_compile.diagnostics.records import folded
 from fp8_compile.diagnostics.report import Report, table_of
 from fp8_compile.errors import ConfigError
@@ -28,7 +27,7 @@ def explain(given: Namespace) -> Outcome:
     options = _options(given)
     if given.recipe:
         options |= {"recipe": given.recipe, "layer_recipes": ()}
-    _check_outputs(given.html)
+    check_outputs(given.html)
 
     @functools.cache
     def explained(layers: int | None) -> Explanation:
@@ -66,7 +65,7 @@ def _figures(found: Explanation) -> dict[str, Any]:
 
 def advise(given: Namespace) -> Outcome:
     options = _options(given)
-    _check_outputs(given.html, given.output)
+    check_outputs(given.html, given.output)
     model, inputs, kwargs = _workload(given, hugging_face.pretrained, "text")
     with working("Tracing and measuring"), torch.set_grad_enabled(not given.inference):
         advice = fp8_compile.advise(
@@ -104,26 +103,11 @@ def _options(given: Namespace) -> dict[str, Any]:
     usual = {"flavor": TARGETS[given.target].flavor}
     if not given.options:
         return usual
-    try:
-        config, settings = parse_options(usual | options_from_json(given.options.read_bytes()))
-    except OSError as error:
-        raise ConfigError(f"Cannot read {given.options}: {error.strerror}.") from error
-    except ConfigError as error:
-        raise ConfigError(f"{given.options}: {error}") from error
+    config, settings = parse_options(read_options(given.options, usual))
     return dict(config) | settings
 
 
-def _check_outputs(*paths: Path | None) -> None:
-    """Refuse a path that cannot be written, ahead of work that takes minutes."""
-    for path in filter(None, paths):
-        if path.is_dir() or not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
-            raise ConfigError(
-                f"Cannot write {path}. Name a file in a folder that you can write to."
-            )
-
-
 def _outcome(report: Report, data: dict[str, Any], summary: str) -> Outcome:
-    rows = [json.loads(line) for line in report.to_jsonl().splitlines()]
-    data |= {"gemms": rows, "uncompiled": report.uncompiled}
+    data |= report_data(report)
     failure = None if any(record.converted for record in report.gemms) else _NOTHING
     return Outcome(data, as_text(table_of(report, folded(report.gemms)), summary), failure)

@@ -1,7 +1,9 @@
 """What a command hands back, and its progress meanwhile."""
 
 import contextlib
+import json
 import logging
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -10,7 +12,7 @@ from rich.console import Console
 from rich.markup import escape
 from rich.progress import Progress, SpinnerColumn, TimeElapsedColumn
 
-from fp8_compile.diagnostics.report import plain_text
+from fp8_compile.diagnostics.report import Report, plain_text
 
 JSON_VERSION = 1
 _WIDTH_OF_A_FILE = 160
@@ -21,6 +23,17 @@ class Outcome:
     data: dict[str, Any] | None
     text: str = ""
     failure: str | None = None
+
+
+def complain(problem: object) -> None:
+    """Print one line to standard error."""
+    print(f"fp8-compile: {' '.join(str(problem).split())}", file=sys.stderr)
+
+
+def report_data(report: Report) -> dict[str, Any]:
+    """A report's part of a command's JSON."""
+    rows = [json.loads(line) for line in report.to_jsonl().splitlines()]
+    return {"gemms": rows, "uncompiled": report.uncompiled}
 
 
 def as_text(*renderables: Any) -> str:

@@ -31,9 +31,12 @@ def enable_fp8_all_gather(
     """Have FSDP2 gather the weights of `model` as FP8. Call it after `fully_shard`.
 
     Pass the `options` that the model is compiled with. It also does what `register` does.
+    Under `fp8-compile run` they are added to those of the command line.
     """
     model = names.require_module(model, "enable_fp8_all_gather")
     config, _ = parse_options(options)
+    if (defaults := session.current.program_options) is not None:
+        config, _ = parse_options(defaults | dict(options or {}))
     if next(fsdp.managed_parameters(model), None) is None:
         raise ConfigError(
             "enable_fp8_all_gather() found no parameter under FSDP2 in this model. "

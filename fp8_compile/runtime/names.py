@@ -4,13 +4,14 @@ Identical blocks share one compiled graph, so no name can be baked into a graph.
 """
 
 import functools
+import gc
 import re
 import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from fp8_compile._torch import dynamo
@@ -20,6 +21,7 @@ _WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 _registered: weakref.WeakKeyDictionary[nn.Module, None] = weakref.WeakKeyDictionary()
 # Kept, as listing a whole model for each of its blocks would take quadratic time.
 _directories: weakref.WeakKeyDictionary[nn.Module, "Directory"] = weakref.WeakKeyDictionary()
+_finds_roots = False
 
 
 @dataclass(frozen=True)
@@ -52,6 +54,27 @@ def without_ddp(model: nn.Module) -> nn.Module:
 def add_root(model: nn.Module) -> None:
     _registered[model] = None
     _directories.pop(model, None)
+
+
+def find_roots_unasked() -> None:
+    """From now on, name an unregistered weight from the largest module that holds it."""
+    global _finds_roots
+    _finds_roots = True
+
+
+def _largest_holder(weights: list[Tensor]) -> nn.Module | None:
+    """Search all live objects, as a module does not know its parent and may be run without it."""
+    wanted = {id(weight) for weight in weights if isinstance(weight, nn.Parameter)}
+    if not wanted:
+        return None
+    # By type, as isinstance would wake lazy proxies. A graph may hold weights too.
+    found = (each for each in gc.get_objects() if issubclass(type(each), nn.Module))
+    modules = [m for m in found if "_modules" in vars(m) and not isinstance(m, fx.GraphModule)]
+    children = {id(child) for module in modules for child in module._modules.values()}
+    roots = (module for module in modules if id(module) not in children)
+    held = {root: [id(weight) for *_, weight in _walk(root)] for root in roots}
+    holders = [root for root, identities in held.items() if wanted.intersection(identities)]
+    return max(holders, key=lambda root: len(held[root]), default=None)
 
 
 def without_wrappers(path: str) -> str:
@@ -198,6 +221,10 @@ def directories(weights: list[Tensor]) -> list[Directory]:
     own = [] if compiled is None else [_directory(compiled, weights, [])]
     registered = [_directory(model, weights, own) for model in list(_registered)]
     found = [each for each in registered if any(weight in each for weight in weights)]
+    if _finds_roots and not found and (holder := _largest_holder(weights)) is not None:
+        root = dynamo.unwrap_compiled(holder)
+        _registered[root] = None
+        found = [_directory(root, weights, own)]
     found = sorted(found, key=lambda directory: -len(directory.names))[:1]
     return sorted(found + own, key=lambda directory: -len(directory.names))
 

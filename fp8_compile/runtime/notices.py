@@ -40,8 +40,10 @@ class Progress:
 
 
 class Notices:
-    def __init__(self, is_real_run: bool) -> None:
-        self._is_real_run = is_real_run
+    def __init__(self, is_real_run: bool, is_whole_program: bool = False) -> None:
+        self._is_real_run, self._is_whole_program = is_real_run, is_whole_program
+        self.has_converted = False
+        self._escaped: list[str] = []  # for a report at exit, when the model may have been freed
         self._said: set[Hashable] = set()
         # By compiled module, or by the code of a compiled function.
         self._models: weakref.WeakKeyDictionary[Any, dict[Config, Progress]]
@@ -61,9 +63,9 @@ class Notices:
         if layers.plan.target.native and self._is_real_run:
             progress.on_gpu |= {(record.fqn, record.gemm): record for record in records}
         if any(record.converted or record.reason == SURVEYED for record in records):
-            progress.has_converted = True
+            progress.has_converted = self.has_converted = True
             if not layers.plan.target.native and config.emulate is None:
-                self._warn_once(
+                self.warn_once(
                     "emulation",
                     f"{layers.plan.target.name} has no FP8 hardware, so fp8_compile emulates it on "
                     "the same FP8 values. That is for accuracy work, not speed. "
@@ -83,13 +85,16 @@ class Notices:
             may_be_whole = is_last and len(progress.names) >= len(whole.names)
             if may_be_whole and progress.names.keys() >= {*whole.names}:
                 self.conclude(progress)
+        elif self._is_whole_program:  # a function without a model, such as a loss
+            progress.is_concluded = True
         elif returns:
             self.conclude(progress)
         return progress
 
     def uncompiled(self) -> list[str]:
         """The weights that no graph has taken, also in blocks that never reached the backend."""
-        paths: list[str] = []
+        is_freed = not any(isinstance(model, nn.Module) for model in self._models)
+        paths = list(self._escaped) if is_freed else []
         for model, by_config in self._models.items():
             paths += [path for progress in by_config.values() for path in progress.uncompiled()]
             seen = {module for progress in by_config.values() for module in progress.modules}
@@ -103,8 +108,10 @@ class Notices:
         self._check_patterns(progress, list(progress.names))
         may_have_escaped = not progress.is_concluded and dynamo.has_broken_a_graph()
         if may_have_escaped and (paths := progress.uncompiled()):
-            self._warn_once(tuple(paths), uncompiled_message(paths))
-        if not (progress.has_converted or progress.is_concluded or progress.skips_everything):
+            self.warn_once(tuple(paths), uncompiled_message(paths))
+            self._escaped += paths * self._is_whole_program
+        has_converted = self.has_converted if self._is_whole_program else progress.has_converted
+        if not (has_converted or progress.is_concluded or progress.skips_everything):
             reasons = "; ".join(progress.reasons) or "it has no matrix multiplications"
             progress.is_concluded = True
             _warn(
@@ -114,7 +121,7 @@ class Notices:
         progress.is_concluded = True
         speedup = modelled_speedup(progress.on_gpu.values())
         if progress.has_converted and progress.config.policy == "all" and speedup and speedup < 1:
-            self._warn_once(
+            self.warn_once(
                 "slower",
                 f"At these sizes FP8 is modelled to run the linear layers at {speedup:.2f}x the "
                 "speed of bfloat16. Use more tokens a step, or options={'policy': 'profitable'} "
@@ -131,16 +138,18 @@ class Notices:
             "layer_recipes": dict(config.layer_recipes),
         }
         paths = tuple(dict.fromkeys(name.module or name.parameter for name in names))
+        remedy = (
+            " If the model is compiled block by block, call fp8_compile.register(model) first, so "
+            "that layers have their full paths."
+        ) * (not self._is_whole_program)
         for option, patterns in options.items():
             if idle := [each for each in patterns if first_match([each], names) is None]:
                 rest = idle[1:]
                 more = f", nor do {len(rest)} more ({first_few(rest)})" if rest else ""
-                self._warn_once(
+                self.warn_once(
                     (option, *idle, paths),
                     f"The {option} pattern {idle[0]!r} matches no layer{more}. Patterns are globs "
-                    f"on whole paths, such as {nearest(idle[0], paths, cutoff=0)!r}. If the model "
-                    "is compiled block by block, call fp8_compile.register(model) first, so "
-                    "that layers have their full paths.",
+                    f"on whole paths, such as {nearest(idle[0], paths, cutoff=0)!r}.{remedy}",
                 )
 
     def _check_skip(self, progress: Progress, model: nn.Module) -> None:
@@ -155,7 +164,7 @@ class Notices:
                 "the path in the whole model, and also on the path in each compiled block."
             )
 
-    def _warn_once(self, topic: Hashable, message: str) -> None:
+    def warn_once(self, topic: Hashable, message: str) -> None:
         if topic not in self._said:
             self._said.add(topic)
             _warn(message)

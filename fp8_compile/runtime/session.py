@@ -1,6 +1,7 @@
 """What the backend remembers across graphs: the report, and what the user has been told."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from typing import Any
 
 from fp8_compile.diagnostics.ledger import Ledger
 from fp8_compile.diagnostics.report import Report
@@ -14,7 +15,21 @@ class Session:
         self.is_real_run = is_real_run
         self.surveyor = surveyor  # is shown the operands that the survey pass finds
         self.epoch = 0
+        # Those of `fp8-compile run`, which sends us a program's compiles of any kind.
+        self.program_options: dict[str, Any] | None = None
+        self._had_converted = False
+        self.notices = Notices(is_real_run)
         self.clear()
+
+    def take_whole_program(self, options: Mapping[str, Any]) -> None:
+        """From now on expect graphs that nobody meant for FP8, such as losses and optimizers."""
+        self.program_options = dict(options)
+        self.clear()
+
+    @property
+    def has_converted(self) -> bool:
+        """Whether any GEMM has run in FP8, also before the last `clear`."""
+        return self._had_converted or self.notices.has_converted
 
     def invalidate(self) -> None:
         """What compiled graphs have looked up may be out of date."""
@@ -23,7 +38,8 @@ class Session:
     def clear(self) -> None:
         self.invalidate()
         self.ledger = Ledger()
-        self.notices = Notices(self.is_real_run)
+        self._had_converted = self.has_converted
+        self.notices = Notices(self.is_real_run, is_whole_program=self.program_options is not None)
 
     def report(self) -> Report:
         return self.ledger.report(self.notices.uncompiled())
