@@ -11,7 +11,7 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2 --dist worksteal
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo finetune test test-slow test-core test-stand-in lint format smoke benchmark
-.PHONY: gpu-check gpu-tables wheels
+.PHONY: gpu-check gpu-tables wheels titan
 
 demo: $(VENV)/ready
 	$(BIN)/python examples/finetune_gpt2.py $(if $(RECIPE),--recipe $(RECIPE)) $(ARGS)
@@ -53,6 +53,13 @@ benchmark: $(VENV)/ready
 	$(BIN)/python -m benchmarks.compare
 	$(BIN)/python -m benchmarks.gather_bytes
 	$(BIN)/python -m benchmarks.gemm_code
+
+# torchtitan's own pins would downgrade huggingface_hub, so it lies beside the environment.
+titan: $(VENV)/ready
+	$(UV) pip install -q --python $(VENV) --no-deps --target build/titan torchtitan==0.3.0 \
+		spmd_types==0.2.3 torch_checkpointing torchdata tyro docstring-parser typeguard einops \
+		tensorboard protobuf absl-py
+	PYTHONPATH=$(CURDIR)/build/titan $(BIN)/python -m tests.support.stand_in -m benchmarks.titan $(or $(ARGS),llama)
 
 # Needs no network: it uses the torch that is already there, and whatever `make wheels` fetched.
 gpu-check:

@@ -5,7 +5,7 @@ from typing import Any, NoReturn
 
 from torch import fx
 
-from fp8_compile._torch import inductor
+from fp8_compile._torch import dynamo, inductor
 from fp8_compile.compiler import Compiler
 from fp8_compile.config import parse_options
 from fp8_compile.diagnostics import sqnr
@@ -23,15 +23,21 @@ def fp8(
 ) -> Callable[..., Any]:
     try:
         config, settings = parse_options(options, mode)
+        compiler = Compiler(settings)
         if next(module.parameters(), None) is not None:
+            if dynamo.is_optimizer_step():  # it has no layer to convert
+                return inductor.compile_unconverted(
+                    module, example_inputs, compiler.settings, compiler.inner_compile
+                )
+            dynamo.retrace_with_parameters_as_inputs(module)
             raise ConfigError(
                 "Dynamo has made the parameters constants of the graph, as it does when "
                 "torch._inductor.config.freezing is set. Unset that, and pass "
-                "options={'freezing': True} instead."
+                "options={'freezing': True} instead. It also does so when one graph reads an "
+                "optimizer's param_groups and runs the model; compile those apart."
             )
         if config.debug_sqnr:
             sqnr.show_log()
-        compiler = Compiler(settings)
         return CompiledGraph(module, example_inputs, config, lambda _: compiler, session.current)
     except Fp8Error as error:
         return _raising(type(error), str(error))

@@ -262,6 +262,25 @@ def test_fsdp2(device, fake_ranks, recipe):
     assert HAS_VALUES or launches[1] <= launches[0] + 12, seen.launches
 
 
+def test_fp8_gathers_in_a_cuda_graph_that_is_captured_after_one_step(device, fake_ranks):
+    from torch.distributed.fsdp import fully_shard
+
+    model, options = nn.Sequential(FeedForward(256, 256)).to(device).bfloat16(), flavor_of(device)
+    [x] = moved([gpu_cases.normal(128, 256)], device)
+    model[0].compile(backend=fp8, options=options)
+    for module in (model[0], model):
+        fully_shard(module, mesh=fake_ranks)
+    fp8_compile.enable_fp8_all_gather(model, options)
+    graph = torch.cuda.CUDAGraph()
+    with torch.no_grad():
+        expected = model(x)
+        with pytest.warns(fp8_compile.Fp8Warning, match="captured before"), torch.cuda.graph(graph):
+            output = model(x)
+    graph.replay()
+    assert any(gemm.gathers == {"weight": "FP8"} for gemm in fp8_compile.report().gemms)
+    assert not HAS_VALUES or torch.equal(output, expected)
+
+
 def test_the_doctors_checks(device):
     results = [passed for _, passed, _ in (*checks.casts(device), *checks.gemms(device))]
     assert len(results) == 2 + len(RECIPE_NAMES)

@@ -12,15 +12,17 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import fx, nn
-from torch._dynamo import convert_frame, eval_frame
+from torch._dynamo import convert_frame, eval_frame, exc
 from torch._dynamo.source import ConstantSource
+from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.utils import counters, preserve_rng_state
-from torch._guards import TracingContext, detect_fake_mode, tracing
+from torch._guards import CompileContext, TracingContext, detect_fake_mode, tracing
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, StatelessSymbolicContext
 
 from fp8_compile._torch.nodes import first_computation, module_path
 
+_MOST_RESTARTS = 8  # of one frame's tracing, for any reason
 # What `torch.func`'s transforms put around a function's arguments.
 _FUNCTORCH_WRAPPERS = (
     "_wrap_for_grad",
@@ -172,6 +174,27 @@ class Retrace:
         code: Any = compile(text or "True", "<fp8_compile guards>", "eval")
         evaluate = self.shapes.evaluate_guards_expression
         return lambda arguments: evaluate(code, [arguments[i] for i in slots])
+
+
+def is_optimizer_step() -> bool:
+    """Whether the frame that is being compiled is a method of an optimizer."""
+    return isinstance(
+        InstructionTranslator.current_tx().f_locals.get("self"), torch.optim.Optimizer
+    )
+
+
+def retrace_with_parameters_as_inputs(module: fx.GraphModule) -> None:
+    """Have Dynamo trace again if it made constants of parameters for their fixed addresses alone.
+
+    It marks all of an optimizer's so, and they are then constants of every later graph.
+    """
+    mark = "_dynamo_static_input_type"
+    fixed = [each for each in module.parameters() if getattr(each, mark, None) == "guarded"]
+    trace = CompileContext.current_trace_id()
+    if fixed and not torch._inductor.config.freezing and trace and trace.attempt < _MOST_RESTARTS:
+        for parameter in fixed:
+            setattr(parameter, mark, "unguarded")
+        raise exc.TensorifyScalarRestartAnalysis()  # the one restart that a backend may ask for
 
 
 def is_tracing() -> bool:

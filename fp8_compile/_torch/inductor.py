@@ -128,8 +128,9 @@ def compile_unconverted(
     module: fx.GraphModule,
     inputs: Sequence[Any],
     settings: dict[str, Any],
-    inner_compile: Callable[..., Any],
+    inner_compile: Callable[..., Any] | None,
 ) -> Any:
-    from torch._inductor.compile_fx import compile_fx
+    from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 
+    inner_compile = inner_compile or compile_fx_inner
     return compile_fx(module, inputs, inner_compile=inner_compile, config_patches=settings)

@@ -43,6 +43,8 @@ class ForcedBackend:
 
     def install(self) -> None:
         torch.compiler.set_stance("default", force_backend=self)
+        # Or transformers' gradient checkpointing leaves its blocks to eager mode.
+        config.skip_fwd_side_effects_in_bwd_under_checkpoint = True
 
     @property
     def is_installed(self) -> bool:

@@ -4,6 +4,7 @@ FSDP2's hooks lie outside every graph. In eager mode they would take dozens of l
 """
 
 import functools
+import warnings
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -13,8 +14,11 @@ from torch import Tensor
 
 from fp8_compile._torch import side_graphs
 from fp8_compile.compiler import compile_aside
+from fp8_compile.errors import Fp8Warning
 from fp8_compile.ir.gemms import aten
 from fp8_compile.ir.plan import Plan
+
+_launched: set[Hashable] = set()
 
 
 @dataclass(frozen=True)
@@ -34,11 +38,28 @@ class Call(NamedTuple):
 def run(calls: Sequence[Call], plan: Plan | None) -> list[list[Tensor]]:
     """Each call's results. They are compiled as one graph if `plan` is for a chip with FP8."""
     if not (calls and plan and plan.target.native):
-        return [[_alone(each) for each in call.function(*call.tensors)] for call in calls]
+        return _eagerly(calls)
     specs = tuple(tuple(map(side_graphs.Spec.of, call.tensors)) for call in calls)
-    compiled, counts = _compiled(tuple(call.function for call in calls), specs, plan)
+    key = tuple(call.function for call in calls), specs, plan
+    if key not in _launched:
+        # Compiling and autotuning wait for the device, which a capture forbids.
+        if specs[0][0].device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+            warnings.warn(
+                "A CUDA graph is being captured before the FP8 all-gathers have compiled their "
+                "casts, so it holds uncompiled ones: the same results, in many more launches. "
+                "Run two steps before the capture, or train without that CUDA graph.",
+                Fp8Warning,
+                stacklevel=1,
+            )
+            return _eagerly(calls)
+        _launched.add(key)
+    compiled, counts = _compiled(*key)
     results = iter(compiled(*(tensor for call in calls for tensor in call.tensors)))
     return [[next(results) for _ in range(count)] for count in counts]
+
+
+def _eagerly(calls: Sequence[Call]) -> list[list[Tensor]]:
+    return [[_alone(each) for each in call.function(*call.tensors)] for call in calls]
 
 
 def _alone(result: Tensor | Copied) -> Tensor:

@@ -96,3 +96,8 @@ def step(model, compiled, x, grad):
     x = x.detach().requires_grad_()
     output = compiled(x)
     return [output.detach(), *torch.autograd.grad(output, [x, *model.parameters()], grad)]
+
+
+def quick_compiler(settings):
+    """In place of `fp8_compile.backend.Compiler`, for tests that cannot choose the backend."""
+    return Compiler({"pattern_matcher": False, "shape_padding": False} | settings, run_eagerly)

@@ -161,7 +161,8 @@ CREATES(cublasLtMatrixLayoutCreate)
 struct graph { FILE *file; char *text; size_t size; };
 
 static struct graph *captured;
-static void *captured_stream;
+static void *captured_streams[16];  // the one that began the capture, and those that joined it
+static int captured_count;
 static unsigned long long captures;
 
 static int launch(const char *kind, const char *name) {
@@ -182,7 +183,7 @@ int cudaEventSynchronize(void) { return wait_for_device(__func__); }
 int cudaStreamBeginCapture(void *stream) {
     captured = calloc(1, sizeof *captured);
     captured->file = open_memstream(&captured->text, &captured->size);
-    captured_stream = stream, captures++;
+    captured_streams[0] = stream, captured_count = 1, captures++;
     return OK;
 }
 
@@ -192,8 +193,20 @@ int cudaStreamEndCapture(void *stream, struct graph **graph) {
     return OK;
 }
 
+static int is_captured(void *stream) {
+    for (int i = 0; captured && i < captured_count; i++)
+        if (captured_streams[i] == stream) return 1;
+    return 0;
+}
+
+int cudaStreamWaitEvent(void *stream) {
+    if (captured && !is_captured(stream) && captured_count < 16)
+        captured_streams[captured_count++] = stream;
+    return OK;
+}
+
 int cudaStreamGetCaptureInfo(void *stream, int *is_capturing, unsigned long long *id) {
-    *is_capturing = captured && stream == captured_stream;
+    *is_capturing = is_captured(stream);
     if (id) *id = captures;
     return OK;
 }
