@@ -12,15 +12,17 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import fx, nn
-from torch._dynamo import convert_frame, eval_frame
+from torch._dynamo import convert_frame, eval_frame, exc
 from torch._dynamo.source import ConstantSource
+from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.utils import counters, preserve_rng_state
-from torch._guards import TracingContext, detect_fake_mode, tracing
+from torch._guards import CompileContext, TracingContext, detect_fake_mode, tracing
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, StatelessSymbolicContext
 
 from fp8_compile._torch.nodes import first_computation, module_path
 
+_MOST_RESTARTS = 8  # of one frame's tracing, for any reason
 # What `torch.func`'s transforms put around a function's arguments.
 _FUNCTORCH_WRAPPERS = (
     "_wrap_for_grad",
@@ -174,6 +176,27 @@ class Retrace:
         return lambda arguments: evaluate(code, [arguments[i] for i in slots])
 
 
+def is_optimizer_step() -> bool:
+    """Whether the frame that is being compiled is a method of an optimizer."""
+    return isinstance(
+        InstructionTranslator.current_tx().f_locals.get("self"), torch.optim.Optimizer
+    )
+
+
+def retrace_with_parameters_as_inputs(module: fx.GraphModule) -> None:
+    """Have Dynamo trace again if it made constants of parameters for their fixed addresses alone.
+
+    It marks all of an optimizer's so, and they are then constants of every later graph.
+    """
+    mark = "_dynamo_static_input_type"
+    fixed = [each for each in module.parameters() if getattr(each, mark, None) == "guarded"]
+    trace = CompileContext.current_trace_id()
+    if fixed and not torch._inductor.config.freezing and trace and trace.attempt < _MOST_RESTARTS:
+        for parameter in fixed:
+            setattr(parameter, mark, "unguarded")
+        raise exc.TensorifyScalarRestartAnalysis()  # the one restart that a backend may ask for
+
+
 def is_tracing() -> bool:
     """True while DDP's graph splitter runs a compiled bucket on fake tensors."""
     return TracingContext.try_get() is not None
@@ -186,14 +209,21 @@ def in_backward() -> bool:
 
 def _compiled_calls() -> list[FrameType]:
     """The frames of the calls to torch.compile'd objects that are under way, outermost first."""
-    found = []
-    frame: FrameType | None = sys._getframe()
+    return list(_compiled_calls_outwards())[::-1]
+
+
+def innermost_compiled_call() -> FrameType | None:
+    """The frame of the call whose arguments to torch.compile are in force."""
+    return next(_compiled_calls_outwards(), None)
+
+
+def _compiled_calls_outwards() -> Iterator[FrameType]:
+    frame: FrameType | None = sys._getframe(1)
     while frame:
         code = frame.f_code
         if code.co_name == "compile_wrapper" and code.co_filename == eval_frame.__file__:
-            found.append(frame)
+            yield frame
         frame = frame.f_back
-    return found[::-1]
 
 
 def _compiled_object(call: FrameType) -> Any:
