@@ -52,6 +52,7 @@ benchmark: $(VENV)/ready
 	$(BIN)/python -m benchmarks.machine_code
 	$(BIN)/python -m benchmarks.compare
 	$(BIN)/python -m benchmarks.gather_bytes
+	$(BIN)/python -m benchmarks.load_memory
 	$(BIN)/python -m benchmarks.gemm_code
 
 # torchtitan's own pins would downgrade huggingface_hub, so it lies beside the environment.

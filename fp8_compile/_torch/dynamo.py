@@ -226,6 +226,13 @@ def _compiled_calls_outwards() -> Iterator[FrameType]:
         frame = frame.f_back
 
 
+def backend_behind(callback: Any) -> Any:
+    """What was given to Dynamo as the backend, without the wrappers that it has put around it."""
+    while hasattr(callback, "_torchdynamo_orig_backend"):
+        callback = callback._torchdynamo_orig_backend
+    return callback
+
+
 def _compiled_object(call: FrameType) -> Any:
     function = inspect.unwrap(call.f_locals["fn"], stop=lambda f: hasattr(f, "__self__"))
     return getattr(function, "__self__", function)

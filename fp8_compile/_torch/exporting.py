@@ -7,6 +7,8 @@ from typing import Any
 from torch import nn
 from torch._dynamo import eval_frame
 
+from fp8_compile._torch.dynamo import backend_behind
+
 
 def is_unwrapping() -> bool:
     """Whether our caller was called by the code that turns a subclass's parts into parameters."""
@@ -20,7 +22,5 @@ def backend_of(module: nn.Module) -> Any:
         found = module.dynamo_ctx
     elif inspect.isfunction(call := module._compiled_call_impl or vars(module).get("forward")):
         found = inspect.getclosurevars(call).nonlocals.get("self")
-    found = getattr(found, "callback", None)
-    while hasattr(found, "_torchdynamo_orig_backend"):
-        found = found._torchdynamo_orig_backend
+    found = backend_behind(getattr(found, "callback", None))
     return getattr(found, "compiler_fn", found)

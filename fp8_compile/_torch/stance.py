@@ -95,10 +95,7 @@ eval_frame.set_code_exec_strategy(
 
 
 def _backend_of(call: FrameType) -> Any:
-    backend = call.f_locals["self"].callback
-    while hasattr(backend, "_torchdynamo_orig_backend"):
-        backend = backend._torchdynamo_orig_backend
-    return backend
+    return dynamo.backend_behind(call.f_locals["self"].callback)
 
 
 def _is_internal(call: FrameType) -> bool:
