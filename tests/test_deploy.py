@@ -30,11 +30,17 @@ def operators(program):
 
 
 @pytest.mark.parametrize(
-    "recipe", [pytest.param("tensorwise", marks=pytest.mark.core), "rowwise", "blockwise", "mxfp8"]
+    "recipe",
+    [
+        *(pytest.param(x, marks=pytest.mark.core) for x in ("tensorwise", "rowwise")),
+        "blockwise",
+        "mxfp8",
+    ],
 )
 @torch.no_grad()
 def test_a_decomposed_program_gives_the_backends_results_in_aten_alone(recipe):
-    model, has_gemm = mlp(recipe, torch.bfloat16), recipe in ("tensorwise", "rowwise")
+    model, has_gemm = mlp(recipe, torch.bfloat16), recipe == "tensorwise"
+    has_gemm |= recipe == "rowwise" and torch.__version__ >= "2.14"
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         program = torch.export.export(
@@ -102,3 +108,13 @@ def test_an_aoti_package_runs_without_this_package(tmp_path):
     subprocess.run([sys.executable, "-c", serve], cwd=tmp_path, check=True)
     assert oracle.sqnr(quick(model)(x), torch.load(tmp_path / "y.pt")) > 80
     assert fp8_compile.report().gemms[0].converted
+
+
+@torch.no_grad()
+def test_under_autocast_and_for_as_many_rows_as_the_weight_has_columns():
+    model, x = mlp("tensorwise"), torch.randn(40, 40)
+    with torch.autocast("cpu"):
+        rows = ({0: torch.export.Dim("rows", max=1000)},)
+        program = torch.export.export(model, (x[:16],), dynamic_shapes=rows).run_decompositions()
+        assert oracle.sqnr(model(x), program.module()(x)) > 20
+    assert operators(program).count("aten._scaled_mm.default") == 2

@@ -3,6 +3,7 @@
 import functools
 import json
 
+import accelerate
 import huggingface_hub
 import pytest
 import torch
@@ -15,7 +16,7 @@ import fp8_compile
 from fp8_compile import Fp8Error, Fp8Warning, export_safetensors, load_safetensors
 from fp8_compile.storage import renaming
 from tests.support.backends import quick, quick_backend
-from tests.support.published import BLOCKS, FP8, files, fresh, moe_config, publish
+from tests.support.published import BLOCKS, FP8, files, fresh, moe_config, publish, quantized
 from tests.support.ranks import on_ranks
 from tests.test_export import assert_same, values
 
@@ -189,7 +190,7 @@ def on_three(folder, rank, device):
 
 @pytest.mark.slow
 def test_into_a_sharded_meta_model_and_out_again(tmp_path):
-    publish(tmp_path / "source", moe_config(256, tie_word_embeddings=False))
+    publish(tmp_path / "source", moe_config(256, tie_word_embeddings=True))
     on_ranks(3, functools.partial(on_three, tmp_path))
 
 
@@ -220,3 +221,69 @@ def test_fine_tuning_with_trainer_from_the_checkpoint_to_an_export(tmp_path, dty
     for folder in ("tuned", "first/checkpoint-4"):
         served = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / folder, dtype=dtype)
         assert_same(values(model), served.state_dict())
+
+
+def after_to_empty(config):
+    return fresh(config, "meta").to_empty(device="cpu").apply(spoil_buffers)
+
+
+def spoil_buffers(module):
+    for buffer in module.buffers(recurse=False):
+        buffer.fill_(7)
+
+
+def under_accelerate(config):
+    with accelerate.init_empty_weights():
+        return transformers.AutoModelForCausalLM.from_config(config)
+
+
+@pytest.mark.parametrize("build", [after_to_empty, under_accelerate])
+def test_other_ways_to_build_an_empty_model(tmp_path, build):
+    wanted = publish(source := tmp_path / "source", config := moe_config(tie_word_embeddings=True))
+    load_safetensors(model := build(config), source)
+    assert_same_model(model, wanted)
+
+
+def test_layers_that_the_model_lacks_are_left_out_with_a_warning(tmp_path):
+    wanted = publish(source := tmp_path / "source", moe_config(num_hidden_layers=2))
+    with pytest.warns(Fp8Warning, match=r"no use for .lm_head.*layers\.1"):
+        load_safetensors(model := transformers.AutoModel.from_config(moe_config()), source)
+    assert_same(wanted.model.layers[0].state_dict(), values(model.layers[0]))
+    change(source, {"model.layers.0.self_attn.q_proj.bias": torch.ones(128)})
+    with pytest.raises(Fp8Error, match=r"has no .*q_proj\.bias"):
+        load_safetensors(model, source)
+
+
+def vision_moe():
+    text = moe_config(hidden=256).to_dict() | {"model_type": "qwen3_vl_moe_text"}
+    vision = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2}
+    config = transformers.Qwen3VLMoeConfig(text_config=text, vision_config=vision)
+    return transformers.Qwen3VLMoeForConditionalGeneration(config)
+
+
+def test_stacks_that_an_architecture_saves_whole_stay_plain_unless_they_came_in_fp8(tmp_path):
+    with pytest.warns(Fp8Warning, match="saves whole"):
+        export_safetensors(vision_moe(), source := tmp_path / "source", layout="fp8")
+    state = {key: x.clone() for key, x in load_file(source / "model.safetensors").items()}
+    for key in [key for key, x in state.items() if ".experts." in key]:
+        assert state[key].dtype == torch.float32
+        state[key], state[f"{key}_scale_inv"], _ = quantized(state[key].mT, (128, 128))
+    save_file(state, source / "model.safetensors")
+    load_safetensors(model := vision_moe(), source)
+    export_safetensors(model, tmp_path / "back", layout="fp8")
+    assert files(tmp_path / "back") == files(source)
+
+
+def test_a_checkpoint_under_the_old_names_of_a_model_without_experts_resumes():
+    def llava():
+        sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2}
+        sizes |= {"num_hidden_layers": 1, "vocab_size": 64}
+        parts = transformers.CLIPVisionConfig(**sizes), transformers.LlamaConfig(**sizes)
+        config = transformers.LlavaConfig(vision_config=parts[0], text_config=parts[1])
+        return fp8_compile.quantize_parameters(transformers.LlavaForConditionalGeneration(config))
+
+    model, other = llava(), llava()
+    saved = renaming.as_published(other, other.state_dict())
+    assert saved.keys() != other.state_dict().keys()
+    model.load_state_dict(saved, strict=False)
+    assert_same(values(other), values(model))

@@ -52,7 +52,7 @@ class Checkpoint:
         self.groups = renaming.groups(model, sorted(keys), own)
         self.unused = sorted(keys.difference(*(group.keys for group in self.groups)))
         self.has_own_names = self.scales.keys() <= own.keys()
-        self.fp8_keys: dict[str, None] = {}
+        self.is_flipped: dict[str, bool] = {}  # for each FP8 weight that has been read
 
     def read(self, group: Group, is_dry: bool = False) -> Mapping[str, Tensor | Stored]:
         """Under the model's names. If it `is_dry`, all but scales are on the meta device."""
@@ -65,7 +65,9 @@ class Checkpoint:
             raise StateError(f"{plain[0]} is not FP8, but the model joins it with weights that are")
         held = {key: self.scheme.stored(key, given[key], scales[self.scales[key]]) for key in given}
         made = renaming.convert_stored(group.convert, held)
-        self.fp8_keys |= dict.fromkeys(made)
+        for key, x in made.items():
+            saved = held.get(key, x).data
+            self.is_flipped[key] = saved.shape != x.data.shape == saved.mT.shape
         return {key: _with_its_rounding(x) for key, x in made.items()}
 
     def by_expert(self, group: Group) -> list[Callable[[], Tensor]]:
@@ -102,7 +104,8 @@ class Checkpoint:
             "scale_dtype": dtype_name(self.tensors.like[scale].dtype),
             "is_called_scale": scale == key.removesuffix("weight") + "scale",
             "has_own_names": self.has_own_names,
-            "weights": list(self.fp8_keys),
+            "weights": list(self.is_flipped),
+            "flipped": [key for key, is_flipped in self.is_flipped.items() if is_flipped],
         }
 
 

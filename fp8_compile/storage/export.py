@@ -28,7 +28,7 @@ from fp8_compile.storage import renaming, schemes, servable, writing
 from fp8_compile.storage.checkpoint import ORIGIN
 from fp8_compile.storage.parameters import choose_weights
 from fp8_compile.storage.schemes import COMPRESSED_TENSORS, FP8
-from fp8_compile.storage.whole import whole
+from fp8_compile.storage.whole import whole_state
 
 Options = Mapping[str, Any] | Config | None
 State = dict[str, Tensor]
@@ -54,7 +54,7 @@ def export_safetensors(
     for each in fsdp.managed_parameters(model):
         each.reshard()
     _check(model)
-    state = {names.without_wrappers(key): whole(x) for key, x in model.state_dict().items()}
+    state = whole_state(model)
     if not any(map(fsdp.is_distributed, model.parameters())):
         _Export(model, state, layout).write(Path(folder), options)
         return
@@ -141,7 +141,8 @@ class _Export:
         shapes = {key: (module, tuple(x.shape)) for key, (module, x) in self.weights.items()}
         takes_stacks = self.method == FP8
         published = [key for key in published if takes_stacks or len(shapes[key][1]) == 2]
-        refused = servable.objections(shapes, layouts, takes_stacks, published)
+        stacked = [k for k in layouts if renaming.stays_stacked(self.model, k, shapes[k][1])]
+        refused = servable.objections(shapes, layouts, takes_stacks, published, stacked)
         examples = list(
             {why: f"{_layer(k)} {why}" for k, why in reversed(refused.items())}.values()
         )
@@ -195,6 +196,8 @@ class _Export:
                     f"{_layer(key)} has been trained with a scale for each row, since its experts "
                     "are not whole blocks of 128. Export a plain copy of the model."
                 )
+            if key in self.origin.get("flipped", ()):
+                x = Stored(x.data.mT.contiguous(), x.descales.mT, x.layout)
             is_beside = self.origin.get("is_called_scale") and key.endswith(".weight")
             name = f"{_layer(key)}.scale" if is_beside else f"{key}_scale_inv"
             state[key], state[name] = x.data.view(torch.float8_e4m3fn), self._scales(x.descales)

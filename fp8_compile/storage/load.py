@@ -21,8 +21,9 @@ from fp8_compile.numerics.stored import Stored
 from fp8_compile.runtime import names, session
 from fp8_compile.storage import materialize, schemes
 from fp8_compile.storage.checkpoint import ORIGIN, Checkpoint
+from fp8_compile.storage.folders import VERSION_KEY
 from fp8_compile.storage.parameters import Slots, store
-from fp8_compile.storage.resume import accept_saved_experts
+from fp8_compile.storage.resume import accept_saved_names
 from fp8_compile.storage.weight import StoredWeight
 
 
@@ -39,11 +40,12 @@ def load_safetensors(
     """
     model = names.without_ddp(names.require_module(model, "load_safetensors"))
     safetensors = optional_package("safetensors", "load_safetensors()")
+    materialize.tie_empty_weights(model)
     target = _Target(model)
     try:
         with torch.device("cpu"):
             checkpoint = Checkpoint(folder, model, target.state())
-            layouts = target.check(checkpoint.read(x, is_dry=True) for x in checkpoint.groups)
+            layouts = target.check(checkpoint)
     except (OSError, ValueError, LookupError, TypeError, safetensors.SafetensorError) as error:
         if isinstance(error, ConfigError):
             raise
@@ -64,7 +66,7 @@ def load_safetensors(
         for key, tensor in checkpoint.read(group, is_dry=bool(experts)).items():
             target.write(key, tensor, experts)
     _forget_quantization_config(model)
-    accept_saved_experts(model)
+    accept_saved_names(model)
     setattr(model, ORIGIN, checkpoint.origin())
     session.current.invalidate()
     recipes = {escape(key): schemes.recipe_of(layout) for key, layout in layouts.items()}
@@ -81,12 +83,13 @@ def _with_progress(items: list[Any]) -> Iterable[Any]:
 
 def _forget_quantization_config(model: Any) -> None:
     """Or `save_pretrained` would write plain values under a config that claims FP8."""
-    config = getattr(model, "config", None)
+    config, ours = getattr(model, "config", None), ("quantization_config", VERSION_KEY)
     if isinstance(config, Mapping) and hasattr(model, "register_to_config"):  # diffusers' is frozen
-        kept = {key: x for key, x in config.items() if key != "quantization_config"}
+        kept = {key: x for key, x in config.items() if key not in ours}
         model._internal_dict = type(config)(kept)  # type: ignore[call-arg]
     elif hasattr(config, "to_dict"):
-        vars(config).pop("quantization_config", None)
+        for key in ours:
+            vars(config).pop(key, None)
 
 
 class _Target:
@@ -109,9 +112,10 @@ class _Target:
         state = self.model.state_dict(keep_vars=True)
         return {names.without_wrappers(k): x for k, x in state.items() if isinstance(x, Tensor)}
 
-    def check(self, groups: Iterable[Mapping[str, Tensor | Stored]]) -> dict[str, Layout]:
-        """Raise unless these are all of the model's tensors. Returns the FP8 ones' layouts."""
+    def check(self, checkpoint: Checkpoint) -> dict[str, Layout]:
+        """Raise unless it has all of the model's tensors. Returns the FP8 ones' layouts."""
         given, layouts = set(), {}
+        groups = (checkpoint.read(group, is_dry=True) for group in checkpoint.groups)
         for key, x in (item for group in groups for item in group.items()):
             shape = x.data.shape
             if key not in self.tensors or self.tensors[key].shape != shape:
@@ -122,7 +126,8 @@ class _Target:
                 layouts[key] = x.layout
         for key, x in self.tensors.items():
             if id(x) not in given:
-                raise StateError(f"it lacks {key}")
+                others = f", and transformers maps none of {first_few(checkpoint.unused)} to it"
+                raise StateError(f"it lacks {key}{others if checkpoint.unused else ''}")
         if not layouts:
             raise StateError("it has no FP8 weights")
         self.is_fp8 = {id(self.slots[key]) for key in layouts}
@@ -142,9 +147,10 @@ class _Target:
 
     def allocate(self, layouts: Mapping[str, Layout], device: torch.device) -> None:
         """Leave the meta device, with no plain copy of what will be FP8."""
-        if not any(x.is_meta for x in (*self.model.parameters(), *self.model.buffers())):
-            return
+        is_meta = any(x.is_meta for x in (*self.model.parameters(), *self.model.buffers()))
         materialize.compute_buffers(self.model, device)
+        if not is_meta:
+            return
         for key, layout in layouts.items():
             shard = fsdp.local(getattr(*self.slots[key][0]))
             self._store(key, Stored.zeros(shard.shape, layout, shard.device), layout)

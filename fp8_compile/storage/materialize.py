@@ -10,6 +10,9 @@ from torch import Tensor, nn
 
 from fp8_compile._torch import fsdp
 from fp8_compile.errors import ConfigError
+from fp8_compile.storage.renaming import is_from_transformers
+
+_INITIALIZED = "_is_hf_initialized"
 
 
 def _buffers(model: nn.Module) -> Iterator[tuple[str, nn.Module, str, Tensor]]:
@@ -18,22 +21,40 @@ def _buffers(model: nn.Module) -> Iterator[tuple[str, nn.Module, str, Tensor]]:
             yield f"{path}.{name}".lstrip("."), module, name, buffer
 
 
+def tie_empty_weights(model: Any) -> None:
+    """`to_empty` and Accelerate's `init_empty_weights` untie them. Shards must stay as they are."""
+    is_empty = all(x.is_meta for x in model.parameters()) or not hasattr(model, _INITIALIZED)
+    is_sharded = any(map(fsdp.is_distributed, model.parameters()))
+    if is_empty and not is_sharded and is_from_transformers(model):
+        model.tie_weights()
+
+
 def compute_buffers(model: Any, device: torch.device) -> None:
-    """Fill the meta buffers that no checkpoint holds, such as a rotary embedding's frequencies.
+    """Fill the empty buffers that no checkpoint holds, such as a rotary embedding's frequencies.
 
     It may change the parameters too. If the model cannot fill one, they all stay as they were.
     """
     saved = model.state_dict(keep_vars=True).values()
     known = set(map(id, saved))
-    empty = [x for x in _buffers(model) if x[3].is_meta and id(x[3]) not in known]
+    empty = [
+        (path, module, name, old)
+        for path, module, name, old in _buffers(model)
+        if id(old) not in known
+        # After `to_empty`, only this shows that a buffer holds nothing yet.
+        if old.is_meta or (is_from_transformers(model) and not hasattr(module, _INITIALIZED))
+    ]
     for _, module, name, old in empty:
-        setattr(module, name, torch.full_like(old, _mark(old), device=device))
+        place = device if old.is_meta else old.device
+        setattr(module, name, torch.full_like(old, _mark(old), device=place))
     if empty and hasattr(model, "init_weights"):
         with torch.device("cpu"):  # under the meta device, transformers initialises nothing
             model.init_weights()
     for path, module, name, old in empty:
         new = getattr(module, name)
-        if new.is_meta or (new.numel() and (new == _mark(old)).all()):
+        is_unfilled = new.is_meta or (new.numel() and (new == _mark(old)).all())
+        if is_unfilled and not old.is_meta:
+            setattr(module, name, old)
+        elif is_unfilled:
             for _, owner, attribute, buffer in empty:
                 setattr(owner, attribute, buffer)
             raise ConfigError(

@@ -18,7 +18,7 @@ from fp8_compile.numerics.stored import Stored
 from fp8_compile.runtime import layers, names, session
 from fp8_compile.runtime.planning import predict_choice
 from fp8_compile.storage.quantize import quantize_each
-from fp8_compile.storage.resume import accept_saved_experts
+from fp8_compile.storage.resume import accept_saved_names
 from fp8_compile.storage.store import Store
 from fp8_compile.storage.weight import StoredWeight
 
@@ -57,7 +57,7 @@ def quantize_parameters(
             managed[slots[0]].adopt_shard()
     session.current.invalidate()
     if chosen:
-        accept_saved_experts(root)
+        accept_saved_names(root)
         _warn_of_plain_parameters(root, reasons)
     return model
 

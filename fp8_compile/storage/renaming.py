@@ -6,6 +6,7 @@ of its scales for each row, and no value changes.
 
 import copy
 import functools
+import math
 import re
 import sys
 from collections.abc import Callable, Collection, Mapping
@@ -35,7 +36,7 @@ def is_from_transformers(model: nn.Module) -> bool:
 
 
 def groups(model: Any, keys: Collection[str], own: Mapping[str, Tensor]) -> list[Group]:
-    """How `keys` become the model's tensors `own`, less those that it is known not to use."""
+    """How `keys` become the model's tensors `own`, less those of layers that it lacks."""
     if not is_from_transformers(model):
         return [Group([key], dict) for key in keys]
     from transformers import conversion_mapping
@@ -46,13 +47,19 @@ def groups(model: Any, keys: Collection[str], own: Mapping[str, Tensor]) -> list
     converters = [x for x in rules if isinstance(x, loading.WeightConverter)]
     by_pattern = {pattern: x for x in converters for pattern in x.source_patterns}
     unused = getattr(model, "_keys_to_ignore_on_load_unexpected", None) or ()
+
+    def layer_of(key: str) -> str:
+        return key.removeprefix(f"{model.base_model_prefix}.").rpartition(".")[0]
+
+    layers = set(map(layer_of, own))
     found: dict[str, dict[str, Any]] = {}
     place = model.base_model_prefix, dict(own)
     for key in sorted(keys, key=loading.dot_natural_key):
         target, pattern = loading.rename_source_key(key, renamings, converters, *place)
         if target not in own and key in own:
             target, pattern = key, None
-        if target in own or not any(re.search(each, target) for each in unused):
+        has_layer = layer_of(target) in layers  # then its lack is a mismatch
+        if target in own or (has_layer and not any(re.search(each, target) for each in unused)):
             found.setdefault(target, {})[key] = pattern
 
     def convert(target: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -83,6 +90,14 @@ def as_published(model: Any, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]
     return revert_weight_conversion(model, dict(tensors))
 
 
+def stays_stacked(model: nn.Module, key: str, shape: tuple[int, ...]) -> bool:
+    """Whether it is a stack of experts that transformers does not save as single ones."""
+    if len(shape) != 3 or not is_from_transformers(model):
+        return False
+    saved = as_published(model, {key: torch.empty(shape, device="meta")})
+    return any(x.dim() == 3 for x in saved.values())
+
+
 def convert_stored(convert: Convert, given: Mapping[str, Stored]) -> dict[str, Stored]:
     """`convert` for FP8 weights. Rows that no longer share their block's scale keep their own."""
     (name, first), *others = given.items()
@@ -94,9 +109,12 @@ def convert_stored(convert: Convert, given: Mapping[str, Stored]) -> dict[str, S
         return dict.fromkeys(made, first)
     if all(data.shape[-1] == first.data.shape[-1] for data in made.values()):
         lines = convert({key: _lines(x) for key, x in given.items()})
-        by_row = Blocks.of(row_by_row(first.layout))
-        if all(lines[key].shape == by_row.grid_of(data.shape) for key, data in made.items()):
-            return {key: regrouped(data, lines[key], first.layout) for key, data in made.items()}
+        grids = {k: Blocks.of(row_by_row(first.layout)).grid_of(x.shape) for k, x in made.items()}
+        # Some conversions squeeze a single column of scales away.
+        if all(lines[k].numel() == math.prod(grid) for k, grid in grids.items()):
+            return {
+                k: regrouped(x, lines[k].reshape(grids[k]), first.layout) for k, x in made.items()
+            }
     is_flipped = is_one_to_one and all(_is_same(data, first.data.mT) for data in made.values())
     if is_flipped and first.layout.is_symmetric:
         return {key: Stored(x, first.descales.mT, first.layout) for key, x in made.items()}

@@ -1,7 +1,7 @@
 """Letting `load_state_dict` take what transformers' `save_pretrained` writes.
 
-That cuts a stack of experts into single ones. Trainer resumes by giving those to
-`load_state_dict(strict=False)`, which would drop them, and the experts' training with them.
+That renames some models' tensors, and cuts a stack of experts into single ones. Trainer resumes by
+giving those to `load_state_dict(strict=False)`, which would drop them, and their training too.
 """
 
 import weakref
@@ -10,19 +10,18 @@ from typing import Any
 from torch import Tensor, nn
 
 from fp8_compile.errors import StateError
-from fp8_compile.runtime import names
 from fp8_compile.storage import renaming
 
-_MARK = "_fp8_joins_experts"
+_MARK = "_fp8_takes_saved_names"
 # A checkpoint in several files is loaded file by file, and a stack's parts can lie in two.
 _waiting: weakref.WeakKeyDictionary[nn.Module, dict[str, Tensor]] = weakref.WeakKeyDictionary()
 
 
-def accept_saved_experts(root: nn.Module) -> None:
-    model = next(filter(renaming.is_from_transformers, root.modules()), None)
-    if model is None or hasattr(model, _MARK):
-        return
-    if any(names.is_expert_stack(path, module, x) for path, module, _, x in names.slots(model)):
+def accept_saved_names(model: nn.Module) -> None:
+    if not renaming.is_from_transformers(model):
+        for child in model.children():
+            accept_saved_names(child)
+    elif not hasattr(model, _MARK):
         setattr(model, _MARK, True)
         model.register_load_state_dict_pre_hook(_on_load)
 

@@ -38,15 +38,21 @@ def objections(
     layouts: Mapping[str, Layout],
     takes_stacks: bool,
     published: Collection[str],
+    stay_stacked: Collection[str],
 ) -> dict[str, str]:
     """For each of `layouts` that must be written in high precision, why.
 
     `weights` has each matrix's module and shape. Those that were `published` in this layout have
-    loaders that take them.
+    loaders that take them. The loaders cut no experts out of the stacks that `stay_stacked`.
     """
     found = {}
     for key, layout in layouts.items():
-        if key not in published and (why := _alone(*weights[key], layout, takes_stacks)):
+        why = _alone(*weights[key], layout, takes_stacks)
+        if key in stay_stacked:
+            why = (
+                "is a stack that this architecture saves whole, which transformers misreads in FP8"
+            )
+        if why and key not in published:
             found[key] = why
     for members in fused(weights):
         kinds = {
@@ -67,7 +73,7 @@ def _alone(
     rows, columns = shape[-2:]
     if len(shape) == 3:
         if not takes_stacks:
-            return "is a stack of experts, which only layout='fp8' holds"
+            return "is a stack of experts, which only layout='fp8' holds, with blockwise scales"
         if getattr(module, "is_transposed", False) or getattr(module, "has_bias", False):
             return "is a stack that is transposed or has a bias, unlike the loaders' FP8 experts"
     elif not isinstance(module, nn.Linear):

@@ -194,6 +194,9 @@ class StoredWeight(LazyMatrix):
         if is_exported and (result := deploy.exported(op, args, kwargs)) is not NOT_HANDLED:
             return result
         x = args[0]
+        is_autocast = op is aten._to_copy.default and kwargs.keys() == {"dtype"}
+        if is_exported and is_autocast and kwargs["dtype"] in CONVERTIBLE:
+            return cls.over(x.store, kwargs["dtype"], x.span, x.views)
         # `dcp.async_save` makes one so, and gives it copies of the attributes.
         if op is aten.new_empty.default and _is_twin(x, args[1], kwargs):
             zeros = Stored.zeros(x.fp8_bytes.shape, x.store.wanted, kwargs["device"])
@@ -316,7 +319,7 @@ torch.serialization.add_safe_globals([rebuild])
 
 def _read_by(op: Any, args: Sequence[Any]) -> Sequence[Any]:
     """The arguments that a weight's next values could follow from, unlike a layer's output."""
-    if op.is_view:
+    if op.is_view or torch.compiler.is_exporting():
         return ()
     if op.overloadpacket in (*gemms.PLAIN, *gemms.WITH_ADDEND):
         left, right = args[-2:]

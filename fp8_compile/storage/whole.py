@@ -4,18 +4,26 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 
 from fp8_compile._torch import fsdp
 from fp8_compile.numerics.stored import Stored
+from fp8_compile.runtime import names
 from fp8_compile.storage.renaming import regrouped
 from fp8_compile.storage.weight import StoredWeight
 
 _CPU = torch.device("cpu")
 
 
-def whole(tensor: Any) -> Tensor | Stored | None:
-    """All ranks call it for a tensor that is sharded by rows, and all but the first get None."""
+def whole_state(model: nn.Module) -> dict[str, Tensor | Stored | None]:
+    """All ranks call it. For a tensor that is sharded by rows, all but the first get None."""
+    state = model.state_dict(keep_vars=True)
+    once = {id(x): x.detach() if isinstance(x, Tensor) else x for x in state.values()}
+    wholes = {key: _whole(x) for key, x in once.items()}  # tied weights stay tied
+    return {names.without_wrappers(key): wholes[id(x)] for key, x in state.items()}
+
+
+def _whole(tensor: Any) -> Tensor | Stored | None:
     shard = fsdp.local(tensor)
     if isinstance(shard, StoredWeight) and shard.views:
         return Stored.of(shard.dequantize().contiguous(), shard.store.wanted)
