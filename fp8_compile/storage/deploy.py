@@ -66,7 +66,7 @@ def _linear(x: Tensor, held: Stored, bias: Tensor | None = None) -> Tensor:
     chip = _chip_for(x, own)
     how = route(chip, wanted, own, x.dtype)
     is_vendors = how.kernel == VENDOR and chip.flavor == own.format.flavor
-    is_vendors &= own.has_one_scale or not x.is_cpu or exporting.CPU_GEMM_TAKES_ROW_SCALES
+    is_vendors &= own.granularity != "row" or not x.is_cpu or exporting.CPU_GEMM_TAKES_ROW_SCALES
     if not is_vendors:
         how = Route(how.kernel, wanted.padded_to_blocks(), own.padded_to_blocks(), False)
         _warn(f"{own.granularity} scales, for which torch has no GEMM on {target.name},")
