@@ -9,6 +9,7 @@ import contextlib
 import copy
 import functools
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -190,6 +191,20 @@ def test_emulated_experts_run_outside_the_cuda_graph(device):
         results = [x.cpu() for x in step(case, twin, compiled, on_device)]
     assert {gemm.kernel for gemm in fp8_compile.report().gemms} == {"bf16"}
     assert not HAS_VALUES or max(shortfalls_db(case, model, [call], [results], {})) <= 0
+
+
+def test_our_gemm_runs_in_a_thread_that_has_launched_nothing(device):
+    layer, x = (
+        nn.Linear(256, 256).to(device).bfloat16(),
+        torch.randn(256, 256).bfloat16().to(device),
+    )
+    options = {"gemm": "triton"} | flavor_of(device)
+    run = torch.no_grad()(torch.compile(layer, backend=fp8, options=options))
+    first = run(x)
+    with ThreadPoolExecutor(1) as thread:
+        second = thread.submit(run, x).result()
+    assert [gemm.kernel for gemm in fp8_compile.report().gemms] == ["triton"]
+    assert not HAS_VALUES or torch.equal(first, second)
 
 
 def test_generate_from_stored_weights(device):

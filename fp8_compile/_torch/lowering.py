@@ -148,6 +148,20 @@ def launch(kernel: Any, buffers: Mapping[str, Buffer]) -> None:
             tma_descriptor_metadata={},
             kwargs={**buffers, **kernel.sizes},
         )
+    if "tl.make_tensor_descriptor" in kernel.source and not V.graph.cpp_wrapper:
+        _provide_scratch(V.graph.operations[-1])
+
+
+def _provide_scratch(launch: Any) -> None:
+    """Triton keeps an allocator for each thread, and Inductor sets it only at a first launch."""
+    generate = launch.codegen
+
+    def codegen(wrapper: Any) -> None:
+        scratch = 'torch.empty(size, dtype=torch.int8, device="cuda")'
+        wrapper.writeline(f"triton.set_allocator(lambda size, *_: {scratch})")
+        generate(wrapper)
+
+    launch.codegen = codegen
 
 
 def vendor_scaled_mm(operands: Sequence[Buffer], out_dtype: torch.dtype, fast: bool) -> Buffer:
