@@ -11,6 +11,7 @@ def write_json(path: Path, data: object) -> None:
 
 def write_text(path: Path, text: str) -> None:
     """The file appears whole or not at all."""
+    path = path.resolve()  # a link stays a link
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(uuid.uuid4().hex)  # tempfile's would be closed to other users
     draft.write_text(text, encoding="utf-8")

@@ -4,6 +4,7 @@ import copy
 import gc
 import os
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -15,7 +16,7 @@ import fp8_compile
 from fp8_compile import Fp8Warning, backend
 from fp8_compile.cli.redirect import Redirect
 from fp8_compile.runtime import names, session
-from tests.support.backends import quick, quick_compiler
+from tests.support.backends import quick, quick_compiler, real
 
 pytestmark = pytest.mark.filterwarnings("error:Nothing in this model|The .* pattern|The program")
 core = pytest.mark.core
@@ -54,10 +55,7 @@ def redirect(monkeypatch):
     monkeypatch.setattr(backend, "Compiler", lambda s: settings.append(s) or quick_compiler(s))
     monkeypatch.setattr(session, "current", session.Session())
     monkeypatch.setattr(names, "_finds_roots", False)
-    with (  # each puts back what it found
-        torch.compiler.set_stance("default"),
-        torch._dynamo.config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=False),
-    ):
+    with torch.compiler.set_stance("default"):  # puts back what it found
         yield start
 
 
@@ -88,6 +86,51 @@ def test_each_call_keeps_its_own_mode_and_options(redirect):
     results = [call(X) for call in calls * 2]
     assert started.settings == [{"triton.cudagraphs": True}, {"epilogue_fusion": False}, {}]
     assert [torch.equal(each, block(X)) for each in results] == [False, False, True] * 2
+
+
+@core
+@torch.no_grad()
+def test_a_stance_of_the_programs_own_ends_with_its_block(redirect):
+    block = Block()
+    redirect()
+    compiled = torch.compile(block, backend="eager")
+    with torch.compiler.set_stance("default"):
+        assert torch.equal(compiled(X), block(X))
+    assert not torch.equal(compiled(X), block(X))
+
+
+@core
+@torch.no_grad()
+def test_a_warm_model_does_not_recompile_under_another_stance(redirect):
+    redirect()
+    compiled = torch.compile(Block())
+    converted = compiled(X)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert torch.equal(compiled(X), converted)
+
+
+@core
+def test_a_checkpointed_block_with_side_effects_is_converted_in_any_thread(redirect):
+    block, calls = Block(), []
+
+    def noted(x):
+        calls.append(1)
+        return block(x)
+
+    redirect()
+    step = torch.compile(lambda x: torch.utils.checkpoint.checkpoint(noted, x, use_reentrant=False))
+    with ThreadPoolExecutor(1) as pool:
+        assert not torch.equal(pool.submit(step, X).result(), block(X))
+
+
+@pytest.mark.slow
+def test_lite_mode_is_in_fp8_too():
+    block, results = Block(), []
+    for mode in ("default", "lite"):
+        output = real(block, mode=mode)(X)
+        results.append((output, *torch.autograd.grad(output.sum(), block.up.weight)))
+    torch.testing.assert_close(*results)
+    assert not torch.equal(output, block(X))
 
 
 @torch.no_grad()

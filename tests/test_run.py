@@ -151,6 +151,24 @@ def test_a_run_without_fp8_says_why(run, tmp_path, program, words):
 
 
 @pytest.mark.slow
+def test_the_report_survives_a_closed_log_and_a_new_folder(run, tmp_path):
+    (tmp_path / "train.py").write_text("import sys\nwith open('log', 'w') as sys.stderr: pass")
+    (tmp_path / "link.html").symlink_to("kept.html")
+    for given, written in (("new/report.html",) * 2, ("link.html", "kept.html")):
+        code, _, [line] = run(f"--report {given} train.py")
+        assert code == 0 and line.startswith(NOTHING)
+        assert "</html>" in (tmp_path / written).read_text()
+
+
+@pytest.mark.slow
+def test_a_recipe_that_the_program_overrules_for_some_layers_is_warned_of(run, tmp_path):
+    own = "torch.compile(layer, backend='fp8', options={'layer_recipes': {'*': 'tensorwise'}})"
+    (tmp_path / "train.py").write_text(TRAINS.replace("torch.compile(layer)", own))
+    _, _, err = run("--recipe rowwise train.py")
+    assert any("layer_recipes={'*': 'tensorwise'}, which is kept" in line for line in err)
+
+
+@pytest.mark.slow
 def test_a_missing_module_is_named(run):
     code, _, [line] = run("-m json.absent")
     assert code == 2 and "There is no module 'json.absent'" in line
@@ -192,7 +210,8 @@ def test_only_rank_0_writes_a_report_without_a_rank_in_its_name(run, tmp_path):
         ("--options absent.json train.py", "Cannot read absent.json"),
         ("--options typo.json train.py", "Did you mean 'recipe'?"),
         ("--options good.json --report good.json train.py", "would replace the options"),
-        ("--report absent/report.html train.py", "Cannot write"),
+        ("--report train.py/new/report.html train.py", "Cannot write"),
+        ("-u train.py", "python -u -m fp8_compile run"),
         ("--report train.py train.py", "End its name in .html, .json"),
     ],
 )

@@ -20,6 +20,13 @@ GraphPass = Callable[[fx.Graph], None]
 HOOKS = ("joint_custom_pre_pass", "post_grad_custom_pre_pass")
 
 ASYNC_TP = "_micro_pipeline_tp"
+# Our passes and kernels need these, whatever mode="lite" or the user has set.
+_NEEDED = {
+    "use_joint_graph_passes": True,
+    "use_post_grad_passes": True,
+    "selective_decompose": False,
+    "fallback_by_default": False,
+}
 
 
 def setting(settings: dict[str, Any], name: str) -> Any:
@@ -111,7 +118,7 @@ def compile_graph(
         # Our table has done its work by now, and as an argument it would defeat the cache.
         return (inner_compile or compile_fx_inner)(*args, **kwargs)
 
-    patches = dict(settings)
+    patches = settings | _NEEDED
     for hook, ours in zip(HOOKS, (joint_pass, partitioned_pass), strict=True):
         patches[hook] = _Chained(setting(settings, hook), ours, cache_key)
     compiled: Any = compile_fx(

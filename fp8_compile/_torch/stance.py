@@ -34,6 +34,23 @@ class Request:
 Handler = Callable[[fx.GraphModule, Sequence[Any], Request], Callable[..., Any]]
 
 
+class _Filing:
+    """Stands for a call's backend in Dynamo's cache, which tests `saved == current`.
+
+    Our graphs then serve under a stance of the program's own, such as "fail_on_recompile". What
+    was compiled under that stance does not serve once ours is back.
+    """
+
+    def __init__(self, backend: Any) -> None:
+        self.backend = backend
+
+    def __call__(self, *arguments: Any) -> Any:
+        return self.backend(*arguments)
+
+    def __eq__(self, other: object) -> bool:
+        return bool(self.backend == (other.backend if isinstance(other, _Filing) else other))
+
+
 class ForcedBackend:
     """Gives `handler` each graph that the program compiles. torch's and our own keep theirs."""
 
@@ -43,8 +60,6 @@ class ForcedBackend:
 
     def install(self) -> None:
         torch.compiler.set_stance("default", force_backend=self)
-        # Or transformers' gradient checkpointing leaves its blocks to eager mode.
-        config.skip_fwd_side_effects_in_bwd_under_checkpoint = True
 
     @property
     def is_installed(self) -> bool:
@@ -60,7 +75,7 @@ class ForcedBackend:
 
     @property
     def _torchdynamo_orig_backend(self) -> object:
-        """What Dynamo files a graph under: the call's own backend, which compares its options.
+        """What Dynamo files a graph under: the call's own backend, as that compares options.
 
         It is read before each frame is looked up, and so before each compile.
         """
@@ -69,14 +84,19 @@ class ForcedBackend:
             callback_handler.register_end_callback(self._end)
         if (call := dynamo.innermost_compiled_call()) is None:
             raise AttributeError("no call is under way, so this is the innermost backend")
-        return _backend_of(call)
+        kept = vars(call.f_locals["self"])  # Dynamo only borrows the reference
+        if "fp8_filing" not in kept:
+            kept["fp8_filing"] = _Filing(_backend_of(call))
+        return kept["fp8_filing"]
 
     def _begin(self, event: CallbackArgs) -> None:
-        """Trace as `fullgraph=True` does, if the call asked for that."""
-        call = dynamo.innermost_compiled_call()
-        is_tracing = event.callback_trigger is CallbackTrigger.DYNAMO and self.is_installed
-        if is_tracing and call and call.f_locals["self"].fullgraph:
-            stack = self._while_tracing
+        """Configure Dynamo for one frame, here because each thread has its own settings."""
+        if event.callback_trigger is not CallbackTrigger.DYNAMO or not self.is_installed:
+            return
+        stack, call = self._while_tracing, dynamo.innermost_compiled_call()
+        # Or transformers' gradient checkpointing leaves its blocks to eager mode.
+        stack.enter_context(config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True))
+        if call and call.f_locals["self"].fullgraph:
             stack.callback(utils._set_error_on_graph_break, utils._get_error_on_graph_break())
             utils._set_error_on_graph_break(True)
             stack.enter_context(

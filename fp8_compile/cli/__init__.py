@@ -35,7 +35,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
     arguments = list(sys.argv[1:] if arguments is None else arguments)
     if arguments[:1] == ["run"]:
         ours, program = run.split(arguments[1:])
-        return run.run(parser.parse_args(["run", *ours]), program)
+        given, unknown = parser.parse_known_args(["run", *ours])
+        if unknown:
+            complain(
+                f"run has no flag {unknown[0]}. The program's flags go after its script or its "
+                "`-m module`, and Python's before ours, as in `python -u -m fp8_compile run`."
+            )
+            return 2
+        return run.run(given, program)
     given = parser.parse_args(arguments)
     if given.command is None:
         parser.print_help()

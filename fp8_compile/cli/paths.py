@@ -26,5 +26,6 @@ def check_outputs(*paths: Path | None) -> None:
     for path in filter(None, paths):
         if path.is_dir() or not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
             raise ConfigError(
-                f"Cannot write {path}. Name a file in a folder that you can write to."
+                f"Cannot write {path}. Name a file in a folder that exists and that you can "
+                "write to."
             )

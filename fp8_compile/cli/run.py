@@ -1,6 +1,7 @@
 """The command that runs an unedited program under the fp8 backend."""
 
 import atexit
+import contextlib
 import json
 import os
 import sys
@@ -45,8 +46,7 @@ def run(given: Namespace, command: Sequence[str]) -> int:
             program = Program(command)
             options = paths.read_options(given.options) if given.options else {}
             if given.recipe:
-                options.pop("layer_recipes", None)
-                options["recipe"] = given.recipe
+                options |= {"recipe": given.recipe, "layer_recipes": {}}
             redirect = Redirect(options)
             ending = _Ending(redirect, given.report)
             _check_report(ending.report_path, given.report, given.options)
@@ -76,6 +76,8 @@ def _check_report(path: Path | None, given: Path | None, options: Path | None) -
         )
     if given and options and given.resolve() == options.resolve():
         raise ConfigError(f"The report would replace the options in {given}. Name another file.")
+    while path and not path.parent.exists():  # the folder is made at exit, if not by the program
+        path = path.parent
     paths.check_outputs(path)
 
 
@@ -97,7 +99,10 @@ class _Ending:
     def finish(self) -> None:
         if os.getpid() != self._process:  # a child that the program forked
             return
-        report = fp8_compile.report()
+        with contextlib.redirect_stderr(sys.__stderr__):  # the program may have closed its log
+            self._publish(fp8_compile.report())
+
+    def _publish(self, report: Report) -> None:
         if problem := self._problem(report):
             complain(problem)
         if path := self.report_path:

@@ -1,5 +1,6 @@
 """Warnings about a whole model, which arrives one graph at a time."""
 
+import gc
 import warnings
 import weakref
 from collections.abc import Hashable, Iterable
@@ -138,10 +139,11 @@ class Notices:
             "layer_recipes": dict(config.layer_recipes),
         }
         paths = tuple(dict.fromkeys(name.module or name.parameter for name in names))
+        has_full_paths = self._is_whole_program and not gc.get_freeze_count()
         remedy = (
             " If the model is compiled block by block, call fp8_compile.register(model) first, so "
             "that layers have their full paths."
-        ) * (not self._is_whole_program)
+        ) * (not has_full_paths)
         for option, patterns in options.items():
             if idle := [each for each in patterns if first_match([each], names) is None]:
                 rest = idle[1:]
