@@ -61,9 +61,10 @@ def check(model, compiled, sizes, recipe, flavor="ocp", spare=0, batched=False):
 @pytest.mark.parametrize("transposed", [pytest.param(False, marks=core), True])
 def test_one_graph_serves_empty_and_unaligned_groups(recipe, transposed):
     model = Experts(transposed=transposed)
-    compiled = quick(model, recipe=recipe)
+    compiled, no_history = quick(model, recipe=recipe), fp8_compile.state_dict(model)
     with torch._dynamo.config.patch(error_on_recompile=True):
         check(model, compiled, [5, 0, 140, 15], recipe)
+        fp8_compile.load_state_dict(model, no_history)  # the oracle knows only a first step
         check(model, compiled, [0, 150, 1, 0], recipe, spare=9)
     converted = [gemm.converted for gemm in fp8_compile.report().gemms]
     assert converted == [True, True, recipe != "rowwise_with_gw_hp"]

@@ -214,7 +214,8 @@ def test_a_gemm_inside_control_flow_is_reported():
 def test_a_model_and_its_state_are_freed():
     model = Block()
     quick(model, recipe="delayed", debug_sqnr=2)(torch.randn(8, 32)).sum().backward()
-    references = [weakref.ref(model.proj.weight), weakref.ref(layer_of(model.proj.weight).history)]
+    weight = weakref.ref(model.proj.weight)
+    references = [weight, weakref.ref(layer_of(weight()).states["history"])]
     del model
     gc.collect()
     gc.collect()
