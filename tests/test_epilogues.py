@@ -55,7 +55,9 @@ def test_the_results_are_those_of_the_unfused_graph(build, recipe, tokens, wante
     torch.compiler.reset()
     with mock.patch.object(epilogues, "takes_epilogues", lambda plan: False):
         unfused, plain_codes = results_of(model, recipe, calls)
-    assert all(any(f" = {wanted}(" in gemm for gemm in fused_gemms(code)) for code in codes)
+    has_step = [any(f" = {wanted}(" in gemm for gemm in fused_gemms(code)) for code in codes]
+    # Beside block scales, SwiGLU's gradient would spill registers.
+    assert has_step == ([True, False] if recipe == "blockwise" else [True] * len(codes))
     assert ("Store(value='v0'" in "".join(fused_gemms(codes[0]))) == (build is Residual)
     assert not fused_gemms("".join(plain_codes))
     torch.testing.assert_close(fused, unfused, rtol=0, atol=0)
