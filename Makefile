@@ -10,7 +10,7 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2 --dist worksteal
 # Without cached bytecode, each process that a test starts spends 20 s importing torch.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo finetune test test-slow test-core test-stand-in lint format smoke benchmark
+.PHONY: demo finetune test test-slow test-thorough test-core test-stand-in lint format smoke benchmark
 .PHONY: gpu-check gpu-tables wheels titan
 
 demo: $(VENV)/ready
@@ -20,13 +20,19 @@ finetune: $(VENV)/ready
 	$(BIN)/python -m benchmarks.finetune $(ARGS)
 
 test: $(VENV)/ready
-	$(PYTEST) -m "not slow" $(ARGS)
+	$(PYTEST) -m "not slow and not thorough" $(ARGS)
 
 test-slow: $(VENV)/ready
-	$(PYTEST) -m slow $(ARGS)
+	$(PYTEST) -m "slow and not thorough" $(ARGS)
+
+# What `.ci/run` has no time for. Run it after changing a kernel, and before a release.
+test-thorough: $(VENV)/ready
+	$(PYTEST) -m thorough $(ARGS)
+	$(MAKE) test-stand-in ARGS="-m thorough"
+	$(MAKE) test-stand-in TORCH=2.11 ARGS=
 
 test-core: $(VENV)/ready
-	$(PYTEST) -m core $(ARGS)
+	$(PYTEST) -m "core and not thorough" $(ARGS)
 
 # Without rewritten asserts or long tracebacks, pytest prints no tensor: the stand-in's hold nothing.
 test-stand-in: $(VENV)/ready

@@ -1,3 +1,5 @@
+import functools
+import gc
 import os
 from importlib.util import find_spec
 
@@ -8,8 +10,12 @@ import fp8_compile
 from fp8_compile.hardware.targets import detect
 from tests.support import stand_in
 from tests.support.stand_in import process
+from tests.support.thorough import is_thorough
 
 os.environ["FP8_COMPILE_CALIBRATION"] = os.devnull  # not this machine's own
+gc.set_threshold(50_000)  # tracing makes millions of objects, and each full collection is slow
+# Fake tensors ask this all the time, and with no driver each answer is a failed library search.
+torch.cuda._raw_device_count_nvml = functools.cache(torch.cuda._raw_device_count_nvml)
 
 if find_spec("hypothesis"):  # the GPU tests run on machines that cannot install it
     from hypothesis import HealthCheck, settings
@@ -19,6 +25,13 @@ if find_spec("hypothesis"):  # the GPU tests run on machines that cannot install
         "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=everything
     )
     settings.load_profile("seeded")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if is_thorough(item.nodeid):
+            item.add_marker("thorough")
 
 
 @pytest.fixture(autouse=True)

@@ -130,6 +130,7 @@ def ten_cases(rank, device):
         assert not torch.equal(results[1][0][0][2][0], results[1][0][2][2][0]), "it did not train"
 
 
+@pytest.mark.slow
 def test_fsdp2_equals_ddp():
     on_ranks(2, ten_cases)
 
@@ -235,6 +236,7 @@ def two_by_two(rank, device):
     assert min(map(oracle.sqnr, plain[0][2], stored[0][2])) > 27
 
 
+@pytest.mark.slow
 def test_hybrid_sharding_and_tensor_parallelism():
     on_ranks(4, two_by_two)
 
@@ -326,6 +328,7 @@ def on_two(directory, rank, device):
     through_inductor(rank, device)
 
 
+@pytest.mark.slow
 def test_stored_weights_reshard_and_inductor_gathers_exactly(tmp_path):
     on_ranks(3, functools.partial(save_on_three, tmp_path))
     on_ranks(2, functools.partial(on_two, tmp_path))

@@ -159,6 +159,7 @@ def gathers_on_three_ranks(rank, device):
     )
 
 
+@pytest.mark.slow
 def test_bit_equal_on_three_ranks():
     on_ranks(3, gathers_on_three_ranks)
 

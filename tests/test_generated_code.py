@@ -154,6 +154,7 @@ def test_delayed_scaling_keeps_the_same_state_as_the_emulation():
 
 
 @pytest.mark.parametrize("name", ["tensorwise", "rowwise", "delayed"])
+@pytest.mark.slow
 def test_a_checkpointed_mlp_equals_the_plain_one(name):
     model, x = FeedForward(32, 64).to(BF16), torch.randn(48, 32, dtype=BF16)
     blank = fp8_compile.state_dict(model)
@@ -221,6 +222,7 @@ def test_so_is_the_bias_of_stacked_experts():
         ),
     ],
 )
+@pytest.mark.slow
 def test_a_chain_longer_than_pythons_stack(link):
     layer, x = nn.Linear(32, 32, bias=False), torch.randn(32, 32)
 

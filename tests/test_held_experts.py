@@ -248,6 +248,7 @@ def over_experts(rank, device):
         fp8_compile.reset()
 
 
+@pytest.mark.slow
 def test_fsdp2_gathers_them_in_fp8(tmp_path):
     on_ranks(2, functools.partial(under_fsdp2, directory=tmp_path))
 

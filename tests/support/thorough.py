@@ -1,0 +1,37 @@
+"""The tests that only `make test-thorough` runs, so that `.ci/run` stays within an hour.
+
+Each repeats, on another chip, recipe or model, what a test in `.ci/run` checks. They are listed
+together so that the balance can be seen.
+"""
+
+import re
+
+_PATTERNS = [
+    r"test_cli.py::test_explain_needs_only_the_config_of_an_8b_model",
+    r"test_counts.py::test_the_reference_blocks_counts.*\[(tensorwise:low|delayed|mxfp8)",
+    r"test_counts.py::test_the_stock.*\[(checkpointed-s|selective|flux-t|llama-d|mixtral-b)",
+    r"test_counts.py::test_the_stock.*\[head-tensorwise\]",
+    r"test_epilogues.py::.*\[Residual-delayed",
+    r"test_examples.py::test_(fsdp2_training_resumes|lora_learns)",
+    r"test_expert_histories.py::test_each_expert_has_its_own_past\[Interpreted-speculative",
+    r"test_experts.py::test_the_kernels_compile_well\[(mxfp8|tensorwise|blockwise)",
+    r"test_explain.py::test_a_hugging_face_llama_that_would_not_fit\[mi300x",
+    r"test_explain.py::test_the_reference_block_under_torchao",
+    r"test_formulas.py::test_comparisons_and_selections_are_exact\[dtype[12]",
+    r"test_fusion.py::test_rms_norm_and_swiglu\[(rowwise-l40s|delayed-mi300x|mxfp8-b200)",
+    r"test_fusion.py::test_(layer_norm_gelu.*\[tensorwise|a_fused_mlp_serves.*\[delayed)",
+    r"test_gather.py::test_half_the_bytes.*\[(delayed|rowwise_with_gw_hp|mxfp8)",
+    r"test_gpu.py::test_a_step\[(rowwise_with_gw_hp|mxfp8|tensorwise) (on odd|in a CUDA)",
+    r"test_gpu.py::test_a_step\[(1024 mxfp8|float32|lowest memory|max-autotune without)",
+    r"test_gpu.py::test_a_step\[(checkpointed llama|max-autotune on blocks|speculative on odd)",
+    r"test_kernels.py::test_a_symbolic_token_count_keeps_accesses_wide\[blockwise",
+    r"test_kernels.py::test_every_kernel.*\[swiglu-(?!(tensorwise|blockwise)-h100|delayed-b200)",
+    r"test_kernels.py::test_norms_slices_and_losses_compile_well.*-mi3",
+    r"test_memory.py::test_on_a_gpu_low_gives_the_same_bits.*\[rowwise",
+    r"test_producers.py::test_one_graph_serves_every_batch_and_length\[rotary_keys",
+    r"test_stand_in.py::test_explain_picks_the_attention_that_torch_picks\[(89|100|120)",
+]
+
+
+def is_thorough(test_id):
+    return any(re.search(pattern, test_id) for pattern in _PATTERNS)
