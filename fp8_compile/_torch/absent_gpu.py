@@ -147,6 +147,7 @@ def generate(
 ) -> tuple[str, list[torch.Tensor]]:
     """The output code for one partitioned graph, and the constants to pass after its inputs."""
     from torch._inductor import compile_fx, config
+    from torch._inductor.codegen.wrapper import PythonWrapperCodegen
     from torch._inductor.graph import GraphLowering
     from torch._inductor.select_algorithm import AlgorithmSelectorCache
 
@@ -163,6 +164,10 @@ def generate(
         config.patch(fx_graph_cache=False, fx_graph_remote_cache=False, compile_threads=1),
         mock.patch.object(GraphLowering, "compile_to_module", stop),
         mock.patch.object(AlgorithmSelectorCache, "__call__", select_first),
+        # From torch 2.16 kernels are defined in the module itself, which then needs a GPU to load.
+        mock.patch.object(
+            PythonWrapperCodegen, "defines_triton_kernels_as_code", lambda _: False, create=True
+        ),
     ):
         moved, constants = _on_gpu(module, inputs)
         examples = [node.meta["val"] for node in moved.graph.find_nodes(op="placeholder")]

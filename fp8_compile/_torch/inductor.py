@@ -15,6 +15,8 @@ from torch._inductor import config, list_mode_options
 from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch.fx.passes.graph_transform_observer import GraphTransformObserver
 
+from fp8_compile._torch import fp_fusion
+
 aten = torch.ops.aten
 GraphPass = Callable[[fx.Graph], None]
 HOOKS = ("joint_custom_pre_pass", "post_grad_custom_pre_pass")
@@ -116,7 +118,8 @@ def compile_graph(
 
     def generate_code(*args: Any, get_decomp_fn: Any = None, **kwargs: Any) -> Any:
         # Our table has done its work by now, and as an argument it would defeat the cache.
-        return (inner_compile or compile_fx_inner)(*args, **kwargs)
+        with fp_fusion.without_default_warning():
+            return (inner_compile or compile_fx_inner)(*args, **kwargs)
 
     patches = settings | _NEEDED
     for hook, ours in zip(HOOKS, (joint_pass, partitioned_pass), strict=True):

@@ -34,6 +34,8 @@ REASONS = {
         "conversions.py gives it a kernel, or `plain.data = stored` would follow a null pointer",
     "torch._dynamo.guards.GuardBuilder.TENSOR_SUBCLASS_METADATA_MATCH":
         "unpacking.py swaps this slow guard for a comparison of one string",
+    "triton.knobs":
+        "fp_fusion.py holds back its warning of a default that none of our kernels leaves to it",
 }
 # fmt: on
 _analyses: dict[str, Any] = {}
