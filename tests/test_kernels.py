@@ -148,8 +148,7 @@ def assert_compiles_well(code, target):
             conversions = re.findall(r"cvt\S*\.e[45]m[23]x2\.\w*f\d\d", compiled.assembly)
             assert all("satfinite" in each for each in conversions), "the kernel does not clamp"
             assert conversions or "cast" not in name or TARGETS[target].is_amd
-            if "cvt.rz.f16.f32" in compiled.assembly:
-                assert "Round to odd" in source
+            assert "cvt.rz.f16.f32" not in compiled.assembly, "it would round twice"
 
 
 MODELS = {

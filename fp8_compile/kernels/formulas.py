@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 
 from fp8_compile._torch.lowering import triton_formula
+from fp8_compile.numerics.formats import Format
 
 Argument = str | float  # the name of a value, or a constant
 
@@ -11,7 +12,7 @@ Argument = str | float  # the name of a value, or a constant
 _INDUCTORS = dict.fromkeys(("abs", "log", "erf", "sigmoid", "rsqrt", "sqrt"), 1)
 _INDUCTORS |= dict.fromkeys(("add", "sub", "mul", "div"), 2)
 _COMPARISONS = ("gt", "ge", "lt", "le", "eq", "ne")
-# Not Inductor's: Triton 3.8 can corrupt a transposed FP8 store after a maximum that keeps NaN.
+# Not Inductor's, which in torch 2.11 calls a helper that our kernels do not import.
 _MAXIMUM = "tl.where(({0} > {1}) | ({0} != {0}), {0}, {1})"
 _MINIMUM = _MAXIMUM.replace(">", "<")
 _OURS = {
@@ -62,3 +63,19 @@ def expression(operator: str, arguments: Sequence[Argument]) -> str | None:
         return _OURS[operator].format(*operands)
     # An operand too many is `add`'s alpha.
     return triton_formula(operator, operands) if _INDUCTORS.get(operator) == len(operands) else None
+
+
+def conversion_ptx(format: Format) -> str:
+    """PTX that saturates and rounds four float32 values, $1 to $4, to the four bytes of $0.
+
+    It stands in for Triton's conversion, which ptxas 12.8 and 12.9 miscompile (triton#11111). They
+    fold a `cvt` into the `mov` that packs its 16-bit result, so whatever reads that result ahead of
+    the `mov` gets an unwritten register. Here the `mov` is the only reader. The `prmt` changes no
+    byte, but ptxas does not look through it. Without it, ptxas would hand `low` itself to code that
+    unpacks $0, and could fold the `cvt` into a later `mov`.
+    """
+    convert = f"cvt.rn.satfinite.{'e5m2' if format.is_wide else 'e4m3'}x2.f32"
+    return (
+        f"{{ .reg .b16 low, high; .reg .b32 word; {convert} low, $2, $1; {convert} high, $4, $3; "
+        "mov.b32 word, {low, high}; prmt.b32 $0, word, 0, 0x3210; }"
+    )

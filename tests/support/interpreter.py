@@ -5,6 +5,8 @@ As shipped it rounds FP8 and bfloat16 wrongly and computes on bfloat16 as if on 
 
 import contextlib
 import copy
+import re
+from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
@@ -38,6 +40,13 @@ MATH = {
     "rsqrt": lambda x: 1 / np.sqrt(x),
     "erf": lambda x: torch.erf(torch.from_numpy(x).double()).numpy().astype(x.dtype),
 }
+# The only inline PTX that has a meaning here. It is spelled out, so that it checks the package's.
+FOUR_CONVERSIONS = re.compile(
+    r"\{ \.reg \.b16 low, high; \.reg \.b32 word; "
+    r"cvt\.rn\.satfinite\.(e4m3|e5m2)x2\.f32 low, \$2, \$1; "
+    r"cvt\.rn\.satfinite\.\1x2\.f32 high, \$4, \$3; "
+    r"mov\.b32 word, \{low, high\}; prmt\.b32 \$0, word, 0, 0x3210; \}"
+)
 
 
 def load_kernel(name, source, chip):
@@ -79,6 +88,17 @@ def _convert_float(data, source, target, rounding_mode=None):
     return result.view(f"uint{8 * target.itemsize}").reshape(np.shape(data))
 
 
+def run_ptx(ptx, constraints, operands, pack):
+    """The bytes that inline PTX gives for these arrays. It must be `FOUR_CONVERSIONS`."""
+    found, dtypes = FOUR_CONVERSIONS.fullmatch(ptx), [x.dtype for x in operands]
+    if not found or (constraints, dtypes, pack) != ("=r,r,r,r,r", [np.float32], 4):
+        raise NotImplementedError(f"inline PTX {ptx!r}, {constraints!r}, on {dtypes} by {pack}")
+    [values], dtype = operands, {"e4m3": tl.float8e4nv, "e5m2": tl.float8e5}[found[1]]
+    limit = torch.finfo(DTYPES[dtype.name]).max
+    rounded = _convert_float(np.clip(values, -limit, limit), tl.float32, dtype)
+    return np.where(np.isnan(values), np.uint8(0x7F), rounded)
+
+
 def _truncate_to_float16(values):
     nearest = values.astype(np.float16)
     overshot = np.abs(nearest.astype(np.float32)) > np.abs(values)
@@ -104,8 +124,8 @@ def _max_keeping_nan(x, dim):
 
 @contextlib.contextmanager
 def repaired(chip):
-    """As the PTX shows, NVIDIA's conversion to FP8 saturates, and sm89's goes through a truncated
-    float16. AMD's does neither here, so that a kernel that relied on it would fail."""
+    """As its PTX shows, Triton's conversion to FP8 saturates on NVIDIA, and on sm89 goes through
+    a truncated float16. AMD's does neither here, so that a kernel that relied on it would fail."""
     saturates = not chip.gcnArchName
     truncates = saturates and (chip.major, chip.minor) == (8, 9)
     builder = interpreter.InterpreterBuilder
@@ -139,6 +159,13 @@ def repaired(chip):
             return interpreter.TensorHandle(result.data, tl.int1)
         return convert(self, result, left.dtype) if is_narrow(left.dtype) else result
 
+    def inline_asm(self, ptx, constraints, handles, types, is_pure, pack):
+        assert not chip.gcnArchName, "AMD's compiler takes no PTX"
+        [result] = [getattr(each, "scalar", each) for each in types]
+        assert result.primitive_bitwidth == 8
+        data = run_ptx(ptx, constraints, [each.data for each in handles], pack)
+        return SimpleNamespace(get_result=lambda _: interpreter.TensorHandle(data, result))
+
     def with_scalar_indices(tensor, scope):
         patch_tensor(tensor, scope)
         scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
@@ -158,6 +185,7 @@ def repaired(chip):
         (interpreter, "_patch_lang", whole_language),
         (builder, "cast_impl", convert),
         (builder, "create_fp_to_fp", lambda s, x, target, rounding: convert(s, x, target)),
+        (builder, "create_inline_asm", inline_asm),
         (builder, "binary_op", binary),
         (builder, "create_dot", lambda s, a, b, *rest: dot(s, widen(s, a), widen(s, b), *rest)),
         (builder, "get_bf16", lambda s, number: convert(s, s.get_fp32(number), tl.bfloat16)),
