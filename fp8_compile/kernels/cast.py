@@ -6,6 +6,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+import sympy
+
 from fp8_compile.kernels import program as steps
 from fp8_compile.kernels import template
 from fp8_compile.kernels.program import Program
@@ -73,7 +75,7 @@ def cast_kernels(
 
     def a_few(config: template.LaunchConfig) -> Size:
         count = simplify(all_tiles(config))
-        return min(max(count, 1), _RECAST_PROGRAMS) if isinstance(count, int) else _RECAST_PROGRAMS
+        return min(count, _RECAST_PROGRAMS) if isinstance(count, int) else _RECAST_PROGRAMS
 
     render = functools.partial(template.render, template_name="fp8_cast", pointers=pointers)
     name, configs = "fp8_cast" if layouts else "fp8_amax", _configs(programs, has_large_tiles)
@@ -96,7 +98,7 @@ def _by_groups(job: _Job, simplify: Callable[[Size], Size]) -> _Job:
     if not grouping.is_even:
         return job._replace(tile=tile, covered=[rows, width], spares=grouping.groups + 1)
     own = [simplify(rows // grouping.groups), width]
-    covered = [simplify(round_up(own[0], grouping.multiple)), width]
+    covered = [simplify(_reach(own[0], grouping.multiple)), width]
     tile = replace(tile, is_ragged=job.tile.is_ragged or not _is_whole_tiles(own, covered))
     return job._replace(tile=tile, covered=covered, repeats=grouping.groups)
 
@@ -153,7 +155,12 @@ def _covered(program: Program, shape: Sequence[Size]) -> list[Size]:
     for layout in (step.layout for step in program.all(steps.Quantize)):
         wanted = layout.multiples[::-1] if layout.transposed else layout.multiples
         multiples = [math.lcm(a, b) for a, b in zip(multiples, wanted, strict=True)]
-    return [round_up(size, m) for size, m in zip(shape, multiples, strict=True)]
+    return [_reach(size, m) for size, m in zip(shape, multiples, strict=True)]
+
+
+def _reach(size: Size, multiple: int) -> Size:
+    """How far tiles go along a side. An empty matrix has tiles too, as they write its scales."""
+    return round_up(max(size, 1) if isinstance(size, int) else sympy.Max(size, 1), multiple)
 
 
 def _is_whole_tiles(shape: Sequence[Size], covered: Sequence[Size]) -> bool:

@@ -136,6 +136,7 @@ def gemm_kernel(
         wide=template.needs_64_bits(m * k, b_m * b_k, out_m * n),
         sides=gemm.layouts, step=gemm.step, form=gemm.form, count=gemm.count, is_fast=gemm.is_fast,
         has_tma=uses_tma, tile=tile, epilogue=tile.render(epilogue), stripe=_STRIPE,
+        prologue=tile.read_caches(epilogue),
     )  # fmt: skip
 
 

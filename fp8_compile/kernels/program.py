@@ -208,7 +208,7 @@ class GuessScale(Step):
     margin: int = 0
 
     def outputs(self, rows: Size, columns: Size) -> list[Output]:
-        kinds = "guess", "used", "scale", "descale"  # the first two are amaxes
+        kinds = "guess", "used", "scale", "descale"  # scratch for a cached guess; then an amax
         return [Output(f"{kind}_{self.name}", [], torch.float32, True) for kind in kinds]
 
     def grouped_outputs(self, rows: Size, columns: Size, grouping: Grouping) -> list[Output]:

@@ -4,7 +4,7 @@ import re
 import textwrap
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -97,6 +97,15 @@ class Tile:
         mask = f", mask={' & '.join(masks)}, other=0.0" if masks else ""
         return f"tl.load(X{load.input} + ({offsets}){mask})"
 
+    def read_caches(self, program: Program) -> str:
+        """The statements that settle `program`'s cached guesses, to come before its first tile.
+
+        With `Bands` each group has its own, and `render` includes them.
+        """
+        macros: Any = template("steps").module
+        cached = [x for x in program.all(GuessScale) if x.cache is not None and not self.recasts]
+        return "".join(macros.read_cache(step, self).strip() + "\n" for step in cached)
+
     def render(self, program: Program) -> str:
         """The Triton statements that run `program` on one tile, after its steps as comments."""
         macros, values = template("steps").module, list[str]()
@@ -115,7 +124,9 @@ class Tile:
                 body.append(code(type(step).__name__, step))
                 values += [] if step.outputs(*self.shape) else body[-1:]
         work = "\n".join(filter(None, [code("positions", None), *body]))
-        if self.recasts and self.grouping:
+        if self.grouping and not self.recasts:
+            work = self.read_caches(program) + work
+        elif self.grouping:
             start += ["misses = 0", *(code("check", step) for step in program.all(GuessScale))]
             work = "if misses > 0:\n" + textwrap.indent(work, "    ")
         return "\n".join([*listing, *start, work])

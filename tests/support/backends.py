@@ -14,6 +14,7 @@ from fp8_compile.hardware.targets import TARGETS
 from fp8_compile.offline.attention import gpu_attention
 from fp8_compile.runtime import session
 from fp8_compile.runtime.compiled import CompiledGraph
+from tests.support.poison import poisoned
 from tests.support.vendor import Vendor
 
 
@@ -82,7 +83,7 @@ class Interpreted:
     def _generate(self, module, examples, **options):
         code, constants = absent_gpu.generate(module, examples, self.chip, **options)
         self.codes.append(code)
-        call = output_code.load(code, "cpu", self.kernel)
+        call = output_code.load(poisoned(code), "cpu", self.kernel)
 
         def run(args):
             with Vendor(self.target, self.gemms):

@@ -1,6 +1,7 @@
 """The operators that take a scale from earlier calls. `numerics/history.py` has the rules."""
 
 import math
+import threading
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,6 +16,8 @@ from fp8_compile.numerics import history as rules
 from fp8_compile.numerics import reference
 from fp8_compile.numerics.layouts import Layout
 from fp8_compile.numerics.recipes import ROLES, Delayed
+
+_updating = threading.Lock()  # of state on a CPU, where no kernel does it with atomics
 
 
 @define(traits=INLINED)
@@ -119,10 +122,11 @@ def advance_into(
 ) -> None:
     """The form of `advance_all` that Inductor can call."""
     for old, pending, window, past in zip(histories, pendings, windows, pasts, strict=True):
-        new, left = rules.advance(old, pending, new_step)
-        # Through `data`, as a graph that awaits its backward pass has saved these tensors.
-        old.data.copy_(new)
-        pending.data.copy_(left)
+        with _updating:
+            new, left = rules.advance(old, pending, new_step)
+            # Through `data`, as a graph that awaits its backward pass has saved these tensors.
+            old.data.copy_(new)
+            pending.data.copy_(left)
         past.copy_(rules.past_amaxes(new, Delayed(window), *pending.shape[1:]))
 
 
@@ -140,4 +144,5 @@ def record_all(pendings: list[Tensor], amaxes: list[Tensor], slots: list[int]) -
     for amax, slot in zip(amaxes, slots, strict=True):
         layer, role = divmod(slot, len(ROLES))
         pending = pendings[layer].data
-        pending[role] = rules.record(pending[role], _own(amax, pending))
+        with _updating:
+            pending[role] = rules.record(pending[role], _own(amax, pending))

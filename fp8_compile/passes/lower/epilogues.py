@@ -106,6 +106,9 @@ def _absorb(launch: fx.Node, program: Program, order: Order) -> bool:
     )
     if is_indexed or any(gemm in depth_first(x, later_inputs) for x in inputs if x):
         return False
+    has_scales = any(x.writes_scale or x.writes_descale for x in program.all(steps.Quantize))
+    if has_scales and not all(nodes.known(size > 0) for size in value(gemm).shape):
+        return False  # an empty product has no tile to write them
     keeps = bool(program.all(steps.GuessScale)) or _is_read_besides(gemm, launch)
     builder = Builder(launch)
     fused = builder.call(ops.launch_in_gemm, *gemm.args[:-1], inputs, *launch.args[1:], keeps)
