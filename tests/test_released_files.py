@@ -10,6 +10,7 @@ import fp8_compile
 from fp8_compile.hardware.calibration import roofline_for
 from fp8_compile.hardware.targets import TARGETS
 from fp8_compile.storage.weight import StoredWeight
+from tests.stored import write_v1_experts as experts
 from tests.stored.write_v1 import FOLDER, RECIPES, batch, config, mlp, optimizer_for, train
 from tests.support.backends import quick
 
@@ -17,8 +18,8 @@ pytestmark = [pytest.mark.core, pytest.mark.filterwarnings("ignore:The skip patt
 close = torch.testing.assert_close
 
 
-def load(name):
-    return torch.load(FOLDER / f"{name}.pt", weights_only=True)
+def load(name, folder=FOLDER):
+    return torch.load(folder / f"{name}.pt", weights_only=True)
 
 
 def plain_model():
@@ -95,3 +96,50 @@ def test_a_calibration(monkeypatch):
     found = roofline_for(TARGETS["h100"])
     rates = found.bf16_rate, found.fp8_rate, found.bandwidth, found.launch_seconds
     assert rates == (6e14, 1.1e15, 2.5e12, 3e-6)
+
+
+@pytest.fixture(scope="module")
+def expert_results():
+    return load("results", experts.FOLDER)
+
+
+@pytest.mark.parametrize("recipe", experts.STORED)
+def test_stored_experts(recipe, expert_results):
+    model = experts.stored_experts(recipe)
+    torch.nn.init.zeros_(model.weight)
+    model.load_state_dict(load(f"stored_{recipe}", experts.FOLDER))
+    assert experts.digests(model) == expert_results[f"{recipe} values"]
+    close(experts.step(model, quick(model, recipe=recipe)), expert_results[f"{recipe} step"])
+    assert fp8_compile.report().gemms[0].storage == "used as stored"
+
+
+def test_the_master_weights_of_experts(expert_results):
+    model = fp8_compile.quantize_parameters(experts.Experts(depth=16, width=16))
+    optimizer = experts.optimizer_for(model)
+    for owner, state in zip((model, optimizer), load("training", experts.FOLDER), strict=True):
+        owner.load_state_dict(state)
+    close(experts.train(model, optimizer), expert_results["masters"])
+
+
+@pytest.mark.parametrize("count", experts.EXPERT_COUNTS)
+def test_the_histories_of_experts(count, expert_results):
+    model, wanted = experts.Experts(count, 16, 16), expert_results[f"delayed {count}"]
+    compiled = quick(model, recipe="delayed")
+    for without_history, result in zip(experts.step(model, compiled), wanted, strict=True):
+        assert (without_history - result).abs().amax((1, 2)).gt(1e-3).all()
+    fp8_compile.load_state_dict(model, load(f"delayed_{count}", experts.FOLDER))
+    close(experts.step(model, compiled), wanted)
+
+
+def test_an_export_in_the_fp8_layout(expert_results, tmp_path):
+    transformers = pytest.importorskip("transformers")
+    from tests.support.published import files, fresh
+
+    source = experts.FOLDER / "export_fp8"
+    model = fresh(transformers.AutoConfig.from_pretrained(source), "meta")
+    assert fp8_compile.load_safetensors(model, source)["recipe"] == "blockwise"
+    assert isinstance(model.model.layers[0].mlp.experts.down_proj, StoredWeight)
+    assert experts.digests(model) == expert_results["export values"]
+    close(model(experts.TOKENS).logits, expert_results["export logits"])
+    fp8_compile.export_safetensors(model, tmp_path / "again", layout="fp8")
+    assert files(tmp_path / "again") == files(source)
