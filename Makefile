@@ -1,17 +1,24 @@
 # Every target but the gpu ones builds its own environment. `make test TORCH=2.11` picks the version.
 PYTHON ?= python3
 TORCH ?= 2.14
+OLDEST := 2.11
+NEWEST := 2.16
 VENV := .venv-$(TORCH)
 BIN := $(VENV)/bin
 AT_HAND := $(if $(wildcard $(VENV)/ready),$(BIN)/python,$(PYTHON))
 UV := .venv-uv/bin/uv
 # One thread for each worker, or they fight over two cores.
-PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2 --dist worksteal
+WORKERS ?= 2
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n $(WORKERS) --dist worksteal
+# With TURN=n, the test targets add the thorough tests of that turn.
+THIS_TURN := (due or not thorough)
 # Without cached bytecode, each process that a test starts spends 20 s importing torch.
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo finetune test test-slow test-thorough test-core test-stand-in lint format smoke benchmark
-.PHONY: gpu-check gpu-tables wheels titan
+.PHONY: environment gpu-check gpu-tables wheels titan
+
+environment: $(VENV)/ready
 
 demo: $(VENV)/ready
 	$(BIN)/python examples/finetune_gpt2.py $(if $(RECIPE),--recipe $(RECIPE)) $(ARGS)
@@ -20,24 +27,27 @@ finetune: $(VENV)/ready
 	$(BIN)/python -m benchmarks.finetune $(ARGS)
 
 test: $(VENV)/ready
-	$(PYTEST) -m "not slow and not thorough" $(ARGS)
+	$(PYTEST) -m "not slow and $(THIS_TURN)" $(ARGS)
 
 test-slow: $(VENV)/ready
-	$(PYTEST) -m "slow and not thorough" $(ARGS)
+	$(PYTEST) -m "slow and $(THIS_TURN)" $(ARGS)
 
-# What `.ci/run` has no time for. Run it after changing a kernel, and before a release.
+# What takes turns in `.ci/run`. Run it after changing a kernel, and before a release.
 test-thorough: $(VENV)/ready
 	$(PYTEST) -m thorough $(ARGS)
 	$(MAKE) test-stand-in ARGS="-m thorough"
-	$(MAKE) test-stand-in TORCH=2.11 ARGS=
+	$(MAKE) test-stand-in TORCH=$(OLDEST) ARGS=
+	$(MAKE) test-stand-in TORCH=$(NEWEST) ARGS=
+	$(MAKE) test-core TORCH=$(OLDEST) ARGS="-m 'core and thorough'"
+	$(MAKE) test-core TORCH=$(NEWEST) ARGS="-m 'core and thorough'"
 
 test-core: $(VENV)/ready
-	$(PYTEST) -m "core and not thorough" $(ARGS)
+	$(PYTEST) -m "core and $(THIS_TURN)" $(ARGS)
 
 # Without rewritten asserts or long tracebacks, pytest prints no tensor: the stand-in's hold nothing.
 test-stand-in: $(VENV)/ready
-	$(BIN)/python -m tests.support.stand_in -m pytest -q -n 2 --dist worksteal --assert=plain --tb=short \
-		tests/test_gpu.py $(ARGS)
+	$(BIN)/python -m tests.support.stand_in -m pytest -q -n $(WORKERS) --dist worksteal \
+		--assert=plain --tb=short tests/test_gpu.py $(ARGS)
 
 lint: $(VENV)/ready
 	$(BIN)/ruff check .

@@ -8,9 +8,8 @@ import torch
 
 import fp8_compile
 from fp8_compile.hardware.targets import detect
-from tests.support import stand_in
+from tests.support import stand_in, thorough
 from tests.support.stand_in import process
-from tests.support.thorough import is_thorough
 
 os.environ["FP8_COMPILE_CALIBRATION"] = os.devnull  # not this machine's own
 gc.set_threshold(50_000)  # tracing makes millions of objects, and each full collection is slow
@@ -29,9 +28,8 @@ if find_spec("hypothesis"):  # the GPU tests run on machines that cannot install
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    for item in items:
-        if is_thorough(item.nodeid):
-            item.add_marker("thorough")
+    turn = os.environ.get("TURN")
+    thorough.mark(items, int(turn) if turn else None)
 
 
 @pytest.fixture(autouse=True)

@@ -35,6 +35,8 @@ pytestmark = [
     pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning"),
 ]
 HAS_VALUES = not stand_in.IS_ACTIVE
+core = pytest.mark.core
+CORE_CASES = ("delayed in a CUDA graph", "delayed experts", "our GEMM with epilogues")
 WARM_UP_STEPS = 3  # a CUDA graph is warmed up, recorded and then replayed
 
 
@@ -156,7 +158,9 @@ def shortfalls_db(case, model, calls, results, flavor):
     return found
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=core) if name in CORE_CASES else name for name in CASES]
+)
 def test_a_step(device, name):
     case = CASES[name]
     pytest.importorskip(case.needs)
@@ -193,6 +197,7 @@ def test_emulated_experts_run_outside_the_cuda_graph(device):
     assert not HAS_VALUES or max(shortfalls_db(case, model, [call], [results], {})) <= 0
 
 
+@core
 def test_our_gemm_runs_in_a_thread_that_has_launched_nothing(device):
     layer, x = (
         nn.Linear(256, 256).to(device).bfloat16(),
@@ -207,6 +212,7 @@ def test_our_gemm_runs_in_a_thread_that_has_launched_nothing(device):
     assert not HAS_VALUES or torch.equal(first, second)
 
 
+@core
 def test_generate_from_stored_weights(device):
     model = fp8_compile.quantize_parameters(tiny_llama().to(device, torch.bfloat16).eval())
     options, steps = gpu_cases.GRAPHED | flavor_of(device), []
@@ -250,7 +256,7 @@ def fake_ranks():
     torch.distributed.destroy_process_group()
 
 
-@pytest.mark.parametrize("recipe", ["delayed", "blockwise"])
+@pytest.mark.parametrize("recipe", [pytest.param("delayed", marks=core), "blockwise"])
 def test_fsdp2(device, fake_ranks, recipe):
     from torch.distributed.fsdp import fully_shard
 

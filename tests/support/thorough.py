@@ -1,10 +1,13 @@
-"""The tests that only `make test-thorough` runs, so that `.ci/run` stays within an hour.
+"""The tests that take turns in `.ci/run`, so that it stays within an hour.
 
-Each repeats, on another chip, recipe or model, what a test in `.ci/run` checks. They are listed
-together so that the balance can be seen.
+A test is thorough if it has that mark, or matches a pattern here. Each repeats, on another chip,
+recipe or model, what a test that always runs checks. `make test-thorough` runs them all.
 """
 
 import re
+
+# A prime, so that every turn comes round however many commits each push has.
+TURNS = 17
 
 _PATTERNS = [
     r"test_cli.py::test_explain_needs_only_the_config_of_an_8b_model",
@@ -33,5 +36,16 @@ _PATTERNS = [
 ]
 
 
-def is_thorough(test_id):
-    return any(re.search(pattern, test_id) for pattern in _PATTERNS)
+def mark(items, turn=None):
+    """Marks the tests that match a pattern `thorough`, and this turn's share of all tests `due`."""
+    for item in items:
+        if any(re.search(pattern, item.nodeid) for pattern in _PATTERNS):
+            item.add_marker("thorough")
+    if turn is not None:
+        # Tests are dealt out kind by kind, so that each environment has an even share of its own.
+        for item in sorted(items, key=_kind)[turn % TURNS :: TURNS]:
+            item.add_marker("due")
+
+
+def _kind(item):
+    return [bool(item.get_closest_marker(name)) for name in ("gpu", "thorough", "core", "slow")]

@@ -1,5 +1,6 @@
 """What a process on the stand-in must do first, and what it can then observe."""
 
+import ast
 import contextlib
 import ctypes
 import dataclasses
@@ -74,13 +75,26 @@ class Seen:
         return Seen({"kernel": kernels}, self.calls)
 
 
+def _code_of(graph):
+    """With its kernels as strings, which `replay` reads. From torch 2.16 they are plain `def`s."""
+    sources = getattr(graph, "kernel_sources", None)
+    if not sources:
+        return graph.source_code
+    module = ast.parse(graph.source_code)
+    for index, node in enumerate(module.body):
+        if isinstance(node, ast.FunctionDef) and node.name in sources:
+            definition = f"{node.name} = async_compile.triton{sources[node.name]!r}"
+            [module.body[index]] = ast.parse(definition).body
+    return ast.unparse(module)
+
+
 @contextlib.contextmanager
 def observed():
     """Yields a `Seen`, which is filled in when the block ends."""
     driver, seen, call = ctypes.CDLL("libcuda.so.1"), Seen(), CompiledFxGraph.__call__
 
     def noted_call(graph, inputs):
-        seen.calls.append((graph.source_code, _empty_on("meta", list(inputs))))
+        seen.calls.append((_code_of(graph), _empty_on("meta", list(inputs))))
         return call(graph, inputs)
 
     driver.stand_in_close_journal.restype = ctypes.c_char_p
