@@ -179,7 +179,10 @@ def repaired(chip):
         scope.set_attr(tl.dtype, "to_ir", lambda t, builder: t if t.is_fp8() else to_ir(t, builder))
         return scope
 
+    # Otherwise each integer operation is done again in 64 bits, for an assertion that is dropped.
+    options = interpreter.InterpreterOptions(sanitize_overflow=False)
     patches = [
+        (interpreter.interpreter_builder, "options", options),
         (interpreter, "_convert_float", _convert_float),
         (interpreter, "_patch_lang_tensor", with_scalar_indices),
         (interpreter, "_patch_lang", whole_language),
