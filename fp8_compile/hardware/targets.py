@@ -131,7 +131,9 @@ def vendor_objection(target: Target, a: Layout, b: Layout, out_dtype: torch.dtyp
             return "row scales give only bfloat16 on ROCm"
         if out_dtype == torch.float32 and _release(torch.__version__) < (2, 14):
             return "row scales give no float32 in this torch"
-        return None
+        if target.arch == "sm89" and _release(torch.__version__) < (2, 12):
+            return "row scales ignore the current stream in this torch"  # pytorch#177651
+        return None  # on sm120 too: torch 2.10 was the last to refuse them (pytorch#192707)
     if pair == {"mx"} and target.vendor_mx:
         only_16_bits = target.is_amd and out_dtype == torch.float32
         return "MX scales give no float32 on ROCm" if only_16_bits else None
@@ -182,7 +184,8 @@ def alignments(kernel: str, a: Layout, b: Layout) -> tuple[int, int, int]:
         return 128, 128, 128  # scales come in tiles of 128 rows by 4 blocks
     if kernel == VENDOR and "1x128" in pair:
         # cuBLAS reads float32 scales 16 bytes at a time, and torch allows no gaps between them.
-        return 4, 16, 512 if "128x128" in pair else 128
+        # Transformer Engine found that it also needs 8 rows at a time under 1x128 scales.
+        return 8, 16, 512 if "128x128" in pair else 128
     return 1, 16, contraction_multiple(a, b)
 
 

@@ -42,7 +42,7 @@ def _scaling(data, scale):
         spread = scale.repeat_interleave(128, 1)[:, :depth]
         if scale.shape == (rows, 1) and scale.is_contiguous():
             kinds["row"] = scale
-        if _has(scale, (rows, blocks), (1, rows)) and rows % 4 == 0:
+        if _has(scale, (rows, blocks), (1, rows)) and rows % 8 == 0:
             kinds["1x128"] = spread
         if _has(scale, (-(-rows // 128), blocks), (blocks, 1)) and blocks % 4 == 0:
             kinds["128x128"] = spread.repeat_interleave(128, 0)[:rows]
