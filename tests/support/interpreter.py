@@ -65,19 +65,24 @@ def launcher(name, source, chip, config_index):
         others *= config.kwargs.get("YBLOCK", 1)
         wanted = {"XBLOCK": min(4096, max(config.kwargs.get("XBLOCK", 1), 2**16 // others))}
         config.kwargs = {key: wanted.get(key, size) for key, size in config.kwargs.items()}
-    names = [each for each in kernel.fn.arg_names if each not in config.kwargs]
-    names += kernel.inductor_meta.get("extra_launcher_args", [])
-    grid = GridExpr.from_meta(kernel.inductor_meta, config)
 
     def launch(*arguments, stream=None):
-        scope = dict(zip(names, arguments, strict=True)) | config.kwargs
-        exec("\n".join(grid.prefix), scope)
-        programs = tuple(eval(str(n), scope) for n in (grid.x_grid, grid.y_grid, grid.z_grid))
+        programs, named = bind(kernel, config, arguments)
         with repaired(chip), np.errstate(all="ignore"):
-            function = interpreter.InterpretedFunction(kernel.fn.fn)
-            function[programs](**{each: scope[each] for each in kernel.fn.arg_names})
+            interpreter.InterpretedFunction(kernel.fn.fn)[programs](**named)
 
     return launch
+
+
+def bind(kernel, config, arguments):
+    """The grid, and the kernel's arguments by name, for what the output code passes to `run`."""
+    names = [each for each in kernel.fn.arg_names if each not in config.kwargs]
+    names += kernel.inductor_meta.get("extra_launcher_args", [])
+    scope = dict(zip(names, arguments, strict=True)) | config.kwargs
+    grid = GridExpr.from_meta(kernel.inductor_meta, config)
+    exec("\n".join(grid.prefix), scope)
+    programs = tuple(eval(str(n), scope) for n in (grid.x_grid, grid.y_grid, grid.z_grid))
+    return programs, {each: scope[each] for each in kernel.fn.arg_names}
 
 
 def _convert_float(data, source, target, rounding_mode=None):
