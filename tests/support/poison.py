@@ -37,8 +37,11 @@ def poisoned(code):
 
 
 def _is_updated_in_place(buffer, code, position):
-    """Whether the next launch that takes `buffer` reads what it held before."""
-    launch = re.compile(rf"(\w+)\.run\(((?:\w+, )*?){buffer}\b").search(code, position)
+    """Whether the next use of `buffer` is by a kernel that reads what it held before."""
+    use = re.compile(rf"^ +[^#\s].*\b{buffer}\b.*$", re.MULTILINE).search(code, position)
+    if use and (renaming := _REUSE.match(code, use.start())):
+        return _is_updated_in_place(renaming[1], code, use.end())
+    launch = use and re.search(rf"(\w+)\.run\(((?:\w+, )*?){buffer}\b", use[0])
     signature = launch and re.search(
         rf"^{launch[1]} = async_compile.*?^def \w+\((.*?)\):", code, re.MULTILINE | re.DOTALL
     )
