@@ -16,7 +16,7 @@ THIS_TURN := (due or not thorough)
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo finetune test test-slow test-thorough test-core test-stand-in lint format smoke benchmark
-.PHONY: environment gpu-check gpu-tables wheels titan
+.PHONY: test-races environment gpu-check gpu-tables wheels titan
 
 environment: $(VENV)/ready
 
@@ -36,6 +36,7 @@ test-slow: $(VENV)/ready
 test-thorough: $(VENV)/ready
 	$(PYTEST) -m thorough $(ARGS)
 	$(MAKE) test-stand-in ARGS="-m thorough"
+	$(MAKE) test-races ARGS="-m thorough"
 	$(MAKE) test-stand-in TORCH=$(OLDEST) ARGS=
 	$(MAKE) test-stand-in TORCH=$(NEWEST) ARGS=
 	$(MAKE) test-core TORCH=$(OLDEST) ARGS="-m 'core and thorough'"
@@ -48,6 +49,9 @@ test-core: $(VENV)/ready
 test-stand-in: $(VENV)/ready
 	$(BIN)/python -m tests.support.stand_in -m pytest -q -n $(WORKERS) --dist worksteal \
 		--assert=plain --tb=short tests/test_gpu.py $(ARGS)
+
+test-races: .venv-ttsem/ready
+	OMP_NUM_THREADS=1 .venv-ttsem/bin/python -m pytest -q tests/races -m "$(THIS_TURN)" $(ARGS)
 
 lint: $(VENV)/ready
 	$(BIN)/ruff check .
@@ -98,4 +102,10 @@ $(UV):
 $(VENV)/ready: pyproject.toml | $(UV)
 	$(UV) venv -q --allow-existing --python $(PYTHON) $(VENV)
 	$(UV) pip install -q --python $(VENV) "torch==$(TORCH).*" -e ".[test,lint]"
+	touch $@
+
+# ttsem needs Python 3.12 and Triton 3.8, so it has an environment of its own.
+.venv-ttsem/ready: pyproject.toml | $(UV)
+	$(UV) venv -q --clear --python "$$(bash .ci/python312)" .venv-ttsem
+	$(UV) pip install -q --python .venv-ttsem "ttsem[triton]==0.1.0" ml_dtypes -e .
 	touch $@
