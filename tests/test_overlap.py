@@ -1,11 +1,13 @@
 """Async tensor parallelism. The values come from torch's own unpipelined forms of its operators."""
 
+import inspect
 import re
 
 import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as collectives
+import torch.nn.functional as F
 from torch import nn
 from torch.distributed import _symmetric_memory as symmetric
 
@@ -46,7 +48,18 @@ class OnGloo(Vendor):
             return functional.wait_tensor(op(args[0].view(torch.uint8), *args[1:])).view(
                 args[0].dtype
             )
+        if op.overloadpacket is torch.ops.aten._scaled_mm_v2:  # which torch 2.16 calls
+            return self.scaled_mm_v2(*args, **(kwargs or {}))
         return super().__torch_dispatch__(op, types, args, kwargs)
+
+    def scaled_mm_v2(
+        self, a, b, a_scales, a_kinds, a_swizzles, b_scales, b_kinds, b_swizzles, bias, out_dtype,
+        contraction_dim=(), use_fast_accum=False,
+    ):  # fmt: skip
+        kind = F.ScalingType.TensorWise if a_scales[0].numel() == 1 else F.ScalingType.RowWise
+        assert a_kinds == b_kinds == [kind.value]
+        assert a_swizzles == b_swizzles == [F.SwizzleType.NO_SWIZZLE.value]
+        return self.scaled_mm(a, b, *a_scales, *b_scales, bias, None, out_dtype, use_fast_accum)
 
 
 def same_results(rank, device):
@@ -108,3 +121,22 @@ def test_the_report_says_what_is_fused(options, trains, gather, scatter):
     assert fused_in(explained.forward_code) == wanted and said[2] in str(explained.report)
     summed = [x.overlap for x in explained.report.gemms if (x.fqn, x.gemm) == ("up", "grad_input")]
     assert summed == ["reduce-scatter not fused: " + ADDED] * trains
+
+
+@pytest.mark.core
+@pytest.mark.skipif(
+    "config" not in inspect.signature(collectives.all_reduce).parameters,
+    reason="collectives take a config from torch 2.16",
+)
+def test_collectives_with_a_config_are_fused_too():
+    class Configured(Parallel):
+        def forward(self, x):
+            group, config = dist.group.WORLD, {"min_ctas": 2}
+            x = collectives.all_gather_single(x, 1, group, config=config)
+            partial = self.down(self.gate(x))
+            return collectives.reduce_scatter_single(partial, "sum", 1, group, config=config)
+
+    model, x = Configured().bfloat16(), torch.randn(2, 64, 32).bfloat16()
+    with fake_ranks(2), symmetric._test_mode(), torch.no_grad():
+        explained = fp8_compile.explain(model, x, options=ASYNC)
+    assert fused_in(explained.forward_code) == [GATHER, SCATTER]

@@ -5,6 +5,9 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch.nn.functional import ScalingType, SwizzleType
+
+from fp8_compile._torch.nodes import named, parameter_names
 
 MOVING = (
     "all_gather_into_tensor", "all_gather_into_tensor_coalesced",
@@ -89,9 +92,18 @@ def has_symmetric_memory(collective: fx.Node) -> bool:
     """Whether its group has it, as the operators of async tensor parallelism need."""
     from torch.distributed._symmetric_memory import is_symm_mem_enabled_for_group
 
-    group: Any = collective.args[-1]
+    group = named(collective).group_name
     return isinstance(group, str) and is_symm_mem_enabled_for_group(group)  # type: ignore[arg-type]
 
 
-def fused(name: str) -> Any:
-    return getattr(torch.ops.symm_mem, f"fused_{name}").default
+def fused(name: str, has_row_scales: bool, **arguments: Any) -> list[Any]:
+    """An operator of async tensor parallelism, and then its arguments in this torch's order.
+
+    From torch 2.16 they are told the kind of scales, and take no scale for the result.
+    """
+    target = getattr(torch.ops.symm_mem, f"fused_{name}").default
+    scaling = ScalingType.RowWise if has_row_scales else ScalingType.TensorWise
+    for side in "ab":
+        arguments[f"scaling_type_{side}"] = scaling.value
+        arguments[f"swizzle_type_{side}"] = SwizzleType.NO_SWIZZLE.value
+    return [target, *(arguments[parameter] for parameter in parameter_names(target))]

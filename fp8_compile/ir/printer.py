@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from fp8_compile._torch import collectives, nodes
+from fp8_compile._torch import collectives
 from fp8_compile._torch.nodes import named, value
 from fp8_compile.ir import gemms, ops
 from fp8_compile.ir.held import find_held
@@ -31,7 +31,7 @@ _IMPLIED = {
     ("ends", None),
     ("experts", None),
 }
-_LEFT_OUT = ("group", "group_name", "device", "key", "role", "guesses")
+_LEFT_OUT = ("group", "group_name", "config", "device", "key", "role", "guesses")
 _OF_STORED_WEIGHTS = (ops.stored_values, ops.stored_operand, ops.stored_stack)
 _STATE = (gemms.aten.select.int, gemms.aten.maximum.default)
 
@@ -152,7 +152,7 @@ class _Printer:
 
     def _arguments(self, node: fx.Node) -> list[str]:
         arguments = []
-        for name, argument in zip(nodes.parameter_names(node.target), node.args, strict=True):
+        for name, argument in vars(named(node)).items():
             if name in _LEFT_OUT:
                 continue
             if argument is not None and not isinstance(argument, int):

@@ -40,19 +40,28 @@ def run(graph: fx.Graph, plan: Plan) -> None:
 
 
 def _gather(gemms: list[fx.Node], overlap: Overlap) -> None:
-    packed, world, group = overlap.collective.args
+    gather = named(overlap.collective)
+    packed, world, group = gather.input, gather.group_size, gather.group_name
     builder, given = Builder(gemms[0]), [named(gemm) for gemm in gemms]
     layout = ops.layouts_of(gemms[0])[0]
     shard = named(argument(given[0].a)).shard
     data, header = builder.inline(_opened, packed, shard, given[0].a, layout)
     descales = builder.inline(_as_column, given[0].a_descales) if layout.has_one_scale else header
-    fused = builder.call(
-        collectives.fused("all_gather_scaled_matmul"), data,
-        [builder.transpose(each.b) for each in given], descales,
-        [builder.inline(_as_row, each.b_descales) for each in given], 0, group,
-        [each.bias for each in given], [None] * len(given),
-        [each.out_dtype for each in given], [each.fast_accum for each in given],
-    )  # fmt: skip
+    call = collectives.fused(
+        "all_gather_scaled_matmul",
+        has_row_scales=not layout.has_one_scale,
+        A=data,
+        Bs=[builder.transpose(each.b) for each in given],
+        A_scale=descales,
+        B_scales=[builder.inline(_as_row, each.b_descales) for each in given],
+        gather_dim=0,
+        group_name=group,
+        biases=[each.bias for each in given],
+        result_scales=[None] * len(given),
+        out_dtypes=[each.out_dtype for each in given],
+        use_fast_accum=[each.fast_accum for each in given],
+    )
+    fused = builder.call(*call)
     gathered, products = builder.unpack(fused)
     for gemm, product in zip(gemms, builder.unpack(products), strict=True):
         gemm.replace_all_uses_with(builder.inline(_swapped, product, world, overlap.outer))
@@ -65,14 +74,28 @@ def _gather(gemms: list[fx.Node], overlap: Overlap) -> None:
 
 
 def _scatter(gemm: fx.Node, overlap: Overlap) -> None:
-    _, operation, world, group = overlap.collective.args
+    scatter = named(overlap.collective)
+    operation, world, group = scatter.reduce_op, scatter.group_size, scatter.group_name
     builder, given = Builder(overlap.collective), named(gemm)
     data, descales = builder.inline(_by_rank, given.a, given.a_descales, overlap.outer, world)
-    result = builder.call(
-        collectives.fused("scaled_matmul_reduce_scatter"), data, builder.transpose(given.b),
-        descales, builder.inline(_as_row, given.b_descales), operation, 0, 0, group,
-        list(value(gemm).shape), given.bias, None, given.out_dtype, given.fast_accum,
-    )  # fmt: skip
+    call = collectives.fused(
+        "scaled_matmul_reduce_scatter",
+        has_row_scales=not ops.layouts_of(gemm)[0].has_one_scale,
+        A=data,
+        B=builder.transpose(given.b),
+        A_scale=descales,
+        B_scale=builder.inline(_as_row, given.b_descales),
+        reduce_op=operation,
+        orig_scatter_dim=0,
+        scatter_dim_after_maybe_reshape=0,
+        group_name=group,
+        output_shape=list(value(gemm).shape),
+        bias=given.bias,
+        result_scale=None,
+        out_dtype=given.out_dtype,
+        use_fast_accum=given.fast_accum,
+    )
+    result = builder.call(*call)
     scattered = argument(overlap.collective)
     for finished in collectives.results(overlap.collective)[0]:
         shape = list(value(finished).shape)
