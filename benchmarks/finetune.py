@@ -8,6 +8,7 @@ import argparse
 import copy
 import statistics
 import sys
+import uuid
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -27,6 +28,7 @@ from fp8_compile.hardware.calibrate import mean_seconds
 from fp8_compile.hardware.targets import detect
 from fp8_compile.numerics.accuracy import sqnr_db
 from fp8_compile.numerics.recipes import RECIPE_NAMES
+from fp8_compile.verify import verdicts
 from tests.support import stand_in
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -70,9 +72,10 @@ def _ways(device: torch.device, recipe: str) -> dict[str, Compile]:
     if device.type == "cpu":
         from tests.support.backends import Interpreted
 
+        run = uuid.uuid4().hex  # its layers share their verdicts, and no other run does
         # The emulation runs among the same kernels of Inductor's, and so sees the same operands.
         return {
-            OURS: lambda layer: Interpreted(layer, recipe=recipe),
+            OURS: lambda layer: Interpreted(layer, recipe=recipe, verify=True, identity=run),
             EMULATION: lambda layer: Interpreted(layer, recipe=recipe, emulate=True),
             PLAIN: lambda layer: layer,
         }
@@ -165,6 +168,12 @@ def main() -> int:
             print(f"{name}: {sum(g.converted for g in gemms)} of {len(gemms)} GEMMs in FP8")
             if not any(g.converted for g in gemms):
                 sys.exit("Nothing ran in FP8, so there is nothing to compare.")
+    notices = fp8_compile.report().kernel_notices
+    print(
+        f"{len(verdicts.outcomes)} kernels and kinds of vendor GEMM were checked at first launch."
+    )
+    if notices or not verdicts.outcomes:
+        sys.exit("\n".join(notices) or "The first-launch check did not run.")
     if stand_in.IS_ACTIVE:
         print("The stand-in has no values or times to compare.")
         return 0

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import hashlib
 import json
 import logging
 from collections.abc import Callable, Sequence
@@ -15,7 +14,7 @@ from torch import fx
 from fp8_compile import pipeline
 from fp8_compile._torch import chunker, dynamo, inductor, nodes, patches, side_graphs
 from fp8_compile.analysis.findings import Finding, findings
-from fp8_compile.files import write_json
+from fp8_compile.files import digest, source_digest, write_json
 from fp8_compile.hardware.targets import Target
 from fp8_compile.ir import ops
 from fp8_compile.ir.plan import Plan
@@ -32,6 +31,7 @@ def compile_aside(module: fx.GraphModule, inputs: Sequence[Any], plan: Plan) -> 
 
 
 def time_on_device(module: fx.GraphModule, plan: Plan) -> float:
+    plan = dataclasses.replace(plan, verify=False)  # what wins is checked where it runs
     return side_graphs.time_graph(module, functools.partial(compile_aside, plan=plan))
 
 
@@ -65,8 +65,10 @@ def compile_operators(
     )
 
 
-def operator_backend(target: Target, compiler: Compiler | None = None) -> Callable[..., Any]:
-    plan = Plan.for_operators(target)
+def operator_backend(
+    target: Target, compiler: Compiler | None = None, verify: bool = False
+) -> Callable[..., Any]:
+    plan = dataclasses.replace(Plan.for_operators(target), verify=verify)
     return functools.partial(compile_operators, plan=plan, compiler=compiler or Compiler({}))
 
 
@@ -76,9 +78,9 @@ def compile_graph(
     """Compile a copy of Dynamo's graph that also takes `plan.added_inputs`."""
     overlaps = inductor.setting(compiler.settings, inductor.ASYNC_TP)
     plan = dataclasses.replace(plan, overlaps=overlaps)
-    key = _digest(_source_digest(), repr(plan))
+    key = digest(source_digest(), repr(plan))
     findings_file = (
-        inductor.cache_directory() / "fp8_compile" / _digest(key, dynamo.signature(module))
+        inductor.cache_directory() / "fp8_compile" / digest(key, dynamo.signature(module))
     )
     # A cached graph passes through no pass, and so could not be logged.
     is_cached = not (compiler.inner_compile or log.isEnabledFor(logging.DEBUG))
@@ -121,17 +123,6 @@ def compile_graph(
     if is_cached:
         write_json(findings_file, [dataclasses.asdict(finding) for finding in joined])
     return compiled, joined
-
-
-def _digest(*parts: str) -> str:
-    return hashlib.sha256("\0".join(parts).encode()).hexdigest()
-
-
-@functools.cache
-def _source_digest() -> str:
-    package = Path(__file__).parent
-    sources = sorted([*package.rglob("*.py"), *package.rglob("*.jinja")])
-    return _digest(*(path.read_text(encoding="utf-8") for path in sources))
 
 
 def _load(path: Path) -> list[Finding] | None:

@@ -39,6 +39,7 @@ class Config:
     # These have defaults for a Config that an earlier release pickled.
     gemm: str = "vendor"
     convert_convolutions: bool = False
+    verify: bool = True
 
     def __init__(
         self,
@@ -57,11 +58,12 @@ class Config:
         templates: bool = True,
         gemm: str = "vendor",
         convert_convolutions: bool = False,
+        verify: bool = True,
         **unknown: object,
     ) -> None:
         _require_shallow([recipe, layer_recipes, flavor, emulate, skip, only, convert_head])
         _require_shallow([all_gather, debug_sqnr, policy, memory, templates, gemm])
-        _require_shallow(convert_convolutions)
+        _require_shallow([convert_convolutions, verify])
         for name in unknown:
             require_choice("option", name, self.keys())
         require_choice("flavor", flavor, FLAVORS)
@@ -76,6 +78,7 @@ class Config:
         require_choice("memory", memory, ("balanced", "low", "lowest"))
         require_flag("templates", templates)
         require_flag("convert_convolutions", convert_convolutions)
+        require_flag("verify", verify)
         require_choice("gemm", gemm, ("vendor", "triton"))
         if not isinstance(debug_sqnr, int) or debug_sqnr < 0:
             raise ConfigError(
@@ -96,6 +99,7 @@ class Config:
             templates=templates,
             gemm=gemm,
             convert_convolutions=convert_convolutions,
+            verify=verify,
         )
 
     @classmethod

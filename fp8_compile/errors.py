@@ -22,6 +22,10 @@ class GraphError(Fp8Error):
     """A graph breaks a rule of its target, or would compute nonsense."""
 
 
+class KernelError(Fp8Error):
+    """This GPU computes wrongly, whichever way the work is given to it."""
+
+
 class Fp8Warning(UserWarning):
     """Category of every warning that fp8_compile issues."""
 

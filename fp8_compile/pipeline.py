@@ -15,7 +15,7 @@ from fp8_compile.passes.decide import (
     profit,
     select,
 )
-from fp8_compile.passes.lower import epilogues, in_place, inline, launch, overlap, tune
+from fp8_compile.passes.lower import epilogues, in_place, inline, launch, overlap, tune, verify
 from fp8_compile.passes.memory import compress, recast, residuals
 from fp8_compile.passes.optimize import fuse, gather
 from fp8_compile.passes.quantize import insert
@@ -78,7 +78,8 @@ def partitioned(timer: tune.Timer | None) -> list[Stage]:
     return [Stage("lower", [
         Pass("fuse_again", fuse.run_partitioned),
         Pass("expand", compress.expand),
-        Pass("overlap", overlap.run, after=("fuse_again", "expand")),
+        Pass("avoid_failed_calls", verify.avoid_failed_calls),
+        Pass("overlap", overlap.run, after=("fuse_again", "expand", "avoid_failed_calls")),
         Pass("tune", functools.partial(tune.run, timer=timer), after=("overlap",)),
         Pass("in_place", in_place.run),
         Pass("add_residuals", epilogues.add_residuals, after=("tune",)),
@@ -86,5 +87,6 @@ def partitioned(timer: tune.Timer | None) -> list[Stage]:
         Pass("epilogues", epilogues.run, after=("launch",)),
         Pass("widen", inline.widen, after=("epilogues",)),
         Pass("inline", inline.run, after=("in_place", "launch", "widen")),
+        Pass("mark_kernels", verify.mark_kernels, after=("inline",)),
     ], invariants.lowered)]
 # fmt: on

@@ -8,6 +8,7 @@ import torch
 
 import fp8_compile
 from fp8_compile.hardware.targets import detect
+from fp8_compile.verify import verdicts
 from tests.support import stand_in, thorough
 from tests.support.stand_in import process
 
@@ -36,6 +37,7 @@ def pytest_collection_modifyitems(items):
 def fresh_process_state():
     torch._dynamo.reset()
     fp8_compile.reset()
+    verdicts.outcomes.clear()
     torch.manual_seed(0)
 
 

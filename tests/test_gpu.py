@@ -9,12 +9,15 @@ import contextlib
 import copy
 import functools
 import warnings
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 from torch import nn
 from torch._dynamo.utils import counters
+from torch._inductor.codecache import PyCodeCache
+from torch._inductor.utils import fresh_cache
 
 import fp8_compile
 from benchmarks.models import FeedForward
@@ -24,6 +27,7 @@ from fp8_compile.cli.checks import SAME_FP8_VALUES_DB
 from fp8_compile.hardware.targets import detect
 from fp8_compile.numerics.accuracy import sqnr_db
 from fp8_compile.numerics.recipes import RECIPE_NAMES
+from fp8_compile.verify import first_launch, verdicts
 from tests.support import gpu_cases, stand_in
 from tests.support.backends import quick
 from tests.support.gpu_cases import CASES
@@ -34,6 +38,7 @@ pytestmark = [
     pytest.mark.gpu,
     pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning"),
 ]
+THOROUGH = pytest.mark.thorough
 HAS_VALUES = not stand_in.IS_ACTIVE
 core = pytest.mark.core
 CORE_CASES = ("delayed in a CUDA graph", "delayed experts", "our GEMM with epilogues")
@@ -49,6 +54,8 @@ def settings():
         torch._inductor.config.patch({"triton.autotune_pointwise": False}),
     ):
         yield
+    # A kernel that failed has been replaced, so no value would show it.
+    assert not fp8_compile.report().kernel_notices
 
 
 def flavor_of(device):
@@ -303,9 +310,83 @@ def test_fp8_gathers_in_a_cuda_graph_that_is_captured_after_one_step(device, fak
 
 
 def test_the_doctors_checks(device):
-    results = [passed for _, passed, _ in (*checks.casts(device), *checks.gemms(device))]
-    assert len(results) == 2 + len(RECIPE_NAMES)
-    assert not HAS_VALUES or all(results), results
+    *results, first_launches = checks.run(device)
+    assert len(results) == 2 + len(RECIPE_NAMES), results
+    assert first_launches.passed and first_launches.name == "first launches"
+    assert not HAS_VALUES or all(each.passed for each in results), results
+
+
+class TestFirstLaunch:
+    """Through Inductor's real autotuner, caches and CUDA graphs. test_verify.py has the values."""
+
+    @pytest.fixture(autouse=True)
+    def unchecked_kernels(self):
+        with fresh_cache():
+            yield
+
+    @staticmethod
+    def failing(monkeypatch, is_faulty):
+        """Fails each check of a kernel for which `is_faulty(twin, checks of that twin so far)`."""
+        real, counts = first_launch.find_fault, Counter()
+
+        def find_fault(run, twin, arguments, on_host):
+            fault = real(run, twin, arguments, on_host)
+            counts[repr(twin)] += 1
+            if run == twin.run:  # against the host, which finds the stand-in's results missing
+                return fault if HAS_VALUES else None
+            return "injected" if is_faulty(twin, counts[repr(twin)]) else fault
+
+        monkeypatch.setattr(first_launch, "find_fault", find_fault)
+        return counts
+
+    @staticmethod
+    def replaced(case, device):
+        model, calls = case.build()
+        with pytest.warns(fp8_compile.Fp8Warning, match="injected"):
+            results, [seen] = run_on_device(case, model, calls, device)
+        notices = fp8_compile.report().kernel_notices
+        verdicts.outcomes.clear()
+        assert not HAS_VALUES or max(shortfalls_db(case, model, calls, results, {})) <= 0
+        return notices, seen
+
+    @pytest.mark.core
+    def test_another_config_takes_over_in_code_from_the_cache(self, device, monkeypatch):
+        case = gpu_cases.Case(gpu_cases.linear, gpu_cases.GRAPHED, is_one_layer=True, trains=False)
+        run_on_device(case, *case.build(), device)
+        torch._dynamo.reset()
+        PyCodeCache.cache_clear()
+        counts = self.failing(monkeypatch, lambda twin, count: count == 1)
+        run_on_device(case, *case.build(), device)
+        assert counters["inductor"]["fxgraph_cache_hit"] and not counts, "verdicts are kept"
+        torch._dynamo.reset()
+        PyCodeCache.cache_clear()
+        with verdicts.afresh():
+            notices, _ = self.replaced(case, device)
+        assert len(notices) == 2 and all("It now runs with TILE_COLUMNS" in x for x in notices)
+        assert all(torch.cuda.get_device_name() in x and "Triton 3." in x for x in notices)
+
+    @pytest.mark.parametrize(
+        "name", ["delayed experts", pytest.param("our GEMM with epilogues", marks=THOROUGH)]
+    )
+    def test_plain_operators_take_over_in_a_cuda_graph(self, device, monkeypatch, name):
+        self.failing(monkeypatch, lambda twin, count: True)
+        notices, seen = self.replaced(CASES[name], device)
+        assert all("Plain operators" in notice for notice in notices)
+        assert HAS_VALUES or not [x for x in seen.launches if x.startswith("fp8_")]
+
+    @pytest.mark.parametrize("tokens", [28672, pytest.param(131072, marks=THOROUGH)])
+    def test_it_adds_at_most_512_mib(self, device, tokens):
+        """With inputs that can only just be made up, and with larger ones."""
+        layer = nn.Linear(4096, 4096, bias=False, device=device, dtype=torch.bfloat16)
+        x, peaks = torch.randn(tokens, 4096, device=device, dtype=torch.bfloat16), []
+        for verify in (False, True):
+            options = {"verify": verify, "gemm": "triton"} | flavor_of(device)
+            torch.cuda.reset_peak_memory_stats()
+            with torch.no_grad():
+                torch.compile(layer, backend=fp8, options=options)(x)
+            peaks.append(torch.cuda.max_memory_allocated())
+            assert len(verdicts.outcomes) == 3 * verify
+        assert 0 < peaks[1] - peaks[0] <= 512 * 2**20
 
 
 @pytest.mark.skipif(not HAS_VALUES, reason="is about values alone")

@@ -35,6 +35,11 @@ def setting(settings: dict[str, Any], name: str) -> Any:
     return settings.get(name, getattr(config, name))
 
 
+def writes_python(settings: dict[str, Any]) -> bool:
+    """Whether the output code launches its kernels from Python source."""
+    return not (setting(settings, "cpp_wrapper") or setting(settings, "fx_wrapper"))
+
+
 def modes() -> dict[str, dict[str, Any]]:
     return list_mode_options()
 

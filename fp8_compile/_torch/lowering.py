@@ -4,6 +4,7 @@ import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
+from unittest import mock
 
 import sympy
 import torch
@@ -16,7 +17,6 @@ from torch._inductor.codecache import PyCodeCache
 from torch._inductor.runtime.hints import DeviceProperties
 from torch._inductor.virtualized import V
 
-from fp8_compile._torch import fp_fusion
 from fp8_compile._torch.nodes import parse_size, with_floor_divisions
 from fp8_compile._torch.patches import analysed_once
 
@@ -138,8 +138,25 @@ def _load(name: str, source: str, configs: tuple[Any, ...]) -> Any:
     return triton.autotune(choices, key=[])(function)
 
 
-def launch(kernel: Any, buffers: Mapping[str, Buffer]) -> None:
-    """Add a `Kernel` to the output code. Inductor times its configs at the first launch."""
+def current_meta() -> dict[str, Any]:
+    """Of the node that is being lowered."""
+    return dict(V.graph.current_node.meta)
+
+
+def launch(
+    launches: Sequence[tuple[Any, Mapping[str, Buffer]]],
+    closing_lines: Callable[[str], list[str]] | None = None,
+) -> None:
+    """Add each `Kernel` to the output code. Inductor times its configs at the first launch.
+
+    Output code in Python ends in the `closing_lines` for the list of their names, as text.
+    """
+    added = [_launch(kernel, buffers) for kernel, buffers in launches]
+    if closing_lines and not (V.graph.cpp_wrapper or V.graph.fx_wrapper):
+        _close_with(added, [kernel for kernel, _ in launches], closing_lines)
+
+
+def _launch(kernel: Any, buffers: Mapping[str, Buffer]) -> Any:
     function = _load(kernel.name, kernel.source, kernel.configs)
     with analysed_once(kernel.source):
         lowering.lowerings[triton_kernel_wrapper_mutation](
@@ -147,10 +164,46 @@ def launch(kernel: Any, buffers: Mapping[str, Buffer]) -> None:
             constant_args_idx=kernel_side_table.add_constant_args({}),
             grid=[[simplify(kernel.grid(config)), 1, 1] for config in kernel.configs],
             tma_descriptor_metadata={},
-            **fp_fusion.launch_arguments({**buffers, **kernel.sizes}),
+            kwargs={**buffers, **kernel.sizes},
         )
     if "tl.make_tensor_descriptor" in kernel.source and not V.graph.cpp_wrapper:
         _provide_scratch(V.graph.operations[-1])
+    return V.graph.operations[-1]
+
+
+def _close_with(
+    launches: list[Any], kernels: list[Any], closing_lines: Callable[[str], list[str]]
+) -> None:
+    """A kernel has no name until its launch is written, and then shares it with its equals."""
+    names: list[str] = []
+
+    def codegen(launch: Any, kernel: Any, generate: Callable[[Any], None], wrapper: Any) -> None:
+        if launch is launches[0]:
+            names.clear()
+        else:  # it must share its name only with those that follow the same kernel
+            source = f"# After {names[0]}.\n{kernel.source}"
+            function = _load(kernel.name, source, kernel.configs)
+            launch.kernel_idx = kernel_side_table.add_kernel(function)
+        call = wrapper.generate_kernel_call
+        with mock.patch.object(wrapper, "generate_kernel_call", wraps=call) as calls:
+            generate(wrapper)
+        names.append(calls.call_args.args[0])
+        if launch is launches[-1]:
+            _append_once(wrapper, closing_lines(f"[{', '.join(names)}]"))
+
+    for launch, kernel in zip(launches, kernels, strict=True):
+        launch.codegen = functools.partial(codegen, launch, kernel, launch.codegen)
+
+
+def _append_once(wrapper: Any, lines: list[str]) -> None:
+    """At the end of the module. Lines count as one if they assign to the same names."""
+    while hasattr(wrapper, "parent_wrapper"):
+        wrapper = wrapper.parent_wrapper
+    written = vars(wrapper).setdefault("fp8_closing_lines", set())
+    for line in lines:
+        if (start := line.partition(" = ")[0]) not in written:
+            written.add(start)
+            wrapper.suffix.writeline(line)
 
 
 def _provide_scratch(launch: Any) -> None:

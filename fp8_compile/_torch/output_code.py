@@ -36,8 +36,18 @@ class _Redirect(ast.NodeTransformer):
         return self.generic_visit(node)
 
 
-def load(code: str, device: str, kernel: KernelFactory) -> Callable[[list[Any]], Any]:
-    """The code's `call` function, with its buffers on `device`."""
+def _unchecked(kernels: list[Any], *work: Any, **more: Any) -> list[Any]:
+    return kernels
+
+
+def load(
+    code: str, device: str, kernel: KernelFactory, checked: Callable[..., Any] = _unchecked
+) -> Callable[[list[Any]], Any]:
+    """The code's `call` function, with its buffers on `device`.
+
+    `checked` stands in for `verify.checked`. Each kernel that it is given has a `name`, a `source`
+    and a `run`.
+    """
 
     def allocate(size: Any, stride: Any, dtype: torch.dtype) -> torch.Tensor:
         return torch.empty_strided(size, stride, dtype=dtype, device=device)
@@ -45,11 +55,14 @@ def load(code: str, device: str, kernel: KernelFactory) -> Callable[[list[Any]],
     namespace: dict[str, Any] = {
         "__name__": "output_code",
         "no_device_switch": contextlib.nullcontext,
+        "checked": checked,
         "get_raw_stream": lambda index: 0,
         "empty_strided_cuda": allocate,
         "copy_if_misaligned": lambda tensor: tensor,
         "async_compile": SimpleNamespace(
-            triton=lambda name, source, **_: SimpleNamespace(run=kernel(name, source)),
+            triton=lambda name, source, **_: SimpleNamespace(
+                name=name, source=source, run=kernel(name, source)
+            ),
             wait=lambda scope: None,
         ),
     }

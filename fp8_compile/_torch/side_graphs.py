@@ -36,7 +36,7 @@ class Spec(NamedTuple):
         return memory.as_strided(self.shape, self.strides, self.offset).detach()
 
 
-def _aside(work: Callable[[], T], device: torch.device) -> T:
+def aside(work: Callable[[], T], device: torch.device) -> T:
     """In a thread of its own, which has none of this one's modes and tracing state."""
 
     @torch.no_grad()
@@ -58,7 +58,7 @@ def trace_and_compile(function: Callable[..., Any], specs: Sequence[Spec], compi
             inputs = [spec.empty() for spec in specs]
         return compile(make_fx(function, tracing_mode="fake")(*inputs), inputs)
 
-    return _aside(work, specs[0].device)
+    return aside(work, specs[0].device)
 
 
 def _made_up(like: Any) -> Any:
@@ -83,4 +83,4 @@ def time_graph(module: fx.GraphModule, compile: Compile) -> float:
         inputs = [_made_up(each) for each in examples]
         return 1e-3 * float(benchmarker.benchmark(compile(module, inputs), tuple(inputs), {}))
 
-    return _aside(measure, device)
+    return aside(measure, device)

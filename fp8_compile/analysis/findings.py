@@ -12,6 +12,7 @@ from fp8_compile.ir import ops
 from fp8_compile.ir.held import find_held, stack_behind
 from fp8_compile.ir.operands import Operand, operands
 from fp8_compile.ir.sites import GemmNode, by_index
+from fp8_compile.ir.vendor_calls import VendorCall
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,7 @@ class Finding:
     storage: str | None
     modelled: tuple[float, ...]
     overlap: str | None
+    vendor_call: str | None
 
 
 def findings(graph: fx.Graph, overlaps: bool = False) -> list[Finding]:
@@ -58,6 +60,7 @@ def _finding(gemm: GemmNode, overlaps: bool) -> Finding:
         storage=next(map(_storage, weights), None),
         modelled=decision.modelled,
         overlap="; ".join(map(str, overlaps_of(gemm.node) if overlaps else ())) or None,
+        vendor_call=VendorCall.text_of(gemm.node),
     )  # fmt: skip
 
 

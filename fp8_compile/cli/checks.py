@@ -1,5 +1,6 @@
 """What this machine computes, against the plain-torch reference on the CPU."""
 
+import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 from fp8_compile.backend import fp8
 from fp8_compile.compiler import operator_backend
 from fp8_compile.config import Config
+from fp8_compile.errors import Fp8Warning
 from fp8_compile.hardware.targets import detect
 from fp8_compile.ir import ops
 from fp8_compile.numerics import trials
@@ -17,6 +19,8 @@ from fp8_compile.numerics.formats import format_for
 from fp8_compile.numerics.granularities import SCALE_SCHEMES
 from fp8_compile.numerics.layouts import Layout, join_layouts
 from fp8_compile.numerics.recipes import GEMMS, RECIPE_NAMES, Recipe
+from fp8_compile.verify import verdicts
+from fp8_compile.verify.trials import first_line
 
 # One bfloat16 rounding is 55 dB down, and FP8 itself 28. Tensor cores accumulate in fewer bits
 # than float32, which lies between.
@@ -35,17 +39,30 @@ class Check:
     name: str
     passed: bool
     found: str
+    is_worked_around: bool = False  # so that its failure costs only speed
 
 
 def run(device: torch.device) -> list[Check]:
+    """The results as a program would get them, and then what the first-launch check found."""
+    with verdicts.afresh() as outcomes, warnings.catch_warnings():
+        warnings.simplefilter("ignore", Fp8Warning)
+        results = _results(device)
+    passed = sum(not each.notice for each in outcomes)
+    if passed:
+        found = f"{passed} kernels and kinds of vendor GEMM gave the results of plain operators"
+        results.append(Check(str(device), "first launches", True, found))
+    failed = (each.notice for each in outcomes if each.notice)
+    return results + [Check(str(device), "first launch", False, why, True) for why in failed]
+
+
+def _results(device: torch.device) -> list[Check]:
     results = []
     groups = {"casts": casts, "GEMMs": gemms} if detect(device).native else {"GEMMs": gemms}
     for name, group in groups.items():
         try:
             results += [Check(str(device), *result) for result in group(device)]
         except Exception as error:  # a missing compiler or a driver's refusal is a finding too
-            cause = f"{type(error).__name__}: {error}".strip().splitlines()[0]
-            results.append(Check(str(device), name, False, cause))
+            results.append(Check(str(device), name, False, first_line(error)))
     return results
 
 
@@ -54,7 +71,7 @@ def casts(device: torch.device) -> Results:
     target, scale = detect(device), torch.tensor(0.7391)
     x = torch.arange(-(2**15), 2**15).to(torch.int16).view(torch.bfloat16).nan_to_num(0, 0, 0)
     x = x.reshape(256, 256)[:250, 3:]
-    backend = operator_backend(target)
+    backend = operator_backend(target, verify=True)
     for family in ("e4m3", "e5m2"):
         format = format_for(family, target.usual_flavor)
         layouts = [

@@ -30,13 +30,14 @@ def doctor(given: Namespace) -> Outcome:
     lines = [f"{'ok' if c.passed else 'FAILED':7}{c.device}: {c.name}: {c.found}" for c in results]
     if not any(detect(device).native for device in devices):
         lines.append("With no FP8 units, this checked the emulation. No Triton kernel was run.")
-    failures = sum(not check.passed for check in results)
+    failed = [check for check in results if not check.passed]
+    advice = "Do not train in FP8 here."
+    if all(check.is_worked_around for check in failed):
+        advice = "The results were right all the same. Do not pass verify=False here."
     return Outcome(
         (described.data or {}) | {"checks": list(map(dataclasses.asdict, results))},
         "\n".join([described.text, "", *lines]),
-        f"{failures} of {len(results)} checks failed. Do not train in FP8 here."
-        if failures
-        else None,
+        f"{len(failed)} of {len(results)} checks failed. {advice}" if failed else None,
     )
 
 

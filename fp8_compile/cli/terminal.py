@@ -33,7 +33,8 @@ def complain(problem: object) -> None:
 def report_data(report: Report) -> dict[str, Any]:
     """A report's part of a command's JSON."""
     rows = [json.loads(line) for line in report.to_jsonl().splitlines()]
-    return {"gemms": rows, "uncompiled": report.uncompiled}
+    notices = list(report.kernel_notices)
+    return {"gemms": rows, "uncompiled": report.uncompiled, "kernel_notices": notices}
 
 
 def as_text(*renderables: Any) -> str:

@@ -30,7 +30,7 @@ class Ledger:
             self.trends.pop(key, None)
         self.records[key], self.functions[key] = record, function
 
-    def report(self, uncompiled: list[str]) -> Report:
+    def report(self, uncompiled: list[str], kernel_notices: tuple[str, ...]) -> Report:
         keys = enumerate(self.records)
         trends = {index: list(self.trends[key].points) for index, key in keys if key in self.trends}
         given_up: dict[object, str] = {
@@ -44,4 +44,4 @@ class Ledger:
             )
             for key, record in self.records.items()
         ]
-        return Report(records, uncompiled=uncompiled, _trends=trends)
+        return Report(records, uncompiled=uncompiled, kernel_notices=kernel_notices, _trends=trends)

@@ -42,6 +42,8 @@ class Report:
     gemms: list[GemmRecord]
     _: dataclasses.KW_ONLY
     uncompiled: list[str] = field(default_factory=list)  # weights that no graph has taken
+    # Of each kernel in this process that failed its first check, or ran without one.
+    kernel_notices: tuple[str, ...] = ()
     _trends: dict[int, list[Point]] = field(default_factory=dict, compare=False)  # by position
 
     @property
@@ -58,7 +60,8 @@ class Report:
             {key: None if _is_not_finite(value) else value for key, value in row.items()}
             for row in self.to_dicts()
         ]
-        return "".join(json.dumps({"version": JSON_VERSION} | row) + "\n" for row in rows)
+        notices = {"kernel_notices": self.kernel_notices} if self.kernel_notices else {}
+        return "".join(json.dumps({"version": JSON_VERSION} | row | notices) + "\n" for row in rows)
 
     def scalars(self) -> dict[str, float]:
         """Every measurement under a flat name, for TensorBoard or W&B."""
@@ -86,7 +89,7 @@ class Report:
                 "It returns the page, for you to write to a file."
             )
         step = explanation._for_page() if explanation else None
-        return page.render(self.gemms, self.uncompiled, self._trends, step)
+        return page.render(self.gemms, self.uncompiled, self.kernel_notices, self._trends, step)
 
     def _repr_html_(self) -> str:
         return page.framed(self.to_html())
@@ -122,6 +125,7 @@ def table_of(report: Report, rows: list[GemmRecord]) -> Table:
     title = f"{converted} of {len(report.gemms)} GEMMs in FP8"
     if notice := recompile_notice(report.gemms):
         title += f", but only in the calls that were compiled.\n{notice}"
+    title += "".join(f"\n{notice}" for notice in report.kernel_notices)
     if speedup := report.modelled_speedup:
         chip = modelled_chip(report.gemms)
         title += f"\nLinear layers modelled at {speedup:.2f}x bfloat16's speed on {chip}"

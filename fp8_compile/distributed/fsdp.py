@@ -142,7 +142,8 @@ class _Steps:
     def _plan(self, device: torch.device) -> Plan:
         config = self.config
         target = detect(device).configured(config.flavor, config.emulate, config.gemm)
-        return replace(Plan.for_operators(target), flavor=config.flavor, templates=config.templates)
+        plan = Plan.for_operators(target)
+        return replace(plan, flavor=config.flavor, templates=config.templates, verify=config.verify)
 
     def _objection(self, managed: fsdp.Managed) -> str | None:
         if not self.config.all_gather:

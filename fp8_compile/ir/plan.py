@@ -65,6 +65,8 @@ class Plan:
     convert_convolutions: bool = False
     stacks: tuple[tuple[int, int], ...] = ()  # the weights that could be experts, and how many
     overlaps: bool = False  # collectives with GEMMs: Inductor's async tensor parallelism is on
+    verify: bool = False  # each of our kernels at its first launch
+    failed_vendor_calls: tuple[str, ...] = ()  # see `VendorCall`
 
     @staticmethod
     def for_operators(target: Target) -> "Plan":

@@ -11,7 +11,7 @@ Argument = str | float  # the name of a value, or a constant
 # Inductor's own formulas, by ATen's name and the number of operands.
 _INDUCTORS = dict.fromkeys(("abs", "log", "erf", "sigmoid", "rsqrt", "sqrt"), 1)
 _INDUCTORS |= dict.fromkeys(("add", "sub", "mul", "div"), 2)
-_COMPARISONS = ("gt", "ge", "lt", "le", "eq", "ne")
+COMPARISONS = ("gt", "ge", "lt", "le", "eq", "ne")
 # Not Inductor's, which in torch 2.11 calls a helper that our kernels do not import.
 _MAXIMUM = "tl.where(({0} > {1}) | ({0} != {0}), {0}, {1})"
 _MINIMUM = _MAXIMUM.replace(">", "<")
@@ -36,10 +36,10 @@ _POWERS: dict[Argument, str] = {
     0.5: "tl.sqrt_rn({0})",
 }
 
-OPERATORS = (*_INDUCTORS, *_COMPARISONS, *_OURS, "pow")
+OPERATORS = (*_INDUCTORS, *COMPARISONS, *_OURS, "pow")
 # ATen first rounds the operands of these to their common dtype. On a GPU, arithmetic takes a
 # Python number as it is.
-ROUNDS_NUMBERS = (*_COMPARISONS, "maximum", "minimum", "clamp_min", "clamp_max", "where")
+ROUNDS_NUMBERS = (*COMPARISONS, "maximum", "minimum", "clamp_min", "clamp_max", "where")
 ROUNDS_TENSORS = (*ROUNDS_NUMBERS, "add", "sub")
 
 
@@ -57,7 +57,7 @@ def expression(operator: str, arguments: Sequence[Argument]) -> str | None:
     operands = [x if isinstance(x, str) else constant(x) for x in arguments]
     if operator == "pow":
         return _POWERS[last].format(*operands) if last in _POWERS else None
-    if operator in _COMPARISONS:
+    if operator in COMPARISONS:
         return f"({triton_formula(operator, operands)}).to(tl.float32)"
     if operator in _OURS:
         return _OURS[operator].format(*operands)

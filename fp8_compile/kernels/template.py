@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jinja2
@@ -64,6 +64,23 @@ class Kernel:
     sizes: Mapping[str, Size]  # the symbolic ones, which are arguments
     configs: tuple[LaunchConfig, ...]
     grid: Callable[[LaunchConfig], Size]
+
+    @property
+    def parameters(self) -> list[str]:
+        """What a launch gives it, in order."""
+        return self._signature[1].split(", ")
+
+    @property
+    def _signature(self) -> re.Match[str]:
+        found = re.search(rf"def {self.name}\((.*?), \w+: tl.constexpr", self.source)
+        assert found
+        return found
+
+    def taking(self, sizes: Mapping[str, Size]) -> "Kernel":
+        """The same kernel, which is also given those of the `sizes` that it has no use for."""
+        end, more = self._signature.end(1), [f", {n}" for n in sizes if n not in self.sizes]
+        source = self.source[:end] + "".join(more) + self.source[end:]
+        return replace(self, source=source, sizes={**self.sizes, **sizes})
 
 
 def ceil_div(size: Size, divisor: int) -> Size:

@@ -4,23 +4,27 @@ Dynamo reuses one graph for identical blocks. Which block is calling is known on
 passed in, so each call looks up its instance by them, and runs the variant compiled for its plan.
 """
 
+import functools
 import weakref
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import fx
 
-from fp8_compile._torch import dynamo, recompiles
+from fp8_compile._torch import dynamo, inductor, recompiles
 from fp8_compile._torch.unpacking import Unpacked, picker
 from fp8_compile.analysis.findings import Finding
 from fp8_compile.compiler import Compiler, compile_graph
 from fp8_compile.config import Config
-from fp8_compile.hardware.targets import Target
+from fp8_compile.hardware.targets import TRITON, Target
 from fp8_compile.ir.plan import Plan
 from fp8_compile.runtime.instance import Instance
 from fp8_compile.runtime.planning import Layers, plan_layers
 from fp8_compile.runtime.session import Session
+from fp8_compile.verify import vendor, verdicts
+
+_NOT_PYTHON = "the check needs Inductor's Python wrapper. Unset cpp_wrapper, or pass verify=False"
 
 
 @dataclass(frozen=True)
@@ -48,7 +52,10 @@ class CompiledGraph:
         compiler: Callable[[Layers], Compiler],
         session: Session,
         target: Target | None = None,
+        library: vendor.Library | None = None,
     ) -> None:
+        """A `target` stands in for the weights' device, and a `library` for its vendor's GEMMs."""
+        self.library = library or (None if target else vendor.Library())
         self.config, self.compiler = config, compiler
         self.session, self.target = session, target
         self.function = recompiles.function_being_compiled()
@@ -96,7 +103,18 @@ class CompiledGraph:
     def _compile(
         self, layers: Layers, inputs: Sequence[Any]
     ) -> tuple[Callable[..., Any], list[Finding]]:
-        return compile_graph(self.module, inputs, layers.plan, self.compiler(layers))
+        compiler = self.compiler(layers)
+        run, findings = compile_graph(self.module, inputs, layers.plan, compiler)
+        if not (layers.plan.verify and layers.device and self.library):
+            return run, findings
+        if not inductor.writes_python(compiler.settings):
+            verdicts.note_unchecked("wrapper", "Each kernel", _NOT_PYTHON)
+        calls = filter(None, (each.vendor_call for each in findings))
+        if failed := vendor.failing(calls, layers.device, self.library):
+            plan = replace(layers.plan, failed_vendor_calls=failed)
+            run, findings = compile_graph(self.module, inputs, plan, compiler)
+        ours = functools.partial(replace, kernel=TRITON, overlap=None)
+        return run, [ours(each) if each.vendor_call in failed else each for each in findings]
 
     def _bind(self, arguments: Sequence[Any]) -> Binding:
         layers, instance = self._identify(arguments)

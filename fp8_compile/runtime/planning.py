@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from fp8_compile._torch import fsdp
@@ -41,6 +42,7 @@ class Layers:
     names: dict[int, list[Name]]
     prefix: str  # the path of the traced frame's module
     directories: list[Directory]
+    device: torch.device | None  # of the weights, if there are any
 
     def name(self, weight: int, caller: str) -> Name:
         return self.names[weight][choose(dict(self.plan.weights)[weight], caller)]
@@ -106,9 +108,10 @@ def plan_layers(
         policy=config.policy,
         roofline=roofline_for(target),
         convert_convolutions=config.convert_convolutions,
+        verify=config.verify and target.native,
         stacks=tuple((i, n) for i, weight in weights.items() if (n := _experts_in(weight))),
     )
-    return Layers(plan, names, prefix or "", models)
+    return Layers(plan, names, prefix or "", models, device)
 
 
 def _experts_in(weight: Tensor) -> int:

@@ -6,6 +6,7 @@ from typing import Any
 from fp8_compile.diagnostics.ledger import Ledger
 from fp8_compile.diagnostics.report import Report
 from fp8_compile.runtime.notices import Notices
+from fp8_compile.verify import verdicts
 
 
 class Session:
@@ -42,7 +43,8 @@ class Session:
         self.notices = Notices(self.is_real_run, is_whole_program=self.program_options is not None)
 
     def report(self) -> Report:
-        return self.ledger.report(self.notices.uncompiled())
+        kernel_notices = verdicts.notices() if self.is_real_run else ()
+        return self.ledger.report(self.notices.uncompiled(), kernel_notices)
 
 
 current = Session()

@@ -1,6 +1,7 @@
 """The fp8 backend with stand-ins for Inductor's last stage. All our passes run as in production."""
 
 import functools
+import uuid
 
 import torch
 
@@ -27,13 +28,13 @@ def delayed(**settings):
     return Recipe.named("delayed", delayed=Delayed(**settings))
 
 
-def backend_for(inner_compile, options, target=None, timer=None):
+def backend_for(inner_compile, options, target=None, timer=None, library=None):
     config, settings = parse_options(options)
     # The patterns are Inductor's own, and loading them takes seconds.
     settings = {"pattern_matcher": False, "shape_padding": False} | settings
     compiler = Compiler(settings, inner_compile, timer=timer)
     return lambda module, examples: CompiledGraph(
-        module, examples, config, lambda _: compiler, session.current, target
+        module, examples, config, lambda _: compiler, session.current, target, library
     )
 
 
@@ -58,18 +59,30 @@ def real(model, dynamic=None, **options):
 
 
 class Interpreted:
-    """A model whose GPU output code runs on the CPU, with Triton kernels in the interpreter."""
+    """A model whose GPU output code runs on the CPU, with Triton kernels in the interpreter.
 
-    def __init__(self, model, target="h100", dynamic=None, config_index=0, timer=None, **options):
-        from tests.support import interpreter
+    The first-launch check takes as long as a step, and is off unless `verify` is given. Models
+    with one `identity` share its verdicts.
+    """
+
+    def __init__(
+        self, model, target="h100", dynamic=None, config_index=0, timer=None, identity=None,
+        **options,
+    ):  # fmt: skip
+        from tests.support import first_launch, interpreter
 
         self.target, self.chip = TARGETS[target], CHIPS[target]
         self.kernel = functools.partial(
             interpreter.launcher, chip=self.chip, config_index=config_index
         )
         self.codes, self.gemms = [], []
-        options = {"flavor": self.target.flavor} | options
-        backend = backend_for(self._generate, options, self.target, timer)
+        identity = identity or uuid.uuid4().hex
+        self.checked = functools.partial(
+            first_launch.checked, chip=self.chip, identity=identity, config_index=config_index
+        )
+        options = {"flavor": self.target.flavor, "verify": False} | options
+        library = first_launch.library(self.target, identity)
+        backend = backend_for(self._generate, options, self.target, timer, library)
 
         def with_gpu_attention(module, examples):
             with gpu_attention(module, self.target.arch):
@@ -83,7 +96,7 @@ class Interpreted:
     def _generate(self, module, examples, **options):
         code, constants = absent_gpu.generate(module, examples, self.chip, **options)
         self.codes.append(code)
-        call = output_code.load(poisoned(code), "cpu", self.kernel)
+        call = output_code.load(poisoned(code), "cpu", self.kernel, self.checked(self.kernel))
 
         def run(args):
             with Vendor(self.target, self.gemms):

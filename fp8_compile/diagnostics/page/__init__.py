@@ -40,6 +40,7 @@ class ExplainedStep(NamedTuple):
 def render(
     records: Sequence[GemmRecord],
     uncompiled: Sequence[str],
+    kernel_notices: Sequence[str],
     trends: Mapping[int, list[Point]],
     step: ExplainedStep | None,
 ) -> str:
@@ -59,6 +60,7 @@ def render(
         converted=sum(record.converted for record in records),
         coverage=_coverage(records),
         recompile_notice=recompile_notice(records),
+        kernel_notices=kernel_notices,
         no_gemms=NO_GEMMS,
         uncompiled=uncompiled,
         uncompiled_means=UNCOMPILED,

@@ -5,6 +5,7 @@ from fp8_compile.ir.ops.epilogues import *
 from fp8_compile.ir.ops.gathers import *
 from fp8_compile.ir.ops.groups import *
 from fp8_compile.ir.ops.histories import *
+from fp8_compile.ir.ops.launching import *
 from fp8_compile.ir.ops.probes import *
 from fp8_compile.ir.ops.products import *
 from fp8_compile.ir.ops.programs import *

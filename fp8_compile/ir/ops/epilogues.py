@@ -8,6 +8,7 @@ from torch import Tensor
 
 from fp8_compile._torch import lowering
 from fp8_compile._torch.lowering import Buffer
+from fp8_compile.ir.ops.launching import add_kernels
 from fp8_compile.ir.ops.products import bias_input, factors, processors
 from fp8_compile.ir.ops.programs import allocate, as_inputs, launch
 from fp8_compile.ir.ops.registry import define
@@ -40,12 +41,13 @@ def _lower(*arguments: Any) -> Sequence[Buffer]:
         program, products, dtype_name(out_dtype), len(given) if biases else None, keeps
     )
     kernel = gemm_kernel(gemm, epilogue, described + row, processors(zeros), "_j0")
-    lowering.launch(kernel, operands | inputs | biases | kept | results)
+    launches = [(kernel, operands | inputs | biases | kept | results)]
     if program.all(GuessScale):  # after a wrong one, the cast is repeated from the stored product
         _, check = cast_kernels(
             [program], described, lowering.simplify, lowering.architecture(zeros)
         )
-        lowering.launch(check, inputs | {f"X{i}": kept["OUT_j0"] for i in products} | results)
+        launches.append((check, inputs | {f"X{i}": kept["OUT_j0"] for i in products} | results))
+    add_kernels(launches, "product", programs=str(epilogue), layouts=layouts, suffix="_j0")
     return [*results.values(), *kept.values()]
 
 

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from fp8_compile._torch import lowering
 from fp8_compile._torch.lowering import Buffer
+from fp8_compile.ir.ops.launching import add_kernels
 from fp8_compile.ir.ops.registry import INLINED, READS_MATRIX, SHARED, define, first_like, no_result
 from fp8_compile.kernels.history import advance_kernel, record_kernel
 from fp8_compile.numerics import history as rules
@@ -95,9 +96,8 @@ def _lower_advance(*arguments: Any) -> list[Buffer]:
     pasts = [lowering.empty(each, torch.float32, lowering.sizes(each)) for each in pendings]
     if lowering.has_triton(new_step):
         buffers = _numbered(history=histories, pending=pendings, past=pasts)
-        lowering.launch(
-            advance_kernel(windows, _counts(pendings)), buffers | {"new_step": new_step}
-        )
+        kernel = advance_kernel(windows, _counts(pendings))
+        add_kernels([(kernel, buffers | {"new_step": new_step})], "advance", windows=list(windows))
     else:
         lowering.call_eagerly(advance_into, *arguments, pasts)
     return pasts
@@ -133,7 +133,7 @@ def advance_into(
 def _lower_record(pendings: Sequence[Buffer], amaxes: Sequence[Buffer], slots: list[int]) -> None:
     if lowering.has_triton(pendings[0]):
         buffers = _numbered(pending=pendings, amax=list(map(lowering.realize, amaxes)))
-        lowering.launch(record_kernel(_counts(pendings), slots), buffers)
+        add_kernels([(record_kernel(_counts(pendings), slots), buffers)], "record", slots=[*slots])
     else:
         lowering.call_eagerly(record_all, pendings, amaxes, slots)
 

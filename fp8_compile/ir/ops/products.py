@@ -14,6 +14,7 @@ from fp8_compile._torch.lowering import Buffer, aten
 from fp8_compile._torch.nodes import named
 from fp8_compile.hardware.targets import BF16, EMULATED, TRITON, VENDOR, Target
 from fp8_compile.ir.ops.casts import layouts_of
+from fp8_compile.ir.ops.launching import add_kernels
 from fp8_compile.ir.ops.registry import ON_HOST, OPERATORS, define
 from fp8_compile.kernels.gemm import Factor, Gemm, Processors, gemm_kernel, plain_epilogue
 from fp8_compile.kernels.tile import Strided
@@ -32,8 +33,19 @@ def _product_like(a: Tensor, b: Tensor, *rest: Any) -> Tensor:
 
 
 def vendor_gemm(a: Tensor, b: Tensor, a_descales: Tensor, b_descales: Tensor, *how: Any) -> Tensor:
-    _, bias, out_dtype, fast_accum, _ = how
-    if a_descales.dim() or b_descales.dim():  # row scales are needed on both sides or neither
+    """`scaled_mm` as a call of torch's own."""
+    layouts, bias, out_dtype, fast_accum, _ = how
+    left, right = parse_layouts(layouts)
+    if left.has_block_scales:
+        a_descales = a_descales.as_strided(*left.scale_geometry(*a.shape))
+        b_descales = b_descales.as_strided(*right.scale_geometry(*b.shape))
+        if left.scheme.is_e8m0:
+            a_descales, b_descales = (
+                x.view(torch.float8_e8m0fnu) for x in (a_descales, b_descales)
+            )
+        else:
+            b_descales = b_descales.t()
+    elif a_descales.dim() or b_descales.dim():  # row scales are needed on both sides or neither
         a_descales = a_descales.expand(a.shape[0], 1).contiguous()
         b_descales = b_descales.expand(b.shape[0], 1).contiguous().view(1, b.shape[0])
     else:  # given scalars, torch 2.11 reshapes their whole storage
@@ -95,7 +107,8 @@ def _lower(*arguments: Any) -> Buffer:
         epilogue = plain_epilogue(dtype_name(out_dtype), 0 if biases else None)
         out = lowering.empty(a, out_dtype, gemm.shape)
         kernel = gemm_kernel(gemm, epilogue, row, processors(a))
-        lowering.launch(kernel, buffers | biases | {"OUT": out})
+        launches = [(kernel, buffers | biases | {"OUT": out})]
+        add_kernels(launches, "product", programs=str(epilogue), layouts=layouts)
         return out
     if a_descales.get_dtype() == torch.uint8:
         a_descales, b_descales = (
@@ -144,7 +157,7 @@ def _scaled_like(a: Tensor, b: Tensor, *rest: Any) -> Tensor:
     return _widened_like(a, b, ends, form, dtype)
 
 
-def _vendor_grouped_gemm(
+def vendor_grouped_gemm(
     a: Tensor, b: Tensor, a_descales: Tensor, b_descales: Tensor, ends: Tensor, *how: Any
 ) -> Tensor:
     _, form, out_dtype, fast_accum, _ = how
@@ -168,7 +181,7 @@ def right_of_groups(b: Tensor, count: int, form: str) -> Tensor:
 def _expand_grouped(node: fx.Node, target: Target) -> Any:
     if not target.native:
         return emulated_grouped_mm
-    return _vendor_grouped_gemm if named(node).kernel == VENDOR else None
+    return vendor_grouped_gemm if named(node).kernel == VENDOR else None
 
 
 def _lower_grouped(
@@ -185,7 +198,8 @@ def _lower_grouped(
     out = lowering.empty(tensors[0], out_dtype, shape)
     buffers |= {"ends": lowering.with_strides(ends, [1]), "OUT": out}
     gemm = Gemm(a, b, fast_accum, form, count)
-    lowering.launch(gemm_kernel(gemm, epilogue, (), processors(out)), buffers)
+    launches = [(gemm_kernel(gemm, epilogue, (), processors(out)), buffers)]
+    add_kernels(launches, "product", programs=str(epilogue), layouts=layouts, form=form)
     return out
 
 

@@ -8,6 +8,7 @@ from torch import Tensor
 from fp8_compile._torch import lowering
 from fp8_compile._torch.lowering import Buffer
 from fp8_compile._torch.nodes import fake_size
+from fp8_compile.ir.ops.launching import add_kernels
 from fp8_compile.ir.ops.registry import define
 from fp8_compile.kernels.cast import cast_kernels
 from fp8_compile.kernels.program import Output, ParseSize, Shapes, parse_programs
@@ -64,8 +65,8 @@ def _lower(given: Sequence[Buffer], zeros: Buffer, first_zero: int, text: str) -
     inputs, by_position = as_inputs(dict(enumerate(given)))
     described, architecture = list(by_position.values()), lowering.architecture(zeros)
     results = allocate(text, described, zeros, first_zero)
-    for kernel in cast_kernels(parse_programs(text), described, lowering.simplify, architecture):
-        lowering.launch(kernel, inputs | results)
+    kernels = cast_kernels(parse_programs(text), described, lowering.simplify, architecture)
+    add_kernels([(kernel, inputs | results) for kernel in kernels], "casts", programs=text)
     return list(results.values())
 
 

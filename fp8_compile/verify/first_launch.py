@@ -1,0 +1,203 @@
+"""Checking a kernel at its first launch, and replacing it if it fails.
+
+The output code ends in `[fp8_cast_0] = checked([fp8_cast_0], ...)`. Once a kernel has passed, the
+`run` of what stands in its place is the kernel's own, so that later launches pay nothing.
+"""
+
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+from torch import Tensor
+
+from fp8_compile._torch import gpus
+from fp8_compile._torch.autotuner import Autotuned
+from fp8_compile.errors import KernelError
+from fp8_compile.verify import verdicts
+from fp8_compile.verify.trials import find_fault, first_line
+from fp8_compile.verify.twins import TWINS
+from fp8_compile.verify.twins.base import Arguments, Inconclusive, Twin, device_of
+
+_MOST_TRIES, _TILE = 3, 128
+_PLAIN = "Plain operators now do its work, which is slower."
+_lock = threading.RLock()  # one check at a time, which also bounds their memory
+
+
+class Kernel(Protocol):
+    """See `Autotuned`."""
+
+    name: str
+    parameters: list[str]
+    run: Callable[..., Any]
+
+    @property
+    def is_tuned(self) -> bool: ...
+    @property
+    def config(self) -> str: ...
+    @property
+    def binary(self) -> str: ...
+    def other_configs(self) -> Iterator["Kernel"]: ...
+
+
+@dataclass(slots=True)
+class Launcher:
+    """What the output code launches."""
+
+    run: Callable[..., Any]
+
+
+def checked(
+    kernels: Sequence[Any],
+    twin: str,
+    recast_arguments: Sequence[str | int] = (),
+    adapt: Callable[[Any], Kernel] = Autotuned,
+    **work: Any,
+) -> list[Launcher]:
+    """Launchers for a kernel, and for any recast that follows it, which check both as one.
+
+    The `twin` of that name is told their `work`. Each of `recast_arguments` is a number, or names
+    an argument of the first kernel.
+    """
+    return _FirstLaunch([*map(adapt, kernels)], TWINS[twin](**work), recast_arguments).launchers
+
+
+class _Call(NamedTuple):
+    given: Sequence[Any]  # the kernel's arguments, and then its grid or the sizes that give that
+    options: dict[str, Any]
+
+
+def _do_nothing(*arguments: Any, **options: Any) -> None:
+    """In place of a recast, while the launcher before it does that work too."""
+
+
+class _FirstLaunch:
+    def __init__(
+        self, kernels: list[Kernel], twin: Twin, recast_arguments: Sequence[str | int]
+    ) -> None:
+        self.kernel, *self.recasts = kernels
+        self.twin, self.names = twin, self.kernel.parameters
+        self.recast_numbers = [x for x in recast_arguments if isinstance(x, int)]
+        places = [*self.names, *self.recast_numbers]
+        self.recast_places = [places.index(x) for x in recast_arguments]
+        self.launchers = [Launcher(self._launch), *(Launcher(_do_nothing) for _ in self.recasts)]
+        self.failed_configs: set[str] = set()
+        self.tries = 0
+        # Once it has passed: each size that was less than a tile, and where that check ends.
+        self.checked_below: list[tuple[int, int]] | None = None
+
+    def _launch(self, *given: Any, **options: Any) -> None:
+        if not self._is_checked_for(given):
+            with _lock:
+                if self.launchers[0].run == self._launch and not self._is_checked_for(given):
+                    self._check(_Call(given, options))
+            if self.launchers[0].run != self._launch:
+                return self.launchers[0].run(*given, **options)
+        self._run(self.kernel, given, options)
+
+    def _is_checked_for(self, given: Sequence[Any]) -> bool:
+        limits = self.checked_below
+        return limits is not None and all(given[place] < limit for place, limit in limits)
+
+    def _run(self, kernel: Kernel, given: Sequence[Any], options: dict[str, Any]) -> None:
+        kernel.run(*given, **options)
+        for recast in self.recasts:
+            known = [*given[: len(self.names)], *self.recast_numbers]
+            recast.run(*[known[place] for place in self.recast_places], **options)
+
+    def _named(self, given: Sequence[Any]) -> Arguments:
+        return dict(zip(self.names, given, strict=False))
+
+    def _run_twin(self, *given: Any, **options: Any) -> None:
+        with gpus.plain_operators(device_of(arguments := self._named(given))):
+            self.twin.run(arguments)
+
+    def _settle(self, kernel: Kernel | None) -> None:
+        """From now on launch `kernel` directly, or with None its twin."""
+        runs = [each.run for each in (kernel, *self.recasts)] if kernel else [self._run_twin]
+        # The recast first: it may run twice for another thread, but must not be left out.
+        for launcher, run in reversed(list(zip(self.launchers, runs, strict=False))):
+            launcher.run = run
+
+    def _limits(self, given: Sequence[Any]) -> list[tuple[int, int]]:
+        """A few rows leave most of a tile's code untried, so they vouch for twice as many."""
+        sizes = enumerate(given[: len(self.names)])
+        return [(i, 1 << n.bit_length()) for i, n in sizes if isinstance(n, int) and n < _TILE]
+
+    def _check(self, call: _Call) -> None:
+        kept, name = self.kernel, f"The kernel {self.kernel.name}"
+        device = device_of(self._named(call.given))
+        if any(isinstance(x, Tensor) and not x.numel() for x in call.given):
+            return  # there is nothing to get wrong yet
+        if gpus.is_capturing(device):
+            why = "a CUDA graph captured it first. Run a step on real data before the capture"
+            return verdicts.note_unchecked(self, name, why)
+        try:
+            with gpus.plain_operators(device):
+                chosen, fault = self._choose(call)
+        except KernelError:
+            raise
+        except Exception as error:  # the kernel's own will come again, from the real launch
+            return self._give_up(name, error)
+        self.kernel, self.checked_below = chosen or kept, self._limits(call.given)
+        if not (chosen and self.checked_below):
+            self._settle(chosen)
+        verdicts.note_pass(self, name)
+        if fault:
+            remedy = f"It now runs with {chosen.config}, which passed." if chosen else _PLAIN
+            subject = f"{name} with {kept.config}"
+            verdicts.note_fault((self, kept.config), subject, device, fault, remedy)
+
+    def _give_up(self, name: str, error: Exception) -> None:
+        """For this launch, or after a few for good. What has failed is never launched."""
+        self.tries += 1
+        why = str(error) if isinstance(error, Inconclusive) else first_line(error)
+        if self.kernel.is_tuned and self.kernel.config in self.failed_configs:
+            self._settle(None)
+            why = f"it had failed its check, and then {why}"
+            return verdicts.note_unchecked(
+                self, f"{name} was replaced by plain operators, which", why
+            )
+        if self.tries >= _MOST_TRIES:
+            self._settle(self.kernel)
+        verdicts.note_unchecked(self, name, why, is_final=self.tries >= _MOST_TRIES)
+
+    def _choose(self, call: _Call) -> tuple[Kernel | None, str | None]:
+        """What to launch, with None for the twin; and the fault of the config that was kept."""
+        if (fault := self._fault(self.kernel, call)) is None:
+            return self.kernel, None
+        failed = [self.kernel]
+        self.failed_configs.add(self.kernel.config)
+        for other in self.kernel.other_configs():
+            if self._fault(other, call) is None and other.config not in self.failed_configs:
+                return other, fault
+            failed.append(other)
+            self.failed_configs.add(other.config)
+        # So the twin may be what is wrong on this device. The host decides.
+        if self._fault(None, call, on_host=True) is None:
+            return None, fault
+        for kernel in failed:
+            if self._fault(kernel, call, on_host=True) is None:
+                self.failed_configs.remove(kernel.config)
+                return kernel, None if kernel is self.kernel else fault
+        raise KernelError(
+            f"The kernel {self.kernel.name} is wrong in every launch config on "
+            f"{gpus.description(device_of(self._named(call.given)))}: {fault}. So are torch's own "
+            "operators for the same work. Use another GPU, driver or release of torch."
+        )
+
+    def _fault(self, kernel: Kernel | None, call: _Call, on_host: bool = False) -> str | None:
+        arguments, grid = self._named(call.given), call.given[len(self.names) :]
+
+        def launch(trial: Arguments) -> None:
+            assert kernel
+            self._run(kernel, [*(trial[name] for name in self.names), *grid], call.options)
+
+        if kernel and not all(each.is_tuned for each in (kernel, *self.recasts)):
+            launch(self.twin.harmless(arguments))
+        binaries = [each.binary for each in (kernel or self.kernel, *self.recasts)]
+        return verdicts.verdict(
+            f"{binaries} {self.twin} {self._limits(call.given)} {bool(kernel)} {on_host}",
+            device_of(arguments),
+            lambda: find_fault(launch if kernel else self.twin.run, self.twin, arguments, on_host),
+        )

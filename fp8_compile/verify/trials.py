@@ -1,0 +1,36 @@
+"""Trying one implementation of some work against its twin."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from fp8_compile.verify.compare import mismatch
+from fp8_compile.verify.samples import Samples
+from fp8_compile.verify.twins.base import Arguments, Twin, device_of
+
+
+def find_fault(
+    run: Callable[[Arguments], object], twin: Twin, arguments: Arguments, on_host: bool = False
+) -> str | None:
+    """What `run` gets wrong on inputs like `arguments`, if anything. No input is changed.
+
+    The twin computes on their device, or `on_host`.
+    """
+    for before, after in twin.trials(arguments, Samples(device_of(arguments))):
+        run(after)
+        if on_host:
+            before, after = _on_host(before), _on_host(after)
+        if fault := mismatch(twin.pieces(before, after)):
+            return fault
+    return None
+
+
+def _on_host(arguments: Arguments) -> Arguments:
+    return {name: x.cpu() if isinstance(x, Tensor) else x for name, x in arguments.items()}
+
+
+def first_line(error: Exception) -> str:
+    if isinstance(error, torch.OutOfMemoryError):
+        return "there was no memory for the check"
+    return f"{type(error).__name__}: {error}".strip().splitlines()[0]

@@ -1,0 +1,156 @@
+"""The twin of a launch of tile programs, with the recast that follows a guess."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fp8_compile.kernels import program as steps
+from fp8_compile.kernels.formulas import COMPARISONS
+from fp8_compile.kernels.program import Program, parse_programs
+from fp8_compile.verify import samples
+from fp8_compile.verify.compare import Piece, Tolerance, counter
+from fp8_compile.verify.samples import Samples
+from fp8_compile.verify.twins.base import Arguments, Inconclusive, Twin, device_of
+from fp8_compile.verify.twins.outputs import Outputs
+from fp8_compile.verify.twins.values import Values, Window
+
+_ONE_STEP_SHARE, _OUTLIER_SHARE = 0.01, 1e-6
+
+
+@dataclass(frozen=True)
+class Casts(Twin):
+    programs: str
+    # For each symbolic size in the programs, the argument that holds it, or else its value.
+    sizes: Mapping[str, str | int] = field(default_factory=dict)
+
+    def outputs(self, arguments: Arguments) -> list[Outputs]:
+        """Those of each program."""
+        sizes, found = self.known_sizes(arguments), []
+        shapes: Any = {int(k[1:]): x.shape for k, x in arguments.items() if k.startswith("X")}
+        for index, program in enumerate(parse_programs(self.programs)):
+            shape = program.shape(shapes, sizes.__getitem__)
+            values = Values(program, arguments, shape, sizes, device_of(arguments))
+            is_exact = not program.all(steps.Pointwise, steps.RowSum)
+            tolerance = None if is_exact else tolerance_for(program, _ONE_STEP_SHARE)
+            found.append(Outputs(values, f"_j{index}", tolerance))
+        return found
+
+    def known_sizes(self, arguments: Arguments) -> dict[str, int]:
+        return {text: arguments[x] if isinstance(x, str) else x for text, x in self.sizes.items()}
+
+    def pieces(self, before: Arguments, after: Arguments) -> Iterator[Piece]:
+        for outputs in self.outputs(after):
+            yield from outputs.pieces()
+
+    def harmless(self, arguments: Arguments) -> Arguments:
+        """With maxima and guesses of its own. The real launch overwrites the other outputs."""
+        own = [name for name, starts_at_zero in self._written(arguments).items() if starts_at_zero]
+        own += [f"X{step.cache}" for step in self._all(steps.GuessScale) if step.cache is not None]
+        return arguments | {name: samples.zeros_like(arguments[name]) for name in own}
+
+    def trials(self, arguments: Arguments, made: Samples) -> Iterator[tuple[Arguments, Arguments]]:
+        """If it guesses scales: first with wrong guesses, and then with right ones."""
+        trial = self._revealing(arguments, made)
+        guesses = [
+            (outputs, step)
+            for outputs in self.outputs(trial)
+            for step in outputs.values.program.all(steps.GuessScale)
+        ]
+        pasts = {f"X{past}": step.amax + x.suffix for x, step in guesses for past in step.pasts}
+        trial = self.harmless(trial) | {name: samples.zeros_like(trial[name]) for name in pasts}
+        yield self._emptied(trial), trial
+        if guesses:
+            for name, amax in pasts.items():
+                near = 1.25 * trial[amax].flatten()[: trial[name].numel()]
+                samples.fill(trial[name], near.view(trial[name].shape))
+            yield self._emptied(trial), trial
+
+    def _all(self, *kinds: type[steps.Step]) -> list[Any]:
+        return [step for program in parse_programs(self.programs) for step in program.all(*kinds)]
+
+    def _written(self, arguments: Arguments) -> dict[str, bool]:
+        """The outputs, and whether each starts at zero."""
+        found = {}
+        for outputs in self.outputs(arguments):
+            shape, grouping = outputs.values.shape, outputs.values.program.grouping
+            for step in outputs.writers():
+                own = step.grouped_outputs(*shape, grouping) if grouping else step.outputs(*shape)
+                found |= {each.name + outputs.suffix: each.starts_at_zero for each in own}
+        return found
+
+    def _emptied(self, trial: Arguments) -> Arguments:
+        for name, starts_at_zero in self._written(trial).items():
+            (Tensor.zero_ if starts_at_zero else samples.poison)(trial[name])
+        return trial
+
+    def _revealing(self, arguments: Arguments, made: Samples) -> Arguments:
+        """Arguments that give every matrix varied and finite values, and scales that suit them.
+
+        Integers stay as they are, for they may be indices. A root or a logarithm needs positive
+        inputs. Inputs that are too large to make up are the launch's own, which are only read.
+        """
+        for draw in (made.signed, made.positive, None):
+            inputs = self.made_up(arguments, made, draw) if draw else {}
+            if inputs is not None and self._set_scales(trial := arguments | inputs, made):
+                return trial
+            inputs = trial = {}  # to free them
+        raise Inconclusive("its values were zero, all alike or not finite")
+
+    def loaded(self, arguments: Arguments) -> dict[str, Tensor]:
+        names = (f"X{load.input}" for load in self._all(steps.Load))
+        return {name: arguments[name] for name in names if arguments[name].is_floating_point()}
+
+    def made_up(self, arguments: Arguments, made: Samples, draw: samples.Draw) -> Arguments | None:
+        """Inputs in place of the real ones, or None if they would take too much memory."""
+        if samples.pool_bytes(loaded := self.loaded(arguments)) > samples.MOST_BYTES:
+            return None
+        rows: dict[str, int] = {}  # the fewest, if programs share their ends
+        for values in (outputs.values for outputs in self.outputs(arguments)):
+            for name in (
+                f"X{x.ends}" for x in values.program.all(steps.Bands) if x.ends is not None
+            ):
+                rows[name] = min(rows.get(name, values.shape[0]), values.shape[0])
+        ends = {name: made.ends(len(arguments[name]), count) for name, count in rows.items()}
+        return made.like(loaded, draw) | ends
+
+    def _set_scales(self, trial: Arguments, made: Samples) -> bool:
+        """Give `trial` scales under which a few values saturate, unless no fault would show."""
+        dull = counter(device_of(trial))
+        for outputs in self.outputs(trial):
+            values, program = outputs.values, outputs.values.program
+            sources = program.all(steps.Matrix) or program.all(steps.Store)[-1:]
+            typical = {x.name: _typical_magnitude(values, x) for x in sources}
+            dull += sum(each.isnan() for each in typical.values())
+            for step in program.all(steps.Quantize):
+                for position in {step.amax, step.scale} - {None}:
+                    given = trial[f"X{position}"] = samples.zeros_like(values.input(position))
+                    amaxes = typical[step.matrix] * made.log_uniform(given, 4, 64)
+                    is_amax = position == step.amax
+                    samples.fill(given, amaxes if is_amax else step.layout.format.max / amaxes)
+        return not dull
+
+
+def tolerance_for(program: Program, one_step_share: float) -> Tolerance:
+    compares = any(step.operator in COMPARISONS for step in program.all(steps.Pointwise))
+    return Tolerance(one_step_share, _OUTLIER_SHARE * compares)
+
+
+def _typical_magnitude(values: Values, step: steps.Matrix | steps.Store) -> Tensor:
+    """The geometric mean of all but the zeros. NaN unless the values are finite and varied."""
+    total = count = largest = torch.zeros((), dtype=torch.float32, device=values.device)
+    smallest = total + math.inf
+    height, width = values.shape
+    half = max((each.shift for each in values.program.all(steps.Matrix)), default=0)
+    for rows, columns in values.windows(height, half or width):
+        sizes = Window(values, rows, columns).whole(step.value).to(getattr(torch, step.dtype))
+        sizes = sizes.float().abs()
+        is_counted = sizes != 0
+        total, count = total + sizes.where(is_counted, 1.0).log().sum(), count + is_counted.sum()
+        largest = largest.maximum(sizes.max())
+        smallest = smallest.minimum(sizes.where(is_counted, math.inf).min())
+    is_varied = (smallest < largest) | (height * width == 1) & (count > 0)
+    return (total / count).exp().where(is_varied & (largest < math.inf), math.nan)
