@@ -18,9 +18,10 @@ from fp8_compile._torch import gpus
 from fp8_compile.verify import first_launch, samples, verdicts
 from fp8_compile.verify.compare import Piece, Tolerance, mismatch
 from fp8_compile.verify.twins.outputs import Outputs
-from tests.support import gpu_cases, interpreter, oracle, producers
+from tests.support import gpu_cases, interpreter, oracle, producers, sass
 from tests.support.backends import Interpreted, step
 from tests.support.gpu_cases import CASES
+from tests.support.sass.old_conversion import with_old_conversion
 from tests.support.vendor import Vendor
 
 pytestmark = pytest.mark.filterwarnings("error:.*(failed its check|unchecked)")
@@ -84,22 +85,67 @@ def test_verify_false_lets_the_fault_through():
     assert not verdicts.outcomes and "checked" not in "".join(run.codes)
 
 
+@pytest.mark.slow
+def test_the_real_miscompile_is_caught_in_machine_code():
+    """Triton's own conversion, which the ptxas that it ships gets wrong (triton#11111)."""
+    layer, x = nn.Linear(128, 128, bias=False).bfloat16(), torch.randn(128, 128).bfloat16()
+
+    def miscompiled(verify):
+        run = Interpreted(layer, verify=verify)
+        run.kernel = lambda name, source, config_index=0: sass.launcher(
+            name, with_old_conversion(source), run.chip, config_index
+        )
+        return run
+
+    with pytest.raises(AssertionError, match="dB"):
+        assert_right(layer, miscompiled(verify=False), x, x.flip(0))
+    with pytest.warns(Fp8Warning, match="fp8_cast.* failed its check.* values of data_q"):
+        assert_right(layer, miscompiled(verify=True), x, x.flip(0))
+
+
 FAULTS = {
     "one byte in a tile": (
-        "tensorwise", "fp8_cast", r"y = m0 \* factor\[:, None\]",
+        "tensorwise",
+        "fp8_cast",
+        r"y = m0 \* factor\[:, None\]",
         r"\g<0> * tl.where((row[:, None] == 5) & (column[None, :] == 9), 1.2, 1.0)",
     ),
     "no saturation": ("tensorwise", "fp8_cast", r"\[y\]", '[tl.where(y > 448, float("nan"), y)]'),
-    "an amax of one tile": ("tensorwise", "fp8_amax", r"tl\.max\(magnitude\)", r"\g<0> * (tile == 1)"),
-    "an unwritten edge": ("rowwise", "fp8_cast", r"mask=\(row\[:, None\] < 136\)", "mask=(row[:, None] < 135)"),
-    "a neighbour's row scale": ("rowwise", "fp8_cast", r"(amax = tl.load\(X\d \+ line)", r"\1 // 2 * 2"),
-    "misplaced block scales": ("blockwise", "fp8_cast", r"slot = line \* 1 ", "slot = (line ^ 1) * 1 "),
+    "an amax of one tile": (
+        "tensorwise",
+        "fp8_amax",
+        r"tl\.max\(magnitude\)",
+        r"\g<0> * (tile == 1)",
+    ),
+    "an unwritten edge": (
+        "rowwise",
+        "fp8_cast",
+        r"mask=\(row\[:, None\] < 136\)",
+        "mask=(row[:, None] < 135)",
+    ),
+    "a neighbour's row scale": (
+        "rowwise",
+        "fp8_cast",
+        r"(amax = tl.load\(X\d \+ line)",
+        r"\1 // 2 * 2",
+    ),
+    "misplaced block scales": (
+        "blockwise",
+        "fp8_cast",
+        r"slot = line \* 1 ",
+        "slot = (line ^ 1) * 1 ",
+    ),
     "a cast after a right guess": ("speculative", "fp8_cast", *TRANSPOSED_WRONGLY),
     "a cast after a wrong guess": ("speculative", "fp8_recast", *TRANSPOSED_WRONGLY),
     "a cast by the history": ("delayed", "fp8_cast", *TRANSPOSED_WRONGLY),
-    "a history that never moves": ("delayed", "fp8_advance", r"age - moves.to\(tl.int32\)", "age - 0 * expert"),
+    "a history that never moves": (
+        "delayed",
+        "fp8_advance",
+        r"age - moves.to\(tl.int32\)",
+        "age - 0 * expert",
+    ),
     "an infinity in the history": ("delayed", "fp8_record", r'seen < float\("inf"\)', "expert < 1"),
-}  # fmt: skip
+}
 EVERY_RUN = "one byte in a tile", "a cast after a right guess", "a history that never moves"
 
 

@@ -35,8 +35,12 @@ class Autotuned:
         function = own.fn if own.fn.fn else own._reload_kernel().fn
         for config in (each["config"] for each in own.inductor_meta.get("precomputed_grids", ())):
             if _spelled(config_from_dict(config)) != self.config:
-                metas = own.triton_meta | {"device": own.device_props}, dict(own.inductor_meta)
-                decorate = user_autotune([config], metas[0], None, metas[1], custom_kernel=True)
+                decorate = user_autotune(
+                    [config],
+                    triton_meta=own.triton_meta | {"device": own.device_props},
+                    inductor_meta=own.inductor_meta.copy(),
+                    custom_kernel=True,
+                )
                 yield Autotuned(decorate(function))
 
 

@@ -74,7 +74,7 @@ class Casts(Twin):
 
     def _written(self, arguments: Arguments) -> dict[str, bool]:
         """The outputs, and whether each starts at zero."""
-        found = {}
+        found: dict[str, bool] = {}
         for outputs in self.outputs(arguments):
             shape, grouping = outputs.values.shape, outputs.values.program.grouping
             for step in outputs.writers():

@@ -93,12 +93,11 @@ class _Windows:
 
     def __init__(self, twin: Product, arguments: Arguments) -> None:
         self.form, self.ends = twin.form, arguments.get("ends")
-        layouts = parse_layouts(twin.layouts) if twin.layouts else [None, None]
-        along = self.form == SUMMED, self.form in (SUMMED, SIDE_BY_SIDE)
-        self.a, self.b = (
-            _Operand(arguments[side], arguments.get(f"{side.lower()}_descales"), *rest)
-            for side, *rest in zip("AB", layouts, along, strict=True)
-        )
+        a, b = parse_layouts(twin.layouts) if twin.layouts else (None, None)
+        is_summed = self.form == SUMMED
+        self.a = _Operand(arguments["A"], arguments.get("a_descales"), a, is_summed)
+        is_along = is_summed or self.form == SIDE_BY_SIDE
+        self.b = _Operand(arguments["B"], arguments.get("b_descales"), b, is_along)
         self.count = 1 if self.ends is None else len(self.ends)
         rows, columns = len(self.a.data), len(self.b.data)
         rows *= self.count if self.form == SUMMED else 1

@@ -110,7 +110,7 @@ class Window:
     def _pointwise(self, operator: str, operands: list[str | float]) -> Tensor:
         last = operands[-1]
         if operator == "pow":
-            return self[str(operands[0])] ** last
+            return self[str(operands[0])] ** float(last)
         if operator == "div" and not isinstance(last, str) and last:  # as ATen does on a GPU
             operator, operands = "mul", [operands[0], 1 / last]
         tensors = [self[x] if isinstance(x, str) else self._number(x) for x in operands]
