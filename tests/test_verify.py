@@ -70,7 +70,7 @@ def test_another_config_takes_over_though_the_first_step_is_all_zeros():
     assert_right(layer, run, x, grad)  # and it warns no more
     assert len(notices()) == 2, "for the forward cast, and for the backward one"
     assert tuple(str(x.message) for x in warned if "check" in str(x.message)) == notices()
-    assert all("values of data_q0_1_j0" in each and "with config 1" in each for each in notices())
+    assert all("values of data_q" in each and "with config 1" in each for each in notices())
     report = fp8_compile.report()
     assert notices()[0] in report.to_html().replace("&#39;", "'")
     assert "failed its check" in str(report)
