@@ -21,7 +21,7 @@ from fp8_compile.hardware.targets import TARGETS, VENDOR, Route, Target, detect,
 from fp8_compile.ir import gemms, ops
 from fp8_compile.numerics import reference
 from fp8_compile.numerics.formats import encode
-from fp8_compile.numerics.layouts import Layout
+from fp8_compile.numerics.layouts import Layout, join_layouts
 from fp8_compile.numerics.stored import Stored
 from fp8_compile.runtime import names
 from fp8_compile.runtime.planning import predict_choice
@@ -78,7 +78,9 @@ def _linear(x: Tensor, held: Stored, bias: Tensor | None = None) -> Tensor:
     fused = bias if how.fuses_bias and bias is not None and bias.shape == (columns,) else None
     if is_vendors:
         padded = None if fused is None else F.pad(fused, (0, len(b) - columns))
-        product = _vendor_gemm(a, b, a_descales, b_descales, how, padded, x.dtype)
+        layouts, is_fast = join_layouts([how.a, how.b]), not own.has_block_scales
+        operands = a, b, a_descales, b_descales
+        product = ops.vendor_gemm(*operands, layouts, padded, x.dtype, is_fast, VENDOR)
     else:
         product = _values(a, a_descales, how.a) @ _values(b, b_descales, how.b).t()
     product = product[:rows, :columns]
@@ -99,20 +101,6 @@ def _cast(x: Tensor, layout: Layout, to_bytes: reference.ToBytes) -> tuple[Tenso
         [(_, data)] = reference.cast_all(x, [scale], [layout], to_bytes)
         descales = reference.descale(scale, amax).reshape([] if layout.has_one_scale else [-1, 1])
     return data.contiguous().view(layout.format.dtype), descales
-
-
-def _vendor_gemm(
-    a: Tensor, b: Tensor, a_descales: Tensor, b_descales: Tensor, how: Route, *rest: Any
-) -> Tensor:
-    bias, dtype = rest
-    if not how.a.has_block_scales:
-        return ops.vendor_gemm(a, b, a_descales, b_descales, "", bias, dtype, True, VENDOR)
-    left = a_descales.as_strided(*how.a.scale_geometry(*a.shape))
-    right = b_descales.as_strided(*how.b.scale_geometry(*b.shape))
-    if how.a.scheme.is_e8m0:
-        left, right = (each.view(torch.float8_e8m0fnu) for each in (left, right))
-    right = right if how.a.scheme.is_e8m0 else right.t()
-    return torch._scaled_mm(a, b.t(), left, right, bias, out_dtype=dtype)
 
 
 def _values(data: Tensor, descales: Tensor, layout: Layout) -> Tensor:
