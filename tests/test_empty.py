@@ -92,7 +92,7 @@ def thorough(*values):
     ],
 )
 def test_a_token_count_that_turns_out_to_be_zero(layers, recipe, target):
-    dtype = BF16 if layers in ("linear", "grouped") else torch.float32
+    dtype = BF16 if layers in ("linear", "grouped", "bmm") else torch.float32
     model, x = Routed(LAYERS[layers]()).to(dtype), torch.randn(TOKENS, WIDTH, dtype=dtype)
     calls = [(x, torch.arange(TOKENS) < count) for count in (0, 5, 0, 1)]
     assert "fp8_cast" in assert_like_emulation(model, calls, target, recipe=recipe)

@@ -6,13 +6,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-import sympy
-
 from fp8_compile.kernels import program as steps
 from fp8_compile.kernels import template
 from fp8_compile.kernels.program import Program
 from fp8_compile.kernels.tile import Strided, Tile
-from fp8_compile.numerics.layouts import Size, round_up
+from fp8_compile.numerics.layouts import Size, round_up_from_one
 
 # Enough to keep a GPU's memory busy after a wrong guess, and few enough to exit at once otherwise.
 _RECAST_PROGRAMS = 512
@@ -98,7 +96,7 @@ def _by_groups(job: _Job, simplify: Callable[[Size], Size]) -> _Job:
     if not grouping.is_even:
         return job._replace(tile=tile, covered=[rows, width], spares=grouping.groups + 1)
     own = [simplify(rows // grouping.groups), width]
-    covered = [simplify(_reach(own[0], grouping.multiple)), width]
+    covered = [simplify(round_up_from_one(own[0], grouping.multiple)), width]
     tile = replace(tile, is_ragged=job.tile.is_ragged or not _is_whole_tiles(own, covered))
     return job._replace(tile=tile, covered=covered, repeats=grouping.groups)
 
@@ -151,16 +149,12 @@ def _configs(
 
 
 def _covered(program: Program, shape: Sequence[Size]) -> list[Size]:
+    """An empty matrix has tiles too, as they write its scales."""
     multiples = [max((2 * step.height for step in program.all(steps.ColumnSums)), default=1), 1]
     for layout in (step.layout for step in program.all(steps.Quantize)):
         wanted = layout.multiples[::-1] if layout.transposed else layout.multiples
         multiples = [math.lcm(a, b) for a, b in zip(multiples, wanted, strict=True)]
-    return [_reach(size, m) for size, m in zip(shape, multiples, strict=True)]
-
-
-def _reach(size: Size, multiple: int) -> Size:
-    """How far tiles go along a side. An empty matrix has tiles too, as they write its scales."""
-    return round_up(max(size, 1) if isinstance(size, int) else sympy.Max(size, 1), multiple)
+    return [round_up_from_one(size, m) for size, m in zip(shape, multiples, strict=True)]
 
 
 def _is_whole_tiles(shape: Sequence[Size], covered: Sequence[Size]) -> bool:

@@ -16,7 +16,7 @@ from fp8_compile._torch.nodes import known
 from fp8_compile.numerics import reference
 from fp8_compile.numerics.blocks import Blocks
 from fp8_compile.numerics.formats import magnitude_bits, widen
-from fp8_compile.numerics.layouts import Layout, Size, round_up
+from fp8_compile.numerics.layouts import Layout, Size, round_up, round_up_from_one
 
 # How the groups of `a @ b.T` lie: both along the rows; a's along the rows and b's along the
 # contraction; or both along the contraction, which gives a matrix for each group.
@@ -31,9 +31,9 @@ class Grouping(NamedTuple):
     is_even: bool  # all have one size, and so no `ends` is needed
 
     def aligned_rows(self, rows: Size) -> Size:
-        """Enough for the padded groups, however the rows are routed."""
+        """Enough for the padded groups, however the rows are routed. An empty one has rows too."""
         if self.is_even:
-            return self.groups * round_up(rows // self.groups, self.multiple)
+            return self.groups * round_up_from_one(rows // self.groups, self.multiple)
         return round_up(rows, self.multiple) + self.groups * self.multiple
 
     def amax_count(self, rows: Size, columns: Size, dim: int | None) -> Size:
@@ -74,8 +74,8 @@ def _align(x: Tensor, ends: Tensor | None, grouping: Grouping) -> tuple[Tensor, 
     """`x` with each group padded with zeros, and the new ends."""
     count, rows = grouping.groups, x.shape[0]
     if ends is None:
-        size = round_up(rows // count, grouping.multiple)
-        padded = F.pad(x.unflatten(0, (count, -1)), (0, 0, 0, size - rows // count))
+        size = round_up_from_one(rows // count, grouping.multiple)
+        padded = F.pad(x.unflatten(0, (count, rows // count)), (0, 0, 0, size - rows // count))
         return padded.flatten(0, 1), even_ends(x, count, size)
     new_ends, total = aligned_ends(ends, grouping.multiple), grouping.aligned_rows(rows)
     groups = _group_of(total, new_ends).clamp(max=count - 1)

@@ -6,8 +6,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import sympy
 import torch
 
+from fp8_compile._torch.nodes import known
 from fp8_compile.numerics.formats import FORMATS, Format, format_for
 from fp8_compile.numerics.granularities import SCALE_SCHEMES, ScaleScheme
 from fp8_compile.numerics.recipes import Cast, Recipe
@@ -17,6 +19,13 @@ Size = Any  # an int, a torch.SymInt or a sympy expression
 
 def round_up(size: Size, multiple: int) -> Size:
     return size if multiple == 1 else (size + multiple - 1) // multiple * multiple
+
+
+def round_up_from_one(size: Size, multiple: int) -> Size:
+    """`round_up`, with a size of zero taken as one."""
+    if isinstance(size, sympy.Expr):
+        return round_up(sympy.Max(size, 1), multiple)
+    return round_up(size if known(size > 0) else torch.sym_max(size, 1), multiple)
 
 
 @dataclass(frozen=True)
