@@ -17,6 +17,7 @@ from fp8_compile.ir import ops
 from fp8_compile.kernels import formulas
 from tests.support import ahead_of_time, interpreter, oracle
 from tests.support.backends import Interpreted
+from tests.support.poison import poisoned
 
 DTYPES = [pytest.param(torch.bfloat16, marks=pytest.mark.core), torch.float16, torch.float32]
 # Few of these are exact in 16 bits, and some are beyond float16.
@@ -70,7 +71,7 @@ def fused(functions, *inputs):
         def launcher(name, source):
             return interpreter.launcher(name, source, CHIPS["h100"], 0)
 
-        return boxed(output_code.load(code, "cpu", launcher))
+        return boxed(output_code.load(poisoned(code), "cpu", launcher))
 
     compiler = Compiler({"pattern_matcher": False}, generate)
     backend = operator_backend(TARGETS["h100"], compiler)

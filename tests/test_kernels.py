@@ -21,6 +21,7 @@ from fp8_compile.numerics.layouts import Layout, join_layouts
 from tests.support import ahead_of_time, interpreter
 from tests.support.ahead_of_time import our_kernels
 from tests.support.backends import Interpreted, step
+from tests.support.poison import poisoned
 from tests.support.producers import (
     Around,
     cross_entropy,
@@ -72,7 +73,7 @@ def generated_cast(x, layouts, target):
     results = []
     for index in range(max(counts)):
         launcher = functools.partial(interpreter.launcher, chip=CHIPS[target], config_index=index)
-        results.append(output_code.load(codes[0], "cpu", launcher)([x, given]))
+        results.append(output_code.load(poisoned(codes[0]), "cpu", launcher)([x, given]))
     return cast(x, given), results
 
 
