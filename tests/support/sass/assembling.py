@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import re
 from dataclasses import dataclass
 from pathlib import Path
 from unittest import mock
@@ -12,7 +11,7 @@ import triton
 from torch._inductor.runtime import triton_helpers, triton_heuristics
 from triton.backends.nvidia import compiler as nvidia
 
-from tests.support.ahead_of_time import dump
+from tests.support.sass import disassembling
 
 _TRITONS_TOOLS = Path(nvidia.__file__).parent / "bin"
 _TORCHS_PTXAS = Path(torch.__file__).parent / "bin" / "ptxas"
@@ -20,10 +19,11 @@ _TORCHS_PTXAS = Path(torch.__file__).parent / "bin" / "ptxas"
 
 @dataclass(frozen=True)
 class Binary:
-    sass: str
+    code: bytes
     architecture: int
     threads: int  # in a block
     shared_bytes: int
+    scratch_bytes: int  # of global memory, for each block
     parameters: dict  # Triton's type for each that is not a constant, by name
 
 
@@ -89,8 +89,8 @@ def assemble(kernel, config, assembler):
         for name in kernel.fn.arg_names
         if signature.get(name, "constexpr") != "constexpr"
     }
-    # Triton adds two of its own, for scratch memory.
-    declared = re.findall(r"^\s*\.param .* \w+_param_\d+,?$", compiled.asm["ptx"], re.MULTILINE)
-    assert len(declared) >= len(parameters), (declared, parameters)
-    threads, shared_bytes = 32 * compiled.metadata.num_warps, compiled.metadata.shared
-    return Binary(dump(compiled, "-sass"), architecture, threads, shared_bytes, parameters)
+    code = disassembling.code_of(compiled.asm["cubin"])
+    disassembling.announce(code, architecture)
+    needs = compiled.metadata
+    sizes = 32 * needs.num_warps, needs.shared, needs.global_scratch_size
+    return Binary(code, architecture, *sizes, parameters)

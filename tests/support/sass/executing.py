@@ -15,8 +15,13 @@ class Program:
 
     def __init__(self, listing):
         self.instructions = parse(listing)
-        self.functions = [look_up(each.mnemonic) for each in self.instructions]
-        calls = [x for x in self.instructions if x.mnemonic.startswith("CALL.REL")]
+        self.functions = {at: look_up(x.mnemonic) for at, x in self.instructions.items()}
+        unknown = {
+            x.mnemonic: x.text for at, x in self.instructions.items() if not self.functions[at]
+        }
+        if unknown:
+            raise NotModelled(f"unknown instructions: {'; '.join(unknown.values())}")
+        calls = [x for x in self.instructions.values() if x.mnemonic.startswith("CALL.REL")]
         self._first_subroutine = min((x.operands[0].value for x in calls), default=np.inf)
 
     def _urgency(self, address):
@@ -24,7 +29,8 @@ class Program:
         return address < self._first_subroutine, address
 
     def run(self, machine):
-        groups, waiting = {0: machine.alive}, set()  # threads by address; addresses
+        groups = {min(self.instructions): machine.alive}  # threads, by where they are
+        waiting = set()  # the addresses at which they cannot go on yet
         with np.errstate(all="ignore"):
             for _ in range(_MOST_STEPS):
                 if not groups:
@@ -46,15 +52,14 @@ class Program:
 
     def _step(self, machine, address, threads):
         """Executes one instruction, and returns where which of `threads` go."""
-        index = address // INSTRUCTION_BYTES
-        instruction, following = self.instructions[index], address + INSTRUCTION_BYTES
+        instruction, following = self.instructions[address], address + INSTRUCTION_BYTES
         active = threads & machine.truth(instruction.guard) if instruction.guard else threads
         if active is not threads and not active.any():
             return [(following, threads)]
         if active is not machine.active:
             machine.activate(active)
         try:
-            moves = self.functions[index](machine, *instruction.operands) or []
+            moves = self.functions[address](machine, *instruction.operands) or []
         except Exception as error:
             kind = type(error) if isinstance(error, Fault) else NotModelled
             raise kind(f"{error}, at {address:#x}: `{instruction.text}`") from error

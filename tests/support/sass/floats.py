@@ -27,6 +27,18 @@ def fused_multiply_add(a, b, c):
     return ((total.view(np.int64) - overshot) | is_inexact).view(np.float64)
 
 
+def fused_multiply_add64(a, b, c):
+    """Exact where the terms cancel, which is what a division needs. Elsewhere within a last bit."""
+    (a_high, a_low), (b_high, b_low) = _halved(a), _halved(b)
+    total = (a_high * b_high + c) + (a_high * b_low + a_low * b_high) + a_low * b_low
+    return np.where(np.isfinite(a) & np.isfinite(b), total.astype(np.float64), a * b + c)
+
+
+def _halved(x):
+    high = (x.view(np.uint64) >> 27 << 27).view(np.float64)
+    return high.astype(np.longdouble), (x - high).astype(np.longdouble)
+
+
 def round_to(x, dtype, mode=None):
     """To the nearest, or with `mode` towards zero (RZ), minus (RM) or plus (RP) infinity."""
     nearest = x.astype(dtype)

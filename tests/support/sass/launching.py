@@ -1,17 +1,19 @@
 """Launches of generated kernels as machine code, on CPU tensors."""
 
 import functools
+import math
 import struct
 
 import numpy as np
-from torch._inductor.runtime.triton_heuristics import GridExpr
+import torch
 
 from tests.support import interpreter
 from tests.support.sass.assembling import assemble
+from tests.support.sass.disassembling import listing
 from tests.support.sass.errors import Fault, NotModelled
 from tests.support.sass.executing import Program
 from tests.support.sass.machine import Machine, constant_words
-from tests.support.sass.memory import GlobalMemory, LocalMemory
+from tests.support.sass.memory import GlobalMemory, LocalMemory, garbage
 
 _THREADS_AT_ONCE = 2**14  # more would leave the CPU's cache
 _SCALAR_FORMATS = {"i32": "i", "u32": "I", "i64": "q", "u64": "Q", "fp32": "f", "fp64": "d"}
@@ -33,7 +35,9 @@ def _constants(binary, grid, arguments, memory):
         else:
             data = struct.pack(f"<{_SCALAR_FORMATS[type]}", arguments[name])
         packed += bytes(-len(packed) % len(data)) + data
-    packed += bytes(-len(packed) % 8 + 16)  # Triton's two pointers to scratch memory are null
+    # Triton adds two pointers to scratch memory, of which the second is for its profiler.
+    scratch = torch.from_numpy(garbage(binary.scratch_bytes * math.prod(grid), np.uint8))
+    packed += bytes(-len(packed) % 8) + struct.pack("<2Q", memory.map("scratch", scratch), 0)
     architecture = binary.architecture
     return (
         constant_words(_SIZES[architecture], struct.pack("<6I", binary.threads, 1, 1, *grid))
@@ -44,13 +48,13 @@ def _constants(binary, grid, arguments, memory):
 
 
 @functools.lru_cache(64)
-def _program(listing):
-    return Program(listing)
+def _program(code, architecture):
+    return Program(listing(code, architecture))
 
 
 def execute(binary, grid, arguments):
     """Runs every block of `grid`, which is (x, y, z). `arguments` are by name."""
-    program, memory = _program(binary.sass), GlobalMemory()
+    program, memory = _program(binary.code, binary.architecture), GlobalMemory()
     constants = _constants(binary, grid, arguments, memory)
     shared_window = _RESERVED_SHARED_BYTES[binary.architecture], binary.shared_bytes
     block_ids = np.indices(grid[::-1]).reshape(3, -1).T[:, ::-1]
@@ -64,17 +68,11 @@ def machine_code_launcher(name, source, chip, config_index, assembler="triton"):
     """A function that runs the kernel, with the arguments that the output code gives it."""
     kernel = interpreter.load_kernel(name, source, chip)
     config = kernel.configs[config_index % len(kernel.configs)]
-    names = [each for each in kernel.fn.arg_names if each not in config.kwargs]
-    names += kernel.inductor_meta.get("extra_launcher_args", [])
-    grid = GridExpr.from_meta(kernel.inductor_meta, config)
-    binary = functools.cache(lambda: assemble(kernel, config, assembler))
+    binary = assemble(kernel, config, assembler)
 
     def launch(*arguments, stream=None):
-        scope = dict(zip(names, arguments, strict=True)) | config.kwargs
-        exec("\n".join(grid.prefix), scope)
-        blocks = tuple(eval(str(n), scope) for n in (grid.x_grid, grid.y_grid, grid.z_grid))
         try:
-            execute(binary(), blocks, scope)
+            execute(binary, *interpreter.bind(kernel, config, arguments))
         except (Fault, NotModelled) as error:
             error.add_note(f"in {name}, {config}, for {chip.name}, by the assembler {assembler!r}")
             raise

@@ -31,6 +31,7 @@ class Machine:
         self.shared_memory = SharedMemory(len(block_ids), *shared_window)
         self.alive = np.ones(self.size, bool)
         self.convergence_barriers = {}  # the threads that each waits for
+        self.transfer_barriers = {}  # by block and address
         self._registers, self._predicates = {}, {}
         self._garbage = garbage(self.size + 512, np.uint32)
         self.activate(np.ones(self.size, bool))

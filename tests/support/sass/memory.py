@@ -84,11 +84,22 @@ class GlobalMemory:
             if not np.array_equal(_gather(data, offsets, rows.shape[1]), rows[chosen]):
                 raise Fault(f"threads store different values at one address of {name}")
 
-    def reduce(self, addresses, values, ufunc):
-        """Atomically combines each value with what is at its address."""
-        for _, chosen, data, offsets in self._locate(addresses, values.itemsize):
-            words = data[: len(data) // values.itemsize * values.itemsize].view(values.dtype)
-            ufunc.at(words, offsets // values.itemsize, values[chosen])
+    def update(self, addresses, function, *operands):
+        """An atomic: each thread in turn sets its word to `function(word, *its operands)`.
+
+        Returns what each found there.
+        """
+        found = np.empty_like(operands[0])
+        for _, chosen, data, offsets in self._locate(addresses, 4):
+            words = data[: len(data) // 4 * 4].view(found.dtype)
+            threads, indices = np.arange(len(found))[chosen], offsets // 4
+            while len(threads):
+                places, first = np.unique(indices, return_index=True)
+                now = threads[first]
+                found[now] = words[places]
+                words[places] = function(found[now], *(x[now] for x in operands))
+                threads, indices = np.delete(threads, first), np.delete(indices, first)
+        return found
 
 
 class SharedMemory:
@@ -128,6 +139,12 @@ class SharedMemory:
             raise Fault("a warp writes shared memory that another read, with no barrier between")
         _scatter(self._writer, offsets, warps)
         _scatter(self._data, offsets, rows)
+
+    def load_asynchronously(self, block, addresses, width):
+        return _gather(self._data, self._offsets(block, addresses, width), width)
+
+    def store_asynchronously(self, block, addresses, rows):
+        _scatter(self._data, self._offsets(block, addresses, rows.shape[1]), rows)
 
     def pass_barrier(self, has_passed):
         for record in (self._writer, self._reader):

@@ -2,7 +2,7 @@
 
 import re
 
-_OURS = r'tl\.inline_asm_elementwise\("[^"]*cvt\.rn\.satfinite[^"]*", "[^"]*", \[(\w+)\], ([\w.]+), .*\)'
+_OURS = r'tl\.inline_asm_elementwise\(".*satfinite.*", \[(\w+)\], ([\w.]+), .*\)'
 
 
 def with_old_conversion(source):

@@ -1,4 +1,4 @@
-"""cuobjdump's listing as instructions with typed operands. Nothing here knows what they do."""
+"""nvdisasm's listing as instructions with typed operands. Nothing here knows what they do."""
 
 import functools
 import re
@@ -58,19 +58,15 @@ class Instruction:
 
 
 def parse(listing):
-    """The instructions of the one function in `listing`, in order of address."""
-    instructions = []
-    for address, text in re.findall(r"^\s*/\*([0-9a-f]{4,})\*/\s+(.*?)\s*;", listing, re.MULTILINE):
-        assert int(address, 16) == INSTRUCTION_BYTES * len(instructions), "not one function"
-        instructions.append(_instruction(text))
-    assert instructions, listing
-    return instructions
+    """The instructions in `listing`, by address."""
+    lines = (re.fullmatch(r"\s*/\*(\w+)\*/\s+(.*?)\s*;\s*", x) for x in listing.splitlines())
+    return {int(line[1], 16): _instruction(line[2]) for line in lines}
 
 
 @functools.lru_cache(2**16)
 def _instruction(text):
     guard, mnemonic, rest = re.fullmatch(r"(?:@(\S+)\s+)?(\S+)(.*)", text).groups()
-    words = rest.replace(".reuse", "").replace(",", " ").split()  # reuse is a hint to a cache
+    words = rest.replace(".reuse", "").replace(", ", " ").split()  # reuse is a hint to a cache
     try:
         return Instruction(guard and _operand(guard), mnemonic, tuple(map(_operand, words)), text)
     except NotModelled as error:
@@ -92,7 +88,9 @@ def _operand(text):
         return Constant(int(match[1], 16), 0 if "RZ" in match[2] else int(match[2], 16))
     if match := re.fullmatch(r"(?:desc\[UR\d+\])?\[(.*)\]", text):  # desc is a caching policy
         return _address(match[1])
-    if re.fullmatch(r"SR_[\w.]+|B\d+|U?PR", text):
+    if match := re.fullmatch(r"gdesc\[(UR\d+)\]", text):  # the first of a product's descriptors
+        return _operand(match[1])
+    if re.fullmatch(r"SR_[\w.]+|(S?B|gsb)\d+|U?PR|\{[\d,]+\}", text):
         return text
     if match := re.fullmatch(r"([-~]?)(\|?)(U?R\w+|c\[.*\])(\.[\w.]+)?\2(\.[\w.]+)?", text):
         sign, bar, inner, selector = *match.groups()[:3], match[4] or match[5] or ""

@@ -5,6 +5,7 @@ from tests.support.sass.instructions import (  # noqa: F401
     control,
     conversion,
     floating,
+    hopper,
     integer,
     logic,
     warp,

@@ -5,7 +5,6 @@ import numpy as np
 from tests.support.sass.errors import NotModelled
 from tests.support.sass.instructions.integer import typed
 from tests.support.sass.instructions.table import instruction
-from tests.support.sass.parsing import Register
 
 _SIZE = "[size:U8|S8|U16|S16|64|128]"
 _EVICTION = "(?:.EF|.EL|.LU)?"  # hints to the caches
@@ -58,18 +57,30 @@ def store_global(machine, address, source, *, size):
     machine.global_memory.store(_global(machine, address), _read_stored(machine, source, size))
 
 
+_ATOMICS = {
+    "ADD": np.add,
+    "MAX": np.maximum,
+    "MIN": np.minimum,
+    "EXCH": lambda old, new: new,
+    "CAS": lambda old, expected, new: np.where(old == expected, new, old),
+}
+
+
 @instruction("REDG?.E<name:ADD|MAX|MIN>[type:S32].STRONG.GPU")
 def reduce_global(machine, address, source, *, name, type):
-    ufunc = {"ADD": np.add, "MAX": np.maximum, "MIN": np.minimum}[name]
-    values = machine.of_active(typed(machine, source, type or "U32"))
-    machine.global_memory.reduce(_global(machine, address), values, ufunc)
+    _update(machine, address, [source], name, type)
 
 
-@instruction("ATOMG.E<name:ADD|MAX|MIN>[type:S32].STRONG.GPU")
-def atomic_global(machine, flag, result, address, source, *, name, type):
-    if result != Register(None) or flag.index is not None:
-        raise NotModelled("the result of an atomic, which depends on the order of the threads")
-    reduce_global(machine, address, source, name=name, type=type)
+@instruction(f"ATOMG.E<name:{'|'.join(_ATOMICS)}>[type:S32].STRONG.GPU")
+def atomic_global(machine, flag, result, address, *sources, name, type):
+    if flag.index is not None:
+        raise NotModelled("the predicate that an atomic writes")
+    machine.write(result, machine.from_active(_update(machine, address, sources, name, type)))
+
+
+def _update(machine, address, sources, name, type):
+    operands = [machine.of_active(typed(machine, x, type or "U32")) for x in sources]
+    return machine.global_memory.update(_global(machine, address), _ATOMICS[name], *operands)
 
 
 @instruction(f"LDS{_SIZE}")

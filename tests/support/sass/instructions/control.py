@@ -19,7 +19,7 @@ def _where(machine, conditions):
     return machine.active & machine.truth(*conditions) if conditions else machine.active
 
 
-@instruction("NOP|YIELD|DEPBAR.LE")
+@instruction("NOP|YIELD|DEPBAR(?:.LE)?")
 def nothing(machine, *operands):
     """Every result here is ready at once."""
 

@@ -51,13 +51,23 @@ def float32_to_half(machine, result, a, *, format, rounding):
     machine.write(result, floats.to_half(machine.float32(a), format == "BF16", rounding))
 
 
-@instruction("U?I2FP?(?:.F32)?[type:S32|U32|S64|U64][rounding:RZ|RM|RP]")
+@instruction("F2F.F64.F32")
+def float32_to_float64(machine, result, a):
+    machine.write64(result, machine.float32(a).astype(np.float64).view(np.uint64))
+
+
+@instruction("F2F.F32.F64")
+def float64_to_float32(machine, result, a):
+    machine.write_float32(result, machine.float64(a).astype(np.float32))
+
+
+@instruction("U?I2FP?(?:.F32)?[type:S8|U8|S16|U16|S32|U32|S64|U64][rounding:RZ|RM|RP]")
 def integer_to_float32(machine, result, a, *, type, rounding):
     exact = typed(machine, a, type).astype(np.longdouble)
     machine.write_float32(result, floats.round_to(exact, np.float32, rounding))
 
 
-@instruction("U?F2I[ftz:FTZ][type:U32|S64|U64][rounding:TRUNC|FLOOR|CEIL](?:.NTZ)?")
+@instruction("U?F2I[ftz:FTZ][type:S16|U16|U32|S64|U64][rounding:TRUNC|FLOOR|CEIL](?:.NTZ)?")
 def float32_to_integer(machine, result, a, *, ftz, type, rounding):
     """It saturates, and NaN gives zero."""
     values, limits = machine.float32(a), np.iinfo(TYPES[type])

@@ -1,4 +1,4 @@
-"""Floating-point arithmetic: on float32, on pairs of them, and on two halves in one register."""
+"""Floating-point arithmetic: on float32 and float64, on pairs, and on two halves in a register."""
 
 import functools
 
@@ -152,7 +152,7 @@ def arithmetic_on_halves(machine, result, *operands, name, is_bfloat):
     _write_halves(machine, result, _ARITHMETIC[name](*values), is_bfloat)
 
 
-@instruction("HMNMX2[is_bfloat:BF16_V2][keeps_nan:NAN]")
+@instruction("V?HMNMX2?[is_bfloat:BF16_V2][keeps_nan:NAN]")
 def minimum_or_maximum_of_halves(machine, result, *operands, is_bfloat, keeps_nan):
     values = _read_halves(machine, operands[:-1], is_bfloat)
     _write_halves(machine, result, _extreme(machine, values, operands[-1], keeps_nan), is_bfloat)
@@ -181,3 +181,41 @@ def add_half_to_float32(machine, result, a, b, *, format):
 def multiply_halves_and_add_float32(machine, result, a, b, c, *, format):
     a, b = (machine.halves(x, format == "BF16")[0] for x in (a, b))
     _write(machine, result, floats.fused_multiply_add(a, b, machine.float32(c)), ftz=False)
+
+
+@instruction("D(?P<name>ADD|MUL|FMA)")
+def arithmetic_on_float64(machine, result, *operands, name):
+    function = floats.fused_multiply_add64 if name == "FMA" else _ARITHMETIC[name]
+    machine.write64(result, function(*map(machine.float64, operands)).view(np.uint64))
+
+
+@instruction("DMUL.RP")
+def multiply_float64_upwards(machine, result, a, b):
+    """A division uses it for a subnormal quotient, with a power of two, so the product is exact."""
+    product = machine.float64(a).astype(np.longdouble) * machine.float64(b)
+    machine.write64(result, floats.round_to(product, np.float64, "RP").view(np.uint64))
+
+
+@instruction(f"DSETP{_RELATION}<connective:AND|OR|XOR>")
+def compare_float64(machine, result, opposite, a, b, other, *, relation, connective):
+    holds = _holds(relation, machine.float64(a), machine.float64(b))
+    write_comparison(machine, result, opposite, holds, connective, other)
+
+
+@instruction("DSETP<name:MIN|MAX>.AND")
+def choose_float64(machine, takes_first, are_both_nan, a, b, other, *, name):
+    """The selections that follow make a minimum or a maximum of it, which passes over a NaN."""
+    a, b, other = machine.float64(a), machine.float64(b), machine.truth(other)
+    wins = (a < b if name == "MIN" else a > b) | (np.isnan(b) & ~np.isnan(a))
+    machine.write_truth(takes_first, wins & other)
+    machine.write_truth(are_both_nan, np.isnan(a) & np.isnan(b) & other)
+
+
+@instruction("MUFU.RCP64H")
+def estimate_reciprocal(machine, result, a):
+    """From the upper word of a float64 to that of its reciprocal."""
+    if isinstance(a, Immediate):
+        value = machine.float64(a)
+    else:
+        value = (machine.bits(a).astype(np.uint64) << 32).view(np.float64)
+    machine.write(result, (1 / value).view(np.uint64) >> 32)

@@ -9,11 +9,15 @@ from tests.support.sass.instructions.table import instruction
 from tests.support.sass.machine import join
 from tests.support.sass.parsing import Modified, Predicate
 
-TYPES = {None: np.int32, "S32": np.int32, "U32": np.uint32, "S64": np.int64, "U64": np.uint64}
+TYPES = {
+    None: np.int32,
+    **{f"S{n}": np.dtype(f"int{n}") for n in (8, 16, 32, 64)},
+    **{f"U{n}": np.dtype(f"uint{n}") for n in (8, 16, 32, 64)},
+}
 
 
 def typed(machine, operand, type):
-    return machine.integer(operand, is_wide=type in ("S64", "U64")).view(TYPES[type])
+    return machine.integer(operand, is_wide=type in ("S64", "U64")).astype(TYPES[type])
 
 
 def _split(operands):

@@ -3,8 +3,6 @@
 import functools
 import re
 
-from tests.support.sass.errors import NotModelled
-
 _ENTRIES = []
 
 
@@ -28,12 +26,11 @@ def instruction(pattern):
 
 @functools.cache
 def look_up(mnemonic):
+    """The function for `mnemonic`, or None."""
     found = [
         functools.partial(function, **match.groupdict())
         for pattern, function in _ENTRIES
         if (match := pattern.fullmatch(mnemonic))
     ]
-    if not found:
-        raise NotModelled(f"the instruction {mnemonic}")
-    [function] = found
-    return function
+    assert len(found) <= 1, f"several patterns match {mnemonic}"
+    return found[0] if found else None

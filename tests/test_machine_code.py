@@ -1,0 +1,316 @@
+"""Our kernels as NVIDIA's assembler leaves them, executed on the CPU: see docs/machine-code.md."""
+
+import itertools
+
+import pytest
+import torch
+import transformers
+from torch import nn
+
+import fp8_compile
+from benchmarks.finetune import MODEL
+from benchmarks.models import FeedForward
+from fp8_compile.cli.hugging_face import sample_text
+from tests.support import backends, oracle, producers, sass
+from tests.support.backends import Interpreted, step
+from tests.test_experts import Experts, check
+
+BF16 = torch.bfloat16
+core, slow, thorough = pytest.mark.core, pytest.mark.slow, pytest.mark.thorough
+DEFAULT = "tensorwise"
+# Tokens, inputs and outputs. Whole tiles need no mask, and are what real models have.
+# Odd rows are not aligned, so they are read an element at a time.
+SIZES = {"whole": (256, 384, 128), "ragged": (150, 264, 136), "odd": (150, 267, 141)}
+
+
+def cases(on_each_torch=(), always=(), in_turns=()):
+    """Each case is the arguments of a test, with spaces between."""
+    kinds = (on_each_torch, core), (always, ()), (in_turns, thorough)
+    return [pytest.param(*case.split(), marks=marks) for some, marks in kinds for case in some]
+
+
+def each(*choices):
+    """Every case that takes one of the words in each string."""
+    return [" ".join(words) for words in itertools.product(*map(str.split, choices))]
+
+
+def checked(model, target, recipe=DEFAULT, kernels=None, **options):
+    compiled = Interpreted(model, target, recipe=backends.recipe(recipe), **options)
+    compiled.kernel = sass.CheckedKernels(compiled.chip, **(kernels or {}))
+    return compiled
+
+
+def assert_copies_are_the_oracles(compiled, earlier=None):
+    """`earlier` has the copies whose amaxes delayed scaling is to use. Returns these copies."""
+    copies = compiled.kernel.take_copies()
+    assert {copy.layout.transposed for copy in copies} == {False, True}
+    for copy, past in zip(copies, earlier or [None] * len(copies), strict=True):
+        copy.assert_is_the_oracles(past and past.amaxes())
+    return copies
+
+
+def operands(tokens, layer, dtype=BF16):
+    """Rows and columns of very different sizes, so that a scale applied to the wrong one shows."""
+    x = torch.randn(tokens, layer.in_features) * torch.logspace(-1, 1, tokens)[:, None]
+    grad = torch.randn(tokens, layer.out_features) * torch.logspace(-5, 0, layer.out_features)
+    return x.to(dtype), grad.to(dtype)
+
+
+def assert_step_is_the_oracles(layer, compiled, recipe, x, grad, amaxes=(None,) * 3):
+    expected = oracle.linear(x, layer.weight, grad, recipe, amaxes=amaxes)
+    for result, wanted in zip(step(layer, compiled, x, grad), expected, strict=True):
+        oracle.assert_matches(result, wanted)
+
+
+def misses():
+    return [share for gemm in fp8_compile.report().gemms for share in gemm.misses.values()]
+
+
+def test_the_recipe_that_always_runs_here_is_the_default():
+    assert fp8_compile.Config().recipe == DEFAULT
+
+
+@pytest.mark.parametrize(
+    ("recipe", "sizes", "target"),
+    cases(
+        on_each_torch=each(DEFAULT, "whole", "h100 l40s"),
+        always=[f"{DEFAULT} ragged h100", *each(DEFAULT, "whole", "b200 rtx5090")],
+        in_turns=[
+            "tensorwise ragged l40s",
+            *each("rowwise", "whole", "h100 l40s"),
+            "rowwise odd h100",
+            "rowwise_with_gw_hp whole h100",
+            "blockwise whole h100",
+            "blockwise ragged l40s",
+            "mxfp8 ragged h100",
+            "mxfp8 whole b200",
+            "mxfp8_floor whole l40s",
+        ],
+    ),
+)
+def test_a_linear_layer(recipe, sizes, target):
+    tokens, *features = SIZES[sizes]
+    layer = nn.Linear(*features, bias=False, dtype=BF16)
+    compiled = checked(layer, target, recipe)
+    assert_step_is_the_oracles(layer, compiled, recipe, *operands(tokens, layer))
+    copies = assert_copies_are_the_oracles(compiled)
+    assert all(copy.is_exact for copy in copies)
+
+
+@pytest.mark.parametrize(("sizes", "target"), cases(in_turns=["whole h100", "ragged l40s"]))
+def test_speculative_scales_after_a_wrong_guess_and_a_right_one(sizes, target):
+    tokens, *features = SIZES[sizes]
+    layer = nn.Linear(*features, bias=False, dtype=BF16)
+    compiled, (x, grad) = checked(layer, target, "speculative"), operands(tokens, layer)
+    for share in (1, 1 / 2):
+        assert_step_is_the_oracles(layer, compiled, "speculative", x, grad)
+        assert_copies_are_the_oracles(compiled)
+        assert set(misses()) == {share}
+        x, grad = x.flip(0), -grad
+
+
+@pytest.mark.parametrize(
+    ("sizes", "target"), cases(always=["whole h100"], in_turns=["ragged l40s"])
+)
+def test_delayed_scales_with_no_history_within_its_bounds_and_far_under_them(sizes, target):
+    tokens, *features = SIZES[sizes]
+    layer = nn.Linear(*features, bias=False, dtype=BF16)
+    compiled, (x, grad) = checked(layer, target, "delayed"), operands(tokens, layer)
+    assert_step_is_the_oracles(layer, compiled, "delayed", x, grad)
+    first = assert_copies_are_the_oracles(compiled)
+    amaxes = [one.abs().max().item() for one in (x, layer.weight, grad)]
+
+    assert_step_is_the_oracles(layer, compiled, "delayed", x * 3, grad / 3, amaxes)  # x is clipped
+    assert_copies_are_the_oracles(compiled, earlier=first)
+    history = fp8_compile.state_dict(layer)["weight"]
+    assert [row[row > 0].tolist()[1:] for row in history] == [[amax] for amax in amaxes]
+
+    assert_step_is_the_oracles(layer, compiled, "delayed", x / 2**10, grad / 2**24)
+    assert_copies_are_the_oracles(compiled)
+    assert all(f"def fp8_{x}(" in "".join(compiled.kernel.sources) for x in ("advance", "record"))
+
+
+@pytest.mark.parametrize(
+    ("recipe", "target"), cases(always=[f"{DEFAULT} h100"], in_turns=["blockwise l40s"])
+)
+def test_a_symbolic_token_count(recipe, target):
+    layer = nn.Linear(256, 128, bias=False, dtype=BF16)
+    compiled = checked(layer, target, recipe)
+    for tokens in (150, 256, 19):
+        x, grad = operands(tokens, layer)
+        expected = oracle.linear(x, layer.weight, grad, recipe)
+        torch._dynamo.mark_dynamic(x.requires_grad_(), 0)
+        output = compiled(x)
+        results = output, *torch.autograd.grad(output, [x, layer.weight], grad)
+        for result, wanted in zip(results, expected, strict=True):
+            oracle.assert_matches(result, wanted)
+        assert_copies_are_the_oracles(compiled)
+    assert len(compiled.codes) == 2
+
+
+@pytest.mark.parametrize(("dtype", "target"), cases(in_turns=["float16 l40s", "float32 h100"]))
+def test_other_dtypes(dtype, target):
+    dtype = getattr(torch, dtype)
+    layer = nn.Linear(128, 256, bias=False, dtype=dtype)
+    compiled = checked(layer, target)
+    assert_step_is_the_oracles(layer, compiled, DEFAULT, *operands(128, layer, dtype))
+    assert_copies_are_the_oracles(compiled)
+
+
+@pytest.mark.parametrize(
+    ("recipe", "target"),
+    cases(always=[f"{DEFAULT} h100"], in_turns=each("rowwise blockwise", "h100")),
+)
+def test_what_is_not_finite_stays_so(recipe, target):
+    _, *features = SIZES["whole"]
+    layer = nn.Linear(*features, bias=False, dtype=BF16)
+    compiled, (x, grad) = checked(layer, target, recipe), operands(SIZES["whole"][0], layer)
+    x[3, 5], grad[7, 9] = torch.nan, -torch.inf
+    output, grad_input, grad_weight = step(layer, compiled, x, grad)
+    assert not any(one.isfinite().any() for one in (output[3], grad_input[7], grad_weight[9]))
+
+
+class Gelu(nn.Sequential):
+    def __init__(self, width, hidden, approximate="none"):
+        super().__init__(nn.Linear(width, hidden), nn.GELU(approximate), nn.Linear(hidden, width))
+
+
+MLPS = {"swiglu": FeedForward, "gelu": Gelu, "gelu_tanh": lambda *sizes: Gelu(*sizes, "tanh")}
+
+
+def assert_steps_have_the_oracles_bytes(compiled, recipe, train):
+    """Twice if the recipe guesses: wrongly, and then rightly."""
+    for _ in range(1 + (recipe in ("delayed", "speculative"))):
+        train()
+        copies = assert_copies_are_the_oracles(compiled)
+    assert not all(copy.is_exact for copy in copies), "nothing was fused"
+
+
+@pytest.mark.parametrize(
+    ("mlp", "recipe", "sizes", "target"),
+    cases(
+        always=[f"swiglu {DEFAULT} whole h100"],
+        in_turns=[
+            "swiglu speculative whole l40s",
+            "gelu tensorwise whole h100",
+            "gelu_tanh mxfp8 whole rtx5090",
+        ],
+    ),
+)
+def test_activations_in_the_cast(mlp, recipe, sizes, target):
+    tokens, hidden, width = SIZES[sizes]
+    model, (x, grad) = MLPS[mlp](width, hidden).to(BF16), torch.randn(2, tokens, width, dtype=BF16)
+    compiled = checked(model, target, recipe)
+    assert_steps_have_the_oracles_bytes(
+        compiled, recipe, lambda: step(model, compiled, x * 3, grad)
+    )
+
+
+@pytest.mark.parametrize(
+    ("producer", "recipe", "sizes", "target"),
+    cases(
+        always=[f"rms_norms {DEFAULT} whole h100"],
+        in_turns=[
+            "layer_norms rowwise ragged l40s",
+            *each(
+                "modulated_norm norm_of_each_head rotary_keys halves cross_entropy",
+                DEFAULT,
+                "whole",
+                "h100",
+            ),
+            *each("unbiased_deviation two_streams residual_is_returned", DEFAULT, "whole", "l40s"),
+        ],
+    ),
+)
+def test_norms_slices_and_losses_in_the_cast(producer, recipe, sizes, target):
+    shape = {"whole": (2, 64, 256), "ragged": (2, 37, 168)}[sizes]
+    model = producers.Around(getattr(producers, producer), shape[-1]).to(BF16)
+    compiled = checked(model, target, recipe, convert_head="gradients")
+    x, y = (torch.randn(shape, dtype=BF16, requires_grad=True) for _ in range(2))
+
+    def train():
+        output = compiled(x, y)
+        output.backward(torch.randn(output.shape, generator=torch.Generator().manual_seed(1)))
+
+    assert_steps_have_the_oracles_bytes(compiled, recipe, train)
+
+
+@pytest.mark.parametrize(
+    ("recipe", "routing", "target"),
+    cases(
+        always=[f"{DEFAULT} routed h100"],
+        in_turns=[
+            "delayed routed h100",
+            "speculative routed l40s",
+            "blockwise routed h100",
+            "rowwise even h100",
+        ],
+    ),
+)
+def test_experts(recipe, routing, target):
+    is_even = routing == "even"
+    model = Experts(4, 128, 256) if is_even else Experts()
+    compiled = checked(model, target, recipe)
+    sizes, spare = ([128] * 4, 0) if is_even else ([5, 0, 140, 6], 9)
+    for _ in range(1 + (recipe in ("delayed", "speculative"))):
+        torch.manual_seed(1)  # so that the second guess is right
+        check(model, compiled, sizes, recipe, spare=spare, batched=is_even)
+        assert_copies_are_the_oracles(compiled)
+
+
+@pytest.mark.parametrize(
+    ("mlp", "recipe", "sizes"),
+    cases(in_turns=["swiglu speculative whole", "swiglu blockwise whole", "gelu delayed ragged"]),
+)
+def test_casts_in_the_epilogue_of_our_gemm(mlp, recipe, sizes):
+    tokens, hidden, width = {"whole": (256, 256, 256), "ragged": (150, 144, 48)}[sizes]
+    model, (x, grad) = MLPS[mlp](width, hidden).to(BF16), torch.randn(2, tokens, width, dtype=BF16)
+    compiled = checked(model, "h100", recipe, {"chosen": is_ours}, gemm="triton")
+    assert_steps_have_the_oracles_bytes(compiled, recipe, lambda: step(model, compiled, x, grad))
+    assert any("def fp8_gemm" in x and " = Quantize(" in x for x in compiled.kernel.sources)
+
+
+def is_ours(name, source):
+    return name.startswith("fp8_")
+
+
+@slow
+def test_a_training_step_of_a_real_layer():
+    model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=BF16).requires_grad_(
+        False
+    )
+    tokens = transformers.AutoTokenizer.from_pretrained(MODEL)(sample_text()[:4000])["input_ids"]
+    tokens, layer, seen = torch.tensor([tokens[:128]]), model.model.layers[-2], {}
+
+    def listen(_, arguments, keywords, output):
+        seen.update(x=arguments[0], keywords=keywords, output=output)
+
+    with layer.requires_grad_().register_forward_hook(listen, with_kwargs=True):
+        loss = model(input_ids=tokens, labels=tokens, use_cache=False).loss
+    grad, *plain = torch.autograd.grad(loss, [seen["output"], *layer.parameters()])
+
+    compiled = checked(lambda x: layer(x, **seen["keywords"]), "h100")
+    _, _, *gradients = step(layer, compiled, seen["x"], grad)
+    copies = assert_copies_are_the_oracles(compiled)
+    assert [gemm.converted for gemm in fp8_compile.report().gemms] == [True] * 21
+    # Those copies are what the GEMMs took, and the weights' are of the model's own.
+    made = {bytes_of(copy.data) for copy in copies}
+    assert len(compiled.gemms) == 21
+    assert all(bytes_of(gemm[side]) in made for gemm in compiled.gemms for side in "ab")
+    weights = [x.float() for x in layer.parameters() if x.dim() == 2]
+    cast = {bytes_of(copy.operand) for copy in copies if copy.is_exact}
+    assert all(bytes_of(x) in cast for weight in weights for x in (weight, weight.T))
+    assert min(map(oracle.sqnr, plain, gradients)) > 10
+
+
+def bytes_of(tensor):
+    return tensor.detach().contiguous().view(torch.uint8).numpy().tobytes()
+
+
+@core
+def test_the_old_conversion_is_miscompiled():
+    assert sass.version("triton", 90) in ((12, 8), (12, 9)), "find an assembler with the fault"
+    layer = nn.Linear(128, 128, bias=False, dtype=BF16)
+    compiled = checked(layer, "h100", "tensorwise", {"rewrite": sass.with_old_conversion})
+    with pytest.raises(AssertionError, match=r"data_.* triton's assembler: \d{4} of 16384 bytes"):
+        step(layer, compiled, *operands(128, layer))
