@@ -17,6 +17,7 @@ from torch._inductor.codecache import PyCodeCache
 from torch._inductor.runtime.hints import DeviceProperties
 from torch._inductor.virtualized import V
 
+from fp8_compile._torch import fp_fusion
 from fp8_compile._torch.nodes import parse_size, with_floor_divisions
 from fp8_compile._torch.patches import analysed_once
 
@@ -164,7 +165,7 @@ def _launch(kernel: Any, buffers: Mapping[str, Buffer]) -> Any:
             constant_args_idx=kernel_side_table.add_constant_args({}),
             grid=[[simplify(kernel.grid(config)), 1, 1] for config in kernel.configs],
             tma_descriptor_metadata={},
-            kwargs={**buffers, **kernel.sizes},
+            **fp_fusion.launch_arguments({**buffers, **kernel.sizes}),
         )
     if "tl.make_tensor_descriptor" in kernel.source and not V.graph.cpp_wrapper:
         _provide_scratch(V.graph.operations[-1])
