@@ -18,7 +18,7 @@ from fp8_compile.storage.load import load_safetensors
 from fp8_compile.storage.masters import with_master_weights
 from fp8_compile.storage.parameters import dequantize_state_dict, quantize_parameters
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "Advice",
     "Cast",
