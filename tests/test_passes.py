@@ -342,13 +342,13 @@ def lowered(graph, plan):
 def test_launch_and_lower(after, monkeypatch):
     monkeypatch.setattr(blas, "bfloat16_linear", lambda a, b: a @ b.t())  # a CPU has no such GEMM
     model, x = one_layer(32, 16, bias=False), torch.randn(8, 32)
-    gemm = "aten._scaled_mm"
+    gemm, inductors_cast = "aten._scaled_mm", "fp8.realize fp8.to_bytes fp8.as_float8"
     for options, expected in [
         ({}, f"fp8.launch fp8.launch {gemm}"),
         ({"recipe": "delayed"}, f"fp8.advance_all fp8.launch {gemm}"),
         ({"recipe": "blockwise"}, "fp8.launch fp8.scaled_mm"),
         ({"recipe": "mxfp8"}, "fp8.launch aten.mm"),
-        ({"templates": False}, f"fp8.realize fp8.as_float8 fp8.realize fp8.as_float8 {gemm}"),
+        ({"templates": False}, f"{inductors_cast} {inductors_cast} {gemm}"),
         ({"emulate": True, "recipe": "mxfp8"}, "fp8.cast fp8.cast fp8.scaled_mm"),
     ]:
         assert after("fuse", model, x, lowered, **options) == expected

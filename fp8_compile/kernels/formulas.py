@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Literal
 
 from fp8_compile._torch.lowering import triton_formula
 from fp8_compile.numerics.formats import Format
@@ -65,8 +66,8 @@ def expression(operator: str, arguments: Sequence[Argument]) -> str | None:
     return triton_formula(operator, operands) if _INDUCTORS.get(operator) == len(operands) else None
 
 
-def conversion_ptx(format: Format) -> str:
-    """PTX that saturates and rounds four float32 values, $1 to $4, to the four bytes of $0.
+def conversion_ptx(format: Format, count: Literal[1, 4] = 4) -> str:
+    """PTX that saturates and rounds `count` float32 values, from $1 on, to the low bytes of $0.
 
     It stands in for Triton's conversion, which ptxas 12.8 and 12.9 miscompile (triton#11111). They
     fold a `cvt` into the `mov` that packs its 16-bit result, so whatever reads that result ahead of
@@ -75,7 +76,11 @@ def conversion_ptx(format: Format) -> str:
     unpacks $0, and could fold the `cvt` into a later `mov`.
     """
     convert = f"cvt.rn.satfinite.{'e5m2' if format.is_wide else 'e4m3'}x2.f32"
+    halves = {
+        1: f"{convert} low, 0f00000000, $1; mov.b16 high, 0;",
+        4: f"{convert} low, $2, $1; {convert} high, $4, $3;",
+    }
     return (
-        f"{{ .reg .b16 low, high; .reg .b32 word; {convert} low, $2, $1; {convert} high, $4, $3; "
+        f"{{ .reg .b16 low, high; .reg .b32 word; {halves[count]} "
         "mov.b32 word, {low, high}; prmt.b32 $0, word, 0, 0x3210; }"
     )

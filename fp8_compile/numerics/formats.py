@@ -92,20 +92,29 @@ def round_number(number: float, dtype: torch.dtype) -> float:
 
 
 def encode(values: Tensor, format: Format) -> Tensor:
-    """The FP8 bytes, as uint8, of float32 `values`: saturated, rounded to nearest even."""
-    magnitude = values.abs()
-    magnitude = torch.where(magnitude > format.max, format.max, magnitude)
+    """The FP8 bytes, as uint8, of float32 `values`: saturated, rounded to nearest even.
+
+    It uses no conversion to FP8, so it gives the same bytes under every compiler and chip.
+    """
+    nan = 0x80 if format.flavor == "fnuz" else 0x7F
+    return torch.where(_is_nan(values), nan, encode_numbers(values, format))
+
+
+def encode_numbers(values: Tensor, format: Format) -> Tensor:
+    """`encode`, but a NaN may become any byte. It is for values whose scale would be NaN too."""
+    magnitude = values.abs().clamp(max=format.max)
+    least = _FLOAT32_BIAS + 1 - format.bias  # subnormal values have this exponent's step
+    exponent = (magnitude.view(torch.int32) >> _FLOAT32_MANTISSA_BITS).clamp(min=least)
+    # The last place of `offset` is one FP8 step, so adding it rounds, and counts the steps in the
+    # low bits. These start at the count for the lower exponents, and so end as the code.
     dropped = _FLOAT32_MANTISSA_BITS - format.mantissa_bits
-    rebias = (_FLOAT32_BIAS - format.bias) << format.mantissa_bits
-    normal = _round_off_low_bits(magnitude.view(torch.int32), dropped) - rebias
-    steps_per_unit = 2.0 ** (format.bias - 1 + format.mantissa_bits)
-    subnormal = torch.round(magnitude * steps_per_unit).to(torch.int32)
-    code = torch.where(magnitude < 2.0 ** (1 - format.bias), subnormal, normal)
+    first = (least + dropped) << _FLOAT32_MANTISSA_BITS
+    offset = first + (exponent - least) * (2**_FLOAT32_MANTISSA_BITS + 2**format.mantissa_bits)
+    code = (magnitude + offset.view(torch.float32)).view(torch.int32) & 0xFF
     signed = code | ((values.view(torch.int32) >> 24) & 0x80)
     if format.flavor == "fnuz":  # no negative zero: its byte is the NaN
         signed = torch.where(code == 0, code, signed)
-    nan = 0x80 if format.flavor == "fnuz" else 0x7F
-    return torch.where(_is_nan(values), nan, signed).to(torch.uint8)
+    return signed.to(torch.uint8)
 
 
 def decode(data: Tensor, format: Format) -> tuple[Tensor, float]:

@@ -18,7 +18,7 @@ from fp8_compile._torch import blas
 from fp8_compile._torch.nodes import known
 from fp8_compile._torch.wrapper import is_traced
 from fp8_compile.numerics.blocks import Blocks, largest
-from fp8_compile.numerics.formats import Format, decode, magnitude_bits, widen
+from fp8_compile.numerics.formats import Format, decode, encode, magnitude_bits, widen
 from fp8_compile.numerics.layouts import Layout, Size
 
 ToBytes = Callable[[Tensor, Format], Tensor]
@@ -92,11 +92,13 @@ def orient(x: Tensor, layout: Layout) -> Tensor:
 
 def convert(values: Tensor, format: Format) -> Tensor:
     """What `encode` gives, by torch's own conversion. Consumes `values`."""
+    if is_traced(values):  # a compiled conversion can be wrong: see `formulas.conversion_ptx`
+        return encode(values, format)
     return values.clamp_(-format.max, format.max).to(format.dtype).view(torch.uint8)
 
 
 def saturate(values: Tensor, format: Format) -> Tensor:
-    """`convert`, to be traced. Not `clamp`: Triton's minimum and maximum would lose a NaN."""
+    """`convert`, to be traced for AMD. Not `clamp`: Triton's minimum and maximum lose a NaN."""
     values = torch.where(values > format.max, format.max, values)
     return torch.where(values < -format.max, -format.max, values).to(format.dtype).view(torch.uint8)
 

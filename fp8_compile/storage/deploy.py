@@ -20,7 +20,7 @@ from fp8_compile.errors import Fp8Warning, first_few
 from fp8_compile.hardware.targets import TARGETS, VENDOR, Route, Target, detect, route
 from fp8_compile.ir import gemms, ops
 from fp8_compile.numerics import reference
-from fp8_compile.numerics.formats import encode
+from fp8_compile.numerics.formats import encode_numbers, widen
 from fp8_compile.numerics.layouts import Layout, join_layouts
 from fp8_compile.numerics.stored import Stored
 from fp8_compile.runtime import names
@@ -70,8 +70,7 @@ def _linear(x: Tensor, held: Stored, bias: Tensor | None = None) -> Tensor:
     if not is_vendors:
         how = Route(how.kernel, wanted.padded_to_blocks(), own.padded_to_blocks(), False)
         _warn(f"{own.granularity} scales, for which torch has no GEMM on {target.name},")
-    to_bytes = encode if target.arch == "sm89" or not target.native else reference.saturate
-    a, a_descales = _cast(x, how.a, to_bytes)
+    a, a_descales = _cast(x, how.a)
     b = reference.orient(held.data, how.b).view(own.format.dtype)
     b_descales = reference.arrange_descales(held.descales, how.b, b.shape)
     rows, columns = x.shape[0], len(held.data)
@@ -92,15 +91,23 @@ def _chip_for(x: Tensor, layout: Layout) -> Target:
     return TARGETS["l40s"] if x.is_cpu and layout.format.flavor == "ocp" else detect(x.device)
 
 
-def _cast(x: Tensor, layout: Layout, to_bytes: reference.ToBytes) -> tuple[Tensor, Tensor]:
+def _cast(x: Tensor, layout: Layout) -> tuple[Tensor, Tensor]:
+    """In arithmetic: some compilers and chips convert wrongly, and any may get the program."""
     if layout.has_block_scales:
-        data, descales = reference.cast_blocks(x, layout, to_bytes)
+        data, descales = reference.cast_blocks(_widen(x), layout, encode_numbers)
     else:
         amax = reference.amax(x, None if layout.has_one_scale else 1)
         scale = reference.scale(amax, layout.format, layout.rounding)
-        [(_, data)] = reference.cast_all(x, [scale], [layout], to_bytes)
+        [(_, data)] = reference.cast_all(_widen(x), [scale], [layout], encode_numbers)
         descales = reference.descale(scale, amax).reshape([] if layout.has_one_scale else [-1, 1])
     return data.contiguous().view(layout.format.dtype), descales
+
+
+def _widen(x: Tensor) -> Tensor:
+    """`widen`, in fewer GPU instructions: Inductor rounds a value to 16 bits to view its bits."""
+    if x.dtype != torch.bfloat16:
+        return widen(x)
+    return (x.view(torch.int16).int() << 16).view(torch.float32)
 
 
 def _values(data: Tensor, descales: Tensor, layout: Layout) -> Tensor:

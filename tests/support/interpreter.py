@@ -40,13 +40,14 @@ MATH = {
     "rsqrt": lambda x: 1 / np.sqrt(x),
     "erf": lambda x: torch.erf(torch.from_numpy(x).double()).numpy().astype(x.dtype),
 }
-# The only inline PTX that has a meaning here. It is spelled out, so that it checks the package's.
-FOUR_CONVERSIONS = re.compile(
-    r"\{ \.reg \.b16 low, high; \.reg \.b32 word; "
-    r"cvt\.rn\.satfinite\.(e4m3|e5m2)x2\.f32 low, \$2, \$1; "
-    r"cvt\.rn\.satfinite\.\1x2\.f32 high, \$4, \$3; "
-    r"mov\.b32 word, \{low, high\}; prmt\.b32 \$0, word, 0, 0x3210; \}"
-)
+# The only inline PTX that has a meaning here, by the number of values that it converts. It is
+# spelled out, so that it checks the package's.
+_START = r"\{ \.reg \.b16 low, high; \.reg \.b32 word; cvt\.rn\.satfinite\.(e4m3|e5m2)x2\.f32 low, "
+_END = r"; mov\.b32 word, \{low, high\}; prmt\.b32 \$0, word, 0, 0x3210; \}"
+CONVERSIONS = {
+    1: rf"{_START}0f00000000, \$1; mov\.b16 high, 0{_END}",
+    4: rf"{_START}\$2, \$1; cvt\.rn\.satfinite\.\1x2\.f32 high, \$4, \$3{_END}",
+}
 
 
 def load_kernel(name, source, chip):
@@ -94,9 +95,10 @@ def _convert_float(data, source, target, rounding_mode=None):
 
 
 def run_ptx(ptx, constraints, operands, pack):
-    """The bytes that inline PTX gives for these arrays. It must be `FOUR_CONVERSIONS`."""
-    found, dtypes = FOUR_CONVERSIONS.fullmatch(ptx), [x.dtype for x in operands]
-    if not found or (constraints, dtypes, pack) != ("=r,r,r,r,r", [np.float32], 4):
+    """The bytes that inline PTX gives for these arrays. It must be one of `CONVERSIONS`."""
+    found = pack in CONVERSIONS and re.fullmatch(CONVERSIONS[pack], ptx)
+    dtypes = [x.dtype for x in operands]
+    if not found or (constraints, dtypes) != ("=r" + ",r" * pack, [np.float32]):
         raise NotImplementedError(f"inline PTX {ptx!r}, {constraints!r}, on {dtypes} by {pack}")
     [values], dtype = operands, {"e4m3": tl.float8e4nv, "e5m2": tl.float8e5}[found[1]]
     limit = torch.finfo(DTYPES[dtype.name]).max
@@ -167,8 +169,9 @@ def repaired(chip):
     def inline_asm(self, ptx, constraints, handles, types, is_pure, pack):
         assert not chip.gcnArchName, "AMD's compiler takes no PTX"
         [result] = [getattr(each, "scalar", each) for each in types]
-        assert result.primitive_bitwidth == 8
+        assert result.primitive_bitwidth * pack == 32, "the results must fill one register"
         data = run_ptx(ptx, constraints, [each.data for each in handles], pack)
+        data = data.astype(interpreter._get_np_dtype(result))
         return SimpleNamespace(get_result=lambda _: interpreter.TensorHandle(data, result))
 
     def with_scalar_indices(tensor, scope):

@@ -8,12 +8,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, fx
 
-from fp8_compile._torch import lowering
+from fp8_compile._torch import inline_ptx, lowering
 from fp8_compile._torch.lowering import Buffer
 from fp8_compile._torch.nodes import named
 from fp8_compile.ir.ops.registry import INLINED, READS_MATRIX, SHARED, define, first_like, no_result
+from fp8_compile.kernels import formulas
 from fp8_compile.numerics import reference
-from fp8_compile.numerics.formats import FORMATS, encode, widen
+from fp8_compile.numerics.formats import FORMATS, widen
 from fp8_compile.numerics.layouts import Layout, parse_layouts, round_up
 
 
@@ -22,12 +23,24 @@ def layouts_of(node: fx.Node) -> list[Layout]:
     return parse_layouts(named(node).layouts)
 
 
+def _lower_to_bytes(values: Buffer, format: str) -> Buffer:
+    if not lowering.has_triton(values):
+        return lowering.call_eagerly(to_bytes, values, format)
+    # One at a time, as a block of Inductor's may hold fewer than four.
+    return inline_ptx.low_bytes(values, formulas.conversion_ptx(FORMATS[format], count=1))
+
+
+@define(lambda values, _: torch.empty_like(values, dtype=torch.uint8), lower=_lower_to_bytes)
+def to_bytes(values: Tensor, format: str) -> Tensor:
+    """The FP8 bytes of float32 `values`, which Inductor's kernels get from our inline PTX."""
+    return reference.saturate(values, FORMATS[format])
+
+
 def with_conversion(function: Any) -> Any:
     """An `expand` that traces `function` with the `to_bytes` that suits the chip."""
-    usual = functools.partial(function, to_bytes=reference.saturate)
-    # On sm89 Triton's own conversion goes through a truncated float16.
-    on_sm89 = functools.partial(function, to_bytes=encode)
-    return lambda node, target: target.native and (on_sm89 if target.arch == "sm89" else usual)
+    on_amd = functools.partial(function, to_bytes=reference.saturate)
+    on_nvidia = functools.partial(function, to_bytes=lambda x, format: to_bytes(x, format.name))
+    return lambda node, target: target.native and (on_amd if target.is_amd else on_nvidia)
 
 
 def _amax_like(x: Tensor, dim: int | None) -> Tensor:
