@@ -16,12 +16,12 @@ from tests.support.backends import Interpreted
 class Sanitized(Interpreted):
     """Raises `sanitize.KernelFault` at a fault, and `sanitize.Unjudged` if ttsem cannot tell.
 
-    `edit` may change each kernel's source. `checked` lists the source of each launch.
+    `edit` may change each kernel's source. `sources` lists the source of each launch.
     """
 
     def __init__(self, model, target="h100", edit=lambda source: source, **options):
         super().__init__(model, target, **options)
-        self.checked, interpreted = [], self.kernel
+        self.sources, interpreted = [], self.kernel
 
         def kernel(name, source):
             if not name.startswith("fp8_"):
@@ -38,7 +38,7 @@ class Sanitized(Interpreted):
         with _session(self.chip) as session, np.errstate(all="ignore"):
             kernel.fn[programs](**named, num_warps=config.num_warps, num_stages=config.num_stages)
         assert session.launches == 1 and not session.races_unchecked
-        self.checked.append(source)
+        self.sources.append(source)
 
 
 @contextlib.contextmanager

@@ -72,7 +72,7 @@ def test_no_kernel_races_or_leaves_its_buffers(build, options, wanted):
     results = routed_step(model, compiled, *call), routed_step(twin, emulated, *call)
     for ours, expected in zip(*results, strict=True):
         assert torch.equal(ours, expected) or oracle.sqnr(expected, ours) > 40
-    assert all(any(text in source for source in compiled.checked) for text in wanted)
+    assert all(any(text in source for source in compiled.sources) for text in wanted)
 
 
 @pytest.mark.parametrize(
