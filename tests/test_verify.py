@@ -384,14 +384,21 @@ def around(function, **options):
     return gpu_cases.Case(functools.partial(gpu_cases.around, function), options)
 
 
+def mixtral_in_float32():
+    """The interpreter has no atomic add for bfloat16, which Inductor's kernels use here."""
+    model, [(x, chosen, weights)] = gpu_cases.mixtral_experts()
+    return model.float(), [(x.detach().float().requires_grad_(), chosen, weights.float())]
+
+
 # Their 1024 experts would take the interpreter half an hour. The stand-in runs their check.
 ALL_CASES = {name: case for name, case in CASES.items() if not name.startswith("1024")} | {
+    "mixtral's experts": gpu_cases.Case(mixtral_in_float32),
     "halves": around(producers.halves, recipe="blockwise"),
     "two streams": around(producers.two_streams, recipe="rowwise"),
     "modulated norm": around(producers.modulated_norm, recipe="delayed"),
     "norm of each head": around(producers.norm_of_each_head, recipe="mxfp8"),
 }
-EVERY_RUN_OF_CASES = "blockwise experts", "layer norms", "the head's gradients"
+EVERY_RUN_OF_CASES = "delayed experts", "layer norms", "the head's gradients"
 
 
 @pytest.mark.slow
@@ -422,7 +429,7 @@ def test_no_false_alarm(name):
 )
 def test_the_twins_can_do_a_whole_step_without_waiting_for_the_device(monkeypatch, name, target):
     """As they must while a CUDA graph is captured."""
-    case = CASES[name]
+    case = ALL_CASES[name]
     model, calls = case.build()
     expected = results_of(case, model, calls, target)
 

@@ -46,20 +46,16 @@ class Product(Casts):
             return None
         found = made.like(operands, made.coarse) | made.like(loaded, draw)
         rows, depth = operands["A"].shape
-        for name in ("a_descales", "b_descales") if self.layouts else ():
-            # Powers of two, which bring the product near to one.
-            descales = made.log_uniform(arguments[name], 0.25, 2) / depth**0.25
-            exponents = descales.view(torch.int32) >> 23
-            found[name] = samples.zeros_like(arguments[name])
-            is_e8m0 = found[name].dtype == torch.uint8
-            samples.fill(
-                found[name], exponents.byte() if is_e8m0 else reference.as_float32(exponents)
-            )
         if self.form == SUMMED:  # the real ends show what the kernel may assume of them
             ends = arguments["ends"].tolist()
             found["ends"] = made.aligned_ends(len(ends), depth, math.gcd(_LONGEST_BLOCK, *ends))
         elif self.form:
             found["ends"] = made.ends(len(arguments["ends"]), rows)
+        windows = _Windows(self, arguments | found)
+        for name, operand in (("a_descales", windows.a), ("b_descales", windows.b)):
+            if operand.descales is not None:
+                found[name] = samples.zeros_like(operand.descales)
+                samples.fill(found[name], windows.made_up_descales(operand, made))
         return found
 
 
@@ -119,6 +115,21 @@ class _Windows:
                 for step in _cut(own_depth, _DEPTH):
                     part += self._product(_shifted(a_rows, -top), columns, step, group)
         return result
+
+    def made_up_descales(self, operand: _Operand, made: Samples) -> Tensor:
+        """Powers of two, which bring the product near to one."""
+        real, layout = operand.descales, operand.layout
+        assert real is not None and layout
+        descales = made.log_uniform(real, 0.25, 2) / self.a.data.shape[1] ** 0.25
+        if self.ends is not None and layout.has_one_scale:  # each line repeats its group's
+            lines = torch.arange(len(real), dtype=self.ends.dtype, device=real.device)
+            if operand is self.b and self.form == STACKED:
+                lines //= self.shape[1]
+            elif not operand.has_groups_along:
+                lines = torch.searchsorted(self.ends, lines, right=True) % len(real)
+            descales = descales[lines, :1].expand(real.shape)
+        exponents = descales.view(torch.int32) >> 23
+        return exponents.byte() if layout.scheme.is_e8m0 else reference.as_float32(exponents)
 
     @functools.cached_property
     def _edges(self) -> list[int] | None:
