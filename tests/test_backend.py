@@ -104,7 +104,7 @@ def test_the_report_and_the_results_are_the_same_on_a_warm_cache():
     assert other[0] != first[0]
     assert [gemm.converted for gemm in other[1]] == [False, False, True, True, True]
     # As after copying Inductor's cache from another machine, or a crash while writing.
-    for file in (inductor.cache_directory() / "fp8_compile").iterdir():
+    for file in filter(Path.is_file, (inductor.cache_directory() / "fp8_compile").iterdir()):
         file.write_text("[[")
     assert run(skip="1") == first
 
