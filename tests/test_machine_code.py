@@ -1,16 +1,20 @@
 """Our kernels as NVIDIA's assembler leaves them, executed on the CPU: see docs/machine-code.md."""
 
+import functools
 import itertools
 
 import pytest
 import torch
 import transformers
 from torch import nn
+from torch._inductor.compile_fx import compile_fx
 
 import fp8_compile
 from benchmarks.finetune import MODEL
 from benchmarks.models import FeedForward
 from fp8_compile.cli.hugging_face import sample_text
+from fp8_compile.hardware.targets import TARGETS
+from fp8_compile.storage import deploy
 from tests.support import backends, oracle, producers, sass
 from tests.support.backends import Interpreted, step
 from tests.test_experts import Experts, check
@@ -272,6 +276,58 @@ def test_casts_in_the_epilogue_of_our_gemm(mlp, recipe, sizes):
 
 def is_ours(name, source):
     return name.startswith("fp8_")
+
+
+def assert_gemm_took(gemm, left, right, recipe, roles):
+    """The vendor's GEMM had the oracle's bytes of two matrices, and zeros as their padding."""
+    formats, block, rounding = oracle.RECIPES[recipe]
+    for data, matrix, role in zip((gemm["a"], gemm["b"]), (left, right), roles, strict=True):
+        own = (128, 128) if (recipe, role) == ("blockwise", 1) else block
+        values, _ = oracle.quantize(matrix, oracle.DTYPES[formats[role], "ocp"], own, rounding)
+        wanted = torch.zeros(data.shape, dtype=torch.uint8)
+        wanted[: len(matrix), : matrix.shape[1]] = torch.from_numpy(values.view("uint8"))
+        assert torch.equal(data.view(torch.uint8), wanted)
+
+
+@pytest.mark.parametrize(
+    ("recipe", "sizes", "target"),
+    cases(
+        always=[f"{DEFAULT} whole h100"], in_turns=["rowwise whole l40s", "blockwise whole h100"]
+    ),
+)
+def test_the_casts_that_inductor_writes_without_our_templates(recipe, sizes, target):
+    tokens, *features = SIZES[sizes]
+    layer = nn.Linear(*features, bias=False, dtype=BF16)
+    compiled = checked(layer, target, recipe, {"chosen": lambda *_: True}, templates=False)
+    (x, grad), weight = operands(tokens, layer), layer.weight
+    assert_step_is_the_oracles(layer, compiled, recipe, x, grad)
+    output, *backward = compiled.gemms
+    grad_weight, grad_input = sorted(backward, key=lambda gemm: len(gemm["a"]))
+    assert_gemm_took(output, x, weight, recipe, (0, 1))
+    assert_gemm_took(grad_input, grad, weight.T, recipe, (2, 1))
+    assert_gemm_took(grad_weight, grad.T, x.T, recipe, (2, 0))
+    assert not any("def fp8_" in source for source in compiled.kernel.sources)
+
+
+@pytest.mark.parametrize(
+    ("recipe", "target"), cases(in_turns=["tensorwise h100", "rowwise h100", "tensorwise l40s"])
+)
+@torch.no_grad()
+def test_the_casts_of_an_exported_program(recipe, target, monkeypatch):
+    monkeypatch.setattr(deploy, "detect", lambda device: TARGETS[target])
+    monkeypatch.setattr(deploy, "_chip_for", lambda x, layout: TARGETS[target])
+    monkeypatch.setattr(deploy.exporting, "CPU_GEMM_TAKES_ROW_SCALES", True)
+    layer = nn.Linear(512, 128, bias=False, dtype=BF16)
+    x, weight = operands(256, layer)[0], layer.weight.clone()
+    model = fp8_compile.quantize_parameters(nn.Sequential(layer), {"recipe": recipe})
+    program = torch.export.export(model, (x,)).run_decompositions()
+    compiled = checked(model, target, kernels={"chosen": lambda *_: True})
+    plain_inductor = functools.partial(compile_fx, inner_compile=compiled._generate)
+    output = torch.compile(program.module(), backend=plain_inductor)(x)
+    [gemm] = compiled.gemms
+    assert_gemm_took(gemm, x, weight, recipe, (0, 1))
+    oracle.assert_matches(output, oracle.linear(x, weight, output, recipe)[0])
+    assert compiled.kernel.sources
 
 
 @slow

@@ -20,6 +20,7 @@ _TORCHS_PTXAS = Path(torch.__file__).parent / "bin" / "ptxas"
 @dataclass(frozen=True)
 class Binary:
     code: bytes
+    literals: bytes  # constant bank 2
     architecture: int
     threads: int  # in a block
     shared_bytes: int
@@ -89,8 +90,9 @@ def assemble(kernel, config, assembler):
         for name in kernel.fn.arg_names
         if signature.get(name, "constexpr") != "constexpr"
     }
-    code = disassembling.code_of(compiled.asm["cubin"])
+    code = disassembling.section(compiled.asm["cubin"], b".text.")
+    literals = disassembling.section(compiled.asm["cubin"], b".nv.constant2")
     disassembling.announce(code, architecture)
     needs = compiled.metadata
     sizes = 32 * needs.num_warps, needs.shared, needs.global_scratch_size
-    return Binary(code, architecture, *sizes, parameters)
+    return Binary(code, literals, architecture, *sizes, parameters)

@@ -15,19 +15,19 @@ import triton
 
 from tests.support.sass.parsing import INSTRUCTION_BYTES
 
-_IS_EXECUTABLE = 4  # a flag of an ELF section
 _announced, _listings = collections.defaultdict(set), {}
 
 
-def code_of(cubin):
-    """The instructions of the one kernel in an ELF file."""
-    [table], (size, count) = (
-        struct.unpack_from("<Q", cubin, 40),
-        struct.unpack_from("<HH", cubin, 58),
-    )
-    sections = [struct.unpack_from("<8xQ8xQQ", cubin, table + size * n) for n in range(count)]
-    [code] = [cubin[at : at + length] for flags, at, length in sections if flags & _IS_EXECUTABLE]
-    return code
+def section(cubin, prefix):
+    """The contents of the section of an ELF file whose name starts with `prefix`, if it has one."""
+    table, size, count, of_names = struct.unpack_from("<40xQ10xHHH", cubin)
+    headers = [struct.unpack_from("<I20xQQ", cubin, table + size * n) for n in range(count)]
+    names = headers[of_names][1]
+    found = [
+        cubin[at : at + n] for name, at, n in headers if cubin.startswith(prefix, names + name)
+    ]
+    assert len(found) <= 1, "it has several functions"
+    return b"".join(found)
 
 
 def announce(code, architecture):

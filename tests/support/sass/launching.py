@@ -44,6 +44,7 @@ def _constants(binary, grid, arguments, memory):
         | constant_words(_STACK[architecture], struct.pack("<I", LocalMemory.SIZE))
         | constant_words(_CACHE_POLICY[architecture], bytes(8))
         | constant_words(_PARAMETERS[architecture], packed)
+        | constant_words(0, binary.literals, bank=2)
     )
 
 

@@ -198,7 +198,7 @@ def join(low, high):
     return low.astype(np.uint64) | high.astype(np.uint64) << 32
 
 
-def constant_words(offset, data):
-    """Bytes at an offset of bank 0, as `Machine` takes them."""
+def constant_words(offset, data, bank=0):
+    """Bytes at an offset of a constant bank, as `Machine` takes them."""
     words = struct.unpack(f"<{len(data) // 4}I", data)
-    return {Constant(0, offset + 4 * index): word for index, word in enumerate(words)}
+    return {Constant(bank, offset + 4 * index): word for index, word in enumerate(words)}

@@ -19,7 +19,7 @@ def _where(machine, conditions):
     return machine.active & machine.truth(*conditions) if conditions else machine.active
 
 
-@instruction("NOP|YIELD|DEPBAR(?:.LE)?")
+@instruction("NOP|YIELD|ENDCOLLECTIVE|DEPBAR(?:.LE)?")
 def nothing(machine, *operands):
     """Every result here is ready at once."""
 
@@ -73,10 +73,27 @@ def synchronize_block(machine, barrier):
     return [(WAITING, waiting)]
 
 
+def _lacks_lanes(machine, *mask):
+    """The active threads of each warp in which one of `mask`, or of all, is elsewhere."""
+    expected = machine.integer(*mask) >> machine.lane & 1 != 0 if mask else True
+    return _wait_for(machine, expected, WARP)
+
+
 @instruction("WARPSYNC(?:.ALL)?")
 def synchronize_warp(machine, *mask):
-    expected = machine.bits(*mask) >> machine.lane & 1 != 0 if mask else True
-    return [(WAITING, _wait_for(machine, expected, WARP))]
+    return [(WAITING, _lacks_lanes(machine, *mask))]
+
+
+@instruction("WARPSYNC.COLLECTIVE")
+def begin_collective(machine, mask, end):
+    return synchronize_warp(machine, mask)
+
+
+@instruction("BRA<state:DIV|CONV>")
+def branch_on_divergence(machine, *operands, state):
+    *mask, target = operands
+    is_diverged = _lacks_lanes(machine, *mask)
+    return [(target.value, is_diverged if state == "DIV" else machine.active & ~is_diverged)]
 
 
 @instruction("BSSY(?:.RECONVERGENT|.RELIABLE)?")
