@@ -33,6 +33,7 @@ from fp8_compile.numerics.stored import Stored
 from fp8_compile.storage import deploy
 from tests.support import ahead_of_time, interpreter, oracle, sass
 from tests.support.backends import Interpreted, real, step
+from tests.support.sass import disassembling
 from tests.support.sass.assembling import Binary, _tool, _using, find_ptxas
 from tests.support.sass.launching import execute
 
@@ -57,7 +58,9 @@ def as_machine_code(ptx, values, architecture=90):
     )
     with _using(_tool(find_ptxas("triton", architecture))):
         kernel = triton.compile(source, GPUTarget("cuda", architecture, 32), {"num_warps": 1})
-    binary = Binary(ahead_of_time.dump(kernel, "-sass"), architecture, 32, 0, pointers)
+    code = disassembling.code_of(kernel.asm["cubin"])
+    disassembling.announce(code, architecture)
+    binary = Binary(code, architecture, 32, shared_bytes=0, scratch_bytes=0, parameters=pointers)
     data = torch.zeros(len(values), dtype=torch.uint8)
     execute(binary, (1, 1, 1), {"values": values, "data": data})
     return data
