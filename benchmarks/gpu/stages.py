@@ -3,15 +3,28 @@
 import subprocess
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
+from benchmarks.gpu import assemblers
 from benchmarks.gpu.accumulation import GEMMS
 from benchmarks.gpu.calibration import LINEARS
 from benchmarks.gpu.kernels import KERNELS
 from benchmarks.workloads import WORKLOADS
+from fp8_compile import Config
 from tests.support import stand_in
 
 _PYTEST = ("pytest", "-q", "--tb=short", "--assert=plain", "-rs", "-p", "no:cacheprovider")
+_RECIPE = Config().recipe
+# Seven, so that under both assemblers they all start at once on 16 cores.
+DEFAULT_PATH = (
+    f"{_RECIPE} on odd and dynamic shapes",
+    f"{_RECIPE} in a CUDA graph",
+    "llama",
+    "autocast",
+    "causal attention",
+    "mixtral's experts",
+    "stored weights",
+)
 
 
 @dataclass(frozen=True)
@@ -21,6 +34,8 @@ class Job:
     name: str
     command: tuple[str, ...]
     needs: tuple[str, ...] = ()  # packages, without which it is skipped
+    is_essential: bool = False  # and so runs when no stage or job is asked for
+    variables: dict[str, str] = field(default_factory=dict)  # for its environment
 
 
 def values() -> list[Job]:
@@ -28,18 +43,27 @@ def values() -> list[Job]:
     command = [sys.executable, "-m", *_PYTEST, "--collect-only", "tests/test_gpu.py", *only]
     listing = subprocess.run(command, stdout=subprocess.PIPE, text=True)
     if listing.returncode:  # run as a job, so that the cause is in the results
-        return [Job("collecting the tests", tuple(command[2:]))]
+        return [Job("collecting the tests", tuple(command[2:]), is_essential=True)]
     tests = [line for line in listing.stdout.splitlines() if line.startswith("tests/test_gpu.py::")]
-    return [Job(test.split("::", 1)[1], (*_PYTEST, test)) for test in tests]
+    jobs = {job.name: job for job in (Job(x.split("::", 1)[1], (*_PYTEST, x)) for x in tests)}
+    first = [replace(jobs.pop(f"test_a_step[{x}]"), is_essential=True) for x in DEFAULT_PATH]
+    again = [
+        replace(job, name=f"{job.name} under Triton's ptxas", variables=assemblers.tritons_own())
+        for job in first
+        if assemblers.differ()
+    ]
+    return [*first, *again, *jobs.values()]
 
 
 def _steps(workload: str, *more_ways: str) -> list[Job]:
     ours = [f"fp8_compile:{recipe}" for recipe in ("tensorwise", WORKLOADS[workload].faster[-1])]
+    essential = "inductor", "torchao:tensorwise", f"fp8_compile:{_RECIPE}"
     return [
         Job(
             f"{workload} {way}",
             ("benchmarks.gpu.step", workload, way),
             (WORKLOADS[workload].package, *["torchao"] * way.startswith("torchao")),
+            is_essential=workload == "llama" and way in essential,
         )
         for way in ("inductor", "torchao:tensorwise", *ours, *more_ways)
     ]

@@ -13,6 +13,7 @@ from torch.autograd import DeviceType
 from torch.profiler import ProfilerActivity, profile
 from torch.utils._pytree import tree_leaves
 
+import fp8_compile
 from benchmarks.gpu import job
 from benchmarks.gpu.job import DEVICE
 from benchmarks.step_time import backend_for
@@ -80,6 +81,8 @@ def main(workload: str, way: str) -> None:
     job.publish(attention=", ".join(sorted(kinds)) or "unfused")
     if job.SHRINK == 1:  # the stand-in has neither values nor a profiler
         assert is_finite, "a gradient is not finite"
+        replaced = fp8_compile.report().kernel_notices
+        assert not replaced, f"what was timed is a fallback: {replaced}"
         events = _profiled(step, ProfilerActivity.CUDA)
         kernels = [event for event in events if event.device_type == DeviceType.CUDA]
         job.publish(kernels_us=[(x.name[:120], round(x.device_time_total, 1)) for x in kernels])
