@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import re
 from unittest import mock
 
 import pytest
@@ -11,8 +12,9 @@ from triton.runtime.interpreter import InterpreterBuilder
 
 import fp8_compile
 from benchmarks.models import FeedForward
+from fp8_compile.hardware.chips import CHIPS
 from fp8_compile.runtime.layers import layer_of
-from tests.support import oracle
+from tests.support import ahead_of_time, oracle
 from tests.support.backends import Interpreted, delayed, step
 from tests.support.routing import Normed
 from tests.test_experts import Experts
@@ -153,3 +155,17 @@ def test_a_cast_and_its_descale_take_one_past_while_the_history_changes(build, s
             result = compiled(x)
     assert min(map(oracle.sqnr, expected, result)) > 40
     assert {gemm.recipe for gemm in fp8_compile.report().gemms} == {delayed(**settings).name}
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("recipe", ["delayed", pytest.param("speculative", marks=thorough)])
+def test_the_atomics_on_state_compile_for_amd(recipe):
+    with torch.device("meta"):
+        layer, x = nn.Linear(128, 128, bias=False, dtype=BF16), torch.empty(128, 128, dtype=BF16)
+    with torch.no_grad():
+        options = {"recipe": recipe, "flavor": "fnuz"}
+        code = fp8_compile.explain(layer, x, options=options, target="mi300x").forward_code
+    wanted = "fp8_advance" if recipe == "delayed" else "fp8_cast"
+    [kernel] = (x for x in ahead_of_time.our_kernels(code).values() if x[0].startswith(wanted))
+    assembly = next(ahead_of_time.compile_all(*kernel, CHIPS["mi300x"])).assembly
+    assert re.search(r"atomic_(and|swap|cmpswap)", assembly)

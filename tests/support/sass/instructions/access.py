@@ -59,6 +59,7 @@ def store_global(machine, address, source, *, size):
 
 _ATOMICS = {
     "ADD": np.add,
+    "AND": np.bitwise_and,
     "MAX": np.maximum,
     "MIN": np.minimum,
     "EXCH": lambda old, new: new,
