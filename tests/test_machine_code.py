@@ -186,8 +186,8 @@ def assert_steps_have_the_oracles_bytes(compiled, recipe, train):
     """Twice if the recipe guesses: wrongly, and then rightly."""
     for _ in range(1 + (recipe in ("delayed", "speculative"))):
         train()
-        copies = assert_copies_are_the_oracles(compiled)
-    assert not all(copy.is_exact for copy in copies), "nothing was fused"
+        assert_copies_are_the_oracles(compiled)
+    assert any(" = Pointwise(" in source for source in compiled.kernel.sources), "nothing is fused"
 
 
 @pytest.mark.parametrize(
@@ -269,13 +269,13 @@ def test_experts(recipe, routing, target):
 def test_casts_in_the_epilogue_of_our_gemm(mlp, recipe, sizes):
     tokens, hidden, width = {"whole": (256, 256, 256), "ragged": (150, 144, 48)}[sizes]
     model, (x, grad) = MLPS[mlp](width, hidden).to(BF16), torch.randn(2, tokens, width, dtype=BF16)
-    compiled = checked(model, "h100", recipe, {"chosen": is_ours}, gemm="triton")
+    compiled = checked(model, "h100", recipe, {"chosen": casts_or_scales}, gemm="triton")
     assert_steps_have_the_oracles_bytes(compiled, recipe, lambda: step(model, compiled, x, grad))
     assert any("def fp8_gemm" in x and " = Quantize(" in x for x in compiled.kernel.sources)
 
 
-def is_ours(name, source):
-    return name.startswith("fp8_")
+def casts_or_scales(name, source):
+    return name.startswith("fp8_") and ("gemm" not in name or " = Quantize(" in source)
 
 
 def assert_gemm_took(gemm, left, right, recipe, roles):

@@ -52,10 +52,10 @@ def with_operands(source):
         elif match := re.match(r"\s+# \w+ = Bands\((.*)", line):
             bands = _fields(match[1])
         elif match := re.match(r"\s+# (\w+) = Quantize\((.*)", line):
-            steps[match[1]] = _fields(match[2])
+            steps.setdefault(match[1], []).append(_fields(match[2]))
         elif match := re.match(r"\s+tl\.store\((data_(\w+?)(_j\d+|)) \+", line):
             data, name, job = match.groups()
-            step = steps[name]
+            step = steps[name].pop(0)  # two steps write a copy that has two halves
             lines.append(
                 re.sub(rf"\b{name}\b", step["matrix"], line).replace("data_", "operand_data_")
             )
