@@ -329,8 +329,8 @@ class TestFirstLaunch:
         """Fails each check of a kernel for which `is_faulty(twin, checks of that twin so far)`."""
         real, counts = first_launch.find_fault, Counter()
 
-        def find_fault(run, twin, arguments, on_host):
-            fault = real(run, twin, arguments, on_host)
+        def find_fault(run, twin, arguments, on_host, **how):
+            fault = real(run, twin, arguments, on_host, **how)
             counts[repr(twin)] += 1
             if run == twin.run:  # against the host, which finds the stand-in's results missing
                 return fault if HAS_VALUES else None

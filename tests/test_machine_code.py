@@ -84,6 +84,7 @@ def test_the_recipe_that_always_runs_here_is_the_default():
             *each("rowwise", "whole", "h100 l40s"),
             "rowwise odd h100",
             "rowwise_with_gw_hp whole h100",
+            "rowwise_with_gw_hp ragged l40s",
             "blockwise whole h100",
             "blockwise ragged l40s",
             "mxfp8 ragged h100",
@@ -248,6 +249,9 @@ def test_norms_slices_and_losses_in_the_cast(producer, recipe, sizes, target):
             "speculative routed l40s",
             "blockwise routed h100",
             "rowwise even h100",
+            "mxfp8 routed h100",
+            *each("tensorwise rowwise blockwise", "routed", "l40s"),
+            "tensorwise routed b200",
         ],
     ),
 )

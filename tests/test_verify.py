@@ -167,6 +167,48 @@ def test_plain_operators_take_over_when_every_config_is_wrong(fault):
         torch.testing.assert_close(*states, rtol=0, atol=0)
 
 
+@pytest.mark.parametrize(
+    "ignored",
+    [
+        "column[None, :] % 2 == 0",
+        *(
+            pytest.param(x, marks=thorough)
+            for x in (
+                "column[None, :] % 2 == 1",
+                "row[:, None] % 64 < 32",
+                "row[:, None] % 64 >= 32",
+            )
+        ),
+    ],
+)
+def test_an_amax_that_ignores_half_its_elements(ignored):
+    """Wherever the largest of the made-up values happens to lie."""
+    layer, x, _ = linear()
+    change = (
+        r"tl\.max\(magnitude\)(?=.*\n(?!(?s:.*)tl\.max\(magnitude))",
+        f"tl.max(tl.where({ignored}, 0, magnitude))",
+    )
+    with pytest.warns(Fp8Warning, match="fp8_amax.* 1 of 1 values of amax"), torch.no_grad():
+        with_fault(layer, *change, "fp8_amax", configs=[0])(x)
+
+
+@pytest.mark.parametrize(
+    ("recipe", "wrong"),
+    [
+        ("blockwise", "inverse * 2"),
+        pytest.param("blockwise", "inverse * 0", marks=thorough),
+        pytest.param("mxfp8", "inverse + 1", marks=thorough),
+    ],
+)
+def test_one_wrong_block_scale_after_a_fused_producer(recipe, wrong):
+    layer, x, _ = linear()
+    change = r"(descale_q0_0_j0 \+ slot, )inverse", rf"\1tl.where(slot == 7, {wrong}, inverse)"
+    run = with_fault(nn.Sequential(nn.SiLU(), layer), *change, recipe=recipe)
+    with pytest.warns(Fp8Warning, match="1 of .* values of descale_q"), torch.no_grad():
+        run(x)
+    assert "Pointwise" in run.codes[0]
+
+
 def test_a_gemm_that_skips_part_of_its_contraction():
     layer, x, grad = linear(width=256)
     change = r"for start in range\(0, 256,", "for start in range(0, 128,"
@@ -180,7 +222,7 @@ def test_it_raises_only_if_nothing_passes(monkeypatch):
     """On this device the twin is wrong too, but not on the host."""
     real = first_launch.find_fault
 
-    def with_a_wrong_twin(run, twin, arguments, on_host):
+    def with_a_wrong_twin(run, twin, arguments, on_host, **how):
         is_twin_on_device = run == twin.run or not on_host
         return "injected" if is_twin_on_device else real(run, twin, arguments, on_host)
 
@@ -300,20 +342,31 @@ def test_inputs_that_are_too_large_to_make_up_are_checked_once_they_would_show(m
     monkeypatch.setattr(samples, "MOST_BYTES", 0)
     layer, x, grad = linear()
     run = with_fault(layer, *TRANSPOSED_WRONGLY, configs=[0], gemm="triton")
-    step(layer, run, torch.ones_like(x), grad * 0)
+    for _ in range(4):
+        step(layer, run, torch.ones_like(x), grad * 0)
     assert notices() and all("ran unchecked: its values were zero" in each for each in notices())
     with pytest.warns(Fp8Warning, match="failed its check"):
         assert_right(layer, run, x, grad)
     assert not any("unchecked" in each for each in notices())
 
 
-def test_a_few_rows_do_not_vouch_for_many():
+@pytest.mark.parametrize(
+    ("first", "is_wrong"),
+    [
+        (5, "row[:, None] == 40"),
+        pytest.param(256, "(row[:, None] == 130) & (rows_j0 < 256)", marks=thorough),
+    ],
+)
+def test_neither_a_few_rows_nor_whole_tiles_vouch_for_all_sizes(first, is_wrong):
     layer, x, _ = linear()
-    change = r"y = m0 \* factor\[:, None\]", r"\g<0> * tl.where(row[:, None] == 40, 2.0, 1.0)"
+    change = (
+        r"y = m0 \* factor\[:, None\](?=\n.*\n.*data_q0_0_j0)",
+        rf"\g<0> * tl.where({is_wrong}, 2.0, 1.0)",
+    )
     run = with_fault(layer, *change, configs=[0], dynamic=True)
     layer.weight.data = layer.weight.data[:32].clone()
     with torch.no_grad():
-        run(x[:5].clone())
+        run(torch.randn(first, 128).bfloat16())
         assert not notices()
         with pytest.warns(Fp8Warning, match="failed its check"):
             result = run(x)
@@ -322,14 +375,14 @@ def test_a_few_rows_do_not_vouch_for_many():
 
 
 def test_a_check_that_cannot_run_says_so_and_ends_no_job(monkeypatch):
-    def out_of_memory(self):
+    def out_of_memory(self, *kind):
         raise torch.OutOfMemoryError
 
     layer, x, grad = linear()
     run = Interpreted(layer, recipe="speculative", gemm="triton", verify=True)
     monkeypatch.setattr(Outputs, "pieces", out_of_memory)
     with pytest.warns(Fp8Warning, match="ran unchecked: there was no memory for the check"):
-        for _ in range(4):
+        for _ in range(2):
             assert_right(layer, run, x, grad, "speculative")
 
 

@@ -19,7 +19,7 @@ _FEW = 4
 class Tolerance(NamedTuple):
     """What a fused producer's last bit, or the order of a sum, may change."""
 
-    one_step_share: float  # of FP8 values and block scales, which may round to a neighbour
+    one_step_share: float  # of FP8 values, which may round to a neighbour
     outlier_share: float = 0.0  # of all values, which may fall on the other side of a comparison
 
 

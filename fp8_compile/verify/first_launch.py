@@ -4,14 +4,13 @@ The output code ends in `[fp8_cast_0] = checked([fp8_cast_0], ...)`. Once a kern
 `run` of what stands in its place is the kernel's own, so that later launches pay nothing.
 """
 
+import operator
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
-from torch import Tensor
-
-from fp8_compile._torch import gpus
+from fp8_compile._torch import dynamo, gpus
 from fp8_compile._torch.autotuner import Autotuned
 from fp8_compile.errors import KernelError
 from fp8_compile.verify import verdicts
@@ -19,7 +18,7 @@ from fp8_compile.verify.trials import find_fault, first_line
 from fp8_compile.verify.twins import TWINS
 from fp8_compile.verify.twins.base import Arguments, Inconclusive, Twin, device_of
 
-_MOST_TRIES, _TILE = 3, 128
+_EAGER_TRIES, _TILE = 256, 128
 _PLAIN = "Plain operators now do its work, which is slower."
 _lock = threading.RLock()  # one check at a time, which also bounds their memory
 
@@ -67,6 +66,26 @@ class _Call(NamedTuple):
     options: dict[str, Any]
 
 
+class _Reach(NamedTuple):
+    """How much of a kernel's code its dynamic sizes bring into play."""
+
+    bits: tuple[int, ...]  # of each, up to a tile's. A few rows leave most threads idle.
+    is_ragged: bool  # whether one is whole tiles and a part
+
+    @staticmethod
+    def of(given: Sequence[Any]) -> "_Reach":
+        sizes = [each for each in given if isinstance(each, int)]
+        bits = tuple(min(size, _TILE).bit_length() for size in sizes)
+        return _Reach(bits, not sizes or any(size > _TILE and size % _TILE for size in sizes))
+
+    @property
+    def is_whole(self) -> bool:
+        return self.is_ragged and all(bits == _TILE.bit_length() for bits in self.bits)
+
+    def covers(self, other: "_Reach") -> bool:
+        return self.is_ragged >= other.is_ragged and all(map(operator.ge, self.bits, other.bits))
+
+
 def _do_nothing(*arguments: Any, **options: Any) -> None:
     """In place of a recast, while the launcher before it does that work too."""
 
@@ -82,9 +101,8 @@ class _FirstLaunch:
         self.recast_places = [places.index(x) for x in recast_arguments]
         self.launchers = [Launcher(self._launch), *(Launcher(_do_nothing) for _ in self.recasts)]
         self.failed_configs: set[str] = set()
-        self.tries = 0
-        # Once it has passed: each size that was less than a tile, and where that check ends.
-        self.checked_below: list[tuple[int, int]] | None = None
+        self.passed: list[_Reach] = []
+        self.inconclusive = 0  # launches, since the last that could be checked
 
     def _launch(self, *given: Any, **options: Any) -> None:
         if not self._is_checked_for(given):
@@ -96,8 +114,11 @@ class _FirstLaunch:
         self._run(self.kernel, given, options)
 
     def _is_checked_for(self, given: Sequence[Any]) -> bool:
-        limits = self.checked_below
-        return limits is not None and all(given[place] < limit for place, limit in limits)
+        reach = self._reach(given)
+        return any(each.covers(reach) for each in self.passed)
+
+    def _reach(self, given: Sequence[Any]) -> _Reach:
+        return _Reach.of(given[: len(self.names)])
 
     def _run(self, kernel: Kernel, given: Sequence[Any], options: dict[str, Any]) -> None:
         kernel.run(*given, **options)
@@ -119,28 +140,25 @@ class _FirstLaunch:
         for launcher, run in reversed(list(zip(self.launchers, runs, strict=False))):
             launcher.run = run
 
-    def _limits(self, given: Sequence[Any]) -> list[tuple[int, int]]:
-        """A few rows leave most of a tile's code untried, so they vouch for twice as many."""
-        sizes = enumerate(given[: len(self.names)])
-        return [(i, 1 << n.bit_length()) for i, n in sizes if isinstance(n, int) and n < _TILE]
-
     def _check(self, call: _Call) -> None:
-        kept, name = self.kernel, f"The kernel {self.kernel.name}"
-        device = device_of(self._named(call.given))
-        if any(isinstance(x, Tensor) and not x.numel() for x in call.given):
-            return  # there is nothing to get wrong yet
+        kept, arguments = self.kernel, self._named(call.given)
+        name = f"The {'backward ' * dynamo.in_backward()}kernel {kept.name}"
+        device = device_of(arguments)
         if gpus.is_capturing(device):
             why = "a CUDA graph captured it first. Run a step on real data before the capture"
             return verdicts.note_unchecked(self, name, why)
         try:
+            if not self.twin.has_work(arguments) or not self._is_due():
+                return
             with gpus.plain_operators(device):
                 chosen, fault = self._choose(call)
         except KernelError:
             raise
         except Exception as error:  # the kernel's own will come again, from the real launch
-            return self._give_up(name, error)
-        self.kernel, self.checked_below = chosen or kept, self._limits(call.given)
-        if not (chosen and self.checked_below):
+            return self._put_off(name, error)
+        self.kernel, self.inconclusive = chosen or kept, 0
+        self.passed = [*(self.passed if chosen is kept else ()), self._reach(call.given)]
+        if not chosen or self.passed[-1].is_whole:
             self._settle(chosen)
         verdicts.note_pass(self, name)
         if fault:
@@ -148,19 +166,19 @@ class _FirstLaunch:
             subject = f"{name} with {kept.config}"
             verdicts.note_fault((self, kept.config), subject, device, fault, remedy)
 
-    def _give_up(self, name: str, error: Exception) -> None:
-        """For this launch, or after a few for good. What has failed is never launched."""
-        self.tries += 1
-        why = str(error) if isinstance(error, Inconclusive) else first_line(error)
+    def _is_due(self) -> bool:
+        """At every launch for a few steps of a deep model, and then ever more rarely."""
+        self.inconclusive += 1
+        return self.inconclusive <= _EAGER_TRIES or self.inconclusive.bit_count() == 1
+
+    def _put_off(self, name: str, error: Exception) -> None:
+        """Leave the check to a later launch. What has failed is never launched."""
+        is_dull = isinstance(error, Inconclusive)
+        why = str(error) if is_dull else first_line(error)
         if self.kernel.is_tuned and self.kernel.config in self.failed_configs:
             self._settle(None)
-            why = f"it had failed its check, and then {why}"
-            return verdicts.note_unchecked(
-                self, f"{name} was replaced by plain operators, which", why
-            )
-        if self.tries >= _MOST_TRIES:
-            self._settle(self.kernel)
-        verdicts.note_unchecked(self, name, why, is_final=self.tries >= _MOST_TRIES)
+            name, is_dull = f"{name} failed its check. The plain operators in its place", False
+        verdicts.note_unchecked(self, name, why, not is_dull or self.inconclusive >= _EAGER_TRIES)
 
     def _choose(self, call: _Call) -> tuple[Kernel | None, str | None]:
         """What to launch, with None for the twin; and the fault of the config that was kept."""
@@ -180,10 +198,15 @@ class _FirstLaunch:
             if self._fault(kernel, call, on_host=True) is None:
                 self.failed_configs.remove(kernel.config)
                 return kernel, None if kernel is self.kernel else fault
+        # Made-up values may be ill-conditioned for this work, so that no two ways agree on them.
+        arguments = self._named(call.given)
+        if find_fault(self.twin.run, self.twin, arguments, on_host=True, makes_up=False) is None:
+            return None, fault
         raise KernelError(
             f"The kernel {self.kernel.name} is wrong in every launch config on "
-            f"{gpus.description(device_of(self._named(call.given)))}: {fault}. So are torch's own "
-            "operators for the same work. Use another GPU, driver or release of torch."
+            f"{gpus.description(device_of(arguments))}: {fault}. So are torch's own "
+            "operators for the same work. Use another GPU, driver or release of torch. "
+            "If `fp8-compile doctor` finds nothing, report this, and pass verify=False."
         )
 
     def _fault(self, kernel: Kernel | None, call: _Call, on_host: bool = False) -> str | None:
@@ -197,7 +220,7 @@ class _FirstLaunch:
             launch(self.twin.harmless(arguments))
         binaries = [each.binary for each in (kernel or self.kernel, *self.recasts)]
         return verdicts.verdict(
-            f"{binaries} {self.twin} {self._limits(call.given)} {bool(kernel)} {on_host}",
+            f"{binaries} {self.twin} {self._reach(call.given)} {bool(kernel)} {on_host}",
             device_of(arguments),
             lambda: find_fault(launch if kernel else self.twin.run, self.twin, arguments, on_host),
         )

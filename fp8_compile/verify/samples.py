@@ -9,7 +9,7 @@ from torch import Tensor
 MOST_BYTES = 256 * 2**20  # for all the made-up inputs of one launch
 _CHUNK = 2**22
 _SHIFT = 4112  # between inputs that share memory: whole 16 bytes, and no multiple of a tile
-Draw = Callable[[Tensor], Tensor]  # fills float32 scratch with values, and returns them
+Draw = Callable[["Samples", Tensor], Tensor]  # fills float32 scratch, and returns it
 
 
 class Samples:
@@ -19,6 +19,11 @@ class Samples:
         self.device = device
         self._random = torch.Generator(device).manual_seed(0)
         self._on_host = torch.Generator().manual_seed(0)
+        self._pools: list[tuple[Tensor, Draw]] = []
+
+    @property
+    def has_made_inputs(self) -> bool:
+        return bool(self._pools)
 
     def positive(self, scratch: Tensor) -> Tensor:
         """With a long tail, so that neighbouring rows and blocks get different scales."""
@@ -46,11 +51,20 @@ class Samples:
             for position, (name, x) in enumerate(tensors.items())
         }
 
+    def draw_again(self) -> None:
+        """Give other values to all that `like` has made."""
+        for pool, draw in self._pools:
+            self._fill(pool, draw)
+
     def _filled(self, count: int, dtype: torch.dtype, draw: Draw) -> Tensor:
         pool = torch.empty(count, dtype=dtype, device=self.device)
-        for part in pool.split(_CHUNK):
-            part.copy_(draw(torch.empty_like(part, dtype=torch.float32)))
+        self._pools.append((pool, draw))
+        self._fill(pool, draw)
         return pool
+
+    def _fill(self, pool: Tensor, draw: Draw) -> None:
+        for part in pool.split(_CHUNK):
+            part.copy_(draw(self, torch.empty_like(part, dtype=torch.float32)))
 
     def ends(self, count: int, rows: int) -> Tensor:
         """Of uneven groups. Given three, one is empty. A few rows belong to none."""

@@ -14,7 +14,7 @@ from fp8_compile.numerics.formats import dtype_name
 from fp8_compile.numerics.groups import SIDE_BY_SIDE, STACKED, SUMMED
 from fp8_compile.numerics.layouts import Layout, join_layouts, round_up
 from fp8_compile.verify import verdicts
-from fp8_compile.verify.trials import find_fault, first_line
+from fp8_compile.verify.trials import find_fault, first_line, is_lack_of_memory
 from fp8_compile.verify.twins import Product
 from fp8_compile.verify.twins.base import Arguments
 
@@ -71,9 +71,9 @@ def _fault(call: VendorCall, device: torch.device, library: Library) -> str | No
         operands = (given[name] for name in ("A", "B", "a_descales", "b_descales"))
         try:
             product = library.multiply(call, *operands, given.get("X0"), given.get("ends"))
-        except torch.OutOfMemoryError:
-            raise
         except Exception as error:
+            if is_lack_of_memory(error):  # which says nothing of the call, and differs by rank
+                raise
             raise _Refused(first_line(error)) from None
         if call.form in (STACKED, SIDE_BY_SIDE):  # it need not write the rows of no group
             rows = torch.arange(len(product), device=device)[:, None]

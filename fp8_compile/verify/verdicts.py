@@ -18,7 +18,7 @@ _VERSION = 1
 class Outcome(NamedTuple):
     subject: str
     notice: str | None = None  # unless it passed
-    is_final: bool = True  # or the check will be tried again, and warns of nothing yet
+    is_final: bool = True  # or it is too early to warn
 
 
 outcomes: dict[Hashable, Outcome] = {}

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -14,11 +14,12 @@ from fp8_compile.kernels.program import Program, parse_programs
 from fp8_compile.verify import samples
 from fp8_compile.verify.compare import Piece, Tolerance, counter
 from fp8_compile.verify.samples import Samples
-from fp8_compile.verify.twins.base import Arguments, Inconclusive, Twin, device_of
+from fp8_compile.verify.twins.base import Arguments, Inconclusive, Trial, Twin, device_of
 from fp8_compile.verify.twins.outputs import Outputs
 from fp8_compile.verify.twins.values import Values, Window
 
 _ONE_STEP_SHARE, _OUTLIER_SHARE = 0.01, 1e-6
+_DRAWS_FOR_AN_AMAX = 8
 
 
 @dataclass(frozen=True)
@@ -52,22 +53,41 @@ class Casts(Twin):
         own += [f"X{step.cache}" for step in self._all(steps.GuessScale) if step.cache is not None]
         return arguments | {name: samples.zeros_like(arguments[name]) for name in own}
 
-    def trials(self, arguments: Arguments, made: Samples) -> Iterator[tuple[Arguments, Arguments]]:
-        """If it guesses scales: first with wrong guesses, and then with right ones."""
-        trial = self._revealing(arguments, made)
+    def run(self, arguments: Arguments) -> None:
+        for outputs in self.outputs(arguments):  # with no tolerance, nothing follows the buffers
+            for piece in replace(outputs, tolerance=None).pieces():
+                piece.write()
+
+    def has_work(self, arguments: Arguments) -> bool:
+        return all(math.prod(outputs.values.shape) for outputs in self.outputs(arguments))
+
+    def trials(self, arguments: Arguments, makes_up: bool = True) -> Iterator[Trial]:
+        """If it guesses scales: first with wrong guesses, and then with right ones.
+
+        A tensor's amax shows only whether one element was seen, so it is taken of further draws.
+        """
+        trial, made = self._revealing(arguments, makes_up)
         guesses = [
-            (outputs, step)
+            (outputs.suffix, step)
             for outputs in self.outputs(trial)
             for step in outputs.values.program.all(steps.GuessScale)
         ]
-        pasts = {f"X{past}": step.amax + x.suffix for x, step in guesses for past in step.pasts}
+        pasts = {f"X{past}": step.amax + suffix for suffix, step in guesses for past in step.pasts}
         trial = self.harmless(trial) | {name: samples.zeros_like(trial[name]) for name in pasts}
-        yield self._emptied(trial), trial
+        yield Trial(self._emptied(trial), trial, self.pieces)
         if guesses:
             for name, amax in pasts.items():
                 near = 1.25 * trial[amax].flatten()[: trial[name].numel()]
                 samples.fill(trial[name], near.view(trial[name].shape))
-            yield self._emptied(trial), trial
+            yield Trial(self._emptied(trial), trial, self.pieces)
+        if made.has_made_inputs and any(step.dim is None for step in self._all(steps.Amax)):
+            for _ in range(_DRAWS_FOR_AN_AMAX - 1):
+                made.draw_again()
+                yield Trial(self._emptied(trial), trial, self._amaxes)
+
+    def _amaxes(self, before: Arguments, after: Arguments) -> Iterator[Piece]:
+        for outputs in self.outputs(after):
+            yield from outputs.pieces(steps.Amax)
 
     def _all(self, *kinds: type[steps.Step]) -> list[Any]:
         return [step for program in parse_programs(self.programs) for step in program.all(*kinds)]
@@ -87,22 +107,24 @@ class Casts(Twin):
             (Tensor.zero_ if starts_at_zero else samples.poison)(trial[name])
         return trial
 
-    def _revealing(self, arguments: Arguments, made: Samples) -> Arguments:
+    def _revealing(self, arguments: Arguments, makes_up: bool) -> tuple[Arguments, Samples]:
         """Arguments that give every matrix varied and finite values, and scales that suit them.
 
         Integers stay as they are, for they may be indices. A root or a logarithm needs positive
         inputs. Inputs that are too large to make up are the launch's own, which are only read.
         """
-        for draw in (made.signed, made.positive, None):
+        for draw in (Samples.signed, Samples.positive, None) if makes_up else (None,):
+            made = Samples(device_of(arguments))
             inputs = self.made_up(arguments, made, draw) if draw else {}
             if inputs is not None and self._set_scales(trial := arguments | inputs, made):
-                return trial
+                return trial, made
             inputs = trial = {}  # to free them
         raise Inconclusive("its values were zero, all alike or not finite")
 
     def loaded(self, arguments: Arguments) -> dict[str, Tensor]:
         names = (f"X{load.input}" for load in self._all(steps.Load))
-        return {name: arguments[name] for name in names if arguments[name].is_floating_point()}
+        loaded = {name: arguments[name] for name in names}
+        return {name: x for name, x in loaded.items() if x.is_floating_point() and x.numel()}
 
     def made_up(self, arguments: Arguments, made: Samples, draw: samples.Draw) -> Arguments | None:
         """Inputs in place of the real ones, or None if they would take too much memory."""

@@ -12,7 +12,7 @@ from fp8_compile.numerics.recipes import ROLES, Delayed
 from fp8_compile.verify import samples
 from fp8_compile.verify.compare import Piece
 from fp8_compile.verify.samples import Samples
-from fp8_compile.verify.twins.base import Arguments, Twin
+from fp8_compile.verify.twins.base import Arguments, Trial, Twin, device_of
 
 _STATE = ("history_", "pending_")
 
@@ -43,13 +43,14 @@ class Advance(_InPlace):
             for kind, values in (("history", history), ("pending", pending), ("past", past)):
                 yield Piece(f"{kind}_{i}", after[f"{kind}_{i}"], ..., values)
 
-    def trials(self, arguments: Arguments, made: Samples) -> Iterator[tuple[Arguments, Arguments]]:
+    def trials(self, arguments: Arguments, makes_up: bool = True) -> Iterator[Trial]:
+        made = Samples(device_of(arguments))
         for starts_a_step in (True, False):
             before = _made_up(arguments, made, _STATE)
             before["new_step"] = torch.full_like(arguments["new_step"], starts_a_step)
             for i in range(len(self.windows)):
                 samples.poison(before[f"past_{i}"])
-            yield before, self.harmless(before)
+            yield Trial(before, self.harmless(before), self.pieces)
 
 
 @dataclass(frozen=True)
@@ -65,10 +66,11 @@ class Record(_InPlace):
             row.copy_(rules.record(row, before[f"amax_{j}"].flatten()[: len(row)]))
         return (Piece(name, after[name], ..., values) for name, values in pendings.items())
 
-    def trials(self, arguments: Arguments, made: Samples) -> Iterator[tuple[Arguments, Arguments]]:
+    def trials(self, arguments: Arguments, makes_up: bool = True) -> Iterator[Trial]:
         """Amaxes above the pending ones, of any size, and not finite."""
+        made = Samples(device_of(arguments))
         for factor in (2.0**24, 1.0, math.inf):
             before = _made_up(arguments, made, ("pending_", "amax_"))
             for j in range(len(self.slots)):
                 before[f"amax_{j}"] *= factor
-            yield before, self.harmless(before)
+            yield Trial(before, self.harmless(before), self.pieces)

@@ -11,13 +11,14 @@ from torch import Tensor
 
 from fp8_compile.kernels import program as steps
 from fp8_compile.numerics import groups, history, reference
-from fp8_compile.numerics.blocks import Blocks
+from fp8_compile.numerics.blocks import Blocks, largest
 from fp8_compile.numerics.formats import magnitude_bits
 from fp8_compile.numerics.layouts import Layout
 from fp8_compile.verify.compare import Piece, Tolerance, is_close
 from fp8_compile.verify.twins.values import Values, Window
 
 _ALL: Any = ...
+_AMAX_NOISE = 2.0**-6  # two steps of bfloat16
 _SUMS = Tolerance(one_step_share=0.0)
 
 
@@ -40,7 +41,8 @@ class Outputs:
     suffix: str
     tolerance: Tolerance | None  # of its values
 
-    def pieces(self) -> Iterator[Piece]:
+    def pieces(self, kind: type[steps.Step] = steps.Step) -> Iterator[Piece]:
+        """What the steps of this `kind` write."""
         writers: dict[type, Any] = {
             steps.Amax: self._amax,
             steps.ColumnSums: self._column_sums,
@@ -50,7 +52,7 @@ class Outputs:
             steps.Store: self._store,
         }
         for step in self.writers():
-            yield from writers[type(step)](step)
+            yield from writers[type(step)](step) if isinstance(step, kind) else ()
 
     def writers(self) -> list[Any]:
         """The steps that write. The two halves of a matrix have one between them."""
@@ -166,10 +168,6 @@ class Outputs:
             if scales is None:
                 fp8, descales = self._blocks(step, x, rows, columns, is_defined)
                 yield descales
-                # A block whose scale has rounded the other way has other bytes.
-                is_same = is_close(descales.buffer[descales.index], descales.values)
-                is_same = _spread(is_same, Blocks.of(layout), x.shape)
-                is_defined = is_same if is_defined is None else is_same & is_defined
             else:
                 own = _scales_of(scales, layout, rows, columns, group)
                 fp8 = reference.convert(x.mul_(own), layout.format)
@@ -239,16 +237,23 @@ class Outputs:
         """The bytes of the window `x`, and the descales of its blocks."""
         layout, blocks, name = step.layout, Blocks.of(step.layout), f"descale_{step.name}"
         assert blocks.height and blocks.width
-        fp8, amaxes = reference.block_bytes(x, blocks, layout, None)
+        amaxes = largest(blocks.split(x))
         down = self.values.arange(range(amaxes.shape[0]))[:, None] + rows.start // blocks.height
         across = self.values.arange(range(amaxes.shape[1]))[None] + columns.start // blocks.width
         lines, along = (across, down) if layout.transposed else (down, across)
         slots = scale_slots(layout, self.buffer(f"data_{step.name}").shape, lines, along)
-        is_defined = None if is_defined is None else is_defined[:: blocks.height]
-        descales = reference.descales(amaxes, layout)
-        return fp8, Piece(
-            name + self.suffix, self.buffer(name), slots, descales, self.tolerance, 1.0, is_defined
+        buffer = self.buffer(name)
+        if self.tolerance:  # take the kernel's own scale, if an amax that is near enough gives it
+            implied = (reference.as_float32(buffer[slots]) * layout.format.max).nan_to_num()
+            amaxes = implied.clamp(amaxes * (1 - _AMAX_NOISE), amaxes * (1 + _AMAX_NOISE))
+        fp8, amaxes = reference.block_bytes(
+            x, blocks, layout, reference.stored_amaxes(amaxes, layout)
         )
+        descales = reference.descales(amaxes, layout)
+        if self.tolerance:
+            descales = buffer[slots].where(is_close(buffer[slots], descales), descales)
+        is_defined = None if is_defined is None else is_defined[:: blocks.height]
+        return fp8, Piece(name + self.suffix, buffer, slots, descales, is_defined=is_defined)
 
 
 def _scales_of(
@@ -262,9 +267,3 @@ def _scales_of(
         if not layout.transposed:
             return scales[:, None]
     return scales if group is None else scales[group]
-
-
-def _spread(grid: Tensor, blocks: Blocks, shape: torch.Size) -> Tensor:
-    """An entry of `grid` for each element."""
-    whole = grid[:, None, :, None].expand(-1, blocks.height or 1, -1, blocks.width or 1)
-    return whole.flatten(2).flatten(0, 1)[: shape[0], : shape[1]]

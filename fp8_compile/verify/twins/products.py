@@ -40,11 +40,14 @@ class Product(Casts):
         values = Values(program, arguments, product.shape, sizes, device, product)
         return [Outputs(values, self.suffix, tolerance_for(program, _ONE_STEP_SHARE))]
 
+    def has_work(self, arguments: Arguments) -> bool:
+        return bool(arguments["A"].numel() and arguments["B"].numel())
+
     def made_up(self, arguments: Arguments, made: Samples, draw: samples.Draw) -> Arguments | None:
         operands, loaded = {side: arguments[side] for side in "AB"}, self.loaded(arguments)
         if samples.pool_bytes(operands) + samples.pool_bytes(loaded) > samples.MOST_BYTES:
             return None
-        found = made.like(operands, made.coarse) | made.like(loaded, draw)
+        found = made.like(operands, Samples.coarse) | made.like(loaded, draw)
         rows, depth = operands["A"].shape
         if self.form == SUMMED:  # the real ends show what the kernel may assume of them
             ends = arguments["ends"].tolist()
