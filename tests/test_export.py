@@ -196,6 +196,7 @@ def set_groups(folder, groups):
 
 
 def write_index(folder, text):
+    (folder / "model.safetensors").rename(folder / "part.safetensors")  # or it would be read
     (folder / "model.safetensors.index.json").write_text(text)
 
 

@@ -109,7 +109,7 @@ EXPERT = "model.layers.0.mlp.experts.2.up_proj.weight"
         (BLOCKS, {EXPERT: torch.zeros(128, 64, dtype=torch.int8)}, "is torch.int8"),
         (BLOCKS, {EXPERT: torch.zeros(128, 128, dtype=torch.float8_e5m2)}, "is torch.float8_e5m2"),
         (BLOCKS, {EXPERT + "_scale_inv": torch.ones(2, 2)}, "not the 128x128 scales"),
-        (BLOCKS, {EXPERT: None, EXPERT + "_scale_inv": None}, "parts of .*gate_up_proj do not fit"),
+        (BLOCKS, {EXPERT: None, EXPERT + "_scale_inv": None}, f"but lacks {EXPERT}"),
         (BLOCKS, {EXPERT: torch.ones(128, 128), EXPERT + "_scale_inv": None}, "is not FP8, but"),
     ],
 )

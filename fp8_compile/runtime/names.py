@@ -34,6 +34,12 @@ class Name:
         return re.sub(r"(^|\.)(parametrizations\.\w+\.)?[^.]+$", "", self.parameter)
 
     @property
+    def spellings(self) -> set[str]:
+        """Its path, and the one that it had before PEFT wrapped the model and the layer."""
+        earlier = self.parameter.removeprefix("base_model.model.").replace(".base_layer.", ".")
+        return {self.parameter, earlier}
+
+    @property
     def is_adapter(self) -> bool:
         return ".lora_" in f".{self.parameter}"
 

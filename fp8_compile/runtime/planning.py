@@ -57,7 +57,7 @@ def first_match(patterns: Iterable[str], names: Sequence[Name]) -> str | None:
     """A pattern may name a parameter, its module, or any module above that."""
     paths = [
         ".".join(parts[:length])
-        for parts in (name.parameter.split(".") for name in names)
+        for parts in (path.split(".") for name in names for path in name.spellings)
         for length in range(1, len(parts) + 1)
     ]
     return next((p for p in patterns if any(fnmatchcase(path, p) for path in paths)), None)

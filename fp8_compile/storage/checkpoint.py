@@ -1,6 +1,7 @@
 """An FP8 checkpoint as the tensors of one model: each weight with its scales, under its name."""
 
 import os
+import re
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -13,18 +14,20 @@ from fp8_compile.errors import StateError
 from fp8_compile.numerics import reference
 from fp8_compile.numerics.formats import dtype_name
 from fp8_compile.numerics.stored import Stored
-from fp8_compile.storage import folders, renaming, schemes
+from fp8_compile.storage import companions, folders, renaming, schemes
 from fp8_compile.storage.renaming import Group
 
 ORIGIN = "_fp8_checkpoint"  # the attribute in which a model keeps `Checkpoint.origin`
-_FIXED_SCALES = tuple(
-    f"{name}_scale" for name in ("input", "activation", "output", ".q", ".k", ".v", ".kv", ".prob")
-)
+_FIXED = "input", "activation", "output", ".q", ".k", ".v", ".kv", ".prob"
+_FIXED_SCALES = (*(f"{name}_scale" for name in _FIXED), ".scale_input")
+_COMFY_NOTES = "scaled_fp8", "comfy_quant"  # tensors that only say what the others are
 
 
 def _scale_keys(key: str) -> list[str]:
     """What a weight's scales may be called."""
-    beside = [key.removesuffix("weight") + name for name in ("scale", "qscale_weight")]
+    beside = [
+        key.removesuffix("weight") + name for name in ("scale", "qscale_weight", "scale_weight")
+    ]
     own = [f"{key}_scale_inv", f"{key}_scale", f"{key}_weight_scale"]
     return own + beside * key.endswith(".weight")
 
@@ -36,7 +39,9 @@ class Checkpoint:
         """Only reads the config and the files' headers. `own` has the model's tensors."""
         self.described = folders.quantization_config(folders.locate(source, "*config.json"))
         self.scheme = schemes.read(self.described)
-        self.tensors = folders.Tensors(folders.locate(source, "*.safetensors", "*.json"))
+        place = folders.locate(source, "*.safetensors", "*.json", *companions.PATTERNS)
+        self.tensors = folders.Tensors(place)
+        self.companions = None if place.is_file() else companions.Companions(place, model)
         like = self.tensors.like
         spare = like.keys() - own.keys()
         self.scales = {
@@ -44,12 +49,19 @@ class Checkpoint:
             if like[key].dim() > 1 and like[key].itemsize == 1
         }  # fmt: skip
         fixed = {key for key in spare if key.endswith(_FIXED_SCALES)}
-        keys = like.keys() - fixed - set(self.scales.values())
+        zero_points = {key for key in spare if key.endswith("_zero_point")}
+        for key, points in self.tensors.read(sorted(zero_points)).items():
+            if "weight" in key.rpartition(".")[2] and points.float().any():
+                raise StateError(f"{key} is not all zeros, and only symmetric FP8 can be held")
+        notes = {key for key in spare if key.rpartition(".")[2] in _COMFY_NOTES}
+        keys = like.keys() - fixed - zero_points - notes - set(self.scales.values())
         for key in sorted(keys - self.scales.keys()):
             if like[key].is_floating_point() and like[key].itemsize == 1:
                 raise StateError(f"{key} is FP8, and has no scale")
         self.has_fixed_scales = bool(fixed)
         self.groups = renaming.groups(model, sorted(keys), own)
+        for group in self.groups:
+            _require_no_gaps(group.keys)
         self.unused = sorted(keys.difference(*(group.keys for group in self.groups)))
         self.has_own_names = self.scales.keys() <= own.keys()
         self.is_flipped: dict[str, bool] = {}  # for each FP8 weight that has been read
@@ -107,6 +119,18 @@ class Checkpoint:
             "weights": list(self.is_flipped),
             "flipped": [key for key, is_flipped in self.is_flipped.items() if is_flipped],
         }
+
+
+def _require_no_gaps(keys: list[str]) -> None:
+    """Single experts are stacked in order, so a gap would give later ones to the wrong tokens."""
+    families = defaultdict(list)
+    for key in keys:
+        if found := re.fullmatch(r"(.*expert\w*\.)(\d+)(\.\D*)", key):
+            families[found[1], found[3]].append(int(found[2]))
+    for (before, after), numbers in families.items():
+        if len(numbers) > 1 and (missing := set(range(len(numbers))) - set(numbers)):
+            last = f"{before}{max(numbers)}{after}"
+            raise StateError(f"it has {last}, but lacks {before}{min(missing)}{after}")
 
 
 def _with_its_rounding(held: Stored) -> Stored:

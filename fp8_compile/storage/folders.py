@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from fp8_compile.errors import StateError, optional_package
@@ -15,6 +16,7 @@ from fp8_compile.errors import StateError, optional_package
 VERSION_KEY, FORMAT_VERSION = "fp8_compile_format", 1
 SCRATCH = ".fp8_compile_export_"  # an export writes its files in a folder with this prefix
 OF_TRANSFORMERS, OF_DIFFUSERS = "model.safetensors", "diffusion_pytorch_model.safetensors"
+NO_CONFIG = "one file"  # in place of a `quant_method`
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 
@@ -50,6 +52,8 @@ def _read_json(path: Path) -> dict[str, Any]:
 
 
 def quantization_config(folder: Path) -> Any:
+    if folder.is_file():
+        return {"quant_method": NO_CONFIG}
     if is_unfinished(folder):
         raise StateError("its export did not finish, and must be run again")
     config = _read_json(folder / "config.json")
@@ -62,27 +66,25 @@ def quantization_config(folder: Path) -> Any:
     if (own := folder / "hf_quant_config.json").exists():  # as ModelOpt writes it
         described = json_object(_read_json(own).get("quantization"), f"{own.name}'s quantization")
         return described | {"quant_method": "modelopt"}
-    return config.get("quantization_config")
+    text = config.get("text_config")
+    of_text = text.get("quantization_config") if isinstance(text, dict) else None
+    return config.get("quantization_config") or of_text
 
 
 class Tensors:
-    """Those of a folder. `like` has each one's shape and dtype, on the meta device."""
+    """Those of a folder, or of one file. `like` has each as a tensor on the meta device."""
 
     def __init__(self, folder: Path) -> None:
-        names = OF_TRANSFORMERS, OF_DIFFUSERS
-        indices = [index for name in names if (index := folder / f"{name}.index.json").exists()]
-        if indices:
-            places = json_object(_read_json(indices[0]).get("weight_map"), "weight_map")
-            files = sorted({folder / name for name in places.values()})
-        else:
-            files = [folder / names[(folder / OF_DIFFUSERS).exists()]]
         self.files: dict[str, Path] = {}
         self.like: dict[str, Tensor] = {}
-        for file in files:
+        for file in _weight_files(folder):
             with _opened(file) as opened:
                 for key in opened.keys():
-                    # The file is mapped, so this reads nothing.
-                    self.files[key], self.like[key] = file, opened.get_tensor(key).to("meta")
+                    tensor = opened.get_tensor(key)  # the file is mapped, so this reads nothing
+                    if key in self.files and not _has_same_bytes(tensor, self.read([key])[key]):
+                        both = f"{self.files[key].name} and {file.name}"
+                        raise StateError(f"it has {key} twice, with other values in {both}")
+                    self.files[key], self.like[key] = file, tensor.to("meta")
 
     def read(self, keys: Iterable[str]) -> dict[str, Tensor]:
         """They map their files. Once they are dropped, those take no more memory."""
@@ -93,6 +95,25 @@ class Tensors:
             with _opened(file) as opened:
                 found |= {key: opened.get_tensor(key) for key in own}
         return found
+
+
+def _weight_files(folder: Path) -> list[Path]:
+    """One whole file wins over an index, as in transformers: saving can leave an old one behind."""
+    if folder.is_file():
+        return [folder]
+    names = OF_TRANSFORMERS, OF_DIFFUSERS
+    for name in names:
+        if (folder / name).exists():
+            return [folder / name]
+        if (index := folder / f"{name}.index.json").exists():
+            places = json_object(_read_json(index).get("weight_map"), "weight_map")
+            return sorted({folder / each for each in places.values()})
+    return [folder / names[0]]  # whose lack is then the error
+
+
+def _has_same_bytes(a: Tensor, b: Tensor) -> bool:
+    is_alike = (a.dtype, a.shape) == (b.dtype, b.shape)
+    return is_alike and torch.equal(a.flatten().view(torch.uint8), b.flatten().view(torch.uint8))
 
 
 def _opened(file: Path) -> Any:

@@ -32,7 +32,7 @@ def load_safetensors(
 ) -> dict[str, Any]:
     """Load an FP8 checkpoint, whose weights become stored weights with the very same bytes.
 
-    `folder` may be a name on the Hugging Face Hub. The model may be sharded, and then all ranks
+    `folder` may be one file, or a name on the Hub. The model may be sharded, and then all ranks
     call this; and it may be on the meta device, and then moves to `device`.
 
     Returns the options under which the fp8 backend uses the weights as they are. A checkpoint that
@@ -68,6 +68,9 @@ def load_safetensors(
     _forget_quantization_config(model)
     accept_saved_names(model)
     setattr(model, ORIGIN, checkpoint.origin())
+    if checkpoint.companions:
+        checkpoint.companions.give_to(model)
+    names.add_root(model)  # so that the options' paths hold inside any wrapper
     session.current.invalidate()
     recipes = {escape(key): schemes.recipe_of(layout) for key, layout in layouts.items()}
     usual = max(recipes.values(), key=list(recipes.values()).count)
@@ -114,13 +117,18 @@ class _Target:
 
     def check(self, checkpoint: Checkpoint) -> dict[str, Layout]:
         """Raise unless it has all of the model's tensors. Returns the FP8 ones' layouts."""
-        given, layouts = set(), {}
-        groups = (checkpoint.read(group, is_dry=True) for group in checkpoint.groups)
-        for key, x in (item for group in groups for item in group.items()):
+        given, layouts = defaultdict(list), {}
+        read = ((group, checkpoint.read(group, is_dry=True)) for group in checkpoint.groups)
+        for group, key, x in ((group, *item) for group, made in read for item in made.items()):
             shape = x.data.shape
             if key not in self.tensors or self.tensors[key].shape != shape:
                 raise StateError(f"the model has no {key} of shape {tuple(shape)}")
-            given.add(id(self.tensors[key]))  # a tied weight is written once
+            given[id(self.tensors[key])].append((key, group))  # a tied weight need come only once
+            if (
+                isinstance(x, Tensor)
+                and self.tensors[key].is_floating_point() > x.is_floating_point()
+            ):
+                raise StateError(f"{key} is {x.dtype}, and has no scale")
             if isinstance(x, Stored):
                 self._check_place(key, x.layout)
                 layouts[key] = x.layout
@@ -128,6 +136,15 @@ class _Target:
             if id(x) not in given:
                 others = f", and transformers maps none of {first_few(checkpoint.unused)} to it"
                 raise StateError(f"it lacks {key}{others if checkpoint.unused else ''}")
+        for (first, its_group), *others in given.values():
+            for key, group in others:
+                if not _is_one_weight(
+                    checkpoint.read(its_group)[first], checkpoint.read(group)[key]
+                ):
+                    raise ConfigError(
+                        f"The checkpoint's {first} and {key} differ, but this model ties them. "
+                        "Build it with tie_word_embeddings=False, or with separate weights."
+                    )
         if not layouts:
             raise StateError("it has no FP8 weights")
         self.is_fp8 = {id(self.slots[key]) for key in layouts}
@@ -186,6 +203,17 @@ class _Target:
         store(slots, held, wanted)
         if slots[0] in self.managed:
             self.managed[slots[0]].adopt_shard()
+
+
+def _is_one_weight(a: Tensor | Stored, b: Tensor | Stored) -> bool:
+    """Whether they are equal, or one is the other rounded to FP8."""
+    if isinstance(a, Tensor) and isinstance(b, Tensor):
+        narrowest = min(a.dtype, b.dtype, key=lambda dtype: dtype.itemsize)
+        return torch.equal(a.to(narrowest), b.to(narrowest))
+    held, other = (a, b) if isinstance(a, Stored) else (b, a)
+    assert isinstance(held, Stored)
+    values, exact = held.values(), other.values() if isinstance(other, Stored) else other.float()
+    return torch.allclose(values, exact, rtol=2**-3, atol=float(exact.abs().max()) * 2**-12)
 
 
 def _cut(held: Stored, part: tuple[slice, ...]) -> Stored:

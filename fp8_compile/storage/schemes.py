@@ -1,7 +1,7 @@
 """Each tool's `quantization_config` and scale tensors, to and from our layouts."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +14,7 @@ from fp8_compile.numerics.blocks import Blocks
 from fp8_compile.numerics.layouts import Layout
 from fp8_compile.numerics.recipes import Recipe
 from fp8_compile.numerics.stored import Stored
-from fp8_compile.storage.folders import json_object
+from fp8_compile.storage.folders import NO_CONFIG, json_object
 
 COMPRESSED_TENSORS, FP8 = "compressed-tensors", "fp8"
 _MX = {"strategy": "group", "group_size": 32, "scale_dtype": "torch.uint8"}
@@ -29,7 +29,10 @@ _SCHEMES: dict[str, tuple[str, dict[str, Any], dict[str, Any]]] = {
     ),
     "mx": ("mxfp8", _MX, _MX),
 }
-_BY_BLOCK_SIZE = {(): "tensor", (128, 128): "128x128", (1, 32): "mx"}
+# Where the config names no block, the shape of the scales tells.
+_BY_BLOCK_SIZE = {(): ["tensor", "128x128"], (128, 128): ["128x128"], (1, 32): ["mx"]}
+_BY_PRESET = {"FP8": "tensor", "FP8_DYNAMIC": "row", "FP8_BLOCK": "128x128", "MXFP8": "mx"}
+_BY_QUARK_SCHEME = {("per_tensor", None): "tensor", ("per_channel", 0): "row"}
 _BY_MODELOPT_ALGORITHM = {
     "FP8": ["tensor"],
     "W8A16_FP8": ["tensor", "row"],
@@ -94,7 +97,8 @@ class Scheme:
 
     def stored(self, key: str, weight: Tensor, scale: Tensor) -> Stored:
         if weight.dtype != torch.float8_e4m3fn:
-            raise StateError(f"{key} is {weight.dtype}, and only float8_e4m3fn can be held")
+            packed = ", as packed 4-bit weights such as FP4 are" * (weight.dtype == torch.uint8)
+            raise StateError(f"{key} is {weight.dtype}{packed}, and only float8_e4m3fn can be held")
         # One byte is an exponent, whichever dtype it has.
         scale = scale.view(torch.uint8) if scale.itemsize == 1 else scale.float()
         factors = reference.as_float32(scale)
@@ -126,32 +130,77 @@ def _layout(granularity: str) -> Layout:
 def read(described: Any) -> Scheme:
     """Of a `quantization_config`. It raises if the weights are not FP8 as we can hold it."""
     method = described.get("quant_method") if isinstance(described, dict) else None
-    if method == FP8:
-        block = tuple(described.get("weight_block_size") or ())
-        if block not in _BY_BLOCK_SIZE:
-            raise StateError(f"its weight_block_size is {list(block)}, not [128, 128] or [1, 32]")
-        return Scheme([_BY_BLOCK_SIZE[block]])
-    if method == "modelopt":
-        algorithm = str(described.get("quantization", described).get("quant_algo")).upper()
-        if algorithm not in _BY_MODELOPT_ALGORITHM:
-            raise StateError(f"its quant_algo is {algorithm}, which is not FP8")
-        return Scheme(_BY_MODELOPT_ALGORITHM[algorithm])
-    if method != COMPRESSED_TENSORS:
+    if str(method) not in _READERS:
         found = f", but one for {method!r}" if method else ""
         raise StateError(
-            f"it has no compressed-tensors, fp8 or modelopt quantization_config{found}"
+            "it has no compressed-tensors, fp8, mxfp8, modelopt or quark "
+            f"quantization_config{found}"
         )
+    return _READERS[str(method)](described)
+
+
+def _read_fp8(described: dict[str, Any]) -> Scheme:
+    usual = (1, 32) if described["quant_method"] == "mxfp8" else ()
+    block = tuple(described.get("weight_block_size") or usual)
+    if block not in _BY_BLOCK_SIZE:
+        raise StateError(f"its weight_block_size is {list(block)}, not [128, 128] or [1, 32]")
+    return Scheme(_BY_BLOCK_SIZE[block])
+
+
+def _read_modelopt(described: dict[str, Any]) -> Scheme:
+    algorithm = str(described.get("quantization", described).get("quant_algo")).upper()
+    if algorithm not in _BY_MODELOPT_ALGORITHM:
+        raise StateError(f"its quant_algo is {algorithm}, which is not FP8")
+    return Scheme(_BY_MODELOPT_ALGORITHM[algorithm])
+
+
+def _read_quark(described: dict[str, Any]) -> Scheme:
+    configs = {"global_quant_config": described.get("global_quant_config")}
+    for kind in ("layer_quant_config", "layer_type_quant_config"):
+        configs |= json_object(described.get(kind) or {}, kind)
+    granularities = []
+    for name, config in configs.items():
+        if not (weight := json_object(config, name).get("weight")):
+            continue
+        dtype, scheme = (json_object(weight, f"{name}.weight").get(k) for k in ("dtype", "qscheme"))
+        axis = None if scheme == "per_tensor" else weight.get("ch_axis")
+        if dtype != "fp8_e4m3" or (scheme, axis) not in _BY_QUARK_SCHEME:
+            raise StateError(f"its {name} is {dtype} {scheme}, not fp8_e4m3 by tensor or by row")
+        granularities.append(_BY_QUARK_SCHEME[scheme, axis])
+    return Scheme(granularities)
+
+
+def _read_compressed_tensors(described: dict[str, Any]) -> Scheme:
     if described.get("transform_config"):
         raise StateError("its weights are rotated by a transform_config")
     granularities, repeated = [], set[str]()
     for name, group in json_object(described.get("config_groups"), "config_groups").items():
-        weights = json_object(json_object(group, name).get("weights") or {}, f"{name}.weights")
-        is_fp8 = (weights.get("type"), weights.get("num_bits")) == ("float", 8)
+        if isinstance(group, list) and name.upper() in _BY_PRESET:  # only a preset's targets
+            granularities.append(_BY_PRESET[name.upper()])
+            continue
+        if isinstance(group, list):
+            raise StateError(f"it has the preset {name}, which is not FP8")
+        if not (weights := json_object(group, name).get("weights")):  # as attention's has none
+            continue
+        kind = json_object(weights, f"{name}.weights").get("type"), weights.get("num_bits")
         fitting = [g for g, (_, keys, _) in _SCHEMES.items() if keys.items() <= weights.items()]
-        if not (is_fp8 and weights.get("symmetric", True) and fitting):
-            raise StateError(f"{name} is not FP8 with tensor, channel, 128x128 or MX scales")
+        if not (kind == ("float", 8) and weights.get("symmetric", True) and fitting):
+            found = f"{'FP' if kind[0] == 'float' else 'INT'}{kind[1]} by {weights.get('strategy')}"
+            raise StateError(
+                f"{name} is not FP8 with tensor, channel, 128x128 or MX scales, but {found}"
+            )
         granularities.append(fitting[0])
         inputs = json_object(group.get("input_activations") or {}, f"{name}.input_activations")
         if inputs.get("strategy") == "tensor":
             repeated.update(group.get("targets") or ())
     return Scheme(granularities, frozenset(repeated))
+
+
+_READERS: dict[str, Callable[[dict[str, Any]], Scheme]] = {
+    COMPRESSED_TENSORS: _read_compressed_tensors,
+    FP8: _read_fp8,
+    "mxfp8": _read_fp8,
+    "modelopt": _read_modelopt,
+    "quark": _read_quark,
+    NO_CONFIG: lambda described: Scheme(["tensor"]),
+}

@@ -11,7 +11,7 @@ from typing import Any
 from torch import Tensor
 
 from fp8_compile.errors import ConfigError
-from fp8_compile.storage import folders
+from fp8_compile.storage import companions, folders
 from fp8_compile.storage.folders import SCRATCH, is_unfinished
 from fp8_compile.storage.renaming import is_from_transformers
 
@@ -39,7 +39,11 @@ def write(model: Any, state: Mapping[str, Tensor], described: Any, folder: Path)
         config = json.loads(path.read_bytes()) if path.exists() else {}
         config |= {"quantization_config": described, folders.VERSION_KEY: folders.FORMAT_VERSION}
         path.write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
+        for name, content in companions.tokenizer_for(model, folder).items():
+            (written / name).write_bytes(content)
         files = sorted(written.iterdir(), key=path.__eq__)  # the config last, which ends the export
+        if (folder / companions.GENERATION).exists():  # the user's own
+            files = [file for file in files if file.name != companions.GENERATION]
         (scratch / _MOVED).mkdir()
         for file in files:
             (scratch / _MOVED / file.name).touch()
@@ -63,8 +67,8 @@ def _save(model: Any, state: Mapping[str, Tensor], folder: Path) -> None:
 
 
 def _left_behind(folder: Path) -> set[Path]:
-    """The weights that an unfinished export has put in `folder`, with their index."""
-    marks = folder.glob(f"{SCRATCH}*/{_MOVED}/*.safetensors*") if is_unfinished(folder) else ()
+    """The files that an unfinished export has put in `folder`."""
+    marks = folder.glob(f"{SCRATCH}*/{_MOVED}/*") if is_unfinished(folder) else ()
     return {folder / mark.name for mark in marks}
 
 
