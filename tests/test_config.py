@@ -92,7 +92,7 @@ def test_a_config_round_trips_through_version_1():
     )  # fmt: skip
     assert Config.from_json(VERSION_1) == config == Config(**config)
     defaults = {"policy": "all", "memory": "balanced", "templates": True, "gemm": "vendor"}
-    defaults["convert_convolutions"] = False
+    defaults |= {"convert_convolutions": False, "verify": True}
     assert json.loads(config.to_json()) == json.loads(VERSION_1) | defaults
     assert Config.from_json("\ufeff" + VERSION_1) == Config.from_json(VERSION_1.encode("utf-16"))
 

@@ -58,9 +58,11 @@ def as_machine_code(ptx, values, architecture=90):
     )
     with _using(_tool(find_ptxas("triton", architecture))):
         kernel = triton.compile(source, GPUTarget("cuda", architecture, 32), {"num_warps": 1})
-    code = disassembling.code_of(kernel.asm["cubin"])
+    code = disassembling.section(kernel.asm["cubin"], b".text.")
     disassembling.announce(code, architecture)
-    binary = Binary(code, architecture, 32, shared_bytes=0, scratch_bytes=0, parameters=pointers)
+    binary = Binary(
+        code, b"", architecture, 32, shared_bytes=0, scratch_bytes=0, parameters=pointers
+    )
     data = torch.zeros(len(values), dtype=torch.uint8)
     execute(binary, (1, 1, 1), {"values": values, "data": data})
     return data

@@ -20,6 +20,7 @@ IDLE = {
     "probe": "is not probed",
     "fuse": "is not merged",
     "inline": "is not lowered",
+    "mark_kernels": "would run unchecked",
 }
 
 

@@ -52,6 +52,8 @@ def optimized(graph: fx.Graph, plan: Plan) -> None:
 def lowered(graph: fx.Graph, plan: Plan) -> None:
     """Nothing is left that should have become ATen operators."""
     _refuse((node for node in graph.nodes if ops.expansion(node, plan.target)), "is not lowered")
+    ours = (node for node in graph.nodes if plan.verify and node.target in ops.OPERATORS)
+    _refuse((node for node in ours if not node.meta.get(ops.IS_CHECKED)), "would run unchecked")
 
 
 def _refuse(offenders: Iterable[fx.Node], problem: str) -> None:

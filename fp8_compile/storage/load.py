@@ -1,5 +1,6 @@
 """Loading an FP8 checkpoint into a model, one tensor at a time."""
 
+import itertools
 import os
 import warnings
 from collections import defaultdict
@@ -23,6 +24,7 @@ from fp8_compile.storage import materialize, schemes
 from fp8_compile.storage.checkpoint import ORIGIN, Checkpoint
 from fp8_compile.storage.folders import VERSION_KEY
 from fp8_compile.storage.parameters import Slots, store
+from fp8_compile.storage.renaming import Group
 from fp8_compile.storage.resume import accept_saved_names
 from fp8_compile.storage.weight import StoredWeight
 
@@ -136,15 +138,8 @@ class _Target:
             if id(x) not in given:
                 others = f", and transformers maps none of {first_few(checkpoint.unused)} to it"
                 raise StateError(f"it lacks {key}{others if checkpoint.unused else ''}")
-        for (first, its_group), *others in given.values():
-            for key, group in others:
-                if not _is_one_weight(
-                    checkpoint.read(its_group)[first], checkpoint.read(group)[key]
-                ):
-                    raise ConfigError(
-                        f"The checkpoint's {first} and {key} differ, but this model ties them. "
-                        "Build it with tie_word_embeddings=False, or with separate weights."
-                    )
+        for tied in given.values():
+            _require_one_weight(checkpoint, tied)
         if not layouts:
             raise StateError("it has no FP8 weights")
         self.is_fp8 = {id(self.slots[key]) for key in layouts}
@@ -203,6 +198,16 @@ class _Target:
         store(slots, held, wanted)
         if slots[0] in self.managed:
             self.managed[slots[0]].adopt_shard()
+
+
+def _require_one_weight(checkpoint: Checkpoint, tied: list[tuple[str, Group]]) -> None:
+    """`tied` has each name under which the checkpoint gives one tensor of the model's."""
+    for (first, its_group), (key, group) in itertools.pairwise(tied):
+        if not _is_one_weight(checkpoint.read(its_group)[first], checkpoint.read(group)[key]):
+            raise ConfigError(
+                f"The checkpoint's {first} and {key} differ, but this model ties them. "
+                "Build it with tie_word_embeddings=False, or with separate weights."
+            )
 
 
 def _is_one_weight(a: Tensor | Stored, b: Tensor | Stored) -> bool:

@@ -32,7 +32,7 @@ _SCHEMES: dict[str, tuple[str, dict[str, Any], dict[str, Any]]] = {
 # Where the config names no block, the shape of the scales tells.
 _BY_BLOCK_SIZE = {(): ["tensor", "128x128"], (128, 128): ["128x128"], (1, 32): ["mx"]}
 _BY_PRESET = {"FP8": "tensor", "FP8_DYNAMIC": "row", "FP8_BLOCK": "128x128", "MXFP8": "mx"}
-_BY_QUARK_SCHEME = {("per_tensor", None): "tensor", ("per_channel", 0): "row"}
+_BY_QUARK_SCHEME: dict[Any, str] = {("per_tensor", None): "tensor", ("per_channel", 0): "row"}
 _BY_MODELOPT_ALGORITHM = {
     "FP8": ["tensor"],
     "W8A16_FP8": ["tensor", "row"],
