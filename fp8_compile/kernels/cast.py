@@ -82,7 +82,9 @@ def cast_kernels(
     else:
         kernels = [render(name, sizes, configs, all_tiles, jobs=jobs)]
     if rechecks:  # one config, as timing it would count casts that never were
-        config = template.tiles((64, 64, 4))
+        # Blackwell's assembler spills a long producer's registers, at 32 elements a thread.
+        is_blackwell = isinstance(architecture, int) and architecture >= 100
+        config = template.tiles((64, 64, 8 if is_blackwell else 4))
         kernels.append(render("fp8_recast", sizes, config, a_few, jobs=rechecks))
     return kernels
 
