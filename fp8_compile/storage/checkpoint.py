@@ -14,7 +14,7 @@ from fp8_compile.errors import StateError
 from fp8_compile.numerics import reference
 from fp8_compile.numerics.formats import dtype_name
 from fp8_compile.numerics.stored import Stored
-from fp8_compile.storage import companions, folders, renaming, schemes
+from fp8_compile.storage import companions, folders, methods, renaming
 from fp8_compile.storage.renaming import Group
 
 ORIGIN = "_fp8_checkpoint"  # the attribute in which a model keeps `Checkpoint.origin`
@@ -38,7 +38,7 @@ class Checkpoint:
     ) -> None:
         """Only reads the config and the files' headers. `own` has the model's tensors."""
         self.described = folders.quantization_config(folders.locate(source, "*config.json"))
-        self.scheme = schemes.read(self.described)
+        self.scheme = methods.read(self.described)
         place = folders.locate(source, "*.safetensors", "*.json", *companions.PATTERNS)
         self.tensors = folders.Tensors(place)
         self.companions = None if place.is_file() else companions.Companions(place, model)
