@@ -103,14 +103,12 @@ EXPERT = "model.layers.0.mlp.experts.2.up_proj.weight"
 @pytest.mark.parametrize(
     ("described", "tensors", "message"),
     [
-        (FP8 | {"weight_block_size": [64, 64]}, {}, r"weight_block_size is \[64, 64\]"),
+        (FP8 | {"weight_block_size": [64, 64]}, {}, "not the 64x64 scales"),
         (modelopt("NVFP4"), {}, "quant_algo is NVFP4"),
-        ({"quant_method": "awq"}, {}, "but one for 'awq'"),
-        (BLOCKS, {EXPERT: torch.zeros(128, 64, dtype=torch.int8)}, "is torch.int8"),
-        (BLOCKS, {EXPERT: torch.zeros(128, 128, dtype=torch.float8_e5m2)}, "is torch.float8_e5m2"),
+        ({"quant_method": "awq"}, {}, "quant_method is 'awq'"),
+        (BLOCKS, {EXPERT: torch.zeros(128, 64, dtype=torch.int8)}, "is INT8, not FP8"),
         (BLOCKS, {EXPERT + "_scale_inv": torch.ones(2, 2)}, "not the 128x128 scales"),
         (BLOCKS, {EXPERT: None, EXPERT + "_scale_inv": None}, f"but lacks {EXPERT}"),
-        (BLOCKS, {EXPERT: torch.ones(128, 128), EXPERT + "_scale_inv": None}, "is not FP8, but"),
     ],
 )
 def test_what_cannot_be_held_is_named_and_changes_nothing(tmp_path, described, tensors, message):

@@ -1,5 +1,6 @@
 """An FP8 checkpoint as the tensors of one model: each weight with its scales, under its name."""
 
+import functools
 import os
 import re
 from collections import defaultdict
@@ -16,11 +17,25 @@ from fp8_compile.numerics.formats import dtype_name
 from fp8_compile.numerics.stored import Stored
 from fp8_compile.storage import companions, folders, methods, renaming
 from fp8_compile.storage.renaming import Group
+from fp8_compile.storage.scaled import FP8_FORMATS, Scaled
 
 ORIGIN = "_fp8_checkpoint"  # the attribute in which a model keeps `Checkpoint.origin`
 _FIXED = "input", "activation", "output", ".q", ".k", ".v", ".kv", ".prob"
-_FIXED_SCALES = (*(f"{name}_scale" for name in _FIXED), ".scale_input")
+_FIXED_SCALES = (
+    *(f"{name}_scale" for name in _FIXED),
+    ".scale_input", ".qscale_act", ".input_scale_inv", ".input_scale_ub",
+)  # fmt: skip
 _COMFY_NOTES = "scaled_fp8", "comfy_quant"  # tensors that only say what the others are
+# Tensors that give a format away, whatever the config says.
+_FOREIGN = {
+    ".qweight": "AWQ's or GPTQ's integers",
+    ".absmax": "bitsandbytes' NF4 or FP4",
+    ".SCB": "bitsandbytes' INT8",
+    ".weight_packed": "packed INT4 or FP4",
+    "proj_blocks": "packed FP4 (MXFP4)",
+    ".input_rotation": "rotated",
+    ".pre_quant_scale": "smoothed by AWQ",
+}
 
 
 def _scale_keys(key: str) -> list[str]:
@@ -38,12 +53,17 @@ class Checkpoint:
     ) -> None:
         """Only reads the config and the files' headers. `own` has the model's tensors."""
         self.described = folders.quantization_config(folders.locate(source, "*config.json"))
-        self.scheme = methods.read(self.described)
+        scheme = methods.read(self.described)
         place = folders.locate(source, "*.safetensors", "*.json", *companions.PATTERNS)
         self.tensors = folders.Tensors(place)
+        self.scheme = scheme.with_metadata(self.tensors.metadata)
+        self.architectures = folders.architectures(place)
         self.companions = None if place.is_file() else companions.Companions(place, model)
-        like = self.tensors.like
-        spare = like.keys() - own.keys()
+        like, endings = self.tensors.like, set(map(_ending, own))
+        spare = {key for key in like if _ending(key) not in endings}  # under any prefix
+        for ending, name in _FOREIGN.items():
+            if found := min((key for key in spare if key.endswith(ending)), default=None):
+                raise StateError(f"it has {found}, so its weights are {name}")
         self.scales = {
             key: scale for key in like for scale in _scale_keys(key) if scale in spare
             if like[key].dim() > 1 and like[key].itemsize == 1
@@ -55,59 +75,105 @@ class Checkpoint:
                 raise StateError(f"{key} is not all zeros, and only symmetric FP8 can be held")
         notes = {key for key in spare if key.rpartition(".")[2] in _COMFY_NOTES}
         keys = like.keys() - fixed - zero_points - notes - set(self.scales.values())
-        for key in sorted(keys - self.scales.keys()):
-            if like[key].is_floating_point() and like[key].itemsize == 1:
-                raise StateError(f"{key} is FP8, and has no scale")
+        unscaled = sorted(k for k in keys - self.scales.keys() if like[k].dtype in FP8_FORMATS)
+        is_only_cast = place.is_file() and not (self.scales or notes or fixed)
+        if unscaled and not is_only_cast:
+            raise StateError(f"{unscaled[0]} is FP8, and has no scale")
+        self.fp8 = self.scales.keys() | {key for key in unscaled if like[key].dim() == 2}
+        if not self.fp8:
+            raise StateError("it has no FP8 weights")
         self.has_fixed_scales = bool(fixed)
-        self.groups = renaming.groups(model, sorted(keys), own)
+        self.groups = renaming.groups(model, sorted(keys), own, stacks_any_experts=True)
         for group in self.groups:
             _require_no_gaps(group.keys)
         self.unused = sorted(keys.difference(*(group.keys for group in self.groups)))
         self.has_own_names = self.scales.keys() <= own.keys()
         self.is_flipped: dict[str, bool] = {}  # for each FP8 weight that has been read
+        # The recipe for each weight that has been read as plain values, as no layout holds it.
+        self.dequantized: dict[str, str] = {}
 
     def read(self, group: Group, is_dry: bool = False) -> Mapping[str, Tensor | Stored]:
         """Under the model's names. If it `is_dry`, all but scales are on the meta device."""
-        scales = self.tensors.read(self.scales[key] for key in group.keys if key in self.scales)
-        like = self.tensors.like
-        given = {key: like[key] for key in group.keys} if is_dry else self.tensors.read(group.keys)
-        if not scales:
-            return group.convert(given)
-        if plain := [key for key in group.keys if key not in self.scales]:
-            raise StateError(f"{plain[0]} is not FP8, but the model joins it with weights that are")
-        held = {key: self.scheme.stored(key, given[key], scales[self.scales[key]]) for key in given}
-        made = renaming.convert_stored(group.convert, held)
+        given = self._given(group.keys, is_dry and not self._may_rearrange(group))
+        scaled = {key: x for key, x in given.items() if isinstance(x, Scaled)}
+        if made := len(scaled) == len(given) and self._stored(group, scaled):
+            return made
+        plain = _converted(group, given)
+        if scaled:
+            has_blocks = any(x.blocks.height and x.blocks.width for x in scaled.values())
+            self.dequantized |= dict.fromkeys(plain, "blockwise" if has_blocks else "rowwise")
+        return plain
+
+    def _may_rearrange(self, group: Group) -> bool:
+        """Whether only its bytes can show what becomes of a weight, as of a transposed square."""
+        key, *others = group.keys
+        if others or key not in self.fp8:
+            return False
+        like = self.tensors.like[key]
+        return any(
+            x is not like and x.shape == like.shape for x in group.convert({key: like}).values()
+        )
+
+    def _given(self, keys: list[str], is_dry: bool = False) -> dict[str, Tensor | Scaled]:
+        scales = self.tensors.read(self.scales[key] for key in keys if key in self.scales)
+        given = {key: self.tensors.like[key] for key in keys} if is_dry else self.tensors.read(keys)
+        one = torch.ones([], dtype=torch.float32, device="cpu")
+        return {
+            key: self.scheme.scaled(key, x, scales[self.scales[key]] if key in self.scales else one)
+            if key in self.fp8 else x
+            for key, x in given.items()
+        }  # fmt: skip
+
+    def _stored(self, group: Group, scaled: Mapping[str, Scaled]) -> dict[str, Stored] | None:
+        """None if our layouts cannot hold what the group makes of these."""
+        held = {key: stored for key, x in scaled.items() if (stored := x.stored())}
+        if len(held) < len(scaled):
+            return None
+        try:
+            made = renaming.convert_stored(group.convert, held)
+        except StateError:  # if the parts do not fit together, their values will not either
+            return None
+        if group.is_transposed:
+            if not all(x.layout.is_symmetric for x in made.values()):
+                return None
+            made = {key: Stored(x.data.mT, x.descales.mT, x.layout) for key, x in made.items()}
         for key, x in made.items():
             saved = held.get(key, x).data
             self.is_flipped[key] = saved.shape != x.data.shape == saved.mT.shape
         return {key: _with_its_rounding(x) for key, x in made.items()}
 
     def by_expert(self, group: Group) -> list[Callable[[], Tensor]]:
-        """If the group stacks single FP8 experts, what reads each one's bytes; else nothing."""
+        """If the group stacks single FP8 experts, what reads each one; else nothing.
+
+        That gives its bytes, or its values if `read` gives those.
+        """
         parts = defaultdict(list)
         for key in group.keys:
             parts[tuple(filter(str.isdigit, key.split(".")))].append(key)
-        if len(parts) < 2 or group.keys[0] not in self.scales:
+        if len(parts) < 2 or self.fp8.isdisjoint(group.keys):
             return []
-
-        def convert(tensors: Mapping[str, Tensor]) -> list[Tensor]:
-            return list(
-                group.convert({k: x.view(torch.uint8) for k, x in tensors.items()}).values()
-            )
-
-        first = next(iter(parts.values()))
+        like, first = self.tensors.like, next(iter(parts.values()))
         try:
-            [whole], [one] = (
-                convert({k: self.tensors.like[k] for k in x}) for x in (group.keys, first)
+            [(target, whole)], [(_, one)] = (
+                group.convert({k: like[k].float() for k in x}).items() for x in (group.keys, first)
             )
         except ValueError:  # it does more than stack them
             return []
         if whole.shape != (len(parts), *one.shape[1:]) or len(one) != 1:
             return []
-        return [lambda x=keys: convert(self.tensors.read(x))[0][0] for keys in parts.values()]  # type: ignore[misc]
+
+        def read(keys: list[str]) -> Tensor:
+            if target in self.dequantized:
+                return _converted(group, self._given(keys))[target][0]
+            data = {key: x.view(torch.uint8) for key, x in self.tensors.read(keys).items()}
+            return _converted(group, data)[target][0]
+
+        return [functools.partial(read, keys) for keys in parts.values()]
 
     def origin(self) -> dict[str, Any]:
         """What an export needs to write the same layout. Plain data, as models are pickled."""
+        if not self.scales:
+            return {}
         key, scale = next(iter(self.scales.items()))
         return {
             "version": 1,
@@ -119,6 +185,15 @@ class Checkpoint:
             "weights": list(self.is_flipped),
             "flipped": [key for key, is_flipped in self.is_flipped.items() if is_flipped],
         }
+
+
+def _ending(key: str) -> tuple[str, ...]:
+    return tuple(key.split(".")[-2:])
+
+
+def _converted(group: Group, given: Mapping[str, Tensor | Scaled]) -> dict[str, Tensor]:
+    made = group.convert({k: x.values() if isinstance(x, Scaled) else x for k, x in given.items()})
+    return {key: x.mT if group.is_transposed else x for key, x in made.items()}
 
 
 def _require_no_gaps(keys: list[str]) -> None:

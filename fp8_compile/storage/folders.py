@@ -17,6 +17,10 @@ VERSION_KEY, FORMAT_VERSION = "fp8_compile_format", 1
 SCRATCH = ".fp8_compile_export_"  # an export writes its files in a folder with this prefix
 OF_TRANSFORMERS, OF_DIFFUSERS = "model.safetensors", "diffusion_pytorch_model.safetensors"
 NO_CONFIG = "one file"  # in place of a `quant_method`
+_CONFIG_KEYS = "quantization_config", "compression_config"
+# The bytes of a weight, as torchao and Quanto name them: `_weight_qdata` and `weight._data`.
+_BYTES = re.compile(r"(.*\.|)(?:_(\w+)_(qdata)|weight\._(data))")
+_PICKLES = ".bin", ".pt", ".pth", ".ckpt"
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 
@@ -63,43 +67,71 @@ def quantization_config(folder: Path) -> Any:
     if version != FORMAT_VERSION:
         remedy = "for which fp8_compile needs an upgrade" if version > 1 else "which does not exist"
         raise StateError(f"it has format version {version}, {remedy}")
-    if (own := folder / "hf_quant_config.json").exists():  # as ModelOpt writes it
-        described = json_object(_read_json(own).get("quantization"), f"{own.name}'s quantization")
-        return described | {"quant_method": "modelopt"}
     text = config.get("text_config")
-    of_text = text.get("quantization_config") if isinstance(text, dict) else None
-    return config.get("quantization_config") or of_text
+    places = [config, text] if isinstance(text, dict) else [config]
+    given = (each.get(key) for each in places for key in _CONFIG_KEYS)
+    described = next(filter(None, given), None)
+    if isinstance(described, dict) and described.get("quant_method"):
+        return described
+    if (own := folder / "hf_quant_config.json").exists():  # as ModelOpt writes it
+        return _read_json(own) | {"quant_method": "modelopt"}
+    is_modelopts = isinstance(described, dict) and described.keys() & {"quantization", "quant_algo"}
+    return described | {"quant_method": "modelopt"} if is_modelopts and described else described
+
+
+def architectures(folder: Path) -> list[str]:
+    """The names of the classes that the checkpoint was saved from, if its config has them."""
+    found = None if folder.is_file() else _read_json(folder / "config.json").get("architectures")
+    return found if isinstance(found, list) else []
 
 
 class Tensors:
     """Those of a folder, or of one file. `like` has each as a tensor on the meta device."""
 
     def __init__(self, folder: Path) -> None:
-        self.files: dict[str, Path] = {}
+        self.places: dict[str, tuple[Path, str]] = {}  # its file, and its name in there
         self.like: dict[str, Tensor] = {}
+        self.metadata: dict[str, str] = {}
         for file in _weight_files(folder):
             with _opened(file) as opened:
-                for key in opened.keys():
-                    tensor = opened.get_tensor(key)  # the file is mapped, so this reads nothing
-                    if key in self.files and not _has_same_bytes(tensor, self.read([key])[key]):
-                        both = f"{self.files[key].name} and {file.name}"
-                        raise StateError(f"it has {key} twice, with other values in {both}")
-                    self.files[key], self.like[key] = file, tensor.to("meta")
+                self.metadata |= opened.metadata() or {}
+                for name in opened.keys():
+                    tensor = opened.get_tensor(name)  # the file is mapped, so this reads nothing
+                    if name in self.like and not _has_same_bytes(tensor, self.read([name])[name]):
+                        both = f"{self.places[name][0].name} and {file.name}"
+                        raise StateError(f"it has {name} twice, with other values in {both}")
+                    self.places[name], self.like[name] = (file, name), tensor.to("meta")
+        self._use_usual_names()
+
+    def _use_usual_names(self) -> None:
+        """Most tools call a weight's bytes by its own name, and add `_scale` for its scales."""
+        for name in list(self.like):
+            if found := _BYTES.fullmatch(name):
+                layer, weight, suffix = found[1], found[2], found[3] or found[4]
+                key = layer + (weight or "weight")
+                if key in self.like:
+                    raise StateError(f"it has {key} twice, also as {name}")
+                scale = name.removesuffix(suffix) + "scale"
+                for old, new in ((name, key), (scale, f"{key}_scale")):
+                    if old in self.like:
+                        self.places[new], self.like[new] = self.places.pop(old), self.like.pop(old)
 
     def read(self, keys: Iterable[str]) -> dict[str, Tensor]:
         """They map their files. Once they are dropped, those take no more memory."""
         by_file, found = defaultdict(list), dict[str, Tensor]()
         for key in keys:
-            by_file[self.files[key]].append(key)
+            by_file[self.places[key][0]].append(key)
         for file, own in by_file.items():
             with _opened(file) as opened:
-                found |= {key: opened.get_tensor(key) for key in own}
+                found |= {key: opened.get_tensor(self.places[key][1]) for key in own}
         return found
 
 
 def _weight_files(folder: Path) -> list[Path]:
     """One whole file wins over an index, as in transformers: saving can leave an old one behind."""
     if folder.is_file():
+        if folder.suffix in (".gguf", *_PICKLES):
+            raise StateError(f"it is a {folder.suffix} file, and only safetensors are read")
         return [folder]
     names = OF_TRANSFORMERS, OF_DIFFUSERS
     for name in names:
@@ -107,7 +139,12 @@ def _weight_files(folder: Path) -> list[Path]:
             return [folder / name]
         if (index := folder / f"{name}.index.json").exists():
             places = json_object(_read_json(index).get("weight_map"), "weight_map")
+            for key, file in {str(x): (key, x) for key, x in places.items()}.values():
+                if not (isinstance(file, str) and (folder / file).is_file()):
+                    raise StateError(f"its index puts {key} in {file!r}, which is missing")
             return sorted({folder / each for each in places.values()})
+    if others := sorted(x.name for x in folder.iterdir() if x.suffix in _PICKLES):
+        raise StateError(f"it has {others[0]} but no {names[0]}, and only safetensors are read")
     return [folder / names[0]]  # whose lack is then the error
 
 

@@ -20,7 +20,7 @@ from fp8_compile.numerics.blocks import Blocks
 from fp8_compile.numerics.layouts import Layout
 from fp8_compile.numerics.stored import Stored
 from fp8_compile.runtime import names, session
-from fp8_compile.storage import materialize, schemes
+from fp8_compile.storage import heads, materialize, schemes
 from fp8_compile.storage.checkpoint import ORIGIN, Checkpoint
 from fp8_compile.storage.folders import VERSION_KEY
 from fp8_compile.storage.parameters import Slots, store
@@ -62,6 +62,15 @@ def load_safetensors(
     if checkpoint.unused:
         message = f"This model has no use for {first_few(checkpoint.unused)} of {folder}."
         warnings.warn(f"{message} An export will lack them.", Fp8Warning, stacklevel=2)
+    if checkpoint.dequantized:
+        message = (
+            f"No FP8 layout of ours holds the scales of {first_few(list(checkpoint.dequantized))} "
+            "exactly. They are loaded as plain values, which the backend casts anew."
+        )
+        warnings.warn(message, Fp8Warning, stacklevel=2)
+    if target.new_head:
+        message = f"{folder} lacks {first_few(target.new_head)}, which are newly initialised."
+        warnings.warn(f"{message} Train the model before you use it.", Fp8Warning, stacklevel=2)
     target.allocate(layouts, torch.device(device or materialize.device_for(model)))
     for group in _with_progress(checkpoint.groups):
         experts = checkpoint.by_expert(group)
@@ -74,10 +83,17 @@ def load_safetensors(
         checkpoint.companions.give_to(model)
     names.add_root(model)  # so that the options' paths hold inside any wrapper
     session.current.invalidate()
+    return _options(layouts, checkpoint.dequantized)
+
+
+def _options(layouts: Mapping[str, Layout], dequantized: Mapping[str, str]) -> dict[str, Any]:
     recipes = {escape(key): schemes.recipe_of(layout) for key, layout in layouts.items()}
+    recipes |= {escape(key): recipe for key, recipe in dequantized.items()}
     usual = max(recipes.values(), key=list(recipes.values()).count)
     others = {key: recipe for key, recipe in recipes.items() if recipe != usual}
-    return {"recipe": usual, "layer_recipes": others, "only": list(recipes), "convert_head": True}
+    options = {"recipe": usual, "layer_recipes": others, "only": list(recipes)}
+    is_fnuz = any(layout.format.flavor == "fnuz" for layout in layouts.values())
+    return options | {"convert_head": True} | ({"flavor": "fnuz"} if is_fnuz else {})
 
 
 def _with_progress(items: list[Any]) -> Iterable[Any]:
@@ -112,6 +128,7 @@ class _Target:
         self.tensors = self.state()
         self.is_fp8: set[int] = set()  # the ids of slots
         self.allocated: set[int] = set()  # those of them that have been given memory here
+        self.new_head: list[str] = []  # the tensors that no checkpoint of another task has
 
     def state(self) -> dict[str, Tensor]:
         state = self.model.state_dict(keep_vars=True)
@@ -134,14 +151,16 @@ class _Target:
             if isinstance(x, Stored):
                 self._check_place(key, x.layout)
                 layouts[key] = x.layout
-        for key, x in self.tensors.items():
-            if id(x) not in given:
-                others = f", and transformers maps none of {first_few(checkpoint.unused)} to it"
-                raise StateError(f"it lacks {key}{others if checkpoint.unused else ''}")
+        missing = [key for key, x in self.tensors.items() if id(x) not in given]
+        present = [key for tied in given.values() for key, _ in tied]
+        self.new_head = heads.new_tensors(self.model, missing, present, checkpoint.architectures)
+        if lacking := [key for key in missing if key not in self.new_head]:
+            others = f", and transformers maps none of {first_few(checkpoint.unused)} to it"
+            raise StateError(f"it lacks {lacking[0]}{others if checkpoint.unused else ''}")
         for tied in given.values():
             _require_one_weight(checkpoint, tied)
-        if not layouts:
-            raise StateError("it has no FP8 weights")
+        if not (layouts or checkpoint.dequantized):
+            raise StateError("it has no FP8 weights for this model")
         self.is_fp8 = {id(self.slots[key]) for key in layouts}
         return layouts
 
@@ -158,31 +177,35 @@ class _Target:
             raise ConfigError(f"{key!r} cannot be held in FP8: {reason}. Shard it by rows.")
 
     def allocate(self, layouts: Mapping[str, Layout], device: torch.device) -> None:
-        """Leave the meta device, with no plain copy of what will be FP8."""
+        """Leave the meta device, with no plain copy of what will be FP8. Fills a new head."""
         is_meta = any(x.is_meta for x in (*self.model.parameters(), *self.model.buffers()))
         materialize.compute_buffers(self.model, device)
-        if not is_meta:
-            return
-        for key, layout in layouts.items():
-            shard = fsdp.local(getattr(*self.slots[key][0]))
-            self._store(key, Stored.zeros(shard.shape, layout, shard.device), layout)
-        materialize.allocate(self.model, device)
-        self.tensors, self.allocated = self.state(), self.is_fp8
+        head = heads.initial_values(self.model, {key: self.tensors[key] for key in self.new_head})
+        if is_meta:
+            for key, layout in layouts.items():
+                shard = fsdp.local(getattr(*self.slots[key][0]))
+                self._store(key, Stored.zeros(shard.shape, layout, shard.device), layout)
+            materialize.allocate(self.model, device)
+            self.allocated = self.is_fp8
+        self.tensors = self.state()
+        for key, values in head.items():
+            self.write(key, values, ())
 
     @torch.no_grad()
     def write(
         self, key: str, given: Tensor | Stored, experts: Sequence[Callable[[], Tensor]]
     ) -> None:
-        """This rank's part of a tensor. Any `experts` read a stack's bytes, which `given` lacks."""
+        """This rank's part of a tensor. Any `experts` read a stack's data, which `given` lacks."""
         own = getattr(*self.slots[key][0]) if key in self.slots else self.tensors[key]
         shard, part = fsdp.local(own), fsdp.own_slices(own)
         if isinstance(given, Tensor):
             if id(self.slots.get(key)) in self.is_fp8:  # a plain copy of a tied weight
                 return
             if not isinstance(shard, StoredWeight):
-                shard.copy_(given[part])
+                _copy_part(shard, part, given, experts)
                 return
-            given = Stored.of(given, shard.store.wanted)  # the user has stored it
+            whole = torch.stack([read() for read in experts]) if experts else given
+            given, experts = Stored.of(whole, shard.store.wanted), ()  # the user has stored it
         if id(self.slots[key]) not in self.allocated or shard.store.wanted != given.layout:
             self._store(key, Stored.zeros(shard.shape, given.layout, shard.device), given.layout)
         memory, held = fsdp.local(getattr(*self.slots[key][0])).store, _cut(given, part)
@@ -198,6 +221,16 @@ class _Target:
         store(slots, held, wanted)
         if slots[0] in self.managed:
             self.managed[slots[0]].adopt_shard()
+
+
+def _copy_part(
+    shard: Tensor, part: tuple[slice, ...], whole: Tensor, experts: Sequence[Callable[[], Tensor]]
+) -> None:
+    if not experts:
+        shard.copy_(whole[part])
+        return
+    for matrix, read in zip(shard, experts[part[0]], strict=True):
+        matrix.copy_(read()[part[1:]])
 
 
 def _require_one_weight(checkpoint: Checkpoint, tied: list[tuple[str, Group]]) -> None:

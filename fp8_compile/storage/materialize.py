@@ -12,7 +12,7 @@ from fp8_compile._torch import fsdp
 from fp8_compile.errors import ConfigError
 from fp8_compile.storage.renaming import is_from_transformers
 
-_INITIALIZED = "_is_hf_initialized"
+INITIALIZED = "_is_hf_initialized"  # transformers sets it on each module that it initialises
 
 
 def _buffers(model: nn.Module) -> Iterator[tuple[str, nn.Module, str, Tensor]]:
@@ -23,7 +23,7 @@ def _buffers(model: nn.Module) -> Iterator[tuple[str, nn.Module, str, Tensor]]:
 
 def tie_empty_weights(model: Any) -> None:
     """`to_empty` and Accelerate's `init_empty_weights` untie them. Shards must stay as they are."""
-    is_empty = all(x.is_meta for x in model.parameters()) or not hasattr(model, _INITIALIZED)
+    is_empty = all(x.is_meta for x in model.parameters()) or not hasattr(model, INITIALIZED)
     is_sharded = any(map(fsdp.is_distributed, model.parameters()))
     if is_empty and not is_sharded and is_from_transformers(model):
         model.tie_weights()
@@ -41,7 +41,7 @@ def compute_buffers(model: Any, device: torch.device) -> None:
         for path, module, name, old in _buffers(model)
         if id(old) not in known
         # After `to_empty`, only this shows that a buffer holds nothing yet.
-        if old.is_meta or (is_from_transformers(model) and not hasattr(module, _INITIALIZED))
+        if old.is_meta or (is_from_transformers(model) and not hasattr(module, INITIALIZED))
     ]
     for _, module, name, old in empty:
         place = device if old.is_meta else old.device

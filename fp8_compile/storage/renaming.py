@@ -6,7 +6,6 @@ of its scales for each row, and no value changes.
 
 import copy
 import functools
-import math
 import re
 import sys
 from collections.abc import Callable, Collection, Mapping
@@ -28,6 +27,7 @@ class Group(NamedTuple):
 
     keys: list[str]
     convert: Convert
+    is_transposed: bool = False  # the model holds the transposes of what `convert` gives
 
 
 def is_from_transformers(model: nn.Module) -> bool:
@@ -35,8 +35,13 @@ def is_from_transformers(model: nn.Module) -> bool:
     return loaded is not None and isinstance(model, loaded.PreTrainedModel)
 
 
-def groups(model: Any, keys: Collection[str], own: Mapping[str, Tensor]) -> list[Group]:
-    """How `keys` become the model's tensors `own`, less those of layers that it lacks."""
+def groups(
+    model: Any, keys: Collection[str], own: Mapping[str, Tensor], stacks_any_experts: bool = False
+) -> list[Group]:
+    """How `keys` become the model's tensors `own`, less those of layers that it lacks.
+
+    If it `stacks_any_experts`, that goes for Llama 4's too, which only quantisers save singly.
+    """
     if not is_from_transformers(model):
         return [Group([key], dict) for key in keys]
     from transformers import conversion_mapping
@@ -45,6 +50,9 @@ def groups(model: Any, keys: Collection[str], own: Mapping[str, Tensor]) -> list
     rules = conversion_mapping.get_model_conversion_mapping(model)
     renamings = [x for x in rules if isinstance(x, loading.WeightRenaming)]
     converters = [x for x in rules if isinstance(x, loading.WeightConverter)]
+    has_llama4 = any(type(module).__name__ == "Llama4TextExperts" for module in model.modules())
+    transposing = _llama4_converters(loading) if stacks_any_experts and has_llama4 else []
+    converters += transposing
     by_pattern = {pattern: x for x in converters for pattern in x.source_patterns}
     unused = getattr(model, "_keys_to_ignore_on_load_unexpected", None) or ()
 
@@ -78,7 +86,20 @@ def groups(model: Any, keys: Collection[str], own: Mapping[str, Tensor]) -> list
             raise StateError(f"its parts of {target} do not fit together ({error})") from error
         return {key: x[0] if isinstance(x, list) else x for key, x in made.items()}
 
-    return [Group(list(own), functools.partial(convert, target)) for target, own in found.items()]
+    flipped = {pattern for x in transposing for pattern in x.source_patterns}
+    return [
+        Group(list(parts), functools.partial(convert, target), set(parts.values()) <= flipped)
+        for target, parts in found.items()
+    ]
+
+
+def _llama4_converters(loading: Any) -> list[Any]:
+    stack, join = loading.MergeModulelist(dim=0), loading.Concatenate(dim=1)
+    gate, up, down = (f"feed_forward.experts.*.{x}_proj.weight" for x in ("gate", "up", "down"))
+    return [
+        loading.WeightConverter([gate, up], "feed_forward.experts.gate_up_proj", [stack, join]),
+        loading.WeightConverter([down], "feed_forward.experts.down_proj", [stack]),
+    ]
 
 
 def as_published(model: Any, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -111,7 +132,7 @@ def convert_stored(convert: Convert, given: Mapping[str, Stored]) -> dict[str, S
         lines = convert({key: _lines(x) for key, x in given.items()})
         grids = {k: Blocks.of(row_by_row(first.layout)).grid_of(x.shape) for k, x in made.items()}
         # Some conversions squeeze a single column of scales away.
-        if all(lines[k].numel() == math.prod(grid) for k, grid in grids.items()):
+        if all(tuple(lines[k].shape) in (grid, _squeezed(grid)) for k, grid in grids.items()):
             return {
                 k: regrouped(x, lines[k].reshape(grids[k]), first.layout) for k, x in made.items()
             }
@@ -119,6 +140,10 @@ def convert_stored(convert: Convert, given: Mapping[str, Stored]) -> dict[str, S
     if is_flipped and first.layout.is_symmetric:
         return {key: Stored(x, first.descales.mT, first.layout) for key, x in made.items()}
     raise StateError(f"this architecture rearranges the columns of {name}, across its scales")
+
+
+def _squeezed(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(size for size in shape if size != 1)
 
 
 def _is_same(x: Tensor, other: Tensor) -> bool:

@@ -24,15 +24,15 @@ def fresh(config, device="cpu", dtype=torch.float32):
         return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
 
 
-def quantized(weight, block, scale_dtype=torch.float32, powers=False):
+def quantized(weight, block, scale_dtype=torch.float32, powers=False, dtype=torch.float8_e4m3fn):
     """Bytes, scales and the values that they stand for."""
     (rows, columns), weight = weight.shape[-2:], weight.float()
     height, width = block[0] or rows, block[1] or columns
     padded = F.pad(weight, (0, -columns % width, 0, -rows % height))
     tiles = padded.unflatten(-1, (-1, width)).unflatten(-3, (-1, height))
-    scale = tiles.abs().amax((-3, -1), keepdim=True) / 448
+    scale = tiles.abs().amax((-3, -1), keepdim=True) / (largest := torch.finfo(dtype).max)
     scale = (scale.log2().ceil().exp2() if powers else scale).to(scale_dtype)
-    data = (tiles / scale.float()).clamp(-448, 448).to(torch.float8_e4m3fn)
+    data = (tiles / scale.float()).clamp(-largest, largest).to(dtype)
     data, values = (
         x.flatten(-2).flatten(-3, -2)[..., :rows, :columns].contiguous()
         for x in (data, data.float() * scale.float())
