@@ -5,11 +5,11 @@ from typing import Any, NoReturn
 
 from torch import fx
 
-from fp8_compile._torch import dynamo, inductor
+from fp8_compile._torch import constants, dynamo, inductor
 from fp8_compile.compiler import Compiler
 from fp8_compile.config import parse_options
 from fp8_compile.diagnostics import sqnr
-from fp8_compile.errors import ConfigError, Fp8Error
+from fp8_compile.errors import Fp8Error
 from fp8_compile.runtime import session
 from fp8_compile.runtime.compiled import CompiledGraph
 
@@ -24,21 +24,21 @@ def fp8(
     try:
         config, settings = parse_options(options, mode)
         compiler = Compiler(settings)
-        if next(module.parameters(), None) is not None:
-            if dynamo.is_optimizer_step():  # it has no layer to convert
-                return inductor.compile_unconverted(
-                    module, example_inputs, compiler.settings, compiler.inner_compile
-                )
-            dynamo.retrace_with_parameters_as_inputs(module)
-            raise ConfigError(
-                "Dynamo has made the parameters constants of the graph, as it does when "
-                "torch._inductor.config.freezing is set. Unset that, and pass "
-                "options={'freezing': True} instead. It also does so when one graph reads an "
-                "optimizer's param_groups and runs the model; compile those apart."
+        if dynamo.is_optimizer_update(module):  # its products are no layer's
+            return inductor.compile_unconverted(
+                module, example_inputs, compiler.settings, compiler.inner_compile
             )
         if config.debug_sqnr:
             sqnr.show_log()
-        return CompiledGraph(module, example_inputs, config, lambda _: compiler, session.current)
+        if not constants.has_parameters(module):
+            return CompiledGraph(
+                module, example_inputs, config, lambda _: compiler, session.current
+            )
+        constants.retrace_if_only_marked(module)
+        module, held = constants.as_inputs(module)
+        examples = [*example_inputs, *held]
+        graph = CompiledGraph(module, examples, config, lambda _: compiler, session.current)
+        return lambda *arguments: graph(*arguments, *held)
     except Fp8Error as error:
         return _raising(type(error), str(error))
 

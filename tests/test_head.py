@@ -140,6 +140,21 @@ def test_any_other_loss_takes_the_ordinary_casts():
         oracle.assert_matches(result, each)
 
 
+def smoothed_by_hand(logits, labels):
+    wanted = torch.full_like(logits, 0.1 / VOCABULARY).scatter(2, labels.clamp(0)[..., None], 0.9)
+    return -(wanted * logits.log_softmax(-1)).sum(-1).mean()
+
+
+def test_targets_that_the_forward_pass_scatters_take_the_ordinary_casts():
+    model, (x, labels) = Head(smoothed_by_hand), batch()
+    logits, *gradients = results(model, quick(model, **GRADIENTS), x, labels)
+    leaf = logits.detach().requires_grad_()
+    [gradient] = torch.autograd.grad(smoothed_by_hand(leaf, labels), leaf)
+    wanted = oracle.linear(x, model.lm_head.weight, gradient)[1:]
+    for result, each in zip(gradients, wanted, strict=True):
+        oracle.assert_matches(result, each)
+
+
 def test_rare_classes_keep_their_gradient_beside_a_confident_token():
     model, (x, labels) = Head(plain, vocabulary=150_001), batch(8)
     x[1, 0] = model.lm_head.weight[777] * 300

@@ -44,7 +44,8 @@ def test_calls_past_the_recompile_limit_are_reported(limit):
             compiled(torch.randn(count, 32))
         assert "recompile" not in str(fp8_compile.report()), "it is at the limit, not past it"
         x = torch.randn(24, 32)
-        assert torch.equal(compiled(x), model(x))
+        with pytest.warns(fp8_compile.Fp8Warning, match=f"hit its {limit} in forward"):
+            assert torch.equal(compiled(x), model(x))
     report = fp8_compile.report()
     assert [bool(record.past_recompile_limit) for record in report.gemms] == [False, True]
     for text in (str(report), report.to_html()):

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import inspect
 import sys
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from types import CodeType, FrameType
@@ -12,17 +13,18 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import fx, nn
-from torch._dynamo import convert_frame, eval_frame, exc
+from torch._dynamo import convert_frame, eval_frame
 from torch._dynamo.source import ConstantSource
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.utils import counters, preserve_rng_state
-from torch._guards import CompileContext, TracingContext, detect_fake_mode, tracing
+from torch._guards import TracingContext, detect_fake_mode, tracing
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, StatelessSymbolicContext
+from torch.optim import Optimizer
 
 from fp8_compile._torch.nodes import first_computation, module_path
 
-_MOST_RESTARTS = 8  # of one frame's tracing, for any reason
+_STEP = Optimizer.profile_hook_step(lambda: None).__code__  # it wraps every optimizer's `step`
 # What `torch.func`'s transforms put around a function's arguments.
 _FUNCTORCH_WRAPPERS = (
     "_wrap_for_grad",
@@ -59,7 +61,8 @@ def describe_inputs(module: fx.GraphModule) -> list[Input]:
 
 def _source(placeholder: fx.Node) -> str:
     argument = placeholder.meta.get("grapharg")
-    return str(argument.source.name) if argument and argument.source else ""
+    source = argument.source if argument else getattr(placeholder, "_dynamo_source", None)
+    return str(source.name) if source else ""
 
 
 def _linear_weight_names(module: fx.GraphModule) -> Iterator[str]:
@@ -176,25 +179,25 @@ class Retrace:
         return lambda arguments: evaluate(code, [arguments[i] for i in slots])
 
 
-def is_optimizer_step() -> bool:
-    """Whether the frame that is being compiled is a method of an optimizer."""
-    return isinstance(
-        InstructionTranslator.current_tx().f_locals.get("self"), torch.optim.Optimizer
-    )
+def is_optimizer_update(module: fx.GraphModule) -> bool:
+    """Whether the graph is part of an optimizer's step, and not of a closure that runs a model."""
+    context = TracingContext.try_get()
+    if not (context and context.traced_code):
+        return False
+    callers = (frame.f_code for frame, _ in traceback.walk_stack(sys._getframe()))
+    owner = InstructionTranslator.current_tx().f_locals.get("self")
+    is_in_step = isinstance(owner, Optimizer) or _STEP in (*context.traced_code, *callers)
+    return is_in_step and not any(map(_is_from_a_model, module.graph.nodes))
 
 
-def retrace_with_parameters_as_inputs(module: fx.GraphModule) -> None:
-    """Have Dynamo trace again if it made constants of parameters for their fixed addresses alone.
-
-    It marks all of an optimizer's so, and they are then constants of every later graph.
-    """
-    mark = "_dynamo_static_input_type"
-    fixed = [each for each in module.parameters() if getattr(each, mark, None) == "guarded"]
-    trace = CompileContext.current_trace_id()
-    if fixed and not torch._inductor.config.freezing and trace and trace.attempt < _MOST_RESTARTS:
-        for parameter in fixed:
-            setattr(parameter, mark, "unguarded")
-        raise exc.TensorifyScalarRestartAnalysis()  # the one restart that a backend may ask for
+def _is_from_a_model(node: fx.Node) -> bool:
+    if node.op == "placeholder":
+        return "._parameters[" in _source(node)
+    if not node.op.startswith("call_"):
+        return False
+    x = node.meta.get("example_value")
+    records_gradient = isinstance(x, torch.Tensor) and not (x._is_view() or x.is_leaf)
+    return records_gradient or node.target is F.linear or bool(node.meta.get("nn_module_stack"))
 
 
 def is_tracing() -> bool:

@@ -22,6 +22,8 @@ REASONS = {
         "is cached below, or Triton's front end would run again for each layer's launch",
     "torch._functorch.partitioners.get_default_op_list":
         "is extended below, or under a memory budget our GEMMs would be the first to be recomputed",
+    "torch._dynamo.convert_frame.ConvertFrameAssert.__call__":
+        "is wrapped by frames.py, as no backend may set up tracing or hears of a recompile limit",
     "torch._dynamo.eval_frame._TorchDynamoContext.__call__":
         "dynamo.py reads and marks its wrapper's frames, to tell the model and its calls apart",
     "torch._dynamo.eval_frame._callback_from_stance":

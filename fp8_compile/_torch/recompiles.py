@@ -1,48 +1,62 @@
-"""Telling when Dynamo has stopped compiling a function, of which it tells no backend."""
+"""Which functions Dynamo has stopped compiling. `frames.py` hears of it when it happens."""
 
 from dataclasses import dataclass
 from pathlib import Path
 from types import CodeType
 
-from torch._dynamo import config, convert_frame, eval_frame
-from torch._dynamo.utils import counters
-from torch._guards import CompileContext, TracingContext
+from torch._dynamo import eval_frame
+from torch._guards import TracingContext
+from torch.utils.weak import WeakIdKeyDictionary
 
 
-def _limits_hit() -> int:
-    """How often any function has hit the recompile limit in this process."""
-    counts: dict[str, int] = counters.get("unimplemented", {})
-    return sum(count for message, count in counts.items() if "recompile limit exceeded" in message)
-
-
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class CompiledFunction:
-    """A function, as it stood when one of its graphs was compiled."""
+    """A function that has graphs of ours, until `torch.compiler.reset()` drops them."""
 
-    code: CodeType
-    frame_id: int | None
-    limit: int
-    accumulated_limit: int
-    limits_hit: int
-
-    @property
-    def name(self) -> str:
-        code = self.code
-        return f"{code.co_name} ({Path(code.co_filename).name}:{code.co_firstlineno})"
+    name: str
+    has_hit_limit: bool = False
 
     def is_past_limit(self) -> bool:
-        """Whether some function has hit a limit since, and this one has reached its own."""
-        graphs = len(eval_frame._debug_get_cache_entry_list(self.code))
-        attempts = convert_frame.FRAME_COMPILE_COUNTER.get(self.frame_id, 0)  # type: ignore[arg-type]
-        is_full = graphs >= min(self.limit, config.recompile_limit) and attempts > graphs
-        most_attempts = min(self.accumulated_limit, config.accumulated_recompile_limit)
-        return _limits_hit() > self.limits_hit and (is_full or attempts > most_attempts)
+        return self.has_hit_limit
+
+
+_functions = WeakIdKeyDictionary()  # by code object
+_past_limit: dict[str, None] = {}
+
+
+def functions_past_limit() -> list[str]:
+    """The functions in which this process's FP8 programs have hit a recompile limit."""
+    return list(_past_limit)
 
 
 def function_being_compiled() -> CompiledFunction | None:
-    context, compile_id = TracingContext.try_get(), CompileContext.current_compile_id()
-    if not (context and context.traced_code and compile_id):
-        return None
-    code = context.traced_code[0]
-    limits = config.recompile_limit, config.accumulated_recompile_limit
-    return CompiledFunction(code, compile_id.frame_id, *limits, _limits_hit())
+    context = TracingContext.try_get()
+    return _function(context.traced_code[0]) if context and context.traced_code else None
+
+
+def graph_count(code: CodeType) -> int:
+    return len(eval_frame._debug_get_cache_entry_list(code))
+
+
+def has_our_graphs(code: CodeType) -> bool:
+    return code in _functions
+
+
+def forget_if_reset(code: CodeType) -> None:
+    if code in _functions and not graph_count(code):
+        _functions.pop(code)
+
+
+def name_of(code: CodeType) -> str:
+    return f"{code.co_name} ({Path(code.co_filename).name}:{code.co_firstlineno})"
+
+
+def note_limit(code: CodeType) -> None:
+    _function(code).has_hit_limit = True
+    _past_limit[name_of(code)] = None
+
+
+def _function(code: CodeType) -> CompiledFunction:
+    if not has_our_graphs(code):
+        _functions[code] = CompiledFunction(name_of(code))
+    return _functions[code]

@@ -176,9 +176,7 @@ def uncompiled_message(paths: list[str]) -> str:
     return (
         f"{len(paths)} weights, such as {paths[0]!r}, have not reached the fp8 backend. If they "
         "ran, Dynamo left them to eager mode, in high precision: TORCH_LOGS=graph_breaks says why. "
-        "In torch._dynamo.config, gradient checkpointing needs "
-        "skip_fwd_side_effects_in_bwd_under_checkpoint = True, and a loop over experts "
-        "capture_dynamic_output_shape_ops = True."
+        "A loop over experts needs torch._dynamo.config.capture_dynamic_output_shape_ops = True."
     )
 
 

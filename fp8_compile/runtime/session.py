@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from fp8_compile._torch import frames
 from fp8_compile.diagnostics.ledger import Ledger
 from fp8_compile.diagnostics.report import Report
 from fp8_compile.runtime.notices import Notices
@@ -42,9 +43,25 @@ class Session:
         self._had_converted = self.has_converted
         self.notices = Notices(self.is_real_run, is_whole_program=self.program_options is not None)
 
+    def keeps_recompiling(self, function: str, graphs: int) -> None:
+        self.notices.warn_once(
+            ("recompiles", function),
+            f"Dynamo has compiled {function} {graphs} times. It goes on, so that these calls stay "
+            "in FP8, but that takes time. TORCH_LOGS=recompiles says what keeps changing.",
+        )
+
+    def past_limit(self, function: str, limit: str) -> None:
+        self.notices.warn_once(
+            ("limit", function),
+            f"Dynamo has hit its {limit} in {function}. From now on, calls that fit none of that "
+            "function's graphs run in eager mode, in high precision. Raise "
+            f"torch._dynamo.config.{limit}; TORCH_LOGS=recompiles says what keeps changing.",
+        )
+
     def report(self) -> Report:
         kernel_notices = verdicts.notices() if self.is_real_run else ()
         return self.ledger.report(self.notices.uncompiled(), kernel_notices)
 
 
 current = Session()
+frames.watch(current)

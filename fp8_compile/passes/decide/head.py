@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx
 
-from fp8_compile._torch.nodes import known, value
+from fp8_compile._torch.nodes import is_backward, known, value
 from fp8_compile.analysis import pointwise
 from fp8_compile.analysis.values import Values
 from fp8_compile.ir import ops
@@ -72,7 +72,10 @@ def _full_inputs(node: fx.Node) -> list[fx.Node]:
 
 
 def _is_one_hot(node: fx.Node) -> bool:
-    if node.target is not aten.scatter.value or family(argument(node)) is not aten.full:
+    """As the gradient of `nll_loss` starts. Targets that the forward pass made are left alone."""
+    if node.target is not aten.scatter.value or not is_backward(node):
+        return False
+    if family(argument(node)) is not aten.full:
         return False
     dim: Any = node.args[1]
     sizes, index = value(node).shape, value(argument(node, 2)).shape
@@ -85,6 +88,7 @@ def _along(path: list[fx.Node]) -> CrossEntropy | None:
     """None unless the gradient of a log-softmax lies on the path."""
     for position, node in enumerate(path[:-1]):
         sums = [user for user in node.users if user.target is aten.sum.dim_IntList]
+        sums = [each for each in sums if each < path[position + 1]]  # a later one is not in it
         if sums and family(path[position + 1]) is aten.sub:
             factor = 1.0
             for later in path[position + 1 :]:

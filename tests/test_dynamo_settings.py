@@ -1,0 +1,130 @@
+"""A program that asks for FP8 keeps it with no Dynamo flag, and other backends see no change."""
+
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch._dynamo import config
+from torch.utils.checkpoint import checkpoint
+
+import fp8_compile
+from fp8_compile import Fp8Warning, backend
+from fp8_compile._torch import frames, recompiles
+from tests.support.backends import quick_compiler
+from tests.support.llama import tiny_llama, tokens
+
+pytestmark = [pytest.mark.core, pytest.mark.filterwarnings("error:Dynamo has|.* have not reached")]
+FP8 = {"backend": "fp8", "options": {"emulate": True}}
+
+
+@pytest.fixture(autouse=True)
+def without_code_generation(monkeypatch):
+    monkeypatch.setattr(backend, "Compiler", quick_compiler)
+
+
+class Layer(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.proj, self.seen = nn.Linear(32, 32), []
+
+    def forward(self, x):
+        return self.proj(x)
+
+
+class Checkpointed(Layer):
+    def block(self, x):
+        self.seen.append(1)
+        return self.proj(x)
+
+    def forward(self, x):
+        for _ in range(2):
+            x = checkpoint(self.block, x, use_reentrant=False)
+        return x
+
+
+@torch.no_grad()
+def is_in_fp8(compiled, model, rows):
+    x = torch.randn(rows, 32)
+    error = (compiled(x) - model(x)).norm() / model(x).norm()
+    assert error < 0.1
+    return bool(error > 0.01)
+
+
+def graphs_under_another_backend(function, count):
+    graphs = []
+    other = torch.compile(function, backend=lambda g, _: graphs.append(g) or g, dynamic=False)
+    for rows in range(2, 2 + count):
+        other(torch.randn(rows, 32))
+    return len(graphs)
+
+
+def test_more_than_eight_graphs_stay_in_fp8_in_any_thread(monkeypatch):
+    monkeypatch.setattr(frames, "_MANY_GRAPHS", 9)
+    model = Layer()
+    compiled = torch.compile(model, dynamic=False, **FP8)
+    assert all(is_in_fp8(compiled, model, rows) for rows in range(2, 10))
+    with ThreadPoolExecutor(1) as pool:
+        assert pool.submit(is_in_fp8, compiled, model, 10).result()
+    with pytest.warns(Fp8Warning, match=r"compiled forward \(.*\) 9 times"):
+        assert is_in_fp8(compiled, model, 11)
+    # Its graphs are not held against another backend, which would then stop the function for all.
+    assert graphs_under_another_backend(Layer(), 1) == 1
+    assert is_in_fp8(compiled, model, 12)
+    assert config.recompile_limit == 8
+    assert graphs_under_another_backend(lambda x: x + 1, 10) == 8
+
+
+@pytest.mark.parametrize("given_to", ["config", "compile"])
+def test_the_users_own_limit_holds_and_warns_when_it_is_hit(given_to):
+    if given_to == "compile" and torch.__version__ < "2.14":
+        pytest.skip("torch.compile does not take it yet")
+    model, limit = Layer(), {"recompile_limit": 1}
+    with config.patch(limit if given_to == "config" else {}):
+        compiled = torch.compile(
+            model, dynamic=False, **FP8, **limit if given_to == "compile" else {}
+        )
+        assert is_in_fp8(compiled, model, 2)
+        with pytest.warns(Fp8Warning, match="hit its recompile_limit in forward") as said:
+            assert not is_in_fp8(compiled, model, 3)
+        assert is_in_fp8(compiled, model, 2) and not is_in_fp8(compiled, model, 4)
+    assert any(name in str(said[0].message) for name in recompiles.functions_past_limit())
+    torch.compiler.reset()
+    assert all(gemm.past_recompile_limit for gemm in fp8_compile.report().gemms)
+    assert is_in_fp8(torch.compile(model, **FP8), model, 3)
+    assert not any(gemm.past_recompile_limit for gemm in fp8_compile.report().gemms)
+
+
+def test_another_backends_limit_is_not_ours_to_warn_of():
+    with config.patch(recompile_limit=1), warnings.catch_warnings():
+        warnings.simplefilter("error", Fp8Warning)
+        assert graphs_under_another_backend(Layer(), 2) == 1
+
+
+@pytest.mark.parametrize("wrap", ["compile", "in place", "ddp"])
+def test_a_checkpointed_block_may_have_side_effects(wrap, request):
+    model = run = Checkpointed()
+    if wrap == "ddp":
+        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        request.addfinalizer(dist.destroy_process_group)
+        run = nn.parallel.DistributedDataParallel(model)
+    run = (model.compile(**FP8) or model) if wrap == "in place" else torch.compile(run, **FP8)
+    run(torch.randn(8, 32, requires_grad=True)).sum().backward()
+    assert [gemm.converted for gemm in fp8_compile.report().gemms] == [True] * 3
+    assert model.seen == [1, 1]
+    assert not config.skip_fwd_side_effects_in_bwd_under_checkpoint
+    with pytest.raises(Exception, match=r"side.effect"):
+        torch.compile(Checkpointed(), backend="eager", fullgraph=True)(torch.randn(8, 32))
+
+
+def test_transformers_gradient_checkpointing_needs_no_flag():
+    model, ids = tiny_llama().train(), tokens(2)
+    model.gradient_checkpointing_enable()
+    model.compile(**FP8)
+    model(ids, labels=ids).loss.backward()
+    report = fp8_compile.report()
+    blocks = [gemm for gemm in report.gemms if gemm.parameter and "layers." in gemm.fqn]
+    assert len(blocks) == 3 * 7 * len(model.model.layers) and not report.uncompiled
+    assert all(gemm.converted for gemm in blocks)
