@@ -1,5 +1,6 @@
 """Loading loses nothing and invents nothing, whichever tool wrote the checkpoint."""
 
+import functools
 import itertools
 import json
 import warnings
@@ -10,15 +11,18 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 from torch import nn
+from torch.distributed.fsdp import fully_shard
 
 import fp8_compile
+from benchmarks.architectures import build
 from fp8_compile import Fp8Error, Fp8Warning, export_safetensors, load_safetensors
 from fp8_compile.numerics.accuracy import sqnr_db
 from tests.support.backends import quick
 from tests.support.llama import tiny_llama
 from tests.support.published import BLOCKS, FP8, fresh, moe_config, publish, quantized
+from tests.support.ranks import on_ranks
 from tests.test_export import assert_same, values
-from tests.test_published import EXPERT, TOKENS, assert_same_model, change
+from tests.test_published import EXPERT, TOKENS, assert_same_model, change, vision_moe
 
 TENSOR, ROW, MX = (None, None), (1, None), (1, 32)
 ARGUMENTS = {"num_bits": 8, "type": "float", "symmetric": True}
@@ -325,6 +329,7 @@ def test_a_tied_model_takes_a_copy_of_its_embedding_but_no_other_head(tmp_path, 
     else:
         load_safetensors(model, source)
         assert model.lm_head.weight is model.model.embed_tokens.weight
+        assert torch.equal(model.lm_head.weight, embedding)  # and not its rounded copy
 
 
 def with_companions(folder):
@@ -370,6 +375,35 @@ def test_the_users_own_settings_and_tokenizer_stay(tmp_path):
     assert not (out / "tokenizer.json").exists()
 
 
+def test_settings_follow_the_latest_checkpoint_but_for_those_that_the_user_set(tmp_path):
+    model = tiny_llama()
+    model.generation_config.top_k = 3
+    for stop in (7, 8):
+        export_safetensors(tiny_llama(), source := tmp_path / str(stop))
+        settings = transformers.GenerationConfig(eos_token_id=stop, do_sample=True, top_k=9)
+        settings.save_pretrained(source)
+        load_safetensors(model, source)
+        assert (model.generation_config.eos_token_id, model.generation_config.top_k) == (stop, 3)
+
+
+def test_a_routers_bias_keeps_its_float32_in_a_bfloat16_model(tmp_path):
+    plain = build("deepseek_v3")
+    router = plain.model.layers[1].mlp.gate
+    router.e_score_correction_bias.uniform_(8, 8.1)
+    export_safetensors(plain, tmp_path, {"only": ["*.o_proj"]})
+    with pytest.warns(Fp8Warning, match=r"gate\.weight' are rounded to this model's 16 bits"):
+        load_safetensors(model := build("deepseek_v3").bfloat16(), tmp_path)
+    bias = model.model.layers[1].mlp.gate.e_score_correction_bias
+    assert torch.equal(bias, router.e_score_correction_bias)
+
+
+def test_the_text_models_config_no_longer_claims_fp8(tmp_path):
+    export_safetensors(vision_moe(), tmp_path, {"only": ["*.o_proj"]})
+    (model := vision_moe()).config.text_config.quantization_config = BLOCKS
+    load_safetensors(model, tmp_path)
+    assert "quantization_config" not in model.config.to_json_string()
+
+
 class Wrapper(nn.Module):
     def __init__(self, inner):
         super().__init__()
@@ -394,18 +428,37 @@ def test_the_returned_options_hold_under_wrappers(tmp_path, wrappers):
     assert {gemm.storage for gemm in converted} == {"used as stored"}
 
 
-@pytest.mark.parametrize("build", ["meta", "cpu", "to_empty"])
-def test_a_new_task_head_is_initialised_as_transformers_would(tmp_path, build):
+@pytest.mark.parametrize("place", ["meta", "cpu", "to_empty"])
+def test_a_new_task_head_is_initialised_as_transformers_would(tmp_path, place):
     wanted = publish(source := tmp_path / "source", moe_config())
     config = moe_config(num_labels=40, initializer_range=3.0)
-    with torch.device("cpu" if build == "cpu" else "meta"):
+    with torch.device("cpu" if place == "cpu" else "meta"):
         model = transformers.AutoModelForTokenClassification.from_config(config)
-    model = model.to_empty(device="cpu") if build == "to_empty" else model
+    model = model.to_empty(device="cpu") if place == "to_empty" else model
     with pytest.warns(Fp8Warning, match=r"lacks 'score.weight', 'score.bias', which are newly"):
         load_safetensors(model, source)
     assert model.score.weight.std().item() == pytest.approx(3, rel=0.1)
     assert model.score.weight.requires_grad and not model.score.bias.any()
     assert torch.equal(model.model(TOKENS)[0], wanted.model(TOKENS)[0])
+
+
+def on_two(source, wanted, rank, device):
+    torch.manual_seed(rank)
+    with torch.device("meta"):
+        model = transformers.Qwen3MoeForTokenClassification(moe_config(160, num_labels=5))
+    fully_shard(model)
+    load_safetensors(model, source)
+    whole = {key: x.full_tensor().cpu() for key, x in model.state_dict().items()}
+    head = whole.pop("score.weight")
+    assert not whole.pop("score.bias").any() and head.std().item() == pytest.approx(0.02, rel=0.2)
+    assert_same(whole, {key: wanted[key] for key in whole})
+
+
+@pytest.mark.slow
+@pytest.mark.thorough
+def test_a_new_head_and_plain_values_in_a_sharded_model(tmp_path):
+    wanted = publish(source := tmp_path / "source", moe_config(160), in_blocks(64, 64), (64, 64))
+    on_ranks(2, functools.partial(on_two, source, wanted.state_dict()))
 
 
 def test_berts_pooler_belongs_to_a_new_head(tmp_path):

@@ -13,8 +13,10 @@ GENERATION = "generation_config.json"
 PATTERNS = (
     "tokenizer*", "vocab.*", "merges.txt", "special_tokens_map.json", "added_tokens.json",
     "*.model", "*.tiktoken", "chat_template.*", "*processor_config.json",
+    "tekken.json", "tokenization_*.py", "*processing_*.py",
 )  # fmt: skip
 _KEPT = "_fp8_tokenizer_files"  # the attribute in which a loaded model keeps them
+_GIVEN = "_fp8_generation_config"  # and the settings that a load gave it, with the file's values
 
 
 def _tokenizer_files(folder: Path) -> Iterable[Path]:
@@ -32,14 +34,24 @@ class Companions:
     def __init__(self, folder: Path, model: Any) -> None:
         self.files, self.generation = _read(folder), None
         own = getattr(model, "generation_config", None) if is_from_transformers(model) else None
+        given, untouched = getattr(model, _GIVEN, (None, dict[str, Any]()))
         # Settings that the user has loaded or made stay. The default only repeats the config.
-        if own is not None and own._from_model_config and (folder / GENERATION).exists():
-            self.generation = type(own).from_pretrained(folder)
+        has_file = (folder / GENERATION).exists()
+        if own is None or not (own is given or (own._from_model_config and has_file)):
+            return
+        default = type(own).from_model_config(model.config)
+        self.generation = type(own).from_pretrained(folder) if has_file else default
+        before = untouched if own is given else default.to_dict()
+        self.untouched = self.generation.to_dict()
+        for key, value in own.to_dict().items():
+            if value != before.get(key):  # the user has set it
+                setattr(self.generation, key, getattr(own, key))
 
     def give_to(self, model: Any) -> None:
         setattr(model, _KEPT, self.files)
         if self.generation is not None:
             model.generation_config = self.generation
+            setattr(model, _GIVEN, (self.generation, self.untouched))
 
 
 def tokenizer_for(model: Any, destination: Path) -> dict[str, bytes]:

@@ -17,7 +17,7 @@ VERSION_KEY, FORMAT_VERSION = "fp8_compile_format", 1
 SCRATCH = ".fp8_compile_export_"  # an export writes its files in a folder with this prefix
 OF_TRANSFORMERS, OF_DIFFUSERS = "model.safetensors", "diffusion_pytorch_model.safetensors"
 NO_CONFIG = "one file"  # in place of a `quant_method`
-_CONFIG_KEYS = "quantization_config", "compression_config"
+CONFIG_KEYS = "quantization_config", "compression_config"
 # The bytes of a weight, as torchao and Quanto name them: `_weight_qdata` and `weight._data`.
 _BYTES = re.compile(r"(.*\.|)(?:_(\w+)_(qdata)|weight\._(data))")
 _PICKLES = ".bin", ".pt", ".pth", ".ckpt"
@@ -69,7 +69,7 @@ def quantization_config(folder: Path) -> Any:
         raise StateError(f"it has format version {version}, {remedy}")
     text = config.get("text_config")
     places = [config, text] if isinstance(text, dict) else [config]
-    given = (each.get(key) for each in places for key in _CONFIG_KEYS)
+    given = (each.get(key) for each in places for key in CONFIG_KEYS)
     described = next(filter(None, given), None)
     if isinstance(described, dict) and described.get("quant_method"):
         return described

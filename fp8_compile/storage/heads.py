@@ -1,6 +1,7 @@
 """A transformers model's task head, where the checkpoint was saved for another task."""
 
 import math
+import re
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -12,6 +13,8 @@ from fp8_compile.errors import ConfigError
 from fp8_compile.runtime import names
 from fp8_compile.storage.materialize import INITIALIZED
 from fp8_compile.storage.renaming import is_from_transformers
+
+_GENERATES = "CausalLM|ConditionalGeneration|LMHead"
 
 
 def new_tensors(
@@ -25,22 +28,26 @@ def new_tensors(
     if is_own or not (missing and is_from_transformers(model)):
         return []
     modules = {names.without_wrappers(path): x for path, x in model.named_modules()}
-    backbones = [
-        f"{path}.".lstrip(".")
-        for path, module in modules.items()
-        if module is model.base_model or (module is not model and is_from_transformers(module))
-    ]
+    backbones = [f"{path}." for path, x in modules.items() if path and _is_backbone(x, model)]
+    if model.base_model is model and not (
+        backbones and re.search("For[A-Z]", type(model).__name__)
+    ):
+        backbones.append("")
+    # A checkpoint that could generate, or does not say, must have its language model's head.
+    had_head = not architectures or re.search(_GENERATES, str(architectures))
     loaded = {key.rpartition(".")[0] for key in present}
 
     def is_new(layer: str) -> bool:
-        # Without `architectures`, nothing shows that a language model's head was not lost.
-        may_be_lost = not architectures and modules[layer] is model.get_output_embeddings()
-        if layer in loaded or may_be_lost:
+        if layer in loaded or (had_head and modules[layer] is model.get_output_embeddings()):
             return False
         inside = [f"{layer}.".removeprefix(x) for x in backbones if f"{layer}.".startswith(x)]
         return all(path.startswith("pooler.") for path in inside)  # which only a head reads
 
     return [key for key in missing if is_new(key.rpartition(".")[0])]
+
+
+def _is_backbone(module: nn.Module, model: Any) -> bool:
+    return module is model.base_model or is_from_transformers(module)
 
 
 def initial_values(model: Any, head: Mapping[str, Tensor]) -> dict[str, Tensor]:

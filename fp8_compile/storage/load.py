@@ -1,10 +1,9 @@
 """Loading an FP8 checkpoint into a model, one tensor at a time."""
 
-import itertools
 import os
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from glob import escape
 from typing import Any
 
@@ -22,7 +21,7 @@ from fp8_compile.numerics.stored import Stored
 from fp8_compile.runtime import names, session
 from fp8_compile.storage import heads, materialize, schemes
 from fp8_compile.storage.checkpoint import ORIGIN, Checkpoint
-from fp8_compile.storage.folders import VERSION_KEY
+from fp8_compile.storage.folders import CONFIG_KEYS, VERSION_KEY
 from fp8_compile.storage.parameters import Slots, store
 from fp8_compile.storage.renaming import Group
 from fp8_compile.storage.resume import accept_saved_names
@@ -38,7 +37,8 @@ def load_safetensors(
     call this; and it may be on the meta device, and then moves to `device`.
 
     Returns the options under which the fp8 backend uses the weights as they are. A checkpoint that
-    does not fit raises, and changes nothing.
+    does not fit raises, and changes nothing. It warns of a new task head, which it initialises, and
+    of weights whose scales no layout holds, which it loads as plain values.
     """
     model = names.without_ddp(names.require_module(model, "load_safetensors"))
     safetensors = optional_package("safetensors", "load_safetensors()")
@@ -56,26 +56,14 @@ def load_safetensors(
             f"Cannot load {folder}: {cause}. Give the whole folder of an FP8 checkpoint of this "
             "model."
         ) from error
-    if checkpoint.has_fixed_scales:
-        message = f"{folder} has fixed scales for activations, which fp8_compile does not use."
+    for message in _notices(folder, checkpoint, target):
         warnings.warn(message, Fp8Warning, stacklevel=2)
-    if checkpoint.unused:
-        message = f"This model has no use for {first_few(checkpoint.unused)} of {folder}."
-        warnings.warn(f"{message} An export will lack them.", Fp8Warning, stacklevel=2)
-    if checkpoint.dequantized:
-        message = (
-            f"No FP8 layout of ours holds the scales of {first_few(list(checkpoint.dequantized))} "
-            "exactly. They are loaded as plain values, which the backend casts anew."
-        )
-        warnings.warn(message, Fp8Warning, stacklevel=2)
-    if target.new_head:
-        message = f"{folder} lacks {first_few(target.new_head)}, which are newly initialised."
-        warnings.warn(f"{message} Train the model before you use it.", Fp8Warning, stacklevel=2)
     target.allocate(layouts, torch.device(device or materialize.device_for(model)))
     for group in _with_progress(checkpoint.groups):
         experts = checkpoint.by_expert(group)
         for key, tensor in checkpoint.read(group, is_dry=bool(experts)).items():
-            target.write(key, tensor, experts)
+            if key not in target.spare:
+                target.write(key, tensor, experts)
     _forget_quantization_config(model)
     accept_saved_names(model)
     setattr(model, ORIGIN, checkpoint.origin())
@@ -84,6 +72,30 @@ def load_safetensors(
     names.add_root(model)  # so that the options' paths hold inside any wrapper
     session.current.invalidate()
     return _options(layouts, checkpoint.dequantized)
+
+
+def _notices(folder: Any, checkpoint: Checkpoint, target: "_Target") -> Iterator[str]:
+    if checkpoint.has_fixed_scales:
+        yield f"{folder} has fixed scales for activations, which fp8_compile does not use."
+    if unused := checkpoint.unused:
+        lost = "An export will lack them."
+        yield f"This model has no use for {first_few(unused)} of {folder}. {lost}"
+    if plain := list(checkpoint.dequantized):
+        yield (
+            f"No FP8 layout of ours holds the scales of {first_few(plain)} exactly. They are "
+            "loaded as plain values, which the backend casts anew."
+        )
+    if target.new_head:
+        yield (
+            f"{folder} lacks {first_few(target.new_head)}, which are newly initialised. Train the "
+            "model before you use it."
+        )
+    sensitive = materialize.needing_float32(target.model, target.narrowed)
+    if weights := [key for key in sensitive if key in target.slots]:
+        yield (
+            f"{first_few(weights)} are rounded to this model's 16 bits, though transformers keeps "
+            "them in float32. Call float() on their modules before loading."
+        )
 
 
 def _options(layouts: Mapping[str, Layout], dequantized: Mapping[str, str]) -> dict[str, Any]:
@@ -104,13 +116,14 @@ def _with_progress(items: list[Any]) -> Iterable[Any]:
 
 def _forget_quantization_config(model: Any) -> None:
     """Or `save_pretrained` would write plain values under a config that claims FP8."""
-    config, ours = getattr(model, "config", None), ("quantization_config", VERSION_KEY)
+    config, ours = getattr(model, "config", None), (*CONFIG_KEYS, VERSION_KEY)
     if isinstance(config, Mapping) and hasattr(model, "register_to_config"):  # diffusers' is frozen
         kept = {key: x for key, x in config.items() if key not in ours}
         model._internal_dict = type(config)(kept)  # type: ignore[call-arg]
     elif hasattr(config, "to_dict"):
-        for key in ours:
-            vars(config).pop(key, None)
+        for each in (config, getattr(config, "text_config", None) or config):
+            for key in ours:
+                vars(each).pop(key, None)
 
 
 class _Target:
@@ -126,8 +139,9 @@ class _Target:
             self.slots[path] = sharing[id(weight)]
             self.slots[path].append((module, attribute))
         self.tensors = self.state()
-        self.is_fp8: set[int] = set()  # the ids of slots
-        self.allocated: set[int] = set()  # those of them that have been given memory here
+        self.allocated: set[int] = set()  # the ids of slots that have been given FP8 memory here
+        self.spare: set[str] = set()  # copies of a tied weight that another one stands for
+        self.narrowed: list[str] = []  # tensors that the model has in fewer bits
         self.new_head: list[str] = []  # the tensors that no checkpoint of another task has
 
     def state(self) -> dict[str, Tensor]:
@@ -148,6 +162,9 @@ class _Target:
                 and self.tensors[key].is_floating_point() > x.is_floating_point()
             ):
                 raise StateError(f"{key} is {x.dtype}, and has no scale")
+            is_wider = isinstance(x, Tensor) and x.itemsize > self.tensors[key].itemsize
+            if is_wider and key not in checkpoint.dequantized:
+                self.narrowed.append(key)
             if isinstance(x, Stored):
                 self._check_place(key, x.layout)
                 layouts[key] = x.layout
@@ -158,10 +175,9 @@ class _Target:
             others = f", and transformers maps none of {first_few(checkpoint.unused)} to it"
             raise StateError(f"it lacks {lacking[0]}{others if checkpoint.unused else ''}")
         for tied in given.values():
-            _require_one_weight(checkpoint, tied)
+            self.spare |= _spare_copies(checkpoint, tied)
         if not (layouts or checkpoint.dequantized):
             raise StateError("it has no FP8 weights for this model")
-        self.is_fp8 = {id(self.slots[key]) for key in layouts}
         return layouts
 
     def _check_place(self, key: str, layout: Layout) -> None:
@@ -182,11 +198,15 @@ class _Target:
         materialize.compute_buffers(self.model, device)
         head = heads.initial_values(self.model, {key: self.tensors[key] for key in self.new_head})
         if is_meta:
+            layouts = {key: layout for key, layout in layouts.items() if key not in self.spare}
             for key, layout in layouts.items():
                 shard = fsdp.local(getattr(*self.slots[key][0]))
                 self._store(key, Stored.zeros(shard.shape, layout, shard.device), layout)
             materialize.allocate(self.model, device)
-            self.allocated = self.is_fp8
+            self.allocated = {id(self.slots[key]) for key in layouts}
+        materialize.widen_buffers(
+            self.model, materialize.needing_float32(self.model, self.narrowed)
+        )
         self.tensors = self.state()
         for key, values in head.items():
             self.write(key, values, ())
@@ -199,8 +219,6 @@ class _Target:
         own = getattr(*self.slots[key][0]) if key in self.slots else self.tensors[key]
         shard, part = fsdp.local(own), fsdp.own_slices(own)
         if isinstance(given, Tensor):
-            if id(self.slots.get(key)) in self.is_fp8:  # a plain copy of a tied weight
-                return
             if not isinstance(shard, StoredWeight):
                 _copy_part(shard, part, given, experts)
                 return
@@ -233,25 +251,40 @@ def _copy_part(
         matrix.copy_(read()[part[1:]])
 
 
-def _require_one_weight(checkpoint: Checkpoint, tied: list[tuple[str, Group]]) -> None:
-    """`tied` has each name under which the checkpoint gives one tensor of the model's."""
-    for (first, its_group), (key, group) in itertools.pairwise(tied):
-        if not _is_one_weight(checkpoint.read(its_group)[first], checkpoint.read(group)[key]):
+def _spare_copies(checkpoint: Checkpoint, tied: list[tuple[str, Group]]) -> set[str]:
+    """Of the names under which the checkpoint gives one tensor, all but that of the best copy.
+
+    That is the one in FP8, unless a plain one is more precise. It raises if they are two weights.
+    """
+    if len(tied) == 1:
+        return set()
+    copies = {key: checkpoint.read(group)[key] for key, group in tied}
+    values = {key: x.values() if isinstance(x, Stored) else x for key, x in copies.items()}
+    rounded = [
+        key for key in copies if key in checkpoint.dequantized or values[key] is not copies[key]
+    ]
+    plain = [key for key in copies if key not in rounded]
+    best = max(plain or rounded, key=lambda key: values[key].itemsize)
+    for key in (key for key in copies if key != best):
+        if not (
+            _is_equal(values[key], values[best])
+            or (key in rounded and _rounds(values[best], values[key]))
+        ):
             raise ConfigError(
-                f"The checkpoint's {first} and {key} differ, but this model ties them. "
-                "Build it with tie_word_embeddings=False, or with separate weights."
+                f"The checkpoint's {min(key, best)} and {max(key, best)} differ, but this model "
+                "ties them. Build it with tie_word_embeddings=False, or with separate weights."
             )
+    return copies.keys() - {next((k for k in rounded if _is_equal(values[k], values[best])), best)}
 
 
-def _is_one_weight(a: Tensor | Stored, b: Tensor | Stored) -> bool:
-    """Whether they are equal, or one is the other rounded to FP8."""
-    if isinstance(a, Tensor) and isinstance(b, Tensor):
-        narrowest = min(a.dtype, b.dtype, key=lambda dtype: dtype.itemsize)
-        return torch.equal(a.to(narrowest), b.to(narrowest))
-    held, other = (a, b) if isinstance(a, Stored) else (b, a)
-    assert isinstance(held, Stored)
-    values, exact = held.values(), other.values() if isinstance(other, Stored) else other.float()
-    return torch.allclose(values, exact, rtol=2**-3, atol=float(exact.abs().max()) * 2**-12)
+def _is_equal(a: Tensor, b: Tensor) -> bool:
+    narrowest = min(a.dtype, b.dtype, key=lambda dtype: dtype.itemsize)
+    return torch.equal(a.to(narrowest), b.to(narrowest))
+
+
+def _rounds(exact: Tensor, values: Tensor) -> bool:
+    """Whether `values` could be `exact` in FP8."""
+    return torch.allclose(values, exact.float(), rtol=2**-3, atol=float(exact.abs().max()) * 2**-12)
 
 
 def _cut(held: Stored, part: tuple[slice, ...]) -> Stored:

@@ -2,7 +2,8 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator
+from fnmatch import fnmatchcase
 from typing import Any
 
 import torch
@@ -10,8 +11,10 @@ from torch import Tensor, nn
 
 from fp8_compile._torch import fsdp
 from fp8_compile.errors import ConfigError
+from fp8_compile.runtime import names
 from fp8_compile.storage.renaming import is_from_transformers
 
+_ROUTER_BIAS = "e_score_correction_bias"  # its last bits decide which experts a token gets
 INITIALIZED = "_is_hf_initialized"  # transformers sets it on each module that it initialises
 
 
@@ -69,6 +72,19 @@ def _mark(like: Tensor) -> Any:
     if like.is_floating_point() or like.is_complex():
         return math.inf
     return False if like.dtype == torch.bool else torch.iinfo(like.dtype).max
+
+
+def needing_float32(model: Any, keys: Iterable[str]) -> list[str]:
+    """Those that `from_pretrained` keeps in float32 in a 16-bit model, and any router's bias."""
+    patterns = [*(getattr(model, "_keep_in_fp32_modules_strict", None) or ()), _ROUTER_BIAS]
+    return [key for key in keys if any(fnmatchcase(key, f"*{each}*") for each in patterns)]
+
+
+def widen_buffers(model: nn.Module, keys: Collection[str]) -> None:
+    """To float32. Parameters keep their dtype, as FSDP2 needs one for all."""
+    for path, module, name, buffer in list(_buffers(model)):
+        if names.without_wrappers(path) in keys:
+            setattr(module, name, buffer.float())
 
 
 def device_for(model: nn.Module) -> torch.device:

@@ -128,7 +128,7 @@ def convert_stored(convert: Convert, given: Mapping[str, Stored]) -> dict[str, S
     is_one_to_one = len(made) == len(given) == 1
     if is_one_to_one and all(_is_same(data, first.data) for data in made.values()):
         return dict.fromkeys(made, first)
-    if all(data.shape[-1] == first.data.shape[-1] for data in made.values()):
+    if {data.shape[-1] for data in made.values()} <= {x.data.shape[-1] for x in given.values()}:
         lines = convert({key: _lines(x) for key, x in given.items()})
         grids = {k: Blocks.of(row_by_row(first.layout)).grid_of(x.shape) for k, x in made.items()}
         # Some conversions squeeze a single column of scales away.

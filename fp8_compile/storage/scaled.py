@@ -49,6 +49,7 @@ class Scaled:
             raise StateError(f"{shapes}, which are not the {names} scales that its config names")
         if len({_clipped(x, weight.shape) for x in fitting}) > 1:
             raise StateError(f"{shapes}, which could be by {' or '.join(map(name_of, fitting))}")
+        fitting.sort(key=lambda x: (x == MX) != (scale.dtype in _EXPONENTS))  # for rows of 32
         grid = fitting[0].grid_of(weight.shape)
         descales = descales.flatten().expand(grid) if scale.numel() == 1 else descales
         return Scaled(weight, descales.reshape(grid), fitting[0])
