@@ -183,6 +183,15 @@ def test_a_checkpoint_that_torchao_wrote(tmp_path, kind):
         assert torch.equal(values(model)["0.weight"], weight.dequantize(torch.float32))
 
 
+def test_quantos_names(tmp_path):
+    data, scale, exact = quantized(torch.randn(16, 32), ROW)
+    save_file({"0.weight._data": data, "0.weight._scale": scale}, tmp_path / "model.safetensors")
+    described = {"quant_method": "quanto", "weights": "float8"}
+    (tmp_path / "config.json").write_text(json.dumps({"quantization_config": described}))
+    load_safetensors(model := nn.Sequential(nn.Linear(32, 16, bias=False)), tmp_path)
+    assert torch.equal(values(model)["0.weight"], exact)
+
+
 def llama4():
     sizes = {"hidden_size": 128, "intermediate_size": 128, "intermediate_size_mlp": 128}
     return transformers.Llama4TextConfig(
