@@ -24,6 +24,7 @@ from benchmarks.step_time import backend_for
 from fp8_compile.backend import fp8
 from fp8_compile.cli.checks import SAME_FP8_VALUES_DB
 from fp8_compile.cli.hugging_face import sample_text
+from fp8_compile.diagnostics.records import headline
 from fp8_compile.hardware.calibrate import mean_seconds
 from fp8_compile.hardware.targets import detect
 from fp8_compile.numerics.accuracy import sqnr_db
@@ -165,7 +166,7 @@ def main() -> int:
             print(f"{name}: losses {losses}", flush=True)
         if name in (OURS, EMULATION):
             gemms = fp8_compile.report().gemms
-            print(f"{name}: {sum(g.converted for g in gemms)} of {len(gemms)} GEMMs in FP8")
+            print(f"{name}: {headline(gemms)}")
             if not any(g.converted for g in gemms):
                 sys.exit("Nothing ran in FP8, so there is nothing to compare.")
     notices = fp8_compile.report().kernel_notices

@@ -10,6 +10,7 @@ from torch import nn
 
 import fp8_compile
 from fp8_compile import Fp8Warning, GemmRecord, Report
+from fp8_compile.cli.terminal import report_data
 from fp8_compile.runtime import names
 from tests.support import oracle
 from tests.support.backends import quick, quick_backend
@@ -145,3 +146,21 @@ def test_names_follow_a_model_that_changes_after_it_has_run():
     del model[1]
     model[1](torch.randn(8, 32))
     assert [x.fqn for x in fp8_compile.report().gemms] == ["0.proj", "1.proj"]
+
+
+def test_the_headline_counts_only_gemms_that_have_a_weight():
+    class Mixer(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.into, self.out = nn.Linear(16, 16), nn.Linear(16, 16)
+            self.conv = nn.Conv1d(16, 16, 3, padding=1, groups=16)
+
+        def forward(self, x):
+            x = self.conv(self.into(x))
+            return self.out(x @ x.mT)
+
+    quick(Mixer(), skip="out")(torch.randn(2, 16, 16, requires_grad=True)).sum().backward()
+    report = fp8_compile.report()
+    expected = "3 of 6 GEMMs in FP8 (not counting 4 without a weight matrix)"
+    assert str(report).startswith(expected) and f"<h1>{expected}</h1>" in report.to_html()
+    assert report_data(report)["weight_gemms"] == {"converted": 3, "total": 6}

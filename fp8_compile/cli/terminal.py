@@ -12,6 +12,7 @@ from rich.console import Console
 from rich.markup import escape
 from rich.progress import Progress, SpinnerColumn, TimeElapsedColumn
 
+from fp8_compile.diagnostics.records import weight_gemms
 from fp8_compile.diagnostics.report import Report, plain_text
 
 JSON_VERSION = 1
@@ -33,8 +34,13 @@ def complain(problem: object) -> None:
 def report_data(report: Report) -> dict[str, Any]:
     """A report's part of a command's JSON."""
     rows = [json.loads(line) for line in report.to_jsonl().splitlines()]
-    notices = list(report.kernel_notices)
-    return {"gemms": rows, "uncompiled": report.uncompiled, "kernel_notices": notices}
+    counted = weight_gemms(report.gemms)
+    return {
+        "gemms": rows,
+        "weight_gemms": {"converted": sum(x.converted for x in counted), "total": len(counted)},
+        "uncompiled": report.uncompiled,
+        "kernel_notices": list(report.kernel_notices),
+    }
 
 
 def as_text(*renderables: Any) -> str:

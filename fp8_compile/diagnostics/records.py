@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 
 from fp8_compile.errors import first_few
 from fp8_compile.hardware.targets import BF16
+from fp8_compile.ir.plan import CONVOLUTION
 
 UNCOMPILED = "have not run, or ran outside compiled code"
 NO_GEMMS = (
@@ -55,6 +56,19 @@ class GemmRecord:
         if self.parameter and module == self.fqn and attribute != "weight":
             return self.parameter
         return self.fqn or self.parameter or "(model)"
+
+
+def weight_gemms(records: Iterable[GemmRecord]) -> list[GemmRecord]:
+    """Those that headlines count: not products of two activations, and not convolutions."""
+    return [each for each in records if each.parameter is not None and each.reason != CONVOLUTION]
+
+
+def headline(records: Collection[GemmRecord]) -> str:
+    counted = weight_gemms(records)
+    text = f"{sum(each.converted for each in counted)} of {len(counted)} GEMMs in FP8"
+    if others := len(records) - len(counted):
+        text += f" (not counting {others} without a weight matrix)"
+    return text
 
 
 def recompile_notice(records: Iterable[GemmRecord]) -> str | None:

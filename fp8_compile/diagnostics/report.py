@@ -17,6 +17,7 @@ from fp8_compile.diagnostics.records import (
     GemmRecord,
     by_layer,
     folded,
+    headline,
     modelled_chip,
     modelled_speedup,
     notes,
@@ -121,8 +122,7 @@ def table_of(report: Report, rows: list[GemmRecord]) -> Table:
     from rich.table import Table
     from rich.text import Text
 
-    converted = sum(record.converted for record in report.gemms)
-    title = f"{converted} of {len(report.gemms)} GEMMs in FP8"
+    title = headline(report.gemms)
     if notice := recompile_notice(report.gemms):
         title += f", but only in the calls that were compiled.\n{notice}"
     title += "".join(f"\n{notice}" for notice in report.kernel_notices)

@@ -15,6 +15,7 @@ MOST_EXPERTS = 1024
 MOST_LABELS = 16  # an embedding this small holds classes or segments, not tokens
 HEAD = "vocabulary head; set convert_head=True to convert it"
 EXACT_LOGITS = "vocabulary head; convert_head='gradients' keeps its logits exact"
+CONVOLUTION = "a convolution; only matrix products are converted"
 NOT_LISTED = "matches no pattern in only"
 ROUTER = "feeds topk, as an expert router does; set convert_head=True to convert it"
 SURVEYED = "only measured, for advise()"

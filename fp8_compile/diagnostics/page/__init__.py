@@ -13,6 +13,7 @@ from fp8_compile.diagnostics.records import (
     UNCOMPILED,
     GemmRecord,
     by_layer,
+    headline,
     modelled_chip,
     modelled_speedup,
     modelled_totals,
@@ -56,8 +57,7 @@ def render(
     priced = step.gemms if step else records
     measured = [record for record in records if _sqnr(record) is not None]
     page = environment.get_template("page.html.jinja").render(
-        records=records,
-        converted=sum(record.converted for record in records),
+        headline=headline(records),
         coverage=_coverage(records),
         recompile_notice=recompile_notice(records),
         kernel_notices=kernel_notices,

@@ -16,7 +16,7 @@ from fp8_compile._torch import nodes
 from fp8_compile._torch.nodes import known, value
 from fp8_compile.analysis.values import Values
 from fp8_compile.ir import gemms
-from fp8_compile.ir.plan import Plan
+from fp8_compile.ir.plan import CONVOLUTION, Plan
 from fp8_compile.ir.sites import Decision, Site, attach
 from fp8_compile.numerics.recipes import GEMMS
 
@@ -144,7 +144,7 @@ class _Finder:
             self.reasons[node] = (
                 "a 1x1 convolution; set convert_convolutions=True to convert it"
                 if gemms.is_pointwise_convolution(node)
-                else "a convolution; only matrix products are converted"
+                else CONVOLUTION
             )
 
     def takes_weight(self, node: fx.Node) -> bool:
