@@ -75,12 +75,14 @@ benchmark: $(VENV)/ready
 	$(BIN)/python -m benchmarks.load_memory
 	$(BIN)/python -m benchmarks.gemm_code
 
-# torchtitan's own pins would downgrade huggingface_hub, so it lies beside the environment.
-titan: $(VENV)/ready
-	$(UV) pip install -q --python $(VENV) --no-deps --target build/titan torchtitan==0.3.0 \
-		spmd_types==0.2.3 torch_checkpointing torchdata tyro docstring-parser typeguard einops \
-		tensorboard protobuf absl-py
-	PYTHONPATH=$(CURDIR)/build/titan $(BIN)/python -m tests.support.stand_in -m benchmarks.titan $(or $(ARGS),llama)
+# torchtitan has pins of its own, and 0.4 needs a newer torch. `TITAN=0.3 TORCH=2.14` runs the last.
+TITAN ?= 0.4
+titan: TITAN_TORCH = $(if $(filter file,$(origin TORCH)),$(NEWEST),$(TORCH))
+titan: | $(UV)
+	$(UV) venv -q --allow-existing --python $(PYTHON) .venv-titan-$(TITAN)
+	$(UV) pip install -q --python .venv-titan-$(TITAN) "torch==$(TITAN_TORCH).*" "torchtitan==$(TITAN).*" \
+		"tokenizers<1" -e .
+	.venv-titan-$(TITAN)/bin/python -m tests.support.stand_in -m benchmarks.titan $(or $(ARGS),llama)
 
 # Needs no network: it uses the torch that is already there, and whatever `make wheels` fetched.
 gpu-check:

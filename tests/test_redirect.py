@@ -10,13 +10,17 @@ import pytest
 import torch
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp._fully_shard._fsdp_state import FSDPState
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 import fp8_compile
 from fp8_compile import Fp8Warning, backend
 from fp8_compile.cli.redirect import Redirect
+from fp8_compile.distributed.gathered import GatheredWeight
 from fp8_compile.runtime import names, session
 from tests.support.backends import quick, quick_compiler, real
+from tests.support.ranks import fake_ranks
 
 pytestmark = pytest.mark.filterwarnings("error:Nothing in this model|The .* pattern|The program")
 core = pytest.mark.core
@@ -55,8 +59,10 @@ def redirect(monkeypatch):
     monkeypatch.setattr(backend, "Compiler", lambda s: settings.append(s) or quick_compiler(s))
     monkeypatch.setattr(session, "current", session.Session())
     monkeypatch.setattr(names, "_finds_roots", False)
-    with torch.compiler.set_stance("default"):  # puts back what it found
-        yield start
+    monkeypatch.setattr("fp8_compile.cli.redirect.current", None)
+    monkeypatch.setattr(torch, "compile", torch.compile)  # so that these are put back
+    monkeypatch.setattr(FSDPState, "_root_pre_forward", FSDPState._root_pre_forward)
+    return start
 
 
 def recipes():
@@ -90,13 +96,106 @@ def test_each_call_keeps_its_own_mode_and_options(redirect):
 
 @core
 @torch.no_grad()
-def test_a_stance_of_the_programs_own_ends_with_its_block(redirect):
+def test_a_stance_of_the_programs_own_holds_as_under_python(redirect):
     block = Block()
     redirect()
     compiled = torch.compile(block, backend="eager")
-    with torch.compiler.set_stance("default"):
+    with torch.compiler.set_stance("force_eager"):
         assert torch.equal(compiled(X), block(X))
-    assert not torch.equal(compiled(X), block(X))
+    with torch.compiler.set_stance("default"):
+        assert not torch.equal(compiled(X), block(X))
+
+
+@core
+@torch.no_grad()
+def test_every_spelling_of_compile(redirect):
+    block = Block()
+    expected = quick(block)(X)
+    redirect()
+    assert torch.equal(torch.compile(dynamic=False)(block)(X), expected)
+    assert torch.equal(torch.compile(model=block.forward, mode="default")(X), expected)
+    assert torch.equal(torch.compiler.compile(block, backend="eager")(X), expected)
+    assert torch.equal(torch.compile(block, disable=True)(X), block(X))
+    with pytest.raises(RuntimeError, match="Either mode or options"):
+        torch.compile(block, mode="default", options={})
+
+
+@core
+@torch.no_grad()
+def test_a_compile_within_compiled_code(redirect):
+    block, kept = Block(), []
+    expected = quick(block)(X)
+    redirect()
+    assert torch.equal(
+        torch.compile(lambda x: torch.compile(block)(x), fullgraph=True)(X), expected
+    )
+
+    def given_up_on():
+        for _ in range(1):
+            torch._dynamo.skip_frame()
+            kept.append(torch.compile(block))
+
+    torch.compile(given_up_on)()
+    assert torch.equal(kept[0](X), expected)
+
+
+@core
+@torch.no_grad()
+def test_a_guard_filter_is_kept(redirect):
+    redirect()
+    block, seen = Block(), []
+    options = {"guard_filter_fn": lambda guards: seen.append(1) or [True] * len(guards)}
+    assert not torch.equal(torch.compile(block, options=options)(X), block(X)) and seen
+
+
+@core
+def test_a_step_that_calls_backward(redirect):
+    block = Block()
+    [expected] = torch.autograd.grad(quick(block)(X).sum(), block.up.weight)
+    redirect()
+    torch.compile(lambda x: block(x).sum().backward())(X)
+    assert torch.equal(block.up.weight.grad, expected)
+
+
+@pytest.mark.filterwarnings("error:.*were used outside code")
+@pytest.mark.parametrize(
+    ("compiled", "options", "expected"),
+    [
+        pytest.param("first block", {}, ["layers.0.up"], marks=core),
+        ("forward", {}, ["layers.0.up", "layers.1.up"]),
+        ("model", {"skip": ["layers.0"]}, ["layers.1.up"]),
+        ("step", {}, ["layers.0.up", "layers.1.up"]),
+        ("blocks without a root", {"skip": ["layers.0"]}, ["layers.1.up"]),
+        ("model", {"all_gather": False}, []),
+    ],
+)
+def test_fsdp2_gathers_in_fp8_only_what_is_compiled(redirect, compiled, options, expected):
+    class Compiled(Block):
+        pass
+
+    redirect(**options)
+    with fake_ranks(2):
+        model = step = Model()
+        mesh, kinds = torch.distributed.init_device_mesh("cpu", (2,)), {}
+        if compiled == "forward":
+            Compiled.forward = torch.compile(Block.forward)
+            model.layers = nn.Sequential(Compiled(), Compiled())
+        for module in (*model.layers, model)[: 2 if "without" in compiled else 3]:
+            fully_shard(module, mesh=mesh)
+        for block in model.layers[
+            : {"first block": 1, "blocks without a root": 2}.get(compiled, 0)
+        ]:
+            block.compile()
+        if compiled in ("model", "step"):
+            step = torch.compile(model if compiled == "model" else lambda x: model(x))
+        for _ in range(2):
+            step(X).sum().backward()
+        for index, block in enumerate(model.layers):
+            block.unshard()
+            kinds[f"layers.{index}.up"] = isinstance(block.up.weight, GatheredWeight)
+    gemms = [each for each in fp8_compile.report().gemms if each.gemm == "output"]
+    assert [each.fqn for each in gemms if each.gathers.get("weight") == "FP8"] == expected
+    assert [name for name, is_fp8 in kinds.items() if is_fp8] == expected
 
 
 @core
@@ -161,12 +260,12 @@ def test_fullgraph_and_dynamic_are_kept(redirect):
         with pytest.raises(torch._dynamo.exc.Unsupported, match="graph_break"):
             torch.compile(breaks, fullgraph=True)(X)
         torch.compiler.reset()
-    assert torch.equal(torch.compile(breaks)(X), breaks(X)) and started.graph_count == 2
+    assert torch.equal(torch.compile(breaks)(X), breaks(X)) and len(started.settings) == 2
     whole = torch.compile(lambda x: x[x > 0].sum() * x.argmax().item(), fullgraph=True)
-    assert whole(X) == X[X > 0].sum() * 255 and started.graph_count == 3
+    assert whole(X) == X[X > 0].sum() * 255 and len(started.settings) == 3
     dynamic = torch.compile(lambda x: x * 3, dynamic=True)
     assert [len(dynamic(torch.ones(size))) for size in (5, 7)] == [5, 7]
-    assert started.graph_count == 4
+    assert len(started.settings) == 4
 
 
 @core
@@ -226,7 +325,7 @@ def test_torchs_own_compiles_keep_their_backends(redirect):
     for strict in (False, True):
         exported = torch.export.export(Branches(), (X,), strict=strict)
         assert torch.equal(exported.module()(X), X.sin())
-    assert started.graph_count == 0
+    assert len(started.settings) == 0
 
 
 @core
@@ -239,11 +338,11 @@ def test_masks_and_optimizers_compile_without_a_word(redirect):
     assert torch.equal(mask.to_dense(), create_block_mask(causal, *sizes).to_dense())
     model = Model()
     torch.compile(model)(X).sum().backward()
-    weight, graphs = model.layers[1].up.weight, started.graph_count
+    weight, graphs = model.layers[1].up.weight, len(started.settings)
     expected = weight.detach() - 0.5 * weight.grad
     torch.compile(torch.optim.SGD(model.parameters(), lr=0.5).step)()
     torch.testing.assert_close(weight, expected)
-    assert started.graph_count > graphs
+    assert len(started.settings) > graphs
     fp8_compile.reset()
     torch.compile(model)(X[:4])  # traced after the optimizer has fixed the weights' addresses
     assert recipes() == {"layers.0.up": None, "layers.1.up": "tensorwise"}
@@ -253,7 +352,7 @@ def test_masks_and_optimizers_compile_without_a_word(redirect):
 def test_advise_keeps_its_own_backend(redirect):
     started = redirect()
     advice = fp8_compile.advise(Block(), X)
-    assert advice.report.gemms and started.graph_count == 0
+    assert advice.report.gemms and len(started.settings) == 0
 
 
 @pytest.mark.slow

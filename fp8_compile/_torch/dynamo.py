@@ -215,11 +215,6 @@ def _compiled_calls() -> list[FrameType]:
     return list(_compiled_calls_outwards())[::-1]
 
 
-def innermost_compiled_call() -> FrameType | None:
-    """The frame of the call whose arguments to torch.compile are in force."""
-    return next(_compiled_calls_outwards(), None)
-
-
 def _compiled_calls_outwards() -> Iterator[FrameType]:
     frame: FrameType | None = sys._getframe(1)
     while frame:

@@ -1,6 +1,7 @@
 """FSDP2's record of a parameter, and DTensor's of a shard."""
 
 import contextlib
+import inspect
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -127,6 +128,11 @@ class Managed:
         return "it is resharded to a smaller mesh" if self._group._use_post_forward_mesh else None
 
     @property
+    def is_plain(self) -> bool:
+        """False for a tensor subclass, which may have gather hooks of its own."""
+        return type(local(self.sharded)) in (Tensor, nn.Parameter)
+
+    @property
     def is_offloaded(self) -> bool:
         return self._record.offload_to_cpu
 
@@ -166,6 +172,25 @@ class Managed:
 def _states(model: nn.Module) -> list[Any]:
     modules: Any = model.modules()
     return list({m._get_fsdp_state(): None for m in modules if hasattr(m, "_get_fsdp_state")})
+
+
+def before_first_forward(listener: Callable[[nn.Module], None]) -> None:
+    """Show `listener` each root of FSDP2 once, ahead of its gathers. It replaces any other."""
+    if not torch.distributed.is_available():
+        return
+    from torch.distributed.fsdp._fully_shard._fsdp_state import FSDPState
+
+    theirs = inspect.unwrap(FSDPState._root_pre_forward, stop=lambda f: f.__module__ != __name__)
+
+    def root_pre_forward(state: Any, module: nn.Module, *arguments: Any) -> Any:
+        state._lazy_init()
+        if state._is_root and not hasattr(state, "fp8_has_run"):
+            state.fp8_has_run = True
+            listener(module)
+        return theirs(state, module, *arguments)
+
+    vars(root_pre_forward)["__wrapped__"] = theirs
+    FSDPState._root_pre_forward = root_pre_forward  # type: ignore[method-assign, assignment]
 
 
 def initialize(model: nn.Module) -> None:

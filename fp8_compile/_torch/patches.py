@@ -26,8 +26,8 @@ REASONS = {
         "is wrapped by frames.py, as no backend may set up tracing or hears of a recompile limit",
     "torch._dynamo.eval_frame._TorchDynamoContext.__call__":
         "dynamo.py reads and marks its wrapper's frames, to tell the model and its calls apart",
-    "torch._dynamo.eval_frame._callback_from_stance":
-        "drops a call's options and fullgraph, which stance.py reads back from that same wrapper",
+    "torch.distributed.fsdp._fully_shard._fsdp_state.FSDPState._root_pre_forward":
+        "fsdp.py wraps it under `fp8-compile run`, to learn of a model ahead of its first gather",
     "torch.nn.Module._apply":
         "conversions.py looks for its frame, so that `to` keeps a stored weight's hooks",
     "torch.nn.init":

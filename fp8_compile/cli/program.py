@@ -5,7 +5,9 @@ import importlib.machinery
 import importlib.util
 import os
 import pkgutil
+import shutil
 import sys
+import sysconfig
 from collections.abc import Sequence
 from importlib.machinery import ModuleSpec
 from types import ModuleType, TracebackType
@@ -28,13 +30,16 @@ class Program:
         self._spec: ModuleSpec | None = None
         if self.is_module:
             return
+        if not os.path.exists(self.name):
+            self.name = _installed_script(self.name) or self.name
         if archive := pkgutil.get_importer(os.path.abspath(self.name)):  # a folder or a zip file
             self._spec = archive.find_spec("__main__")
             if self._spec is None:
                 raise ConfigError(f"{self.name} has no __main__.py. Give the script itself.")
         elif not os.access(self.name, os.R_OK):
             raise ConfigError(
-                f"Cannot read {self.name}. Give the path of a Python script, or -m and a module."
+                f"Cannot read {self.name}. Give the path of a Python script, a command that is "
+                "one, such as torchrun, or -m and a module."
             )
 
     def prepare(self) -> None:
@@ -66,6 +71,16 @@ class Program:
         else:  # the loader would leave a __pycache__
             code = compile(loader.get_data(path), path, "exec", dont_inherit=True)
         exec(code, vars(main))
+
+
+def _installed_script(name: str) -> str | None:
+    """The path of a command that is a Python script, as torchrun and accelerate are."""
+    path = shutil.which(name, path=sysconfig.get_path("scripts")) or shutil.which(name)
+    if not (path and os.access(path, os.R_OK)):
+        return None
+    with open(path, "rb") as script:
+        start = script.readline(4096) + script.readline(4096)  # a long path is on the second line
+    return path if start.startswith(b"#!") and b"python" in start else None
 
 
 def _runnable(name: str) -> ModuleSpec:

@@ -1,32 +1,24 @@
 """The command that runs an unedited program under the fp8 backend."""
 
-import atexit
-import contextlib
+import base64
 import json
 import os
-import sys
+import tempfile
+import zlib
 from argparse import Namespace
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
-import fp8_compile
 from fp8_compile.cli import paths
+from fp8_compile.cli.ending import FORMATS, Ending, announced_rank, report_path
 from fp8_compile.cli.program import Program, hide_launcher_frames
 from fp8_compile.cli.redirect import Redirect
-from fp8_compile.cli.terminal import JSON_VERSION, complain, report_data
-from fp8_compile.diagnostics.report import Report
-from fp8_compile.errors import ConfigError, first_few
-from fp8_compile.files import write_text
-from fp8_compile.runtime import session
+from fp8_compile.cli.startup import sitecustomize
+from fp8_compile.cli.terminal import complain
+from fp8_compile.errors import ConfigError
 
 _OWN_FLAGS = ("--recipe", "--options", "--report")  # each takes one value
-_RANK = "{rank}"
-_FORMATS: dict[str, Callable[[Report], str]] = {
-    ".html": Report.to_html,
-    ".json": lambda report: json.dumps({"version": JSON_VERSION} | report_data(report), indent=2),
-    ".jsonl": Report.to_jsonl,
-    ".txt": lambda report: f"{report}\n",
-}
 
 
 def split(arguments: Sequence[str]) -> tuple[list[str], list[str]]:
@@ -41,94 +33,58 @@ def split(arguments: Sequence[str]) -> tuple[list[str], list[str]]:
 
 def run(given: Namespace, command: Sequence[str]) -> int:
     """Return 2 if the program cannot start. What it raises, SystemExit too, is left to Python."""
+    ending = None
     try:
         try:
             program = Program(command)
             options = paths.read_options(given.options) if given.options else {}
             if given.recipe:
                 options |= {"recipe": given.recipe, "layer_recipes": {}}
-            redirect = Redirect(options)
-            ending = _Ending(redirect, given.report)
-            _check_report(ending.report_path, given.report, given.options)
-            redirect.install()
+            # The program may change its directory.
+            report = str(given.report.absolute()) if given.report else None
+            _check_report(report_path(report, announced_rank()), given.report, given.options)
+            Redirect(options).install()
             program.prepare()
         except ConfigError as error:
             complain(error)
             return 2
-        atexit.register(ending.finish)  # by then the program's threads and exit handlers are done
-        try:
-            program.run()
-        except KeyboardInterrupt:
-            # Python ends by SIGINT, as shells expect, only if nothing is imported from here on.
-            atexit.unregister(ending.finish)
-            ending.finish()
-            raise
-    except (Exception, KeyboardInterrupt):
+        folder = tempfile.mkdtemp(prefix="fp8-compile-run-")
+        _hand_down({"options": options, "report": report, "folder": folder})
+        ending = Ending(report, Path(folder))
+        ending.lead()
+        program.run()
+    except (Exception, KeyboardInterrupt) as error:
         hide_launcher_frames()
+        if ending and isinstance(error, KeyboardInterrupt):
+            # Python ends by SIGINT, as shells expect, only if nothing is imported from here on.
+            ending.finish()
         raise
     return 0
 
 
+def _hand_down(settings: dict[str, Any]) -> None:
+    """Have each Python process that is started from now on call `join`."""
+    # Linux limits a variable to 128 KiB, and advice names each layer.
+    packed = base64.b64encode(zlib.compress(json.dumps(settings).encode()))
+    os.environ[sitecustomize.SETTINGS] = packed.decode()
+    search_path = [sitecustomize.FOLDER, os.environ.get("PYTHONPATH")]
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, search_path))
+
+
+def join(settings: str) -> None:
+    """Cover a process that the program has started, with the settings that it has inherited."""
+    inherited = json.loads(zlib.decompress(base64.b64decode(settings)))
+    Redirect(inherited["options"]).install()
+    Ending(inherited["report"], Path(inherited["folder"]))
+
+
 def _check_report(path: Path | None, given: Path | None, options: Path | None) -> None:
-    if given and given.suffix.lower() not in _FORMATS:
+    if given and given.suffix.lower() not in FORMATS:
         raise ConfigError(
-            f"Cannot tell the report's format from {given}. End its name in {', '.join(_FORMATS)}."
+            f"Cannot tell the report's format from {given}. End its name in {', '.join(FORMATS)}."
         )
     if given and options and given.resolve() == options.resolve():
         raise ConfigError(f"The report would replace the options in {given}. Name another file.")
     while path and not path.parent.exists():  # the folder is made at exit, if not by the program
         path = path.parent
     paths.check_outputs(path)
-
-
-class _Ending:
-    """Writes the report, and says so if the run was not in FP8."""
-
-    def __init__(self, redirect: Redirect, report: Path | None) -> None:
-        self._redirect, self._process = redirect, os.getpid()
-        self._folder, self._report = Path.cwd(), report  # the program may change its directory
-
-    @property
-    def report_path(self) -> Path | None:
-        """Where this rank writes. Only rank 0 does, unless the name has a place for the rank."""
-        name, rank = str(self._report), self._redirect.rank
-        if self._report is None or (rank and _RANK not in name):
-            return None
-        return self._folder / name.replace(_RANK, str(rank))
-
-    def finish(self) -> None:
-        if os.getpid() != self._process:  # a child that the program forked
-            return
-        with contextlib.redirect_stderr(sys.__stderr__):  # the program may have closed its log
-            self._publish(fp8_compile.report())
-
-    def _publish(self, report: Report) -> None:
-        if problem := self._problem(report):
-            complain(problem)
-        if path := self.report_path:
-            try:
-                write_text(path, _FORMATS[path.suffix.lower()](report))
-            except OSError as error:
-                complain(f"Cannot write {path}: {error.strerror}. Here is the report instead.")
-                print(report, file=sys.stderr)
-
-    def _problem(self, report: Report) -> str | None:
-        if not self._redirect.is_installed:
-            return (
-                "The program called torch.compiler.set_stance, which undoes ours: what it compiled "
-                "afterwards did not reach the fp8 backend. Use set_stance as a context manager."
-            )
-        if not self._redirect.graph_count:
-            return (
-                "Nothing was compiled in this process, so nothing ran in FP8. Switch on the "
-                "program's own torch.compile setting. If it starts other processes to train, put "
-                "`-m fp8_compile run` after that launcher, as in `torchrun -m fp8_compile run`."
-            )
-        if not session.current.has_converted:
-            reasons = list(dict.fromkeys(gemm.reason for gemm in report.gemms if gemm.reason))
-            cause = first_few(reasons) if reasons else "the compiled code has no GEMM"
-            return (
-                f"Nothing ran in FP8: {cause}. Have the program compile its model, and see "
-                "--report for each GEMM."
-            )
-        return None

@@ -3,7 +3,7 @@
 import warnings
 import weakref
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -23,6 +23,7 @@ from fp8_compile.runtime.planning import predict_choice
 
 _BATCH = 8  # weights that share their launches, and whose operands are all held at once
 _enabled: weakref.WeakKeyDictionary[nn.Module, Config] = weakref.WeakKeyDictionary()
+_enabled_unasked: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
 
 def enable_fp8_all_gather(
@@ -31,7 +32,7 @@ def enable_fp8_all_gather(
     """Have FSDP2 gather the weights of `model` as FP8. Call it after `fully_shard`.
 
     Pass the `options` that the model is compiled with. It also does what `register` does.
-    Under `fp8-compile run` they are added to those of the command line.
+    `fp8-compile run` needs no such call, and adds the `options` of one to the command line's.
     """
     model = names.require_module(model, "enable_fp8_all_gather")
     config, _ = parse_options(options)
@@ -52,16 +53,32 @@ def enable_fp8_all_gather(
     _enabled[model] = config
     names.add_root(model)
     session.current.invalidate()
-    steps = _Steps(config)
-    model.register_forward_pre_hook(torch.compiler.disable(steps.begin), prepend=True)
-    model.register_forward_hook(torch.compiler.disable(steps.end), always_call=True)
+    if not any(module in _enabled_unasked for module in model.modules()):
+        _Steps(model, lambda module: config)
+
+
+@torch.no_grad()
+def enable_unasked(root: nn.Module, configs: Mapping[nn.Module, Config]) -> None:
+    """Enable FP8 gathers from within `root`'s first forward pass, unless the program has.
+
+    `configs` has the modules that are compiled. The weights of all others are left as they are.
+    """
+    inside = set(root.modules())
+    is_enabled = any(each in inside or root in each.modules() for each in _enabled)
+    if not is_enabled and any(configs[each].all_gather for each in inside & configs.keys()):
+        _enabled_unasked.add(root)
+        steps = _Steps(root, weakref.WeakKeyDictionary(configs).get)
+        # It is too late for `begin`, so in this pass each gather agrees on its own amaxes.
+        steps.sources = steps.choose(root, is_asked=False)
 
 
 class _Steps:
     """Treats each forward pass as a new step, as nothing tells whether a weight has changed."""
 
-    def __init__(self, config: Config) -> None:
-        self.config = config
+    def __init__(self, model: nn.Module, config_of: Callable[[nn.Module], Config | None]) -> None:
+        model.register_forward_pre_hook(torch.compiler.disable(self.begin), prepend=True)
+        model.register_forward_hook(torch.compiler.disable(self.end), always_call=True)
+        self.config_of = config_of
         self.sources: list[Source] | None = None
         self.escaped: set[Source] = set()
 
@@ -70,7 +87,7 @@ class _Steps:
         if dynamo.in_backward():
             return
         if self.sources is None:  # by now the weights have been materialised and loaded
-            self.sources = self._choose(model)
+            self.sources = self.choose(model, is_asked=True)
         wanted = {}
         for source in self.sources:
             # Loading a checkpoint can replace the shard, and the hooks with it.
@@ -104,25 +121,31 @@ class _Steps:
                 stacklevel=1,
             )
 
-    def _choose(self, model: nn.Module) -> list[Source]:
+    def choose(self, model: nn.Module, is_asked: bool) -> list[Source]:
         fsdp.initialize(model)
         parameters = list(fsdp.managed_parameters(model))
         for managed in parameters:
             managed.reshard()
         directory, sources = names.Directory(model), []
+        if not is_asked:  # patterns are of paths in the whole model, which may be more than this
+            found = names.directories([each.sharded for each in parameters])
+            directory = max([*found, directory], key=lambda each: len(each.names))
         for managed in parameters:
-            weight = managed.sharded
+            weight, config = managed.sharded, self.config_of(managed.slot[0])
+            if config is None or not (is_asked or managed.is_plain):
+                continue
             is_stored = isinstance(fsdp.local(weight), LazyMatrix)  # and so travels as FP8 anyway
             if weight not in directory or is_stored or not managed.is_gathered:
                 continue
             name = directory[weight][0].parameter
             is_stack = names.is_expert_stack(name, managed.slot[0], weight)
             if weight.dim() != 2 and not is_stack:
+                layer_of(weight, managed.slot).plain_gather = "it is neither a matrix nor experts"
                 continue
-            choice = predict_choice(directory, weight, self.config)
-            reason = choice.reason or self._objection(managed)
+            choice = predict_choice(directory, weight, config)
+            reason = choice.reason or self._objection(managed, config)
             if not reason:
-                source = Source(name, managed, choice.recipe, self._plan(weight.device))
+                source = Source(name, managed, choice.recipe, self._plan(weight.device, config))
                 reason = source.why_not_fp8()
             layer_of(weight, managed.slot).plain_gather = reason
             if not reason:
@@ -139,16 +162,15 @@ class _Steps:
                 source.batch.append(source)
         return sources
 
-    def _plan(self, device: torch.device) -> Plan:
-        config = self.config
+    def _plan(self, device: torch.device, config: Config) -> Plan:
         target = detect(device).configured(config.flavor, config.emulate, config.gemm)
         plan = Plan.for_operators(target)
         return replace(plan, flavor=config.flavor, templates=config.templates, verify=config.verify)
 
-    def _objection(self, managed: fsdp.Managed) -> str | None:
-        if not self.config.all_gather:
+    def _objection(self, managed: fsdp.Managed, config: Config) -> str | None:
+        if not config.all_gather:
             return GATHER_IS_OFF
-        if self.config.debug_sqnr:
+        if config.debug_sqnr:
             return "debug_sqnr needs the gathered value"
         if managed.is_offloaded:
             return "it is offloaded to the CPU"

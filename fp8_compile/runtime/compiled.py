@@ -126,6 +126,7 @@ class CompiledGraph:
         instance.publish(
             layers, findings, self.function, returns=not dynamo.ends_in_graph_break(self.module)
         )
+        self.session.on_new_layers()
         bindings = self.bindings
         watchers = [
             weakref.ref(vars(weight), lambda _: bindings.pop(key, None))

@@ -105,11 +105,15 @@ def _own_layer(weight: Tensor) -> Layer | None:
     return layer if is_in_slot else None
 
 
-def uncompiled_weights(model: nn.Module) -> list[str]:
-    """The weights of linear layers and of experts that no graph has taken."""
+def linear_layers(model: nn.Module) -> list[tuple[str, Layer]]:
+    """The path and the `Layer` of each weight of a linear layer or of experts."""
     return [
-        path
+        (path, layer_of(weight, (module, attribute)))
         for path, module, attribute, weight in slots(model)
         if is_linear_weight(module, attribute, weight) or is_expert_stack(path, module, weight)
-        if not layer_of(weight, (module, attribute)).is_compiled
     ]
+
+
+def uncompiled_weights(model: nn.Module) -> list[str]:
+    """The weights of linear layers and of experts that no graph has taken."""
+    return [path for path, layer in linear_layers(model) if not layer.is_compiled]

@@ -62,6 +62,11 @@ def add_root(model: nn.Module) -> None:
     _directories.pop(model, None)
 
 
+def roots() -> list[nn.Module]:
+    """The models that have been registered or found."""
+    return list(_registered)
+
+
 def find_roots_unasked() -> None:
     """From now on, name an unregistered weight from the largest module that holds it."""
     global _finds_roots

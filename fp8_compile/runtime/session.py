@@ -19,6 +19,7 @@ class Session:
         self.epoch = 0
         # Those of `fp8-compile run`, which sends us a program's compiles of any kind.
         self.program_options: dict[str, Any] | None = None
+        self.on_new_layers: Callable[[], None] = lambda: None  # a graph is about to run them
         self._had_converted = False
         self.notices = Notices(is_real_run)
         self.clear()
