@@ -128,3 +128,22 @@ def test_transformers_gradient_checkpointing_needs_no_flag():
     blocks = [gemm for gemm in report.gemms if gemm.parameter and "layers." in gemm.fqn]
     assert len(blocks) == 3 * 7 * len(model.model.layers) and not report.uncompiled
     assert all(gemm.converted for gemm in blocks)
+
+
+@pytest.mark.parametrize("frozen", [False, pytest.param(True, marks=pytest.mark.thorough)])
+def test_switching_checkpointing_off_and_on_costs_no_graph(frozen):
+    """TRL's GRPO does so at each step, and each time transformers adds a hook."""
+    model, ids = tiny_llama().train(), tokens(2)
+    embedding = model.get_input_embeddings().requires_grad_(not frozen)
+    for _ in range(2):
+        model.gradient_checkpointing_enable()
+    model.compile(**FP8)
+    first = model(ids).logits
+    model.gradient_checkpointing_disable()
+    model.gradient_checkpointing_enable()
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert torch.equal(model(ids).logits, first)
+    report = fp8_compile.report()
+    assert not report.uncompiled and any(gemm.converted for gemm in report.gemms)
+    embedding.register_forward_hook(lambda module, args, output: output * 0)
+    assert not model(ids).logits.any(), "a hook of any other kind is noticed"

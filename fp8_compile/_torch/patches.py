@@ -36,6 +36,8 @@ REASONS = {
         "conversions.py gives it a kernel, or `plain.data = stored` would follow a null pointer",
     "torch._dynamo.guards.GuardBuilder.TENSOR_SUBCLASS_METADATA_MATCH":
         "unpacking.py swaps this slow guard for a comparison of one string",
+    "torch._dynamo.output_graph.OutputGraphGuardsState":
+        "hook_guards.py edits a frame's guards, or each hook that transformers leaks costs a graph",
     "triton.knobs":
         "fp_fusion.py holds back its warning of a default that none of our kernels leaves to it",
 }

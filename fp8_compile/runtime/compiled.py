@@ -12,7 +12,7 @@ from typing import Any
 
 from torch import fx
 
-from fp8_compile._torch import dynamo, inductor, recompiles
+from fp8_compile._torch import dynamo, hook_guards, inductor, recompiles
 from fp8_compile._torch.unpacking import Unpacked, picker
 from fp8_compile.analysis.findings import Finding
 from fp8_compile.compiler import Compiler, compile_graph
@@ -59,6 +59,7 @@ class CompiledGraph:
         self.config, self.compiler = config, compiler
         self.session, self.target = session, target
         self.function = recompiles.function_being_compiled()
+        hook_guards.ignore_repeats()
         self.unpacked = Unpacked(module, examples)
         self.module = self.unpacked.module
         self.inputs = dynamo.describe_inputs(module)
