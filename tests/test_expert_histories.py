@@ -12,11 +12,13 @@ from torch.utils.checkpoint import checkpoint
 import fp8_compile
 from tests.support import oracle
 from tests.support.backends import Interpreted, delayed, quick
+from tests.support.backends import step as dense_step
 from tests.test_experts import BF16, Experts
 from tests.test_kernels import assert_compiles_well
+from tests.test_state import amax
 
 slow = pytest.mark.slow
-# Each step's tokens and gain for each expert: some saturate, some leave the bounds, one is idle.
+# Each step's tokens and gain for each expert: some leave the bounds, and one is idle.
 STEPS = [
     ([5, 0, 140], [1, 1, 1]),
     ([70, 30, 45], [4, 1e3, 1e-4]),
@@ -77,6 +79,28 @@ def test_each_expert_has_its_own_past(way, recipe, options):
     assert names == {getattr(recipe, "name", recipe)}
     if way is Interpreted and not options:
         assert not re.search(r"fp8_amax\w*\.run", "".join(compiled.codes)), "a second pass"
+
+
+def test_many_experts_of_a_few_tokens_are_as_exact_as_under_tensorwise():
+    model = Experts(128, 32, 32, dtype=torch.float32)
+    compiled, current = quick(model, recipe="delayed"), quick(model)
+    for _ in range(12):  # tokens of very different sizes, as in a trained model
+        x, grad = torch.randn(2, 128, 3, 32) * torch.randn(2, 128, 3, 1).exp()
+        exact, ours, theirs = (dense_step(model, f, x, grad) for f in (model, compiled, current))
+        for wanted, result, tensorwise in zip(exact, ours, theirs, strict=True):
+            assert oracle.sqnr(wanted, result) > oracle.sqnr(wanted, tensorwise) - 3
+
+
+def test_an_expert_keeps_its_past_scale_through_slow_drift():
+    model, (x, grad) = Experts(2, 32, 32, dtype=torch.float32), torch.randn(2, 2, 8, 32)
+    compiled = quick(model, recipe="delayed")
+    dense_step(model, compiled, x, grad)
+    results = dense_step(model, compiled, x * 1.1, grad * 1.1)
+    for i, weight in enumerate(model.weight):
+        pasts = [amax(x[i]), None, amax(grad[i])]
+        wanted = oracle.linear(x[i] * 1.1, weight, grad[i] * 1.1, amaxes=pasts)
+        for result, expected in zip(results, wanted, strict=True):
+            oracle.assert_matches(result[i], expected)
 
 
 @pytest.mark.parametrize("way", [quick, pytest.param(Interpreted, marks=slow)])

@@ -17,6 +17,7 @@ from tests.support.backends import Interpreted, quick, real, step
 from tests.test_state import amax, assert_equal, history
 
 WAYS = {"emulated": real, "interpreted": Interpreted}
+core = pytest.mark.core
 SPECULATIVE = {"recipe": "speculative"}
 
 
@@ -30,7 +31,7 @@ def misses():
     return {(x.fqn, x.gemm): x.misses for x in fp8_compile.report().gemms}
 
 
-@pytest.mark.core
+@core
 @pytest.mark.parametrize("way", WAYS)
 def test_results_do_not_depend_on_the_guess(way):
     layer, x, grad = nn.Linear(40, 24, bias=False), torch.randn(21, 40), torch.randn(21, 24) / 1e4
@@ -117,7 +118,7 @@ def test_advice_keeps_it_in_place_of_tensorwise():
     assert set(advice.options["layer_recipes"].values()) == {"speculative"}
 
 
-@pytest.mark.core
+@core
 @pytest.mark.parametrize("way", WAYS)
 def test_a_history_far_from_the_current_amax_is_set_aside(way):
     layer, x, grad = nn.Linear(32, 16, bias=False), torch.randn(8, 32), torch.randn(8, 16)
@@ -127,5 +128,40 @@ def test_a_history_far_from_the_current_amax_is_set_aside(way):
     layer.weight.data *= 3  # as when a checkpoint is loaded
     assert_equal(step(layer, compiled, x, grad), step(layer, current, x, grad))
     assert history(layer)[::2] == [[amax(x)] * 2, [amax(grad)] * 2]
-    near, far = (step(layer, compiled, x * gain, grad)[0] for gain in (60, 60 * 70))
-    assert oracle.sqnr(layer(x * 60), near) < 3 and oracle.sqnr(layer(x * 4200), far) > 25
+    near = oracle.linear(x * 1.9, layer.weight, grad * 1.9, amaxes=[amax(x), None, amax(grad)])
+    for result, clipped in zip(step(layer, compiled, x * 1.9, grad * 1.9), near, strict=True):
+        oracle.assert_matches(result, clipped)
+    assert_equal(step(layer, compiled, x * 4, grad * 4), step(layer, current, x * 4, grad * 4))
+
+
+@pytest.mark.parametrize(
+    ("way", "mode"),
+    [(quick, torch.inference_mode), pytest.param(Interpreted, torch.no_grad, marks=core)],
+)
+def test_evaluation_is_as_exact_as_tensorwise_whatever_the_history(way, mode):
+    layer, x = nn.Linear(64, 32, bias=False), torch.randn(32, 64)
+    quick(layer, recipe="delayed")(x).sum().backward()
+    compiled, before = way(layer, recipe="delayed"), history(layer)
+    for input_gain, weight_gain in [(8, 1), (2, 1), (1.2, 1), (1.1, 1), (0.01, 1), (1, 1.8)]:
+        layer.weight.data *= weight_gain
+        given = x * input_gain
+        tensorwise = oracle.linear(given, layer.weight, x[:, :32])[0]
+        with mode():
+            exact, result = layer(given), compiled(given)
+        assert oracle.sqnr(exact, result) > oracle.sqnr(exact, tensorwise) - 1
+    assert history(layer) == before
+
+
+def test_a_reentrant_checkpoint_clips_as_its_recomputation_does_and_evaluation_does_not():
+    layer, x = nn.Linear(32, 16, bias=False), torch.randn(8, 32)
+    compiled = quick(layer, recipe="delayed")
+    compiled(x).sum().backward()
+    larger = (x * 1.9).requires_grad_()
+    clipped, whole = (
+        oracle.linear(larger, layer.weight, x[:, :16], amaxes=[past, None, None])[0]
+        for past in (amax(x), None)
+    )
+    for _ in range(2):
+        oracle.assert_matches(checkpoint(compiled, larger, use_reentrant=True), clipped)
+        with torch.no_grad():
+            oracle.assert_matches(compiled(larger), whole)

@@ -117,7 +117,7 @@ def test_speculative_scales_after_a_wrong_guess_and_a_right_one(sizes, target):
 @pytest.mark.parametrize(
     ("sizes", "target"), cases(always=["whole h100"], in_turns=["ragged l40s"])
 )
-def test_delayed_scales_with_no_history_within_its_bounds_and_far_under_them(sizes, target):
+def test_delayed_scales_with_no_history_within_its_bounds_and_outside_them(sizes, target):
     tokens, *features = SIZES[sizes]
     layer = nn.Linear(*features, bias=False, dtype=BF16)
     compiled, (x, grad) = checked(layer, target, "delayed"), operands(tokens, layer)
@@ -125,11 +125,13 @@ def test_delayed_scales_with_no_history_within_its_bounds_and_far_under_them(siz
     first = assert_copies_are_the_oracles(compiled)
     amaxes = [one.abs().max().item() for one in (x, layer.weight, grad)]
 
-    assert_step_is_the_oracles(layer, compiled, "delayed", x * 3, grad / 3, amaxes)  # x is clipped
+    assert_step_is_the_oracles(layer, compiled, "delayed", x * 2, grad / 3, amaxes)  # x is clipped
     assert_copies_are_the_oracles(compiled, earlier=first)
     history = fp8_compile.state_dict(layer)["weight"]
     assert [row[row > 0].tolist()[1:] for row in history] == [[amax] for amax in amaxes]
 
+    assert_step_is_the_oracles(layer, compiled, "delayed", x * 5, grad * 3)
+    assert_copies_are_the_oracles(compiled)
     assert_step_is_the_oracles(layer, compiled, "delayed", x / 2**10, grad / 2**24)
     assert_copies_are_the_oracles(compiled)
     assert all(f"def fp8_{x}(" in "".join(compiled.kernel.sources) for x in ("advance", "record"))

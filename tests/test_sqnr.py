@@ -57,7 +57,7 @@ def test_shares_that_underflow_and_saturate():
     compiled = quick(layer, recipe="delayed", debug_sqnr=True)
     step(layer, compiled, x, grad)
     fp8_compile.reset()
-    x[0], x[1], x[2], x[3] = 1e-9, -1e-9, 5, 0
+    x[0], x[1], x[2], x[3] = 1e-9, -1e-9, 1.5, 0
     step(layer, compiled, x, grad)
     output, _, grad_weight = fp8_compile.report().gemms
     assert output.underflow == {"input": 0.25, "weight": 0}

@@ -53,8 +53,9 @@ def test_scales_come_from_earlier_steps(settings):
     layer, seen = nn.Linear(32, 16, bias=False), []
     compiled = quick(layer, recipe=delayed(**settings))
     window = 1 if "algorithm" in settings else settings.get("history", 1024)
-    for gain in (1, 5, 0.2, 0.1, 0.3):
-        x, grad = torch.randn(8, 32) * gain, torch.randn(8, 16) / gain
+    for gain in (1, 1.8, 1.2, 0.7, 1.3):  # none is twice another in its window
+        x, grad = (each / amax(each) for each in (torch.randn(8, 32), torch.randn(8, 16)))
+        x, grad = x * gain, grad / gain
         layer.weight.data *= 1.1
         past = [max(each) for each in zip(*seen[-window:], strict=True)] or [None] * 3
         expected = oracle.linear(
@@ -82,8 +83,8 @@ def test_evaluation_recompilation_and_accumulation():
         compiled(x * 7)
     compiled(x).sum().backward()
     with torch.no_grad():  # evaluation uses the scales of training
-        expected = oracle.linear(x * 3, layer.weight, x[:, :16], amaxes=[amax(x), None, None])
-        oracle.assert_matches(compiled(x * 3), expected[0] + layer.bias)
+        expected = oracle.linear(x / 3, layer.weight, x[:, :16], amaxes=[amax(x), None, None])
+        oracle.assert_matches(compiled(x / 3), expected[0] + layer.bias)
     compiled(x * 9)  # with gradients enabled, but no backward pass
     compiled(x[:5] * 2).sum().backward()
     assert history(layer)[0] == [amax(x[:5] * 2), amax(x)]

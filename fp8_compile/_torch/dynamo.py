@@ -210,6 +210,15 @@ def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
+def in_reentrant_checkpoint() -> bool:
+    """True in the forward pass of an `autograd.Function`, as in every reentrant checkpoint.
+
+    Unlike `no_grad`, that turns forward-mode gradients off too.
+    """
+    has_gradients = torch._C._is_fwd_grad_enabled() or torch.is_grad_enabled()
+    return not (has_gradients or torch.is_inference_mode_enabled())
+
+
 def _compiled_calls() -> list[FrameType]:
     """The frames of the calls to torch.compile'd objects that are under way, outermost first."""
     return list(_compiled_calls_outwards())[::-1]

@@ -68,6 +68,8 @@ class Plan:
     overlaps: bool = False  # collectives with GEMMs: Inductor's async tensor parallelism is on
     verify: bool = False  # each of our kernels at its first launch
     failed_vendor_calls: tuple[str, ...] = ()  # see `VendorCall`
+    # Under `delayed`: a pass without gradients that must scale as its recomputation will.
+    is_repeated_in_backward: bool = False
 
     @staticmethod
     def for_operators(target: Target) -> "Plan":

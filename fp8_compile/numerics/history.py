@@ -17,12 +17,16 @@ from torch import Tensor
 
 from fp8_compile.numerics.recipes import MAX_HISTORY, Delayed
 
+_ONE_STEP = 1.125  # between neighbours in e4m3: clipping by this much errs about as rounding does
 # For each role: the least and the most that an amax may be, as a multiple of the history's.
-# Weights move slowly, and e5m2 has the range to follow a gradient far down.
-BOUNDS = ((2.0**-8, 64.0), (2.0**-8, 2.0), (2.0**-20, 64.0))
+# Weights do not vary with the batch, and e5m2 has the range to follow a gradient far down.
+BOUNDS = ((2.0**-8, 2.0), (2.0**-8, _ONE_STEP), (2.0**-20, 2.0))
 # The same for a limit that was worked out in advance. Nothing above it is clipped.
 LIMIT = len(BOUNDS)
-ALL_BOUNDS = (*BOUNDS, (2.0**-20, 1.0))
+# `TIGHT + role` is for a history that cannot learn from a peak, so that it would clip every time:
+# evaluation records nothing, and an expert gets other tokens at each step and keeps few steps.
+TIGHT = LIMIT + 1
+ALL_BOUNDS = (*BOUNDS, (2.0**-20, 1.0), *((least, _ONE_STEP) for least, _ in BOUNDS))
 
 
 def record(pending: Tensor, amaxes: Tensor) -> Tensor:
@@ -74,7 +78,10 @@ def window(length: int, algorithm: str) -> int:
 
 
 def past_or_current(past: Tensor, current: Tensor, role: int) -> Tensor:
-    """The amax to scale by: `past`, unless there is none or `current` is out of its bounds."""
+    """The amax to scale by: `past`, unless there is none or `current` is out of its bounds.
+
+    `role` is a position in `ALL_BOUNDS`.
+    """
     least, most = ALL_BOUNDS[role]
     is_too_small = (current > 0) & (current < past * least)
     is_too_large = (current > past * most) & (current < math.inf)

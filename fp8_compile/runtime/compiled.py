@@ -94,7 +94,9 @@ class CompiledGraph:
     def _key(self, arguments: Sequence[Any]) -> tuple[int, ...]:
         """Watchers follow a weight's attributes, which `swap_tensors` can give to another."""
         weights = self.weights(arguments)
-        return (*map(id, weights), id(weights[0].__dict__)) if weights else ()
+        if not weights:
+            return ()
+        return *map(id, weights), id(weights[0].__dict__), dynamo.in_reentrant_checkpoint()
 
     def _identify(self, arguments: Sequence[Any]) -> tuple[Layers, Instance]:
         layers = plan_layers(self.inputs, arguments, self.config, self.target)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fp8_compile._torch import fsdp
+from fp8_compile._torch import dynamo, fsdp
 from fp8_compile._torch.dynamo import Input
 from fp8_compile.config import Config
 from fp8_compile.hardware.calibration import roofline_for
@@ -111,6 +111,8 @@ def plan_layers(
         verify=config.verify and target.native,
         stacks=tuple((i, n) for i, weight in weights.items() if (n := _experts_in(weight))),
     )
+    if plan.delayed_weights and dynamo.in_reentrant_checkpoint():
+        plan = replace(plan, is_repeated_in_backward=True)
     return Layers(plan, names, prefix or "", models, device)
 
 

@@ -12,6 +12,7 @@ from fp8_compile.ir.gemms import aten
 from fp8_compile.ir.plan import Plan
 from fp8_compile.ir.quantized import Request
 from fp8_compile.ir.sites import GemmNode, selected
+from fp8_compile.numerics.history import TIGHT
 from fp8_compile.numerics.recipes import ROLES, Delayed
 
 Uses = list[tuple[GemmNode, Request]]
@@ -28,6 +29,8 @@ class Histories:
         self.observed: dict[Weight, dict[str, dict[fx.Node, None]]] = defaultdict(
             lambda: defaultdict(dict)
         )
+        self.records = any(map(nodes.is_backward, graph.find_nodes(op="placeholder")))
+        self.is_training = self.records or plan.is_repeated_in_backward
         first = nodes.first_computation(graph)
         for gemm in selected(graph):
             if gemm.recipe.delayed:
@@ -65,9 +68,10 @@ class Histories:
         uses = [(each, x) for each, x in uses if _count(x) == _count(request)]
         if gemm.recipe.delayed and request.groups:
             past, margin = self._past(builder, uses), gemm.recipe.delayed.margin
-            return builder.call(ops.delayed_group_amax, past, current, role, margin)
+            return builder.call(ops.delayed_group_amax, past, current, TIGHT + role, margin)
         if gemm.recipe.delayed:
-            return builder.call(ops.delayed_amax, request.source, self._past(builder, uses), role)
+            bounds = role if self.is_training else TIGHT + role
+            return builder.call(ops.delayed_amax, request.source, self._past(builder, uses), bounds)
         if not gemm.recipe.speculative:
             return current
         # Layers that share a value share its cast, and so use the first one's guess.
@@ -94,7 +98,7 @@ class Histories:
 
     def write_back(self) -> None:
         recorded = {}
-        if any(map(nodes.is_backward, self.graph.find_nodes(op="placeholder"))):
+        if self.records:
             for weight, by_role in self.observed.items():
                 pending = self.pendings[weight]
                 seen = [(amax, ROLES.index(role)) for role in by_role for amax in by_role[role]]
