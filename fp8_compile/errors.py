@@ -26,6 +26,10 @@ class KernelError(Fp8Error):
     """This GPU computes wrongly, whichever way the work is given to it."""
 
 
+class NoMemoryError(Fp8Error, RuntimeError):
+    """A weight that is held in FP8 was asked for its memory. Libraries expect a RuntimeError."""
+
+
 class Fp8Warning(UserWarning):
     """Category of every warning that fp8_compile issues."""
 

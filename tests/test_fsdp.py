@@ -293,12 +293,18 @@ def load_on_two(directory, rank, device):
         equal([whole(p) for p in plain.parameters()], weights)
 
     # Loaded in place from a plain checkpoint, each rank has scales of its own until it gathers.
+    plain = shard(build(device), device)
     dcp.save(plain.state_dict(), checkpoint_id=f"{directory}/plain")
     model, x = from_meta(device, {"recipe": "tensorwise"}), torch.randn(16, 32, device=device)
     dcp.load(model.state_dict(), checkpoint_id=f"{directory}/plain")
     compile_blocks(model)
-    first = model(x)
-    assert torch.equal(first, model(x)) and oracle.sqnr(plain(x), first) > 30
+    assert torch.equal(model(x), model(x))
+    for ours, exact in zip(
+        *(map(whole, each.parameters()) for each in (model, plain)), strict=True
+    ):
+        if exact.dim() == 2:  # rounded once, whatever the other ranks hold
+            once = oracle.rounded(exact, oracle.DTYPES["e4m3", "ocp"], (None, None), True)
+            assert oracle.sqnr(once, ours) > 80
     assert {record.storage for record in fp8_compile.report().gemms} == {"used as stored", None}
 
 

@@ -303,10 +303,16 @@ def test_an_optimizer_keeps_its_parameters_or_the_user_is_told():
     assert optimizer.param_groups[0]["params"][0] is model[0].weight
 
     model = mlp()
-    view = model[0].weight.t()
+    view, stale = model[0].weight.t(), with_master_weights(torch.optim.SGD(model.parameters()))
     with pytest.warns(Fp8Warning, match="make it again"):
         quantize_parameters(model)
     assert type(view) is torch.Tensor and isinstance(model[0].weight, StoredWeight)
+    before = model[0].weight.dequantize()
+    model[0].weight.grad = torch.ones(before.shape)
+    with pytest.raises(Fp8Error, match="Make it again"):
+        stale.step()
+    with_master_weights(torch.optim.SGD(model.parameters(), lr=1)).step()
+    assert oracle.sqnr(before - 1, model[0].weight.dequantize()) > 28
 
 
 def test_two_optimizers_add_up_their_updates_to_one_weight():

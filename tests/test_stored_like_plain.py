@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import ctypes
 import io
 import pickle
 import tempfile
@@ -30,6 +31,7 @@ from fp8_compile import (
 )
 from fp8_compile.storage.weight import StoredWeight
 from tests.support import oracle
+from tests.support.backends import quick
 from tests.support.llama import tiny_llama
 
 ONE_ROUNDING_DB = 28  # e4m3 keeps about 31
@@ -593,8 +595,17 @@ def test_editing_the_largest_value_leaves_the_others():
     [
         lambda weight: setattr(nn.Parameter(torch.zeros(8, 8)), "data", weight.data.clone()),
         lambda weight: weight.untyped_storage().share_memory_(),
+        lambda weight: weight.untyped_storage().copy_(torch.zeros(64).untyped_storage()),
+        lambda weight: weight.untyped_storage().byteswap(torch.float32),
+        lambda weight: weight.untyped_storage().data_ptr(),
+        lambda weight: int(weight.data_ptr() + 4),
+        lambda weight: ctypes.c_void_p.from_param(weight.data_ptr()),
+        lambda weight: torch.empty(0).set_(weight.data),
         lambda weight: weight.data.apply_(abs),
+        lambda weight: weight.data.view(torch.int32).bitwise_and_(0x7FFFFFFF),
         lambda weight: torch.from_dlpack(weight.data),
+        lambda weight: torch.to_dlpack(weight.data),
+        lambda weight: torch.utils.dlpack.to_dlpack(weight.data.t()[1:]),
         lambda weight: setattr(weight, "data", torch.zeros(64)),
         lambda weight: weight.data.t_(),
     ],
@@ -602,6 +613,52 @@ def test_editing_the_largest_value_leaves_the_others():
 def test_what_needs_plain_memory_is_refused(use):
     with pytest.raises(Fp8Error, match=r"dequantize|nn\.Parameter|weight\.data"):
         use(quantize_parameters(nn.Linear(8, 8)).weight)
+
+
+@pytest.mark.core
+@pytest.mark.parametrize(
+    "use",
+    [
+        torch._C._to_dlpack,  # as a module has it that imported it before fp8_compile
+        torch.Tensor.data_ptr,
+        lambda weight: torch.empty(0).set_(weight.untyped_storage()).sum(),
+    ],
+)
+def test_code_in_cpp_is_refused_its_pointer(use):
+    with pytest.raises(RuntimeError, match="dequantize"):
+        use(quantize_parameters(nn.Linear(8, 8)).weight.data)
+
+
+def test_a_plain_tensor_still_goes_through_dlpack():
+    x = torch.randn(4)
+    assert torch.from_dlpack(torch.to_dlpack(x)).data_ptr() == x.data_ptr()
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("is_compiled", [False, True])
+@pytest.mark.parametrize(
+    "view",
+    [
+        lambda weight: weight.view(torch.int16)[:, 2:4],
+        lambda weight: weight.view(torch.bfloat16)[3],
+        lambda weight: weight[1:].view(torch.uint8).t()[4:8],
+        lambda weight: weight.view(torch.int32).view(torch.float32).diagonal(),
+        lambda weight: weight.unsafe_chunk(2, dim=1)[1],
+    ],
+)
+def test_views_of_its_bits_read_and_write_as_a_plain_weights_do(view, is_compiled):
+    weight = quantize_parameters(nn.Linear(8, 8).bfloat16(), {"recipe": "rowwise"}).weight.detach()
+    plain, earlier = values(weight), view(weight)
+
+    def read_and_clear(weight):
+        before = view(weight).clone()
+        view(weight).zero_()
+        return before
+
+    run = quick(read_and_clear) if is_compiled else read_and_clear
+    torch.testing.assert_close(run(weight), read_and_clear(plain), rtol=0, atol=0)
+    assert torch.equal(values(weight), plain)
+    assert not earlier.any()
 
 
 def test_it_reads_as_a_list_or_an_array_that_cannot_be_written_to():

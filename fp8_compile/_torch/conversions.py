@@ -86,6 +86,13 @@ def is_staging_checkpoint() -> bool:
     return _outermost_call(lambda frame: frame.f_globals.get("__name__") == stager) is not None
 
 
+def is_in_dcp() -> bool:
+    """Whether the caller is torch.distributed.checkpoint, on any of its threads."""
+    package = "torch.distributed.checkpoint."
+    found = _outermost_call(lambda frame: frame.f_globals.get("__name__", "").startswith(package))
+    return found is not None
+
+
 def _outermost_call(is_wanted: Callable[[FrameType], bool]) -> dict[str, Any] | None:
     """The locals of the outermost wanted frame, if any. They last until that call returns."""
     found = None

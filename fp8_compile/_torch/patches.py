@@ -32,8 +32,12 @@ REASONS = {
         "conversions.py looks for its frame, so that `to` keeps a stored weight's hooks",
     "torch.nn.init":
         "conversions.py keeps a plain copy in its frames, as it writes a weight in steps",
+    "torch.distributed.checkpoint":
+        "conversions.py looks for its frames, as it stages and loads a stored weight in pieces",
     "torch._has_compatible_shallow_copy_type":
         "conversions.py gives it a kernel, or `plain.data = stored` would follow a null pointer",
+    "torch.utils.dlpack.to_dlpack":
+        "no_memory.py wraps it, and `torch.to_dlpack`, to refuse a stored weight with an Fp8Error",
     "torch._dynamo.guards.GuardBuilder.TENSOR_SUBCLASS_METADATA_MATCH":
         "unpacking.py swaps this slow guard for a comparison of one string",
     "torch._dynamo.output_graph.OutputGraphGuardsState":

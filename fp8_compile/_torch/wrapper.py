@@ -4,19 +4,24 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from fp8_compile._torch import conversions
-from fp8_compile.errors import Fp8Error
+from fp8_compile._torch import conversions, no_memory
 
 aten = torch.ops.aten
 View = tuple[str, str, tuple[Any, ...]]  # an ATen operator, its overload and its arguments
 NOT_HANDLED = object()
+# Views, although their schemas do not say so.
+_UNDECLARED_VIEWS = {
+    aten._unsafe_view.default: aten.view.default,
+    aten.unsafe_split.Tensor: aten.split.Tensor,
+    aten.unsafe_split_with_sizes.default: aten.split_with_sizes.default,
+}
 untraced = _disable_current_modes
 # After a graph break, Dynamo would trace a function of ours as if it were the user's.
 eager = torch._disable_dynamo
@@ -55,13 +60,6 @@ def finish_collective(result: Any) -> None:
             torch.distributed.Work.unbox(each).wait()
 
 
-def _no_memory(*args: Any, **kwargs: Any) -> NoReturn:
-    raise Fp8Error(
-        "This needs the memory behind a tensor's values, and a weight that is held in FP8 has "
-        "none. Pass weight.dequantize(), or fp8_compile.dequantize_state_dict(model.state_dict())."
-    )
-
-
 class LazyMatrix(Tensor):
     """Views of it are lazy too, so autograd saves no copy of the matrix for the backward pass."""
 
@@ -69,6 +67,7 @@ class LazyMatrix(Tensor):
     # string that settles the views and all but the values of the parts.
     rows: Any
     views: tuple[View, ...]
+    matrix_dtype: torch.dtype  # before the views, which may read its bits as another
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @classmethod
@@ -78,9 +77,10 @@ class LazyMatrix(Tensor):
         with untraced():
             like = replay(torch.empty(shape, dtype=dtype, device="meta"), views)
         wrapper = Tensor._make_wrapper_subclass(
-            cls, like.shape, like.stride(), like.storage_offset(), dtype=dtype, device=device
+            cls, like.shape, like.stride(), like.storage_offset(), dtype=like.dtype, device=device
         )
-        wrapper.views = views
+        wrapper.views, wrapper.matrix_dtype = views, dtype
+        no_memory.seal(wrapper)
         return wrapper
 
     def matrix_from(self, *parts: Any) -> Tensor:
@@ -103,12 +103,20 @@ class LazyMatrix(Tensor):
         return replay(self.matrix(), self.views)
 
     # torch's own versions of these refuse a subclass, or follow its null pointer.
-    storage = apply_ = map_ = map2_ = __dlpack__ = _no_memory
+    storage = apply_ = map_ = map2_ = __dlpack__ = no_memory.refuse
 
     def untyped_storage(self) -> torch.UntypedStorage:
-        storage = super().untyped_storage()
-        vars(storage)["share_memory_"] = _no_memory
-        return storage
+        return no_memory.refusing(super().untyped_storage())
+
+    def data_ptr(self) -> Any:
+        return no_memory.NullPointer()
+
+    def const_data_ptr(self) -> Any:
+        return self.data_ptr()
+
+    @property
+    def __cuda_array_interface__(self) -> Any:
+        return no_memory.refuse() if self.is_cuda else super().__cuda_array_interface__
 
     @eager
     def tolist(self) -> Any:
@@ -144,6 +152,9 @@ class LazyMatrix(Tensor):
             return NotImplemented
         if op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd):
             return op.decompose(*args, **kwargs)  # inference mode has not done so
+        if op.overloadpacket is aten.set_ and not isinstance(args[0], LazyMatrix):
+            no_memory.refuse()  # a plain tensor cannot share its memory
+        op = _UNDECLARED_VIEWS.get(op, op)
         # A view must be an inference tensor exactly if its base is one.
         differs = op.is_view and args[0].is_inference() != torch.is_inference_mode_enabled()
         with torch.inference_mode(args[0].is_inference()) if differs else contextlib.nullcontext():
@@ -157,10 +168,11 @@ class LazyMatrix(Tensor):
 
 def _check_assignment(old: Tensor, new: Tensor) -> None:
     if isinstance(new, LazyMatrix) and not isinstance(old, LazyMatrix):
-        _no_memory()
+        no_memory.refuse()
 
 
 conversions.check_data_assignments(_check_assignment)
+no_memory.refuse_in_to_dlpack(LazyMatrix)
 
 
 def call_on_values(
@@ -173,7 +185,7 @@ def call_on_values(
 def _view(op: Any, x: LazyMatrix, *arguments: Any) -> Any:
     if op in (aten.detach.default, aten.alias.default):
         return x.with_views(x.views)
-    if op is aten.view.dtype or any(isinstance(a, torch.SymInt) for a in tree_leaves(arguments)):
+    if any(isinstance(a, torch.SymInt) for a in tree_leaves(arguments)):
         return NOT_HANDLED
     if op in (aten.split.Tensor, aten.split_with_sizes.default):
         dim, pieces, start = arguments[1] if len(arguments) > 1 else 0, [], 0

@@ -39,10 +39,10 @@ class GatheredWeight(LazyMatrix):
     def matrix_from(self, *parts: Any) -> Tensor:
         if self.contents.is_floating_point():
             return parts[0]
-        return ops.gathered_values(*parts, self.matrix_shape, self.dtype, self.device)
+        return ops.gathered_values(*parts, self.matrix_shape, self.matrix_dtype, self.device)
 
     def with_views(self, views: tuple[View, ...]) -> GatheredWeight:
-        return self.holding(self.contents, self.matrix_shape, self.dtype, self.device, views)
+        return self.holding(self.contents, self.matrix_shape, self.matrix_dtype, self.device, views)
 
     @classmethod
     def handle(cls, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -59,7 +59,7 @@ class GatheredWeight(LazyMatrix):
         return NOT_HANDLED
 
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
-        return ["contents"], (self.matrix_shape, self.dtype, self.device, self.views)
+        return ["contents"], (self.matrix_shape, self.matrix_dtype, self.device, self.views)
 
     @staticmethod
     def __tensor_unflatten__(inner: dict[str, Tensor], context: Any, *outer: Any) -> GatheredWeight:

@@ -18,6 +18,7 @@ from fp8_compile.numerics.stored import Stored
 from fp8_compile.runtime import layers, names, session
 from fp8_compile.runtime.planning import predict_choice
 from fp8_compile.storage.quantize import quantize_each
+from fp8_compile.storage.replaced import retire
 from fp8_compile.storage.resume import accept_saved_names
 from fp8_compile.storage.store import Store
 from fp8_compile.storage.weight import StoredWeight
@@ -97,6 +98,7 @@ def store(slots: Slots, held: Stored, wanted: Layout | None = None) -> nn.Parame
         setattr(module, attribute, new)
         if was_plain:
             module.register_load_state_dict_pre_hook(functools.partial(_on_load, attribute))
+            module.register_state_dict_pre_hook(functools.partial(_on_state_dict, attribute))
     return new
 
 
@@ -140,6 +142,7 @@ def _install(old: nn.Parameter, stored: StoredWeight) -> nn.Parameter:
         conversions.swap_keeping_hooks(old, new)
     except RuntimeError:  # DDP, a view or autograd refers to it
         if old.requires_grad:
+            retire(old, new)
             warnings.warn(
                 "This model has been run or wrapped, so its FP8 weights are new parameters. An "
                 "optimizer or DDP wrapper that exists already would not see them: make it again.",
@@ -148,6 +151,13 @@ def _install(old: nn.Parameter, stored: StoredWeight) -> nn.Parameter:
             )
         return new
     return old
+
+
+def _on_state_dict(attribute: str, module: nn.Module, *_: Any) -> None:
+    """`dcp.load` writes to the shards of a state dict, which do not know that they are such."""
+    weight = getattr(module, attribute, None)
+    if isinstance(stored := fsdp.local(weight), StoredWeight):
+        stored.store.is_shard = stored.shape != weight.shape  # type: ignore[union-attr]
 
 
 def _on_load(

@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -32,6 +32,7 @@ class Store:
         self.wanted = wanted  # `held` has it, or has descales for each row where it has been cut up
         self._hold(held)
         self.is_agreed = False  # whether other ranks' rows are known to share this one's scales
+        self.is_shard = False  # of a DTensor, as of the last `state_dict`
         self.writes = 0
         self.was_read = False  # since the last write, and not only by GEMMs
         self.lost_updates = 0
@@ -54,6 +55,16 @@ class Store:
         if (variables := conversions.running_initializer()) is not None:
             variables["fp8_compile_draft"] = draft = Draft(span, values)
             self.draft = weakref.ref(draft)
+
+    def rounded(self, held: Stored, before: Tensor, values: Tensor, first_row: int) -> Stored:
+        """`values` in FP8, to replace the rows `held`, whose values are `before`."""
+        wanted = self.wanted
+        is_loaded_apart = self.is_shard and not held.is_stack and conversions.is_in_dcp()
+        if is_loaded_apart and wanted.rounding == "exact":
+            # Each rank sees only its rows. Powers of two merge later with no second rounding.
+            new = Stored.of(values, replace(wanted, rounding="pow2"), first_row)
+            return replace(new, layout=replace(new.layout, rounding="exact"))
+        return updates.edited(held, before, values) or Stored.of(values, wanted, first_row)
 
     def lost_updates_after(self, old: Stored, exact: Tensor, new: Stored) -> int:
         """The count once `new`, which is `exact` rounded, replaces `old`. Raises at too many."""

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fp8_compile._torch import conversions, exporting, fsdp, wrapper
+from fp8_compile._torch import conversions, exporting, fsdp, no_memory, wrapper
 from fp8_compile._torch.wrapper import NOT_HANDLED, LazyMatrix, View, aten
 from fp8_compile.errors import Fp8Error, StateError
 from fp8_compile.ir import gemms, ops
@@ -21,15 +21,14 @@ from fp8_compile.storage import deploy, updates
 from fp8_compile.storage.store import Rows, Store
 
 FORMAT_VERSION = 1
-_OWN_ATTRIBUTES = ("store", "span", "rows", "views")
+_OWN_ATTRIBUTES = ("store", "span", "rows", "views", "matrix_dtype")
 _ONE_BY_ONE = {aten._foreach_copy_: aten.copy_.default, aten._foreach_zero_: aten.zero_.default}
 
 
 class _Pointer(int):
-    """An address that, as a key, stands for the address of a weight's bytes.
+    """The address of a copy of a weight's values, which also equals that of its bytes.
 
-    torch knows a wrapper by its null pointer. But Accelerate takes weights with equal pointers to
-    be tied, and safetensors compares a tensor's pointer with its storage's.
+    safetensors compares a tensor's pointer with its storage's.
     """
 
     key: int
@@ -96,13 +95,14 @@ class StoredWeight(LazyMatrix):
 
     def matrix_from(self, *parts: Any) -> Tensor:
         if torch.compiler.is_exporting():  # as ATen operators, which need nothing of ours
-            return Stored(parts[0], parts[1], self.held.layout).values().to(self.dtype).contiguous()
-        return ops.stored_values(*parts, str(self.held.layout), self.dtype)
+            values = Stored(parts[0], parts[1], self.held.layout).values()
+            return values.to(self.matrix_dtype).contiguous()
+        return ops.stored_values(*parts, str(self.held.layout), self.matrix_dtype)
 
     def matrix(self) -> Tensor:
         draft = self.store.draft()
         if draft and draft.span == self.span:
-            return draft.values.to(self.dtype, copy=True)
+            return draft.values.to(self.matrix_dtype, copy=True)
         return super().matrix()
 
     @wrapper.eager
@@ -111,7 +111,7 @@ class StoredWeight(LazyMatrix):
         return super().dequantize()
 
     def with_views(self, views: tuple[View, ...]) -> StoredWeight:
-        return self.over(self.store, self.dtype, self.span, views)
+        return self.over(self.store, self.matrix_dtype, self.span, views)
 
     @property
     def data(self) -> Tensor:
@@ -157,16 +157,16 @@ class StoredWeight(LazyMatrix):
         """That of its bytes, by which Hugging Face's libraries tell tied weights."""
         return self.store.held.data.untyped_storage()
 
-    def data_ptr(self) -> int:
+    def data_ptr(self) -> Any:
         """Null, but for safetensors, which is shown the values for as long as it is writing."""
         if self.is_meta:
             return 0
-        pointer = _Pointer(0)
-        if (variables := conversions.running_safetensors()) is not None:
-            copies = variables.setdefault("fp8_compile_copies", {})
-            if (key := (self.store, self.span, self.dtype)) not in copies:
-                copies[key], self.store.was_read = self.matrix(), True
-            pointer = _Pointer(wrapper.replay(copies[key], self.views).data_ptr())
+        if (variables := conversions.running_safetensors()) is None:
+            return no_memory.NullPointer(self.storage().data_ptr())
+        copies = variables.setdefault("fp8_compile_copies", {})
+        if (key := (self.store, self.span, self.matrix_dtype)) not in copies:
+            copies[key], self.store.was_read = self.matrix(), True
+        pointer = _Pointer(wrapper.replay(copies[key], self.views).data_ptr())
         pointer.key = self.storage().data_ptr()
         return pointer
 
@@ -195,12 +195,13 @@ class StoredWeight(LazyMatrix):
             return result
         x = args[0]
         is_autocast = op is aten._to_copy.default and kwargs.keys() == {"dtype"}
+        is_autocast = is_autocast and all(overload != "dtype" for _, overload, _ in x.views)
         if is_exported and is_autocast and kwargs["dtype"] in CONVERTIBLE:
             return cls.over(x.store, kwargs["dtype"], x.span, x.views)
         # `dcp.async_save` makes one so, and gives it copies of the attributes.
         if op is aten.new_empty.default and _is_twin(x, args[1], kwargs):
             zeros = Stored.zeros(x.fp8_bytes.shape, x.store.wanted, kwargs["device"])
-            return cls.over(Store(zeros, x.store.wanted), x.dtype, views=x.views)
+            return cls.over(Store(zeros, x.store.wanted), x.matrix_dtype, views=x.views)
         if not isinstance(x, cls) or x.views or wrapper.is_traced(x.store.held.data):
             return NOT_HANDLED
         if op is aten.is_pinned.default:
@@ -232,7 +233,7 @@ class StoredWeight(LazyMatrix):
         layouts = str(self.held.layout), str(self.store.wanted)
         # Parts that become parameters must be able to require a gradient, and so be floats.
         parts = ["as_float8", "float_descales"] if exporting.is_unwrapping() else None
-        return parts or ["fp8_bytes", "descales"], (*layouts, self.dtype, self.views)
+        return parts or ["fp8_bytes", "descales"], (*layouts, self.matrix_dtype, self.views)
 
     @conversions.HiddenFromModuleApply
     @staticmethod
@@ -249,7 +250,7 @@ class StoredWeight(LazyMatrix):
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         if id(self.store) not in memo:  # tensors that share memory have copies that do
             memo[id(self.store)] = self.store.copied(self.store.held.copy())
-        new = self.over(memo[id(self.store)], self.dtype, self.span, self.views)
+        new = self.over(memo[id(self.store)], self.matrix_dtype, self.span, self.views)
         added = {name: x for name, x in vars(self).items() if name not in _OWN_ATTRIBUTES}
         vars(new).update(copy.deepcopy(added, memo))
         return new.requires_grad_(self.requires_grad)
@@ -393,8 +394,7 @@ def _write(
             continue
         updates.require_intact(op, old)
         updates.require_large_enough(op, *(wrapper.replay(each, x.views) for each in (old, new)))
-        rounded = updates.edited(x.held, old, new)
-        rounded = rounded or Stored.of(new, x.store.wanted, x.span[0])
+        rounded = x.store.rounded(x.held, old, new, x.span[0])
         x.store.lost_updates = x.store.lost_updates_after(x.held, new, rounded)
         x.store.write(*x.span, rounded)
     return first if isinstance(result, Tensor) else result
