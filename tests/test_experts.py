@@ -87,7 +87,7 @@ def test_underflow_and_saturation_are_counted_as_for_a_linear(recipe, transposed
     ends, found = torch.tensor([24, 48], dtype=torch.int32), []
     for call, copies in ((lambda x: linear(x), 1), (lambda x: model(x, ends), 2)):
         compiled = quick(call, recipe=recipe, debug_sqnr=1)
-        for gain in (1, 1.1):
+        for gain in (1, 1.05):
             compiled((x * gain).repeat(copies, 1).requires_grad_()).backward(grad.repeat(copies, 1))
         found.append([(g.underflow, g.saturation) for g in fp8_compile.report().gemms[-3:]])
     assert found[0] == found[1] and found[0][0][0]["input"] > 0

@@ -142,7 +142,7 @@ def test_evaluation_is_as_exact_as_tensorwise_whatever_the_history(way, mode):
     layer, x = nn.Linear(64, 32, bias=False), torch.randn(32, 64)
     quick(layer, recipe="delayed")(x).sum().backward()
     compiled, before = way(layer, recipe="delayed"), history(layer)
-    for input_gain, weight_gain in [(8, 1), (2, 1), (1.2, 1), (1.1, 1), (0.01, 1), (1, 1.8)]:
+    for input_gain, weight_gain in [(8, 1), (2, 1), (1.2, 1), (1.05, 1), (0.01, 1), (1, 1.8)]:
         layer.weight.data *= weight_gain
         given = x * input_gain
         tensorwise = oracle.linear(given, layer.weight, x[:, :32])[0]

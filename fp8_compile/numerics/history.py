@@ -17,16 +17,17 @@ from torch import Tensor
 
 from fp8_compile.numerics.recipes import MAX_HISTORY, Delayed
 
-_ONE_STEP = 1.125  # between neighbours in e4m3: clipping by this much errs about as rounding does
 # For each role: the least and the most that an amax may be, as a multiple of the history's.
 # Weights do not vary with the batch, and e5m2 has the range to follow a gradient far down.
-BOUNDS = ((2.0**-8, 2.0), (2.0**-8, _ONE_STEP), (2.0**-20, 2.0))
+BOUNDS = ((2.0**-8, 2.0), (2.0**-8, 1.125), (2.0**-20, 2.0))
 # The same for a limit that was worked out in advance. Nothing above it is clipped.
 LIMIT = len(BOUNDS)
 # `TIGHT + role` is for a history that cannot learn from a peak, so that it would clip every time:
 # evaluation records nothing, and an expert gets other tokens at each step and keeps few steps.
+# Clipping by 1/16 errs no more than rounding to e4m3 can. A weight keeps its bounds, as FSDP2's
+# gathers scale it outside any graph.
 TIGHT = LIMIT + 1
-ALL_BOUNDS = (*BOUNDS, (2.0**-20, 1.0), *((least, _ONE_STEP) for least, _ in BOUNDS))
+ALL_BOUNDS = (*BOUNDS, (2.0**-20, 1.0), (2.0**-8, 1.0625), BOUNDS[1], (2.0**-20, 1.0625))
 
 
 def record(pending: Tensor, amaxes: Tensor) -> Tensor:
