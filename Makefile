@@ -16,7 +16,7 @@ THIS_TURN := (due or not thorough)
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo finetune test test-slow test-thorough test-core test-stand-in lint format smoke benchmark
-.PHONY: test-races environment gpu-check gpu-tables wheels titan
+.PHONY: test-races test-vllm environment gpu-check gpu-tables wheels titan
 
 environment: $(VENV)/ready
 
@@ -37,6 +37,7 @@ test-thorough: $(VENV)/ready
 	$(PYTEST) -m thorough $(ARGS)
 	$(MAKE) test-stand-in ARGS="-m thorough"
 	$(MAKE) test-races ARGS="-m thorough"
+	$(MAKE) test-vllm ARGS="-m thorough"
 	$(MAKE) test-stand-in TORCH=$(OLDEST) ARGS=
 	$(MAKE) test-stand-in TORCH=$(NEWEST) ARGS=
 	$(MAKE) test-core TORCH=$(OLDEST) ARGS="-m 'core and thorough'"
@@ -52,6 +53,10 @@ test-stand-in: $(VENV)/ready
 
 test-races: .venv-ttsem/ready
 	OMP_NUM_THREADS=1 .venv-ttsem/bin/python -m pytest -q tests/races -m "$(THIS_TURN)" $(ARGS)
+
+test-vllm: build/vllm/ready
+	PYTHONPATH=$(CURDIR)/build/vllm OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q tests/serving \
+		-m "$(THIS_TURN)" $(ARGS)
 
 lint: $(VENV)/ready
 	$(BIN)/ruff check .
@@ -110,4 +115,9 @@ $(VENV)/ready: pyproject.toml | $(UV)
 .venv-ttsem/ready: pyproject.toml | $(UV)
 	$(UV) venv -q --clear --python "$$(bash .ci/python312)" .venv-ttsem
 	$(UV) pip install -q --python .venv-ttsem "ttsem[triton]==0.1.0" ml_dtypes -e .
+	touch $@
+
+# vLLM would bring its own torch and gigabytes of kernels, so it lies beside the environment too.
+build/vllm/ready: tests/serving/requirements.txt | $(VENV)/ready
+	$(UV) pip install -q --python $(VENV) --no-deps --target build/vllm -r $<
 	touch $@

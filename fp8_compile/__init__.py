@@ -13,7 +13,7 @@ from fp8_compile.offline.explain import Explanation, explain
 from fp8_compile.runtime import names as _names
 from fp8_compile.runtime import session as _session
 from fp8_compile.runtime.state import load_state_dict, state_dict, with_scaling_state
-from fp8_compile.storage.export import export_safetensors
+from fp8_compile.storage.export import export_safetensors, export_weights
 from fp8_compile.storage.load import load_safetensors
 from fp8_compile.storage.masters import with_master_weights
 from fp8_compile.storage.parameters import dequantize_state_dict, quantize_parameters
@@ -36,6 +36,7 @@ __all__ = [
     "enable_fp8_all_gather",
     "explain",
     "export_safetensors",
+    "export_weights",
     "load_safetensors",
     "load_state_dict",
     "quantize_parameters",

@@ -164,7 +164,7 @@ def test_what_the_layout_cannot_hold_is_said(tmp_path):
     for model, options, message in [
         (mlp(), {"flavor": "fnuz"}, "no layout for 0: e4m3fnuz"),
         (build("gpt2"), None, "is a Conv1D"),
-        (nn.ModuleDict({"lora_A": nn.Linear(8, 8)}), None, "merge_and_unload"),
+        (nn.ModuleDict({"lora_A": nn.Linear(8, 8)}), None, "not one of PEFT"),
         (mlp().to("meta"), None, "meta device"),
     ]:
         with pytest.raises(Fp8Error, match=message):
@@ -281,7 +281,8 @@ def test_layers_that_a_server_joins_are_written_alike(tmp_path, options):
     with pytest.warns(fp8_compile.Fp8Warning, match="q_proj, k_proj, v_proj, which vLLM joins"):
         export_safetensors(llama(), tmp_path, {"recipe": "rowwise"} | options)
     config, fp8 = written(tmp_path)
-    assert fp8 == {"o_proj", "gate_proj", "up_proj", "down_proj"} and len(config["ignore"]) == 4
+    assert fp8 == {"o_proj", "gate_proj", "up_proj", "down_proj"}
+    assert {f"model.layers.0.self_attn.{x}_proj" for x in "qkv"} < set(config["ignore"])
 
 
 def test_joined_layers_keep_their_tensor_scales_as_scales_of_rows(tmp_path):

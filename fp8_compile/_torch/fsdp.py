@@ -32,6 +32,14 @@ def with_local(like: Any, shard: Tensor) -> Tensor:
     )
 
 
+def gather_rows(like: Any, rows: Tensor) -> Tensor:
+    """Every rank's `rows`, which are dealt out as those of the distributed tensor `like` are."""
+    whole = torch.empty((like.shape[0], *rows.shape[1:]), device="meta")
+    place = like.device_mesh, like.placements
+    dealt = type(like).from_local(rows, *place, shape=whole.shape, stride=whole.stride())
+    return dealt.full_tensor()
+
+
 @dataclass(frozen=True)
 class RowShard:
     """This rank's place in a matrix whose rows are dealt out to a process group."""

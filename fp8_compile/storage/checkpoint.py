@@ -87,7 +87,7 @@ class Checkpoint:
         for group in self.groups:
             _require_no_gaps(group.keys)
         self.unused = sorted(keys.difference(*(group.keys for group in self.groups)))
-        self.has_own_names = self.scales.keys() <= own.keys()
+        self.is_export = folders.is_export(place)
         self.is_flipped: dict[str, bool] = {}  # for each FP8 weight that has been read
         # The recipe for each weight that has been read as plain values, as no layout holds it.
         self.dequantized: dict[str, str] = {}
@@ -181,7 +181,7 @@ class Checkpoint:
             "scale_fmt": self.described.get("scale_fmt"),
             "scale_dtype": dtype_name(self.tensors.like[scale].dtype),
             "is_called_scale": scale == key.removesuffix("weight") + "scale",
-            "has_own_names": self.has_own_names,
+            "is_export": self.is_export,
             "weights": list(self.is_flipped),
             "flipped": [key for key, is_flipped in self.is_flipped.items() if is_flipped],
         }

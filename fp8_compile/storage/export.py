@@ -1,9 +1,10 @@
-"""Writing a model as safetensors, in an FP8 layout that servers load."""
+"""A model's weights in an FP8 layout that servers load: as files, or one tensor at a time."""
 
-import functools
 import os
 import warnings
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,26 +14,20 @@ from torch import Tensor, nn
 
 from fp8_compile._torch import fsdp
 from fp8_compile.config import Config, parse_options
-from fp8_compile.errors import (
-    ConfigError,
-    Fp8Error,
-    Fp8Warning,
-    StateError,
-    optional_package,
-    require_choice,
-)
+from fp8_compile.errors import ConfigError, Fp8Error, Fp8Warning, optional_package, require_choice
 from fp8_compile.numerics.layouts import Layout
 from fp8_compile.numerics.stored import Stored
 from fp8_compile.runtime import names
-from fp8_compile.storage import renaming, schemes, servable, writing
+from fp8_compile.storage import adapters, renaming, schemes, servable, targets, whole, writing
 from fp8_compile.storage.checkpoint import ORIGIN
 from fp8_compile.storage.parameters import choose_weights
+from fp8_compile.storage.publishing import Publisher
 from fp8_compile.storage.schemes import COMPRESSED_TENSORS, FP8
-from fp8_compile.storage.whole import whole_state
+from fp8_compile.storage.weight import StoredWeight
 
 Options = Mapping[str, Any] | Config | None
-State = dict[str, Tensor]
 _BLOCKS = Layout.parse("e4m3fn 128x128 exact N 1x1")
+_ROWS = Layout.parse("e4m3fn row exact N 1x1")
 
 
 def export_safetensors(
@@ -45,30 +40,206 @@ def export_safetensors(
     """Write the model in the `layout` "compressed-tensors" or "fp8". The model is not changed.
 
     Weights stored in FP8 are written as they are. If there are none, or if `options` are given,
-    plain ones are quantised as `quantize_parameters` would. On a sharded model all ranks call it.
+    plain ones are quantised as `quantize_parameters` would. PEFT's adapters are merged. On a
+    sharded model all ranks call it.
     """
-    model = names.without_ddp(names.require_module(model, "export_safetensors"))
-    require_choice("layout", layout, (COMPRESSED_TENSORS, FP8))
+    model = names.require_module(model, "export_safetensors")
     optional_package("safetensors", "export_safetensors()")
     writing.require_new(Path(folder))
-    for each in fsdp.managed_parameters(model):
-        each.reshard()
-    _check(model)
-    state = whole_state(model)
-    if not any(map(fsdp.is_distributed, model.parameters())):
-        _Export(model, state, layout).write(Path(folder), options)
-        return
+    export = _Export(model, options, layout)
+    is_sharded = any(map(fsdp.is_distributed, model.parameters()))
+    writes = not is_sharded or dist.get_rank() == 0
+    state = {name: tensor.cpu() for name, tensor in export.tensors() if writes}
     failure: list[Any] = [None]
     try:
-        if dist.get_rank() == 0:
-            _Export(model, state, layout).write(Path(folder), options)
+        if writes:
+            writing.write(export.model, state, export.describe(), Path(folder))
     except Exception as error:
         failure = [f"The export failed on rank 0: {error}"]
         raise
     finally:
-        dist.broadcast_object_list(failure)
+        if is_sharded:
+            dist.broadcast_object_list(failure)
     if failure[0]:
         raise Fp8Error(failure[0])
+    if writing.is_from_diffusers(export.model):
+        warnings.warn(
+            "diffusers has no loader for FP8 weights with scales. Read this export with "
+            "fp8_compile.load_safetensors(); for from_pretrained(), use save_pretrained().",
+            Fp8Warning,
+            stacklevel=2,
+        )
+
+
+def export_weights(
+    model: nn.Module, options: Options = None, *, layout: str = COMPRESSED_TENSORS
+) -> Iterator[tuple[str, Tensor]]:
+    """The names and tensors that `export_safetensors` would write, each made as it is asked for.
+
+    They lie on the model's device, and may share its memory: use each before the model trains on.
+    On a sharded model all ranks go through all of them, and each rank gets them whole.
+    """
+    return _Export(names.require_module(model, "export_weights"), options, layout).tensors()
+
+
+class _Export:
+    """Decides from names and shapes alone, so every export of one model has the same config."""
+
+    def __init__(self, model: nn.Module, options: Options, method: str) -> None:
+        require_choice("layout", method, (COMPRESSED_TENSORS, FP8))
+        for each in fsdp.managed_parameters(model):
+            each.reshard()
+        self.unwrapped = adapters.unwrap(names.without_ddp(model))
+        self.model, self.method = self.unwrapped.model, method
+        _check(self.model)
+        origin = getattr(self.model, ORIGIN, {})
+        self.origin: dict[str, Any] = origin if origin.get("method") == method else {}
+        self.state = _saved_state(self.model)
+        wanted, proven = self._wanted(options), set(self.origin.get("weights", ()))
+        has_new_stacks = any(self.state[key].dim() == 3 for key in wanted.keys() - proven)
+        self.publisher = Publisher(self.model, method, cuts_stacks=has_new_stacks)
+        self.groups = self.publisher.groups(self.state)
+        self.weights = self._weights(wanted)
+        self.layouts = self._servable(wanted, proven)
+        # vLLM would round joined layers again to share one scale, but keeps a scale for each row.
+        by_tensor = {k: self.weights[k] for k, x in self.layouts.items() if x.has_one_scale}
+        self.repeats_scales = bool(servable.joined(by_tensor)) or any(
+            len(each.published) > 1 for each in by_tensor.values()
+        )
+        self.has_power_scales = True  # so far
+
+    def _wanted(self, options: Options) -> dict[str, Layout]:
+        """The weights that are stored in FP8, or that the options choose."""
+        slots = {
+            path: weight for path, module, attribute, weight in names.slots(self.model)
+            if module is not self.model and path in self.state
+            if attribute == "weight" or names.is_expert_stack(path, module, weight)
+        }  # fmt: skip
+        shards = {key: fsdp.local(weight) for key, weight in slots.items()}
+        found = {
+            key: _layout(x, slots[key]) for key, x in shards.items() if isinstance(x, StoredWeight)
+        }
+        if options is None and found:
+            return found
+        usual = {"recipe": "blockwise"} if self.method == FP8 else {}
+        given = usual | dict(options or {}) if isinstance(options, Mapping | None) else options
+        config, _ = parse_options(given)
+        chosen = {id(getattr(*each[0])): x for each, x in choose_weights(self.model, config)[0]}
+        for key, weight in slots.items():
+            if layout := chosen.get(id(weight)):
+                needs_rows = weight.dim() == 3 and self.method != FP8 and layout.has_block_scales
+                found[key] = replace(_ROWS, format=layout.format) if needs_rows else layout
+        return found
+
+    def _weights(self, wanted: Mapping[str, Layout]) -> dict[str, servable.Weight]:
+        group_of, found = {key: group for group in self.groups for key in group}, {}
+        for key, module, attribute, tensor in names.slots(self.model):
+            is_stack = names.is_expert_stack(key, module, tensor)
+            if module is not self.model and (is_stack or attribute == "weight"):
+                group = {each: self.state.get(each, tensor) for each in group_of.get(key, [key])}
+                published = self.publisher.shapes(group)
+                carries = key in wanted and self.publisher.carries_scales(key, published)
+                found[key] = servable.Weight(module, tensor, is_stack, published, carries)
+        return found
+
+    def _servable(self, wanted: dict[str, Layout], proven: set[str]) -> dict[str, Layout]:
+        """The weights to write in FP8. It warns of those that were meant to be, and cannot."""
+        for key, layout in wanted.items():
+            is_cut_up = self.weights[key].is_stack and layout.granularity == "1x128"
+            is_mended = is_cut_up and key in proven and self.method == FP8  # by `_in_blocks`
+            if not (schemes.has_scheme(layout, self.method) or is_mended):
+                remedy = (
+                    "a named recipe" if self.method != FP8 else "the default layout, or blockwise"
+                )
+                raise ConfigError(
+                    f"{self.method} has no layout for {_layer(key)}: {layout.format.name} with "
+                    f"{layout.granularity} scales. Use {remedy} and flavor='ocp'."
+                )
+        if self.method == FP8 and not proven:
+            renamed = self.publisher.shapes(self.state).keys() - self.state.keys()
+            servable.check_fp8_layout(self.model, renamed)
+        refused = servable.objections(self.model, self.weights, wanted, self.method, self.origin)
+        examples = list(
+            {why: f"{_layer(k)} {why}" for k, why in reversed(refused.items())}.values()
+        )
+        if len(refused) == len(wanted):
+            why = examples[0] if examples else "the options choose no nn.Linear"
+            raise ConfigError(f"No layer can be exported in FP8: {why}. Or save in high precision.")
+        if refused:
+            message = (
+                f"{len(refused)} layers are written in high precision: {'. '.join(examples[:4])}."
+            )
+            warnings.warn(message, Fp8Warning, stacklevel=4)
+        return {key: layout for key, layout in wanted.items() if key not in refused}
+
+    def describe(self) -> dict[str, Any]:
+        """The `quantization_config`, once the `tensors` have been made."""
+        layers = targets.Layers(self.model, self.weights, self.layouts)
+        if self.method == FP8:
+            scale_fmt = self.origin.get("scale_fmt") if self.has_power_scales else None
+            return schemes.describe_fp8(layers.not_converted(), layers.ignored(), scale_fmt)
+        kinds = defaultdict(list)
+        for key, layout in self.layouts.items():
+            # vLLM takes an expert's scales for rows only beside scales for tokens.
+            is_expert = self.weights[key].is_stack or ".experts." in key
+            kinds["row" if is_expert and layout.has_one_scale else layout.granularity].append(key)
+        return schemes.describe(layers.targets(kinds), layers.ignore(), self.repeats_scales)
+
+    def tensors(self) -> Iterator[tuple[str, Tensor]]:
+        for group in self.groups:
+            made = self._in_fp8(group) if group[0] in self.layouts else self._plain(group)
+            for name in list(made):
+                yield name, made.pop(name).contiguous()
+
+    def _source(self, key: str) -> Tensor:
+        layer = self.unwrapped.adapted_layer(key)
+        return self.state[key] if layer is None else self.unwrapped.merged(layer)[key]
+
+    @torch.no_grad()
+    def _plain(self, group: list[str]) -> dict[str, Tensor]:
+        return self.publisher.convert(
+            {k: whole.in_high_precision(self._source(k), self.state[k].dtype) for k in group}
+        )
+
+    @torch.no_grad()
+    def _in_fp8(self, group: list[str]) -> dict[str, Tensor]:
+        held = {key: whole.in_fp8(self._source(key), self.layouts[key]) for key in group}
+        made = {}
+        for name, x in renaming.convert_stored(self.publisher.convert, held).items():
+            if self.method == FP8:
+                x = self._in_blocks(name, x)
+            elif x.layout.has_one_scale and self.repeats_scales:
+                x = x.split()
+            is_beside = self.origin.get("is_called_scale") and name.endswith(".weight")
+            suffix = "_scale_inv" if self.method == FP8 else "_scale"
+            scale = f"{_layer(name)}.scale" if is_beside else name + suffix
+            made[name], made[scale] = x.data.view(torch.float8_e4m3fn), self._scales(x)
+        return made
+
+    def _in_blocks(self, name: str, x: Stored) -> Stored:
+        if x.layout.block[0] == 1:  # gate and up, once apart, each have whole blocks again
+            x = renaming.regrouped(x.data, x.descales, _BLOCKS)
+        if x.layout.granularity != _BLOCKS.granularity:
+            raise ConfigError(
+                f"{_layer(name)} has been trained with a scale for each row, since its experts "
+                "are not whole blocks of 128. Export a plain copy of the model."
+            )
+        if self.origin.get("scale_fmt"):
+            self.has_power_scales &= bool((torch.frexp(x.descales).mantissa == 0.5).all())
+        is_flipped = name in self.origin.get("flipped", ())
+        return Stored(x.data.mT, x.descales.mT, x.layout) if is_flipped else x
+
+    def _scales(self, x: Stored) -> Tensor:
+        """In the dtype that they were loaded from, if that loses nothing."""
+        descales = x.descales.reshape(1) if x.layout.has_one_scale else x.descales
+        dtype = getattr(torch, self.origin.get("scale_dtype", "float32"))
+        if dtype == torch.float32 or x.layout.scheme.is_e8m0:
+            return descales
+        narrow = descales.to(torch.float8_e8m0fnu if dtype == torch.uint8 else dtype)
+        is_taken = self.method == FP8 or dtype.itemsize > 1
+        return (
+            narrow.view(dtype) if is_taken and torch.equal(narrow.float(), descales) else descales
+        )
 
 
 def _check(model: nn.Module) -> None:
@@ -80,156 +251,25 @@ def _check(model: nn.Module) -> None:
             )
         if names.Name(name).is_adapter:
             raise ConfigError(
-                f"{name!r} is a low-rank adapter. Load the adapters onto a plain copy of the base "
-                "model, and export what merge_and_unload() returns."
+                f"{name!r} is a low-rank adapter, and not one of PEFT's. Merge it into its layer."
             )
 
 
-class _Export:
-    def __init__(self, model: nn.Module, state: dict[str, Any], method: str) -> None:
-        self.model, self.state, self.method = model, state, method
-        origin = getattr(model, ORIGIN, {})
-        self.origin: dict[str, Any] = origin if origin.get("method") == method else {}
-        self.weights = {
-            path: (module, weight)
-            for path, module, attribute, weight in names.slots(model)
-            if module is not model and path in state
-            if attribute == "weight" or names.is_expert_stack(path, module, weight)
-        }
+def _saved_state(model: Any) -> dict[str, Tensor]:
+    """The tensors that a checkpoint has: transformers leaves out what it ties or computes."""
+    state = model.state_dict(keep_vars=True)
+    state = {names.without_wrappers(key): x for key, x in state.items() if isinstance(x, Tensor)}
+    if not renaming.is_from_transformers(model):
+        return state
+    tied = model.all_tied_weights_keys.items()
+    left_out = {key for key, source in tied if state.get(key) is state.get(source)}
+    left_out.update(model._keys_to_ignore_on_save or ())
+    return {key: x for key, x in state.items() if key not in left_out}
 
-    def write(self, folder: Path, options: Options) -> None:
-        held = self._held(options)
-        dtypes = {path: weight.dtype for path, _, _, weight in names.slots(self.model)}
-        plain = {
-            key: x.values().to(dtypes[key]) if isinstance(x, Stored) else x
-            for key, x in self.state.items()
-            if key not in held
-        }
-        arrange = self._as_fp8 if self.method == FP8 else self._as_compressed_tensors
-        writing.write(self.model, *arrange(held, plain), folder)
-        if writing.is_from_diffusers(self.model):
-            warnings.warn(
-                "diffusers has no loader for FP8 weights with scales. Read this export with "
-                "fp8_compile.load_safetensors(); for from_pretrained(), use save_pretrained().",
-                Fp8Warning,
-                stacklevel=3,
-            )
 
-    def _layouts(self, options: Options) -> dict[str, Layout]:
-        found = {k: x.layout for k in self.weights if isinstance(x := self.state[k], Stored)}
-        if options is None and found:
-            return found
-        usual = {"recipe": "blockwise"} if self.method == FP8 else {}
-        given = usual | dict(options or {}) if isinstance(options, Mapping | None) else options
-        config, _ = parse_options(given)
-        chosen = {id(getattr(*slots[0])): x for slots, x in choose_weights(self.model, config)[0]}
-        return found | {k: chosen[id(w)] for k, (_, w) in self.weights.items() if id(w) in chosen}
-
-    def _held(self, options: Options) -> dict[str, Stored]:
-        """The weights to write in FP8. It warns of those that were meant to be, and cannot."""
-        layouts, published = self._layouts(options), self.origin.get("weights", ())
-        for key, layout in layouts.items():
-            is_cut_up = key in published and layout.granularity == "1x128"  # see `_published`
-            if not (schemes.has_scheme(layout, self.method) or is_cut_up):
-                remedy = (
-                    "a named recipe" if self.method != FP8 else "the default layout, or blockwise"
-                )
-                raise ConfigError(
-                    f"{self.method} has no layout for {_layer(key)}: {layout.format.name} with "
-                    f"{layout.granularity} scales. Use {remedy} and flavor='ocp'."
-                )
-        shapes = {key: (module, tuple(x.shape)) for key, (module, x) in self.weights.items()}
-        takes_stacks = self.method == FP8
-        published = [key for key in published if takes_stacks or len(shapes[key][1]) == 2]
-        stacked = [k for k in layouts if renaming.stays_stacked(self.model, k, shapes[k][1])]
-        refused = servable.objections(shapes, layouts, takes_stacks, published, stacked)
-        examples = list(
-            {why: f"{_layer(k)} {why}" for k, why in reversed(refused.items())}.values()
-        )
-        if len(refused) == len(layouts):
-            why = examples[0] if examples else "the options choose no nn.Linear"
-            raise ConfigError(f"No layer can be exported in FP8: {why}. Or save in high precision.")
-        if refused:
-            message = (
-                f"{len(refused)} layers are written in high precision: {'. '.join(examples[:4])}."
-            )
-            warnings.warn(message, Fp8Warning, stacklevel=4)
-        return {
-            key: x if isinstance(x := self.state[key], Stored)
-            else Stored.of(x, layout).copy(torch.device("cpu"))
-            for key, layout in layouts.items() if key not in refused
-        }  # fmt: skip
-
-    def _as_compressed_tensors(self, held: dict[str, Stored], plain: State) -> tuple[State, Any]:
-        # vLLM would round joined layers again to share one scale, but keeps a scale for each row.
-        by_tensor = [key for key, x in held.items() if x.layout.has_one_scale]
-        scales = ({float(held[key].descales) for key in each} for each in servable.fused(by_tensor))
-        repeats, fp8 = any(len(each) > 1 for each in scales), {}
-        for key, x in held.items():
-            scale = x.split().descales if repeats and x.layout.has_one_scale else x.descales
-            fp8[key] = x.data.view(torch.float8_e4m3fn)
-            is_number = x.layout.has_one_scale and not repeats
-            fp8[f"{key}_scale"] = scale.reshape(1) if is_number else scale.contiguous()
-        published = renaming.as_published(self.model, plain | fp8)
-        linears = (
-            key for key, (module, _) in self.weights.items() if isinstance(module, nn.Linear)
-        )
-        layouts = {_layer(key): x.layout for key, x in held.items()}
-        described = schemes.describe(
-            layouts, [_layer(k) for k in linears if k not in held], repeats
-        )
-        # Its loader finds FP8 layers by the model's own names.
-        return published if fp8.keys() <= published.keys() else plain | fp8, described
-
-    def _as_fp8(self, held: dict[str, Stored], plain: State) -> tuple[State, Any]:
-        kept = [key for key in self.weights if key not in held and key in plain]
-        kept = [key for key in kept if not isinstance(self.weights[key][0], nn.Embedding)]
-        layers = [key.rpartition(".")[0] for key in kept]
-        if not self.origin.get("has_own_names") and (published := self._published(held)):
-            renamed = renaming.as_published(self.model, {key: plain[key] for key in kept})
-            layers += map(_layer, renamed)
-            held, plain = published, renaming.as_published(self.model, plain)
-        state, are_powers = dict(plain), True
-        for key, x in held.items():
-            if x.layout.granularity != _BLOCKS.granularity:
-                raise ConfigError(
-                    f"{_layer(key)} has been trained with a scale for each row, since its experts "
-                    "are not whole blocks of 128. Export a plain copy of the model."
-                )
-            if key in self.origin.get("flipped", ()):
-                x = Stored(x.data.mT.contiguous(), x.descales.mT, x.layout)
-            is_beside = self.origin.get("is_called_scale") and key.endswith(".weight")
-            name = f"{_layer(key)}.scale" if is_beside else f"{key}_scale_inv"
-            state[key], state[name] = x.data.view(torch.float8_e4m3fn), self._scales(x.descales)
-            are_powers &= bool((torch.frexp(x.descales).mantissa == 0.5).all())
-        scale_fmt = self.origin.get("scale_fmt") if are_powers else None
-        return state, schemes.describe_fp8(list(dict.fromkeys(layers)), scale_fmt)
-
-    def _published(self, held: dict[str, Stored]) -> dict[str, Stored] | None:
-        """Under the first checkpoints' names, with single experts; None if they cannot be so."""
-        convert, pieces = functools.partial(renaming.as_published, self.model), dict[str, Stored]()
-        for key, x in held.items():
-            try:
-                own = renaming.convert_stored(convert, {key: x})
-            except (StateError, RuntimeError):
-                return None
-            if own.keys() & pieces.keys():  # they would have to be joined
-                return None
-            # Gate and up, once apart, each have whole blocks again.
-            pieces |= {
-                name: renaming.regrouped(y.data, y.descales, _BLOCKS)
-                if y.layout.block[0] == 1
-                else y
-                for name, y in own.items()
-            }
-        return pieces
-
-    def _scales(self, descales: Tensor) -> Tensor:
-        """In the dtype that they were loaded from, if that loses nothing."""
-        dtype = getattr(torch, self.origin.get("scale_dtype", "float32"))
-        narrow = descales.to(torch.float8_e8m0fnu if dtype == torch.uint8 else dtype)
-        is_exact = torch.equal(narrow.float(), descales)
-        return (narrow.view(dtype) if is_exact else descales).contiguous()
+def _layout(shard: StoredWeight, weight: Tensor) -> Layout:
+    is_whole = not (shard.views or fsdp.is_distributed(weight))
+    return shard.held.layout if is_whole else shard.store.wanted
 
 
 def _layer(key: str) -> str:

@@ -85,6 +85,11 @@ def architectures(folder: Path) -> list[str]:
     return found if isinstance(found, list) else []
 
 
+def is_export(folder: Path) -> bool:
+    """Whether fp8_compile wrote it."""
+    return folder.is_dir() and VERSION_KEY in _read_json(folder / "config.json")
+
+
 class Tensors:
     """Those of a folder, or of one file. `like` has each as a tensor on the meta device."""
 

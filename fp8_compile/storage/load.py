@@ -23,7 +23,7 @@ from fp8_compile.storage import heads, materialize, schemes
 from fp8_compile.storage.checkpoint import ORIGIN, Checkpoint
 from fp8_compile.storage.folders import CONFIG_KEYS, VERSION_KEY
 from fp8_compile.storage.parameters import Slots, store
-from fp8_compile.storage.renaming import Group
+from fp8_compile.storage.renaming import Group, remember_names
 from fp8_compile.storage.resume import accept_saved_names
 from fp8_compile.storage.weight import StoredWeight
 
@@ -66,6 +66,7 @@ def load_safetensors(
                 target.write(key, tensor, experts)
     _forget_quantization_config(model)
     accept_saved_names(model)
+    remember_names(model, [key for group in checkpoint.groups for key in group.keys])
     setattr(model, ORIGIN, checkpoint.origin())
     if checkpoint.companions:
         checkpoint.companions.give_to(model)

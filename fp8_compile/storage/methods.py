@@ -31,7 +31,7 @@ class Scheme:
     """The `blocks` that may share a scale. For each weight, the shape of its scales tells which."""
 
     blocks: list[Blocks]
-    repeated: frozenset[str] = frozenset()  # layers whose rows may all have one tensor's scale
+    repeats: bool = False  # whether all the rows of a weight may have one tensor's scale
     has_stacks_by_column: bool = False  # whichever shape their scales have
     by_weight: Mapping[str, Blocks] = field(default_factory=dict)  # where the files say so
     swizzled: frozenset[str] = frozenset()  # weights whose scales are in cuBLAS's tiles
@@ -46,7 +46,7 @@ class Scheme:
         elif weight.dim() == 3 and ROW in named:  # some stacks have a column for each channel
             named = [*named, COLUMN]
         found = Scaled.of(key, weight, scale, named)
-        if key.removesuffix(".weight") in self.repeated and len(found.descales.unique()) == 1:
+        if self.repeats and found.blocks == ROW and len(found.descales.unique()) == 1:
             return Scaled(weight, found.descales[..., :1, :1], TENSOR)
         return found
 
@@ -171,7 +171,7 @@ def _read_compressed_tensors(described: dict[str, Any]) -> Scheme:
     sparsity = json_object(described.get("sparsity_config") or {}, "sparsity_config")
     if sparsity.get("format", "dense") != "dense":
         raise StateError(f"its weights are packed as {sparsity['format']}")
-    blocks, repeated = [], set[str]()
+    blocks, repeats = [], False
     for name, group in json_object(described.get("config_groups"), "config_groups").items():
         if isinstance(group, list) and name.upper() in _BY_PRESET:  # only a preset's targets
             blocks.append(_BY_PRESET[name.upper()])
@@ -182,9 +182,8 @@ def _read_compressed_tensors(described: dict[str, Any]) -> Scheme:
             continue
         blocks.append(_compressed_blocks(json_object(weights, f"{name}.weights"), name))
         inputs = json_object(group.get("input_activations") or {}, f"{name}.input_activations")
-        if inputs.get("strategy") == "tensor":
-            repeated.update(group.get("targets") or ())
-    return Scheme(blocks, frozenset(repeated))
+        repeats |= inputs.get("strategy") == "tensor"
+    return Scheme(blocks, repeats)
 
 
 def _compressed_blocks(weights: dict[str, Any], name: str) -> Blocks:

@@ -50,8 +50,7 @@ def groups(
     rules = conversion_mapping.get_model_conversion_mapping(model)
     renamings = [x for x in rules if isinstance(x, loading.WeightRenaming)]
     converters = [x for x in rules if isinstance(x, loading.WeightConverter)]
-    has_llama4 = any(type(module).__name__ == "Llama4TextExperts" for module in model.modules())
-    transposing = _llama4_converters(loading) if stacks_any_experts and has_llama4 else []
+    transposing = llama4_rules(model, transposes=False) if stacks_any_experts else []
     converters += transposing
     by_pattern = {pattern: x for x in converters for pattern in x.source_patterns}
     unused = getattr(model, "_keys_to_ignore_on_load_unexpected", None) or ()
@@ -93,12 +92,20 @@ def groups(
     ]
 
 
-def _llama4_converters(loading: Any) -> list[Any]:
+def llama4_rules(model: Any, transposes: bool) -> list[Any]:
+    """From the single experts that quantisers save to Llama 4's stacks, or to their transposes."""
+    from transformers import core_model_loading as loading
+
+    if not any(type(each).__name__.endswith("Llama4TextExperts") for each in model.modules()):
+        return []
     stack, join = loading.MergeModulelist(dim=0), loading.Concatenate(dim=1)
+    flip = [loading.Transpose(1, 2)] * transposes
     gate, up, down = (f"feed_forward.experts.*.{x}_proj.weight" for x in ("gate", "up", "down"))
     return [
-        loading.WeightConverter([gate, up], "feed_forward.experts.gate_up_proj", [stack, join]),
-        loading.WeightConverter([down], "feed_forward.experts.down_proj", [stack]),
+        loading.WeightConverter(
+            [gate, up], "feed_forward.experts.gate_up_proj", [stack, join, *flip]
+        ),
+        loading.WeightConverter([down], "feed_forward.experts.down_proj", [stack, *flip]),
     ]
 
 
@@ -111,12 +118,19 @@ def as_published(model: Any, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]
     return revert_weight_conversion(model, dict(tensors))
 
 
-def stays_stacked(model: nn.Module, key: str, shape: tuple[int, ...]) -> bool:
-    """Whether it is a stack of experts that transformers does not save as single ones."""
-    if len(shape) != 3 or not is_from_transformers(model):
-        return False
-    saved = as_published(model, {key: torch.empty(shape, device="meta")})
-    return any(x.dim() == 3 for x in saved.values())
+def remember_names(model: Any, keys: Collection[str]) -> None:
+    """Have the model saved under the names that `keys` have, as `from_pretrained` does."""
+    if not is_from_transformers(model):
+        return
+    from transformers import conversion_mapping
+
+    rules = conversion_mapping.get_model_conversion_mapping(model)
+    used = set()
+    for key in keys:
+        for rule in sorted(rules, key=lambda rule: hasattr(rule, "operations")):  # renamings first
+            key, pattern = rule.rename_source_key(key)
+            used |= set() if pattern is None else {id(rule)}
+    model._weight_conversions = [rule for rule in rules if id(rule) in used]
 
 
 def convert_stored(convert: Convert, given: Mapping[str, Stored]) -> dict[str, Stored]:

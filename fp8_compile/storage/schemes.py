@@ -1,6 +1,5 @@
 """Our layouts as the schemes of a `quantization_config`. `methods.py` reads those."""
 
-from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
@@ -32,21 +31,21 @@ def recipe_of(layout: Layout) -> str:
     return "blockwise" if layout.granularity == "1x128" else SCHEMES[layout.granularity][0]
 
 
-def describe_fp8(plain: list[str], scale_fmt: str | None) -> dict[str, Any]:
-    """`plain` names the layers that are not in FP8."""
+def describe_fp8(
+    not_converted: list[str], ignored: list[str], scale_fmt: str | None
+) -> dict[str, Any]:
+    """The plain layers are `not_converted` for transformers, and `ignored` for vLLM."""
     described = {"quant_method": FP8, "fmt": "e4m3", "activation_scheme": "dynamic"}
-    blocks = {"weight_block_size": [128, 128], "modules_to_not_convert": plain}
-    return described | blocks | ({"scale_fmt": scale_fmt} if scale_fmt else {})
+    plain = {"modules_to_not_convert": not_converted, "ignored_layers": ignored}
+    scales = {"weight_block_size": [128, 128]} | ({"scale_fmt": scale_fmt} if scale_fmt else {})
+    return described | scales | plain
 
 
-def describe(layouts: Mapping[str, Layout], plain: list[str], repeats: bool) -> dict[str, Any]:
-    """For compressed-tensors. `layouts` and `plain` name the linears that are FP8, and the others.
+def describe(targets: Mapping[str, list[str]], ignore: list[str], repeats: bool) -> dict[str, Any]:
+    """For compressed-tensors, with the `targets` of each granularity.
 
     If it `repeats`, a tensor's one scale is written for each of its rows.
     """
-    targets = defaultdict(list)
-    for name, layout in layouts.items():
-        targets[layout.granularity].append(name)
     common = {"num_bits": 8, "type": "float", "symmetric": True}
     groups: dict[str, dict[str, Any]] = {}
     for granularity, names in targets.items():
@@ -64,5 +63,5 @@ def describe(layouts: Mapping[str, Layout], plain: list[str], repeats: bool) -> 
         "quantization_status": "compressed",
         "format": formats.pop() if len(formats) == 1 else "mixed-precision",
         "config_groups": groups,
-        "ignore": plain,
+        "ignore": ignore,
     }

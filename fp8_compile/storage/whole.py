@@ -1,43 +1,69 @@
-"""A model's tensors in one piece, on the first rank, with stored weights still in FP8."""
-
-from typing import Any
+"""One of a model's tensors in one piece, however it is sharded, with little memory besides."""
 
 import torch
-import torch.distributed as dist
-from torch import Tensor, nn
+from torch import Tensor
 
 from fp8_compile._torch import fsdp
+from fp8_compile.numerics import reference
+from fp8_compile.numerics.blocks import Blocks
+from fp8_compile.numerics.layouts import Layout, round_up
 from fp8_compile.numerics.stored import Stored
-from fp8_compile.runtime import names
+from fp8_compile.storage.quantize import quantize_each
 from fp8_compile.storage.renaming import regrouped
 from fp8_compile.storage.weight import StoredWeight
 
-_CPU = torch.device("cpu")
+_SLICES = 8  # a cast takes float32 copies, so it goes slice by slice
 
 
-def whole_state(model: nn.Module) -> dict[str, Tensor | Stored | None]:
-    """All ranks call it. For a tensor that is sharded by rows, all but the first get None."""
-    state = model.state_dict(keep_vars=True)
-    once = {id(x): x.detach() if isinstance(x, Tensor) else x for x in state.values()}
-    wholes = {key: _whole(x) for key, x in once.items()}  # tied weights stay tied
-    return {names.without_wrappers(key): wholes[id(x)] for key, x in state.items()}
-
-
-def _whole(tensor: Any) -> Tensor | Stored | None:
+def in_fp8(tensor: Tensor, layout: Layout) -> Stored:
+    """A stored weight's own bytes, or a plain one cast to `layout`. All its ranks must call it."""
     shard = fsdp.local(tensor)
-    if isinstance(shard, StoredWeight) and shard.views:
-        return Stored.of(shard.dequantize().contiguous(), shard.store.wanted)
-    if not fsdp.is_distributed(tensor):
-        return shard.held.copy(_CPU) if isinstance(shard, StoredWeight) else shard
+    if isinstance(shard, StoredWeight):
+        return _stored(tensor, shard)
+    if fsdp.is_distributed(tensor):
+        return _gathered(tensor, next(quantize_each([(tensor, layout)])), layout)
+    values, amaxes = shard.detach(), None
+    height = 1 if values.dim() == 3 else layout.scheme.across or 1
+    slices = _slices(len(values), height)
+    if layout.has_one_scale and values.dim() == 2:
+        parts = (Blocks.of(layout).split(values[rows]) for rows in slices)
+        amaxes = torch.stack([reference.block_amaxes(each, layout) for each in parts]).amax(0)
+    held = Stored.zeros(values.shape, layout, values.device)
+    for rows in slices:
+        part, place = Stored.of(values[rows], layout, 0, amaxes), held.rows(rows.start, rows.stop)
+        place.data.copy_(part.data)
+        place.descales.copy_(part.descales)
+    return held
+
+
+def in_high_precision(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """Its values. They may be the tensor's own memory. All its ranks must call it."""
+    shard = fsdp.local(tensor)
     if not isinstance(shard, StoredWeight):
-        full: Tensor = tensor.full_tensor()
-        return None if dist.get_rank() else full.cpu()
-    own = fsdp.own_slices(tensor)[0].start, shard.held.split().copy(_CPU)
-    gathered: Any = None if dist.get_rank() else [None] * dist.get_world_size()
-    dist.gather_object(own if shard.numel() else None, gathered)
-    if gathered is None:
-        return None
-    parts = [part for _, part in sorted(dict(filter(None, gathered)).items())]  # less replicas
-    data, descales = torch.cat([x.data for x in parts]), torch.cat([x.descales for x in parts])
+        return (tensor.full_tensor() if fsdp.is_distributed(tensor) else tensor).detach().to(dtype)  # type: ignore[attr-defined]
+    held = _stored(tensor, shard)
+    values = torch.empty_like(held.data, dtype=dtype)
+    for rows in _slices(len(values), 1):
+        values[rows] = held.rows(rows.start, rows.stop).values()
+    return values
+
+
+def _slices(rows: int, height: int) -> list[slice]:
+    step = round_up(max(1, -(-rows // _SLICES)), height)
+    return [slice(start, min(start + step, rows)) for start in range(0, rows, step)]
+
+
+def _stored(tensor: Tensor, shard: StoredWeight) -> Stored:
     wanted = shard.store.wanted
-    return Stored(data, descales, wanted) if data.dim() == 3 else regrouped(data, descales, wanted)
+    if shard.views:
+        return Stored.of(shard.dequantize().contiguous(), wanted)
+    return _gathered(tensor, shard.held, wanted) if fsdp.is_distributed(tensor) else shard.held
+
+
+def _gathered(like: Tensor, own: Stored, layout: Layout) -> Stored:
+    own = own.split()
+    data, descales = (fsdp.gather_rows(like, each) for each in (own.data, own.descales))
+    if own.is_stack:
+        return Stored(data, descales, layout)
+    held = regrouped(data, descales, layout)
+    return held if held.layout == layout else held.merged(layout)  # as a gather in training does

@@ -1,0 +1,97 @@
+"""vLLM's loader gets the same weights from an export as from the plain checkpoint."""
+
+import pytest
+import torch
+
+from fp8_compile import Fp8Warning, export_safetensors, export_weights
+from tests.serving import engine
+from tests.support.model_classes import CONFIGS, far_off, opened
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+EVERY_TIME = "Qwen3MoeForCausalLM", "BertModel", "Gemma3ForConditionalGeneration"
+PLAIN_EXPERTS = "GptOss", "Llama4", "GraniteMoe"
+
+
+def in_turn(names, always=()):
+    return [x if x in always else pytest.param(x, marks=pytest.mark.thorough) for x in names]
+
+
+def served_alike(model, folder, options=None, layout="compressed-tensors"):
+    """The names of vLLM's FP8 weights, once all its weights have been compared."""
+    export_safetensors(model, folder / layout, options, layout=layout)
+    served = engine.load(folder / layout)
+    assert not far_off(engine.values(served), engine.values(engine.load(folder / "plain")))
+    return engine.fp8_weights(served)
+
+
+@pytest.mark.parametrize("name", in_turn(CONFIGS, EVERY_TIME))
+def test_both_layouts(tmp_path, name):
+    model = opened(name, tmp_path / "plain")
+    has_experts = any(".experts." in key for key in model.state_dict())
+    for layout in ("compressed-tensors", "fp8"):
+        if name.startswith("Mistral3") and layout == "fp8":
+            with pytest.warns(Fp8Warning, match="vLLM refuses"), pytest.raises(ValueError):
+                served_alike(model, tmp_path, layout=layout)
+            continue
+        fp8 = served_alike(model, tmp_path, layout=layout)
+        assert len(fp8) >= 4
+        has_fp8_experts = any(key.endswith("w13_weight") for key in fp8)
+        assert has_fp8_experts == (has_experts and not name.startswith(PLAIN_EXPERTS))
+
+
+SKIPPED = {
+    "Qwen3Model": ["*.0.mlp.down_proj", "*.1.self_attn.k_proj"],
+    "WhisperForConditionalGeneration": ["*encoder.layers.0.fc1", "*decoder.layers.1.encoder_attn"],
+    "BertModel": ["*.0.attention.self.key", "*.1.output.dense"],
+    "XLMRobertaForSequenceClassification": ["*layer.0.*"],
+    "ModernBertModel": ["*.0.mlp.Wo"],
+    "MixtralForCausalLM": ["*.0.mlp.experts"],
+    "Qwen3MoeForCausalLM": ["*.1.mlp.experts"],
+    "LlavaForConditionalGeneration": ["*language_model.layers.0.self_attn"],
+    "Qwen3_5ForConditionalGeneration": ["*.in_proj_z"],
+}
+
+
+@pytest.mark.parametrize("name", in_turn(SKIPPED, ["Qwen3Model"]))
+def test_layers_that_are_skipped(tmp_path, name):
+    model = opened(name, tmp_path / "plain")
+    for layout in ("compressed-tensors", "fp8"):
+        assert served_alike(model, tmp_path, {"skip": SKIPPED[name]}, layout)
+
+
+RECIPES = {
+    "rowwise": {"recipe": "rowwise"},
+    "blockwise": {"recipe": "blockwise"},
+    "mxfp8": {"recipe": "mxfp8"},
+    "mixed": {"layer_recipes": {"*.0.self_attn": "blockwise", "*.o_proj": "rowwise"}},
+}
+
+
+@pytest.mark.parametrize("recipe", in_turn(RECIPES))
+def test_each_recipe(tmp_path, recipe):
+    model = opened("Qwen3MoeForCausalLM", tmp_path / "plain")
+    assert len(served_alike(model, tmp_path, RECIPES[recipe])) == 8
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("layout", ["compressed-tensors", "fp8"])
+def test_a_head_that_was_asked_for(tmp_path, layout):
+    model = opened("LlamaForCausalLM", tmp_path / "plain")
+    assert len(served_alike(model, tmp_path, {"convert_head": True}, layout)) == 8
+
+
+def test_a_running_engine_takes_the_weights_of_each_step(tmp_path):
+    model = opened("Qwen3MoeForCausalLM", tmp_path / "plain")
+    export_safetensors(model, tmp_path / "first")
+    served = engine.load(tmp_path / "first")
+    optimizer, tokens = torch.optim.AdamW(model.parameters(), 5e-3), torch.randint(320, (2, 16))
+    for step in ("one", "two"):
+        before = engine.values(served)
+        model(tokens, labels=tokens).loss.backward()
+        optimizer.step()
+        engine.poison(served)
+        engine.update(served, tmp_path / "first", export_weights(model))
+        model.save_pretrained(tmp_path / step)
+        wanted = engine.values(engine.load(tmp_path / step))
+        assert not far_off(engine.values(served), wanted)
+        assert set(engine.fp8_weights(served)) <= far_off(before, wanted).keys()

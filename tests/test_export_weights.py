@@ -1,0 +1,194 @@
+"""Exports from memory, of sharded models, and of models with adapters."""
+
+import copy
+import functools
+
+import peft
+import pytest
+import torch
+import transformers as hf
+from safetensors.torch import load_file
+from torch.distributed.fsdp import fully_shard
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+import fp8_compile
+from fp8_compile import Fp8Error, export_safetensors, export_weights, quantize_parameters
+from tests.support.llama import tiny_llama, tokens
+from tests.support.published import fresh, moe_config
+from tests.support.ranks import on_ranks
+
+ROWWISE = {"recipe": "rowwise"}
+WAYS = [({}, "compressed-tensors"), ({"recipe": "mxfp8"}, "compressed-tensors"), ({}, "fp8")]
+
+
+def assert_same_bytes(found, wanted):
+    found, wanted = dict(found), dict(wanted)
+    assert {k: x.dtype for k, x in found.items()} == {k: x.dtype for k, x in wanted.items()}
+    assert not [key for key, x in wanted.items() if not torch.equal(found[key].float(), x.float())]
+
+
+def llama(**changes):
+    return tiny_llama(hidden_size=128, intermediate_size=256, **changes)
+
+
+@pytest.mark.parametrize(("options", "layout"), WAYS, ids=str)
+def test_it_yields_what_an_export_writes(tmp_path, options, layout):
+    model = fresh(moe_config(tie_word_embeddings=True))
+    export_safetensors(model, tmp_path, options, layout=layout)
+    given = list(export_weights(model, options, layout=layout))
+    assert len(dict(given)) == len(given)
+    assert_same_bytes(given, load_file(tmp_path / "model.safetensors"))
+
+
+@pytest.mark.parametrize("recipe", ["tensorwise", "rowwise", "blockwise", "mxfp8"])
+def test_plain_weights_get_the_bytes_that_they_would_be_stored_with(recipe):
+    model, options = tiny_llama(hidden_size=128, intermediate_size=2304), {"recipe": recipe}
+    given = dict(export_weights(model, options))
+    assert_same_bytes(given, export_weights(quantize_parameters(model, options)))
+
+
+def test_bad_arguments_raise_at_the_call():
+    with pytest.raises(Fp8Error, match="Did you mean 'fp8'"):
+        export_weights(llama(), layout="FP8")
+    with pytest.raises(Fp8Error, match=r"export_weights\(\) takes the model"):
+        export_weights(llama().state_dict())
+
+
+class PeakMemory(TorchDispatchMode):
+    """The most bytes that operators' results held at once, besides those of `model`."""
+
+    def __init__(self, model):
+        super().__init__()
+        self.peak, self.live = 0, {}
+        self.own = {StorageWeakRef(x.untyped_storage()) for x in model.parameters()}
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **kwargs or {})
+        for x in tree_leaves(result):
+            if type(x) is torch.Tensor and not x.is_meta:
+                self.live[StorageWeakRef(x.untyped_storage())] = x.untyped_storage().nbytes()
+        self.live = {k: n for k, n in self.live.items() if not (k.expired() or k in self.own)}
+        self.peak = max(self.peak, sum(self.live.values()))
+        return result
+
+
+@pytest.mark.parametrize("layout", ["compressed-tensors", "fp8"])
+@pytest.mark.parametrize("is_mixture", [False, True])
+def test_it_takes_less_memory_than_one_layer(is_mixture, layout):
+    dense = {"hidden_size": 256, "intermediate_size": 1024, "num_hidden_layers": 3}
+    model = fresh(moe_config(num_hidden_layers=3)) if is_mixture else tiny_llama(**dense)
+    layer = sum(x.nbytes for x in model.bfloat16().model.layers[0].parameters())
+    with PeakMemory(model) as memory:
+        total = sum(x.nbytes for _, x in export_weights(model, layout=layout))
+    assert 0 < memory.peak < layer < total
+
+
+def with_adapters(model, config):
+    model = peft.get_peft_model(model, config)
+    for each in model.parameters():
+        if each.requires_grad:
+            each.data += torch.randn_like(each) * 0.02
+    return model
+
+
+def lora(**changes):
+    return peft.LoraConfig(**{"r": 4, "target_modules": "all-linear"} | changes)
+
+
+ADAPTERS = {
+    "lora": lora(),
+    "dora": lora(use_dora=True),
+    "saved modules": lora(modules_to_save=["lm_head", "norm"]),
+    "embedding": lora(target_modules=["embed_tokens", "q_proj"]),
+    "tokens": lora(trainable_token_indices=[1, 5]),
+    "ia3": peft.IA3Config(
+        target_modules=["k_proj", "down_proj"], feedforward_modules=["down_proj"]
+    ),
+}
+
+
+def merged_in_float32(model, dtype):
+    """PEFT's own merge of a float32 copy, exported. Plain tensors are rounded to `dtype`."""
+    plain = copy.deepcopy(model).float().merge_and_unload()
+    return [
+        (key, x if x.itemsize == 1 or "scale" in key else x.to(dtype))
+        for key, x in export_weights(plain, ROWWISE)
+    ]
+
+
+@pytest.mark.parametrize("kind", ADAPTERS)
+def test_adapters_are_merged_in_float32_and_rounded_once(kind):
+    model = with_adapters(llama().bfloat16(), copy.deepcopy(ADAPTERS[kind])).eval()
+    before, logits = copy.deepcopy(model.state_dict()), model(tokens(1)).logits
+    assert_same_bytes(export_weights(model, ROWWISE), merged_in_float32(model, torch.bfloat16))
+    assert_same_bytes(model.state_dict(), before)
+    assert torch.equal(model(tokens(1)).logits, logits)
+
+
+def test_adapters_on_an_fp8_base_are_added_to_its_exact_values():
+    base, twin = quantize_parameters(llama(), ROWWISE), llama()
+    twin.load_state_dict(fp8_compile.dequantize_state_dict(base.state_dict()))
+    model, twin = with_adapters(base, lora()), peft.get_peft_model(twin, lora())
+    twin.load_state_dict({k: x for k, x in model.state_dict().items() if "lora" in k}, strict=False)
+    assert_same_bytes(export_weights(model), merged_in_float32(twin, torch.float32))
+
+
+def test_adapters_on_experts():
+    stacks = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
+    model = with_adapters(fresh(moe_config()), lora(target_modules=[], target_parameters=stacks))
+    assert_same_bytes(export_weights(model, ROWWISE), merged_in_float32(model, torch.float32))
+
+
+def test_adapters_that_are_switched_off_or_merged_already_are_not_added():
+    plain = dict(export_weights(llama(), ROWWISE))
+    model = with_adapters(llama(), lora())
+    adapted = dict(export_weights(model, ROWWISE))
+    with model.disable_adapter():
+        assert_same_bytes(export_weights(model, ROWWISE), plain)
+    model.merge_adapter()
+    assert_same_bytes(export_weights(model, ROWWISE), adapted)
+
+
+@pytest.mark.parametrize("is_injected", [False, True])
+@torch.no_grad()
+def test_an_adapter_on_a_tied_head_unties_it(tmp_path, is_injected):
+    model, config = llama(tie_word_embeddings=True), lora(target_modules=["lm_head", "q_proj"])
+    config.init_lora_weights = False
+    model = (model.add_adapter(config) or model) if is_injected else with_adapters(model, config)
+    export_safetensors(model.eval(), tmp_path, ROWWISE)
+    assert model.config.tie_word_embeddings
+    found, wanted = hf.AutoModelForCausalLM.from_pretrained(tmp_path)(tokens(1)), model(tokens(1))
+    assert (found.logits - wanted.logits).norm() < 0.08 * wanted.logits.norm()
+
+
+def test_a_learned_prompt_is_refused():
+    config = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
+    with pytest.raises(Fp8Error, match="prompt cannot be merged"):
+        export_weights(peft.get_peft_model(llama(), config))
+
+
+def on_three(folder, rank, device):
+    def mixture():
+        return fresh(moe_config(256, tie_word_embeddings=True))
+
+    builds = [
+        mixture,
+        lambda: quantize_parameters(llama()),
+        lambda: with_adapters(quantize_parameters(llama(), ROWWISE), lora()),
+    ]
+    for build, (options, layout) in [(builds[0], WAYS[2]), *((x, WAYS[0]) for x in builds)]:
+        torch.manual_seed(0)
+        model = build().to(device)
+        wanted = {k: x.clone() for k, x in export_weights(model, options or None, layout=layout)}
+        for module in (*(x for x in model.modules() if "DecoderLayer" in type(x).__name__), model):
+            fully_shard(module)
+        assert_same_bytes(export_weights(model, options or None, layout=layout), wanted)
+    export_safetensors(model, folder)
+    assert_same_bytes(load_file(folder / "model.safetensors", str(device)), wanted)
+
+
+@pytest.mark.slow
+def test_each_rank_of_a_sharded_model_gets_the_whole_tensors(tmp_path):
+    on_ranks(3, functools.partial(on_three, tmp_path))
