@@ -241,6 +241,14 @@ def test_the_programs_own_recipe_wins_with_a_warning(redirect):
 
 
 @torch.no_grad()
+def test_a_program_may_skip_more_than_the_command_line_without_a_warning(redirect):
+    redirect(skip="layers.0")
+    torch.compile(Model(), backend="fp8", options={"skip": ["layers.0", "layers.1"]})
+    with pytest.warns(Fp8Warning, match="which is kept in place of"):
+        torch.compile(Model(), backend="fp8", options={"skip": ["layers.1"]})
+
+
+@torch.no_grad()
 def test_another_backend_is_replaced_and_its_options_are_named(redirect):
     redirect()
     with pytest.warns(Fp8Warning, match="'workspace', which has no effect"):

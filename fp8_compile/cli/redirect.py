@@ -68,7 +68,10 @@ class Redirect:
 
     def _warn_of_overruled(self, own: dict[str, Any]) -> None:
         for name in own.keys() & self.options.keys():
-            if own[name] != self.options[name]:
+            skips_more = name == "skip" and {*Config(skip=own[name]).skip}.issuperset(
+                Config(skip=self.options[name]).skip
+            )
+            if own[name] != self.options[name] and not skips_more:
                 session.current.notices.warn_once(
                     ("overruled", name),
                     f"The program compiles with {name}={own[name]!r}, which is kept in place of "

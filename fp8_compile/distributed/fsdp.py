@@ -138,9 +138,12 @@ class _Steps:
             if weight not in directory or is_stored or not managed.is_gathered:
                 continue
             name = directory[weight][0].parameter
-            is_stack = names.is_expert_stack(name, managed.slot[0], weight)
+            paths = name, name.removesuffix(".weight")  # as in `experts.w2.weight`
+            is_stack = any(names.is_expert_stack(path, managed.slot[0], weight) for path in paths)
             if weight.dim() != 2 and not is_stack:
-                layer_of(weight, managed.slot).plain_gather = "it is neither a matrix nor experts"
+                layer_of(
+                    weight, managed.slot
+                ).plain_gather = "it is not one matrix, or one for each expert"
                 continue
             choice = predict_choice(directory, weight, config)
             reason = choice.reason or self._objection(managed, config)
