@@ -11,6 +11,7 @@ from fp8_compile.config import parse_options
 from fp8_compile.diagnostics import sqnr
 from fp8_compile.errors import Fp8Error
 from fp8_compile.runtime import session
+from fp8_compile.runtime.backward import compile_backward
 from fp8_compile.runtime.compiled import CompiledGraph
 
 
@@ -24,6 +25,8 @@ def fp8(
     try:
         config, settings = parse_options(options, mode)
         compiler = Compiler(settings)
+        if dynamo.is_compiled_autograd():
+            return compile_backward(module, example_inputs, config, compiler)
         if dynamo.is_optimizer_update(module):  # its products are no layer's
             return inductor.compile_unconverted(
                 module, example_inputs, compiler.settings, compiler.inner_compile

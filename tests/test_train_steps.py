@@ -6,6 +6,7 @@ import pytest
 import torch
 import transformers
 from torch import nn
+from torch._dynamo.utils import counters
 
 import fp8_compile
 from fp8_compile import backend
@@ -119,3 +120,29 @@ def test_frozen_weights_are_converted(cause):
     ):
         oracle.assert_matches(torch.compile(lambda x: model(x), **FP8)(x), expected)
     assert [gemm.converted for gemm in fp8_compile.report().gemms] == [True]
+
+
+@pytest.mark.parametrize("recipe", ["delayed", pytest.param("mxfp8", marks=pytest.mark.thorough)])
+def test_compiled_autograd_changes_no_gradient(recipe):
+    """It traces our backward graphs again, with sizes of its own, and must convert nothing more."""
+    exact_dx = fp8_compile.Recipe.named("rowwise", grad_input=None)
+    options = {"emulate": True, "recipe": recipe, "layer_recipes": {"1.proj": exact_dx}}
+
+    def gradients(is_on):
+        torch.compiler.reset()
+        fp8_compile.reset()
+        torch.manual_seed(0)
+        model = nn.Sequential(Model(), Model())
+        with torch._dynamo.config.patch(compiled_autograd=is_on):
+            step = torch.compile(
+                lambda x: model(x).square().sum().backward(), backend="fp8", options=options
+            )
+            for rows in (16, 24, 40):
+                step(torch.randn(rows, 32))
+        assert bool(counters["compiled_autograd"].pop("captures", 0)) == is_on
+        return [weight.grad for weight in model.parameters()], fp8_compile.report().gemms
+
+    counters.clear()
+    (ours, gemms), (plain, plain_gemms) = gradients(True), gradients(False)
+    assert all(map(torch.equal, ours, plain))
+    assert [x.converted for x in gemms] == [x.converted for x in plain_gemms] != []

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import fx, nn
-from torch._dynamo import convert_frame, eval_frame
+from torch._dynamo import compiled_autograd, convert_frame, eval_frame
 from torch._dynamo.source import ConstantSource
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.utils import counters, preserve_rng_state
@@ -177,6 +177,14 @@ class Retrace:
         code: Any = compile(text or "True", "<fp8_compile guards>", "eval")
         evaluate = self.shapes.evaluate_guards_expression
         return lambda arguments: evaluate(code, [arguments[i] for i in slots])
+
+
+def is_compiled_autograd() -> bool:
+    """Whether the frame is a backward pass that it recorded, and not a forward pass run again."""
+    context = TracingContext.try_get()
+    if not (compiled_autograd.in_compiled_autograd_region and context and context.traced_code):
+        return False
+    return context.traced_code[0].co_filename.startswith("<eval_with_key>")
 
 
 def is_optimizer_update(module: fx.GraphModule) -> bool:
