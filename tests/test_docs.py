@@ -22,6 +22,11 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 HUB_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 READERS_OWN = {"README.md": "import torch\nmodel, x = torch.nn.Linear(64, 64), torch.randn(8, 64)"}
+# Three trainers make some twenty graphs, which would take Inductor ten minutes.
+READERS_OWN["post-training.md"] = """from fp8_compile import backend, compiler
+from fp8_compile._torch.sandbox import run_eagerly
+backend.Compiler = lambda given: compiler.Compiler({"pattern_matcher": False} | given, run_eagerly)
+"""
 # No example may quietly convert nothing, or have a pattern that misses.
 STRICT = """import warnings
 warnings.filterwarnings("error", "Nothing in this model|The .* pattern|.* have not reached the fp8")
@@ -74,6 +79,18 @@ compiled(torch.randn(8, 64))
 assert outcomes() == {"0": "rowwise", "1": "blockwise"}
 """,
     "output-code.md": "assert 'float8' in fp8.forward_code and 'float8' not in bf16.forward_code",
+    "post-training.md": """
+import safetensors.torch, types
+assert set(outcomes().values()) == {"rowwise", None}
+assert dpo.state.log_history[0]["rewards/margins"] == 0 == grpo.state.log_history[0]["kl"]
+sent, saved = {}, safetensors.torch.load_file("engine/model.safetensors")
+update(types.SimpleNamespace(load_weights=sent.update))
+assert sent.keys() == saved.keys() and any(x.dtype == torch.float8_e4m3fn for x in sent.values())
+assert all(torch.equal(sent[name].float(), saved[name].float()) for name in saved)
+uncompiled_reference = trl.DPOTrainer(load(), args=dpo.args, train_dataset=pairs)
+uncompiled_reference.train()
+assert uncompiled_reference.state.log_history[0]["rewards/margins"] != 0
+""",
     "quickstart.md": """
 converted = [layer for layer, recipe in outcomes().items() if recipe]
 assert converted == ["0", "2", "1.proj", "2.proj"] and "0.proj" in outcomes(), outcomes()

@@ -16,7 +16,7 @@ from fp8_compile.errors import Fp8Warning, first_few, nearest
 from fp8_compile.ir.plan import SURVEYED
 from fp8_compile.runtime.layers import uncompiled_weights
 from fp8_compile.runtime.names import Name, in_compiled_modules
-from fp8_compile.runtime.planning import Layers, first_match
+from fp8_compile.runtime.planning import Layers, first_match, has_a_heads_name
 
 
 @dataclass
@@ -109,7 +109,10 @@ class Notices:
         self._check_patterns(progress, list(progress.names))
         may_have_escaped = not progress.is_concluded and dynamo.has_broken_a_graph()
         if may_have_escaped and (paths := progress.uncompiled()):
-            self.warn_once(tuple(paths), uncompiled_message(paths))
+            # TRL computes the head outside the graph, which loses nothing unless it is converted.
+            keeps_head = not progress.config.convert_head
+            if lost := [x for x in paths if not (keeps_head and has_a_heads_name(Name(x)))]:
+                self.warn_once(tuple(lost), uncompiled_message(lost))
             self._escaped += paths * self._is_whole_program
         has_converted = self.has_converted if self._is_whole_program else progress.has_converted
         if not (has_converted or progress.is_concluded or progress.skips_everything):

@@ -63,6 +63,10 @@ def first_match(patterns: Iterable[str], names: Sequence[Name]) -> str | None:
     return next((p for p in patterns if any(fnmatchcase(path, p) for path in paths)), None)
 
 
+def has_a_heads_name(name: Name) -> bool:
+    return f".{name.module}".endswith(_HEAD_NAMES)
+
+
 def plan_layers(
     inputs: Sequence[Input], arguments: Sequence[Any], config: Config, target: Target | None
 ) -> Layers:
@@ -150,7 +154,7 @@ def _choice(names: list[Name], config: Config, is_parameter: bool) -> Choice:
         return Choice(recipe, NOT_LISTED)
     if names[0].is_adapter and first_match(config.only, names) is None:
         return Choice(recipe, "a low-rank adapter, too thin to gain from FP8")
-    is_named_head = f".{names[0].module}".endswith(_HEAD_NAMES)
+    is_named_head = has_a_heads_name(names[0])
     if is_named_head and not config.convert_head:
         return Choice(recipe, HEAD)
     if recipe.delayed and not is_parameter:

@@ -14,6 +14,7 @@ _PATTERNS = [
     r"test_counts.py::test_the_reference_blocks_counts.*\[(tensorwise:low|delayed|mxfp8)",
     r"test_counts.py::test_the_stock.*\[(?!(llama|checkpointed|qwen3_moe)-tensorwise|head-.*head)",
     r"test_deploy.py::test_stock_models\[gpt2",
+    r"test_docs.py::test_the_code_runs\[post-training",
     r"test_epilogues.py::.*\[Residual-delayed",
     r"test_examples.py::test_(fsdp2_training_resumes|lora_learns)",
     r"test_expert_histories.py::test_each_expert_has_its_own_past\[Interpreted-speculative",
