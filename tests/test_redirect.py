@@ -198,6 +198,18 @@ def test_fsdp2_gathers_in_fp8_only_what_is_compiled(redirect, compiled, options,
     assert [name for name, is_fp8 in kinds.items() if is_fp8] == expected
 
 
+@torch.no_grad()
+def test_experts_that_a_rank_may_not_run_keep_a_plain_gather(redirect):
+    redirect()
+    with fake_ranks(2):
+        model = nn.Sequential(Block())
+        model.experts = nn.Sequential(Block())
+        fully_shard(model, mesh=torch.distributed.init_device_mesh("cpu", (2,)))
+        torch.compile(model)(X)
+    gathers = {each.fqn: each.gathers["weight"] for each in fp8_compile.report().gemms}
+    assert gathers["0.up"] == "FP8" and "some ranks may not run" in gathers["experts.0.up"]
+
+
 @core
 @torch.no_grad()
 def test_a_warm_model_does_not_recompile_under_another_stance(redirect):

@@ -1,5 +1,6 @@
 """`enable_fp8_all_gather`: which weights FSDP2 gathers as FP8, and what each step does first."""
 
+import re
 import warnings
 import weakref
 from collections import defaultdict
@@ -22,6 +23,7 @@ from fp8_compile.runtime.layers import layer_of
 from fp8_compile.runtime.planning import predict_choice
 
 _BATCH = 8  # weights that share their launches, and whose operands are all held at once
+_ONE_EXPERT = re.compile(r"experts?[._](\w*_)?\d+\.")
 _enabled: weakref.WeakKeyDictionary[nn.Module, Config] = weakref.WeakKeyDictionary()
 _enabled_unasked: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
@@ -147,6 +149,9 @@ class _Steps:
                 continue
             choice = predict_choice(directory, weight, config)
             reason = choice.reason or self._objection(managed, config)
+            # A cast that was not foreseen is a collective, which a rank without tokens would miss.
+            if not (reason or is_asked) and _ONE_EXPERT.search(name):
+                reason = "an expert of its own, which some ranks may not run"
             if not reason:
                 source = Source(name, managed, choice.recipe, self._plan(weight.device, config))
                 reason = source.why_not_fp8()
