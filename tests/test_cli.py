@@ -66,6 +66,7 @@ def test_targets_says_which_gemm_runs(run):
         "h200": {"mxfp8": "bf16"},
         "b200": {"blockwise": "triton"},
         "rtx5090": {"blockwise": "triton"},
+        "rtxpro6000": {"blockwise": "triton"},
         "mi300x": {"blockwise": "triton", "mxfp8": "bf16"},
         "mi350x": {"blockwise": "triton"},
     }

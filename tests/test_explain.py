@@ -17,6 +17,7 @@ from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 import fp8_compile
 from benchmarks.models import Block
+from fp8_compile.hardware.roofline import PRESETS
 from fp8_compile.hardware.targets import TARGETS
 from tests.support import gpu_cases, oracle
 from tests.support.backends import quick, real
@@ -217,10 +218,12 @@ def test_dropout_inside_a_checkpoint():
 def test_the_step_is_split_by_kind_of_launch():
     model, x = block_inputs()
     ours = fp8_compile.explain(model, x, options={"skip": ["o"]})
-    parts, bf16_rate = ours.modelled_parts, 0.78 * 989e12
-    assert parts.other_gemms == pytest.approx(3 * (2 * 8192 * 4096**2 / bf16_rate + 2e-6))
-    assert parts.attention == pytest.approx(7 * 8192**2 * 4096 / bf16_rate + 4e-6)
-    assert parts.rest == pytest.approx(ours.traffic_bytes / (0.92 * 3.35e12) + ours.launches * 2e-6)
+    parts, h100 = ours.modelled_parts, PRESETS["h100"]
+    # Each is bound by arithmetic, so its bytes and its launch add little.
+    assert parts.other_gemms == pytest.approx(3 * 2 * 8192 * 4096**2 / h100.bf16_rate, rel=0.02)
+    assert parts.attention == pytest.approx(7 * 8192**2 * 4096 / h100.bf16_rate, rel=0.02)
+    moving = ours.traffic_bytes / h100.bandwidth
+    assert parts.rest == pytest.approx(moving + ours.launches * h100.launch_seconds)
     assert parts.fp8_gemms > 0 and sum(parts) == ours.modelled_seconds
     assert "FP8 GEMMs" in str(ours) and "attention" in str(ours)
 
@@ -234,8 +237,8 @@ def test_training_with_flex_attention(is_masked):
     assert [gemm.converted for gemm in found.report.gemms] == [True] * 3
     assert "OUTPUT_LOGSUMEXP : tl.constexpr = True" in found.forward_code
     assert "arg_DO" in found.backward_code
-    assert 2 * 2e-6 < found.modelled_parts.attention < 3 * 2e-6, "a launch each way, of little work"
+    assert 2 * 3e-6 < found.modelled_parts.attention < 3 * 3e-6, "a launch each way, of little work"
     if not is_masked:
         long = fp8_compile.explain(model, torch.empty(1, 8192, 128, dtype=torch.bfloat16))
-        arithmetic = 2 * 7 * 8192**2 * 128 / (0.78 * 989e12)
-        assert long.modelled_parts.attention == pytest.approx(arithmetic + 2 * 2e-6)
+        arithmetic = 2 * 7 * 8192**2 * 128 / PRESETS["h100"].bf16_rate
+        assert long.modelled_parts.attention == pytest.approx(arithmetic + 2 * 3.2e-6, rel=0.01)

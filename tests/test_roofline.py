@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import statistics
 import warnings
 
 import pytest
@@ -9,6 +10,7 @@ import torch
 from torch import nn
 
 import fp8_compile
+from benchmarks import fit
 from benchmarks.roofline import points
 from fp8_compile import Fp8Error, Fp8Warning, cli
 from fp8_compile.hardware import roofline
@@ -30,21 +32,46 @@ def explained(tokens, depth, width, **options):
 
 def test_a_large_linear_by_hand():
     explanation, n = explained(8192, 8192, 8192), 8192
-    gemms = 3 * (2 * n**3 / (0.78 * 1979e12) + 2e-6)
-    casts = 3 * n * n * (2 + 2 + 1 + 1) / (0.92 * 3.35e12) + 4 * 2e-6
-    bf16 = 3 * (2 * n**3 / (0.78 * 989e12) + 2e-6)
+    # Arithmetic is ten times the bytes' time in bfloat16, and five times in FP8.
+    gemms = 3 * (2 * n**3 / H100.fp8_rate + 4.3e-6)
+    casts = 3 * n * n * (2 + 2 + 1 + 1) / H100.bandwidth + 4 * 1.3e-6
+    bf16 = 3 * (2 * n**3 / H100.bf16_rate + 3.2e-6)
     records = explanation.report.gemms
-    assert sum(each.modelled_seconds for each in records) == pytest.approx(gemms + casts)
-    assert explanation.report.modelled_speedup == pytest.approx(bf16 / (gemms + casts))
+    assert sum(each.modelled_seconds for each in records) == pytest.approx(gemms + casts, rel=2e-3)
+    assert explanation.report.modelled_speedup == pytest.approx(bf16 / (gemms + casts), rel=2e-3)
     assert explanation.modelled_seconds == pytest.approx(gemms + casts, rel=0.05)
-    assert explanation.baseline.modelled_seconds == pytest.approx(bf16)
+    assert explanation.baseline.modelled_seconds == pytest.approx(bf16, rel=2e-3)
     assert "Modelled, not timed" in str(explanation) and "on h100" in str(explanation.report)
 
 
-def test_the_error_on_published_timings_that_it_was_not_fitted_to():
-    held_out = [point for point in points() if not point.is_fitted]
-    assert len(held_out) == 4
-    for point in held_out:
+@pytest.mark.parametrize("chip", fit.CHIPS)
+def test_the_median_error_on_shapes_that_were_not_fitted(chip):
+    timings = fit.read()
+    for scales in roofline.GemmCosts._fields:
+        errors = fit.held_out_errors(roofline.PRESETS[chip], timings[chip, scales])
+        assert len(errors) == 18 * 8
+        if fit.kernel_of(chip, scales) == "vendor":
+            assert statistics.median(errors) <= (0.15 if chip == "rtxpro6000" else 0.12), scales
+
+
+@pytest.mark.thorough
+def test_the_presets_are_the_fit_to_the_other_shapes():
+    timings = {
+        key: [x._replace(seconds=1.0) if x.is_held_out else x for x in each]
+        for key, each in fit.read().items()
+    }
+    fitted, preset = fit.fit("b200", timings), roofline.PRESETS["b200"]
+    for rate in roofline.RATES:
+        assert getattr(fitted, rate) == pytest.approx(getattr(preset, rate), rel=0.01)
+    for ours, theirs in zip(fitted.gemms, preset.gemms, strict=True):
+        assert ours == pytest.approx(theirs, abs=0.051)
+
+
+def test_the_error_on_others_training_steps():
+    """Not torchao's with row scales, whose casts move half as much again as those priced."""
+    unfitted = [point for point in points() if point.recipe != "rowwise"]
+    assert len(unfitted) == 5
+    for point in unfitted:
         assert abs(point.error) < 0.2 and (point.modelled > 1) == (point.timed > 1), point
 
 
@@ -113,12 +140,13 @@ def test_a_gpu_run_that_would_lose_warns_once_and_emulation_does_not():
 
 def test_calibration_replaces_one_devices_constants(calibration):
     measured = calibrate(torch.device("cpu"), size=64)
-    assert all(value > 0 for value in dataclasses.astuple(measured)[1:])
+    assert all(value > 0 for value in dataclasses.astuple(measured)[1:5])
     other = dataclasses.replace(H100, name="RTX 9000", bandwidth=1e12)
     for each in (other, measured):
         save_calibration(each)
-    assert roofline_for(Target("NVIDIA H100 PCIe", "sm90", "ocp")) == measured
-    assert roofline_for(Target("RTX 9000", "sm89", "ocp")) == other
+    assert roofline_for(Target("NVIDIA H100 PCIe", "sm90", "ocp")).rates() == measured.rates()
+    assert roofline_for(TARGETS["h100"]).gemms == H100.gemms
+    assert roofline_for(Target("RTX 9000", "sm89", "ocp")).rates() == other.rates()
     assert roofline_for(Target("RTX 4090", "sm89", "ocp")).name == "l40s"
     assert roofline_for(TARGETS["b200"]) == roofline.PRESETS["b200"]
 

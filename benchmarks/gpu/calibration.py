@@ -1,6 +1,5 @@
 """Time the speed model's rates (`rates`), or one of its `LINEARS` beside what it predicts."""
 
-import dataclasses
 import sys
 
 import torch
@@ -36,7 +35,7 @@ def main(name: str) -> None:
     if name in LINEARS:
         return linear(*LINEARS[name])
     job.keep_the_gpu()
-    job.publish(**dataclasses.asdict(calibrate(DEVICE, 8192 // job.SHRINK)))
+    job.publish(**calibrate(DEVICE, 8192 // job.SHRINK).rates())
 
 
 if __name__ == "__main__":

@@ -49,7 +49,7 @@ def calibrate(given: Namespace) -> Outcome:
         measured = time_rates(device)
     path = save_calibration(measured)
     return Outcome(
-        dataclasses.asdict(measured),
+        measured.rates(),
         f"Timed on {measured.name}: {measured.bf16_rate / 1e12:.0f} bfloat16 and "
         f"{measured.fp8_rate / 1e12:.0f} FP8 TFLOP/s, {measured.bandwidth / 1e12:.2f} TB/s, "
         f"{measured.launch_seconds * 1e6:.1f} us a launch. Saved in {path}.",

@@ -7,16 +7,18 @@ from pathlib import Path
 
 from fp8_compile.errors import ConfigError
 from fp8_compile.files import write_json
-from fp8_compile.hardware.roofline import PRESETS, Roofline, name_of
+from fp8_compile.hardware.roofline import PRESETS, RATES, Roofline, name_of
 from fp8_compile.hardware.targets import TARGETS, Target
 
 CALIBRATION_VERSION = 1
 
 
 def roofline_for(target: Target) -> Roofline:
+    """The target's preset, or that of its architecture, with any rates that were timed for it."""
     name = name_of(target)
     similar = next((each.name for each in TARGETS.values() if each.arch == target.arch), "h100")
-    return _calibrations().get(name) or PRESETS.get(name) or PRESETS[similar]
+    preset, timed = PRESETS.get(name) or PRESETS[similar], _calibrations().get(name)
+    return dataclasses.replace(timed, gemms=preset.gemms) if timed else preset
 
 
 def calibration_file() -> Path:
@@ -37,7 +39,7 @@ def _calibrations() -> dict[str, Roofline]:
                 f"{CALIBRATION_VERSION}. Upgrade fp8_compile, or delete the file."
             )
         found = {each["name"]: Roofline(**each) for each in data["devices"]}
-        if not all(rate > 0 for each in found.values() for rate in dataclasses.astuple(each)[1:]):
+        if not all(getattr(each, rate) > 0 for each in found.values() for rate in RATES):
             raise ValueError("every rate must be positive")
     except ConfigError:
         raise
@@ -53,7 +55,7 @@ def save_calibration(roofline: Roofline) -> Path:
     path, devices = calibration_file(), _calibrations() | {roofline.name: roofline}
     data = {
         "version": CALIBRATION_VERSION,
-        "devices": list(map(dataclasses.asdict, devices.values())),
+        "devices": [each.rates() for each in devices.values()],
     }
     write_json(path, data)
     return path

@@ -37,6 +37,10 @@ CHIPS = {
         "NVIDIA GeForce RTX 5090", 12, 0, 170, 32 * GIB, 96 * MIB, 99 * KIB,
         max_threads_per_multi_processor=1536,
     ),
+    "rtxpro6000": Chip(
+        "NVIDIA RTX PRO 6000 Blackwell", 12, 0, 188, 96 * GIB, 128 * MIB, 99 * KIB,
+        max_threads_per_multi_processor=1536,
+    ),
     "mi300x": Chip("AMD Instinct MI300X", 9, 4, 304, 192 * GIB, 4 * MIB, 64 * KIB, "gfx942", 64),
     "mi350x": Chip("AMD Instinct MI350X", 9, 5, 256, 288 * GIB, 4 * MIB, 160 * KIB, "gfx950", 64),
 }  # fmt: skip

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import torch
 
@@ -15,18 +16,17 @@ from fp8_compile.hardware.targets import (
     Target,
     group_multiple,
 )
+from fp8_compile.numerics.granularities import SCALE_SCHEMES
 from fp8_compile.numerics.recipes import ROLES, Cast, Recipe
 
-# A share of the FP8 rate, and seconds more for each GEMM. Those for rows and blocks are fitted to
-# published timings; that of our Triton GEMM is a guess.
-_FP8_GEMMS = {
-    "tensor": (1.0, 0.0),
-    "mx": (1.0, 0.0),
-    "row": (0.87, 35e-6),
-    "1x128": (0.75, 0.0),
-    "128x128": (0.75, 0.0),
-    TRITON: (0.5, 0.0),
-}
+RATES = ("bf16_rate", "fp8_rate", "bandwidth", "launch_seconds")  # what `calibrate` times
+
+# torch's grouped GEMMs, as shares of the dense rates: pytorch/ao#2490 timed about 776 TFLOP/s in
+# FP8 and 525 in bfloat16 on an H100.
+_GROUPED_FP8, _GROUPED_BF16 = 0.54, 0.70
+# Our Triton GEMM has not been timed, so it gets what published Triton GEMMs reach: a share of the
+# vendor's with the same tensor or row scales, and with block scales a share of the FP8 rate.
+_TRITON, _TRITON_BLOCKS, _TRITON_GROUPED_BLOCKS = 0.85, 0.6, 0.375
 
 
 @dataclass(frozen=True)
@@ -37,6 +37,28 @@ class Work:
     itemsize: int
     granularity: str = "tensor"
     kernel: str = VENDOR
+    depth: int = 0  # of a dense GEMM's contraction
+    is_grouped: bool = False
+
+
+class GemmCost(NamedTuple):
+    """How one kind of GEMM falls short of the chip's rates."""
+
+    share: float  # of the rate of its dtype
+    start_us: float  # beyond a launch
+    step_ns: float  # for each element of the contraction, which even one tile must walk
+
+
+class GemmCosts(NamedTuple):
+    """Those of the vendor's GEMMs, by their scales. Blocks are 1x128 on Hopper, and later MX."""
+
+    bf16: GemmCost
+    tensor: GemmCost
+    row: GemmCost
+    block: GemmCost
+
+
+_IDEAL = GemmCosts(*[GemmCost(1.0, 0.0, 0.0)] * 4)
 
 
 @dataclass(frozen=True)
@@ -48,33 +70,88 @@ class Roofline:
     fp8_rate: float
     bandwidth: float
     launch_seconds: float
+    gemms: GemmCosts = _IDEAL
+
+    def rates(self) -> dict[str, Any]:
+        """Its name and what `calibrate` times, as the calibration file has them."""
+        return {name: getattr(self, name) for name in ("name", *RATES)}
 
     def moving(self, size: float, launches: float = 1) -> float:
+        """Seconds to read or write `size` bytes."""
         return size / self.bandwidth + launches * self.launch_seconds
 
     def computing(self, work: Work, size: float) -> float:
-        rate, overhead = self.bf16_rate * 2 / work.itemsize, 0.0  # float32 as TF32
-        if work.itemsize == 1:
-            efficiency, overhead = _FP8_GEMMS[TRITON if work.kernel == TRITON else work.granularity]
-            rate = self.fp8_rate * efficiency
-        return max(work.operations / rate, size / self.bandwidth) + overhead + self.launch_seconds
+        """Seconds for a launch that does `work`, and reads or writes `size` bytes."""
+        cost = self._cost(work)
+        rate = self.fp8_rate if work.itemsize == 1 else self.bf16_rate * 2 / work.itemsize  # TF32
+        arithmetic, memory = work.operations / (rate * cost.share), size / self.bandwidth
+        # The longer of the two, or up to a quarter more where neither can hide the other.
+        both = (arithmetic**3 + memory**3) ** (1 / 3)
+        walk = 1e-9 * cost.step_ns * work.depth
+        return self.launch_seconds + 1e-6 * cost.start_us + max(both, walk)
+
+    def _cost(self, work: Work) -> GemmCost:
+        gemms = self.gemms
+        if work.itemsize > 1:
+            return gemms.bf16._replace(share=_GROUPED_BF16) if work.is_grouped else gemms.bf16
+        if SCALE_SCHEMES[work.granularity].along:
+            share = _TRITON_GROUPED_BLOCKS if work.is_grouped else _TRITON_BLOCKS
+            return gemms.row._replace(share=share) if work.kernel == TRITON else gemms.block
+        cost = gemms.tensor if work.granularity == "tensor" else gemms.row
+        if work.is_grouped:
+            cost = gemms.row._replace(share=_GROUPED_FP8)
+        return gemms.row._replace(share=_TRITON * cost.share) if work.kernel == TRITON else cost
 
 
-def _from_peaks(name: str, bf16_tflops: float, fp8_tflops: float, terabytes: float) -> Roofline:
-    return Roofline(name, 0.78e12 * bf16_tflops, 0.78e12 * fp8_tflops, 0.92e12 * terabytes, 2e-6)
+def _fitted(name: str, rates: tuple[float, ...], *gemms: tuple[float, float, float]) -> Roofline:
+    bf16_tflops, fp8_tflops, terabytes, launch_us = rates
+    costs = [GemmCost(*each) for each in gemms]
+    costs += costs[1:2] * (4 - len(costs))  # block scales that nobody timed cost as a tensor's
+    return Roofline(
+        name, 1e12 * bf16_tflops, 1e12 * fp8_tflops, 1e12 * terabytes, 1e-6 * launch_us,
+        GemmCosts(*costs),
+    )  # fmt: skip
 
 
-PRESETS = {
-    name: _from_peaks(name, *peaks)
-    for name, peaks in {
-        "h100": (989, 1979, 3.35),
-        "h200": (989, 1979, 4.8),
-        "l40s": (362, 733, 0.864),
-        "b200": (2250, 4500, 7.7),
-        "rtx5090": (209.5, 419, 1.792),  # with float32 accumulation
-        "mi300x": (1307, 2615, 5.3),
-        "mi350x": (2307, 4614, 8.0),
-    }.items()
+# As `python -m benchmarks.fit` prints them, from the timings of NVIDIA's AIConfigurator project:
+# TFLOP/s in bfloat16 and in FP8, TB/s and us a launch; then the fields of `GemmCosts`.
+_FITTED = [
+    _fitted("h100", (767, 1465, 2.61, 1.3),
+            (1, 1.7, 0.6), (1, 2.7, 0.5), (0.84, 2.2, 0.8), (0.81, 1.5, 1.1)),
+    _fitted("h200", (759, 1427, 3.69, 1.3),
+            (1, 1.8, 0.7), (1, 2.7, 0.4), (0.88, 2.8, 0.7), (0.74, 1.8, 1.0)),
+    _fitted("b200", (1551, 2935, 5.67, 1.8),
+            (1, 0.6, 0.9), (1, 1.8, 0.6), (0.8, 1.9, 0.9), (1, 2.6, 0.8)),
+    _fitted("l40s", (225, 392, 0.71, 1.9),
+            (1, 1.3, 0.5), (1, 1.2, 0.8), (0.85, 0.0, 1.5)),
+    _fitted("rtxpro6000", (383, 717, 1.49, 1.4),
+            (1, 2.9, 0.2), (1, 3.0, 0.5), (1, 2.2, 6.7)),
+]  # fmt: skip
+PRESETS = {each.name: each for each in _FITTED}
+
+# From the data sheets: TFLOP/s in bfloat16 and in FP8, with float32 accumulation, and TB/s.
+_PEAKS = {
+    "h100": (989, 1979, 3.35),
+    "rtxpro6000": (503.8, 1007.6, 1.792),
+    "rtx5090": (209.5, 419, 1.792),
+    "mi300x": (1307, 2615, 5.3),
+    "mi350x": (2307, 4614, 8.0),
+}
+
+
+def _untimed(name: str, like: str) -> Roofline:
+    """A chip without timings is taken to reach the same shares of its peaks as one with them."""
+    bf16, fp8, bandwidth = (a / b for a, b in zip(_PEAKS[name], _PEAKS[like], strict=True))
+    timed = PRESETS[like]
+    return replace(
+        timed, name=name, bf16_rate=bf16 * timed.bf16_rate, fp8_rate=fp8 * timed.fp8_rate,
+        bandwidth=bandwidth * timed.bandwidth,
+    )  # fmt: skip
+
+
+PRESETS |= {
+    name: _untimed(name, like)
+    for name, like in {"rtx5090": "rtxpro6000", "mi300x": "h100", "mi350x": "h100"}.items()
 }
 
 
@@ -148,13 +225,17 @@ def _gemm_seconds(
 ) -> float:
     operations = 2 * linear.tokens * linear.depth * linear.width
     operands = sum(linear.elements(role) for role in ROLES if role != _RESULTS[gemm])
-    work, widening = Work(operations, linear.itemsize), 0.0
+    is_grouped = linear.experts > 1
+    depth = {"output": linear.depth, "grad_input": linear.width, "grad_weight": linear.tokens}[gemm]
+    work = Work(
+        operations, linear.itemsize, depth=0 if is_grouped else depth, is_grouped=is_grouped
+    )
+    widening = 0.0
     if kernel == BF16:
-        work, widening = Work(operations, 2), roofline.moving(operands * (1 + 2), launches=2)
+        work, widening = replace(work, itemsize=2), roofline.moving(operands * (1 + 2), launches=2)
     elif kernel != EMULATED:
-        granularities = [cast.granularity for cast in casts.values()]
-        granularities += ["row"] * (linear.experts > 1)  # a grouped GEMM has no tensor scales
-        work = Work(operations, 1, min(granularities, key=_FP8_GEMMS.__getitem__), kernel)
+        finest = max(casts.values(), key=lambda c: (bool(c.scheme.along), bool(c.scheme.across)))
+        work = replace(work, itemsize=1, granularity=finest.granularity, kernel=kernel)
     size = operands * work.itemsize + linear.elements(_RESULTS[gemm]) * linear.itemsize
     return widening + roofline.computing(work, size)
 

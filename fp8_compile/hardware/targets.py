@@ -77,6 +77,7 @@ TARGETS = {
         Target("h200", "sm90", "ocp", vendor_blockwise=True),
         Target("b200", "sm100", "ocp", vendor_mx=True),
         Target("rtx5090", "sm120", "ocp", vendor_mx=True),
+        Target("rtxpro6000", "sm120", "ocp", vendor_mx=True),
         Target("mi300x", "gfx942", "fnuz"),
         Target("mi350x", "gfx950", "ocp", vendor_mx=True),
     )

@@ -11,6 +11,8 @@ from fp8_compile._torch.wrapper import named_arguments
 from fp8_compile.hardware.roofline import Work
 from fp8_compile.hardware.targets import TRITON
 
+_DESCALES = ("a_descales", "b_descales")
+
 
 def is_flex_attention(arguments: dict[str, Any]) -> bool:
     return "arg_KV_NUM_BLKS" in arguments
@@ -23,7 +25,13 @@ def triton_work(name: str, source: str, arguments: dict[str, Any]) -> Work | Non
             arguments["A"],
             arguments["OUT"].shape[-1] if "ends" in arguments else len(arguments["B"]),
         )
-        return Work(2 * a.numel() * columns, a.element_size(), kernel=TRITON)
+        is_grouped = "ends" in arguments
+        scales = sum(x.numel() for name, x in arguments.items() if name in _DESCALES)
+        has_blocks = "for turn in range(" in source  # its main loop then counts them
+        granularity = "1x128" if has_blocks else "row" if scales > 2 else "tensor"
+        depth = 0 if is_grouped else a.shape[-1]
+        operations = 2 * a.numel() * columns
+        return Work(operations, a.element_size(), granularity, TRITON, depth, is_grouped)
     if not (is_flex_attention(arguments) and "arg_LSE" in arguments):  # decoding is bound by bytes
         return None
     # From the source: where Q, K and V are views of one tensor, that is the only argument.
@@ -46,17 +54,23 @@ def library_work(op: Any, args: Any, kwargs: dict[str, Any], result: Any) -> Wor
         is_causal = named_arguments(op, args, kwargs).get("is_causal", False)
         volume = query.numel() * key.shape[-2] / (2 if is_causal else 1)
         return _attention_work(volume, query.element_size(), "backward" in name)
-    if name == "_scaled_mm":
-        return Work(2 * first.numel() * args[1].shape[1], 1, _granularity(args[2]))
     if name.endswith("grouped_mm"):
-        return Work(2 * first.numel() * result.shape[-1], first.element_size(), "row")
-    if name == "mm":  # torch's formula knows no `out_dtype`
-        return Work(2 * first.numel() * args[1].shape[1], first.element_size())
+        operations = 2 * first.numel() * result.shape[-1]
+        return Work(operations, first.element_size(), "row", is_grouped=True)
+    if name in ("mm", "addmm", "_scaled_mm"):  # torch's formula knows no `out_dtype`
+        a = args[name == "addmm"]
+        granularity = _granularity(args[2], args[3]) if name == "_scaled_mm" else "tensor"
+        return Work(
+            2 * a.numel() * result.shape[1], a.element_size(), granularity, depth=a.shape[1]
+        )
     count = flop_registry.get(op.overloadpacket) if op.namespace == "aten" else None
     return count and Work(count(*args, out_val=result), first.element_size())
 
 
-def _granularity(descales: torch.Tensor) -> str:
-    if descales.element_size() == 1:
+def _granularity(a_descales: torch.Tensor, b_descales: torch.Tensor) -> str:
+    """Of `torch._scaled_mm`'s scales. One row has one scale, so the other operand must tell."""
+    if a_descales.element_size() == 1:
         return "mx"
-    return "tensor" if descales.numel() == 1 else "row" if descales.shape[1] == 1 else "1x128"
+    if a_descales.numel() == b_descales.numel() == 1:
+        return "tensor"
+    return "row" if a_descales.shape[1] == 1 else "1x128"
