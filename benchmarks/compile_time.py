@@ -50,7 +50,7 @@ def h100_seconds(backend: str, layers: int) -> tuple[float, float]:
     model, x = model_and_input(layers, "meta")
     start = time.perf_counter()
     with mock.patch.object(compiler, "run_stages", timed):
-        fp8_compile.explain(model, x, backend=backend)
+        fp8_compile.explain(model, x, backend=backend, options={"recipe": "tensorwise"})
     return time.perf_counter() - start, sum(spent)
 
 

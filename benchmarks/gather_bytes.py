@@ -38,7 +38,7 @@ def count(way: str) -> Wire:
             block.compile(backend="fp8", options=options)
         fp8_compile.enable_fp8_all_gather(model, options)
     elif way == "stored":
-        fp8_compile.quantize_parameters(model)
+        fp8_compile.quantize_parameters(model, {"recipe": "tensorwise"})
     optimizer = fp8_compile.with_master_weights(torch.optim.SGD(model.parameters()))
     for _ in range(2):
         with counting() as wire:

@@ -51,7 +51,7 @@ WAYS = {
 def compiled_call(layers: int, recipe: str | None, is_stored: bool) -> Callable[[], Any]:
     model = nn.Sequential(*(nn.Linear(32, 32, bias=False) for _ in range(layers)))
     if is_stored:
-        fp8_compile.quantize_parameters(model)
+        fp8_compile.quantize_parameters(model, {"recipe": recipe})
 
     def forward(x: torch.Tensor) -> torch.Tensor:
         return model(x)

@@ -79,9 +79,10 @@ def compile_graph(
     overlaps = inductor.setting(compiler.settings, inductor.ASYNC_TP)
     plan = dataclasses.replace(plan, overlaps=overlaps)
     key = digest(source_digest(), repr(plan))
-    findings_file = (
-        inductor.cache_directory() / "fp8_compile" / digest(key, dynamo.signature(module))
-    )
+    # One symbolic graph can be cached twice, with other GEMMs converted at other sizes.
+    sizes = dynamo.size_hints(inputs) if plan.depends_on_sizes else []
+    name = digest(key, dynamo.signature(module), str(sizes))
+    findings_file = inductor.cache_directory() / "fp8_compile" / name
     # A cached graph passes through no pass, and so could not be logged.
     is_cached = not (compiler.inner_compile or log.isEnabledFor(logging.DEBUG))
     found: list[list[Finding]] = []

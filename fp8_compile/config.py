@@ -10,10 +10,14 @@ from typing import Any
 
 from fp8_compile._torch import inductor
 from fp8_compile.errors import ConfigError, nearest, require_choice, require_flag
+from fp8_compile.numerics.auto import AUTO
 from fp8_compile.numerics.formats import FLAVORS
-from fp8_compile.numerics.recipes import Recipe, as_recipe, recipe_to_data
+from fp8_compile.numerics.recipes import RECIPE_NAMES, Recipe, as_recipe, recipe_to_data
 
 JSON_VERSION = 1
+# What a stored config means if it names no recipe, as it did when the format was released.
+STORED_DEFAULTS = {"recipe": "tensorwise"}
+RECIPE_CHOICES = (AUTO, *RECIPE_NAMES, "current")
 _MOST_LEVELS = 32
 
 
@@ -33,7 +37,7 @@ class Config:
     convert_head: bool | str
     all_gather: bool
     debug_sqnr: bool | int
-    policy: str
+    policy: str | None
     memory: str
     templates: bool
     # These have defaults for a Config that an earlier release pickled.
@@ -44,7 +48,7 @@ class Config:
     def __init__(
         self,
         *,
-        recipe: Recipe | str = "tensorwise",
+        recipe: Recipe | str = AUTO,
         layer_recipes: Mapping[str, Recipe | str] | Sequence[tuple[str, Recipe | str]] = (),
         flavor: str = "ocp",
         emulate: bool | None = None,
@@ -53,7 +57,7 @@ class Config:
         convert_head: bool | str = False,
         all_gather: bool = True,
         debug_sqnr: bool | int = False,
-        policy: str = "all",
+        policy: str | None = None,
         memory: str = "balanced",
         templates: bool = True,
         gemm: str = "vendor",
@@ -74,7 +78,8 @@ class Config:
                 f"convert_head must be True, False or 'gradients', not {convert_head!r}."
             )
         require_flag("all_gather", all_gather)
-        require_choice("policy", policy, ("all", "profitable"))
+        if policy is not None:
+            require_choice("policy", policy, ("all", "profitable"))
         require_choice("memory", memory, ("balanced", "low", "lowest"))
         require_flag("templates", templates)
         require_flag("convert_convolutions", convert_convolutions)
@@ -84,9 +89,12 @@ class Config:
             raise ConfigError(
                 f"debug_sqnr must be False, True or a number of steps, not {debug_sqnr!r}."
             )
+        recipe, layer_recipes = _checked(recipe), _layer_recipes(layer_recipes)
+        if policy is None and AUTO not in (recipe, *(each for _, each in layer_recipes)):
+            policy = "all"  # which is the same for named recipes, so equal configs compare equal
         self.__dict__.update(
-            recipe=_checked(recipe),
-            layer_recipes=_layer_recipes(layer_recipes),
+            recipe=recipe,
+            layer_recipes=layer_recipes,
             flavor=flavor,
             emulate=emulate,
             skip=_patterns("skip", skip),
@@ -118,13 +126,17 @@ class Config:
 
     def to_json(self) -> str:
         data = {"version": JSON_VERSION} | dict(self)
-        data["recipe"] = recipe_to_data(self.recipe)
-        data["layer_recipes"] = [[path, recipe_to_data(r)] for path, r in self.layer_recipes]
+        data["recipe"] = recipe_option_to_data(self.recipe)
+        data["layer_recipes"] = [[path, recipe_option_to_data(r)] for path, r in self.layer_recipes]
         return json.dumps(data, indent=2)
 
     @classmethod
     def from_json(cls, text: str | bytes) -> Config:
-        return cls(**options_from_json(text))
+        return cls(**STORED_DEFAULTS | options_from_json(text))
+
+
+def recipe_option_to_data(value: Recipe | str) -> str | dict[str, Any]:
+    return AUTO if value == AUTO else recipe_to_data(value)
 
 
 def options_from_json(text: str | bytes) -> dict[str, Any]:
@@ -172,7 +184,9 @@ def parse_options(
     if options is not None and not isinstance(options, Mapping | Config):
         raise ConfigError(f"options must be a dict such as {{'recipe': 'rowwise'}}: {options!r}.")
     given = {str(key).replace("-", "_"): value for key, value in dict(options or {}).items()}
-    _check_version(given.pop("version", JSON_VERSION))  # so that a stored config passes as it is
+    if "version" in given:  # so that a stored config passes as it is
+        _check_version(given.pop("version"))
+        given = STORED_DEFAULTS | given
     mode = given.pop("mode", mode) or "default"
     require_choice("mode", mode, inductor.modes())
     ours = {name: given.pop(name) for name in Config.keys() if name in given}
@@ -200,8 +214,10 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def _checked(value: object) -> Recipe | str:
-    recipe = as_recipe(value)
-    return value if isinstance(value, str) else recipe
+    if not isinstance(value, str):
+        return as_recipe(value)
+    require_choice("recipe", value, RECIPE_CHOICES)
+    return value
 
 
 def _patterns(option: str, value: object) -> tuple[str, ...]:

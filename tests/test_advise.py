@@ -15,7 +15,7 @@ from fp8_compile.advice.survey import CANDIDATES
 from fp8_compile.numerics.accuracy import sqnr_db
 from fp8_compile.numerics.recipes import GEMMS
 from tests.support import oracle
-from tests.support.backends import quick
+from tests.support.backends import TENSORWISE, quick
 from tests.test_experts import Experts
 
 core = pytest.mark.core
@@ -44,7 +44,7 @@ class Branches(nn.Module):
 def test_each_sqnr_is_the_one_that_the_recipe_gives():
     layer, grad = nn.Linear(160, 144, bias=False), torch.randn(136, 144)
     x = nn.functional.normalize(torch.randn(136, 160)).requires_grad_()
-    advice = advise(layer, x, target="b200", loss_fn=lambda y: (y * grad).sum())
+    advice = advise(layer, x, target="b200", loss_fn=lambda y: (y * grad).sum(), options=TENSORWISE)
     weight, x = layer.weight.detach(), x.detach()
     exact = x @ weight.t(), grad @ weight, grad.t() @ x
     for recipe in ("tensorwise", "rowwise", "blockwise", "mxfp8"):
@@ -59,7 +59,7 @@ def test_the_cheapest_recipe_that_meets_the_floor_goes_through_json_into_compile
     loud[0] *= 1e7
     weight = model.layers[2].weight.detach()
     cancelling -= 0.99 * cancelling @ torch.linalg.pinv(weight) @ weight
-    advice = advise(model, plain, loud, cancelling, min_sqnr_db=20)
+    advice = advise(model, plain, loud, cancelling, min_sqnr_db=20, options=TENSORWISE)
     first, second, third = advice.report.gemms
     assert (first.recipe, second.recipe) == ("tensorwise", "blockwise")
     sqnrs, seconds = advice.sqnr_db["layers.1.weight", "output"], advice.modelled_seconds
@@ -83,7 +83,7 @@ def test_each_gemm_of_a_layer_has_its_own_recipe():
     layer, x = nn.Linear(256, 256), torch.randn(256, 256, requires_grad=True)
     grad = torch.randn(256, 256)
     low, high = (
-        advise(layer, x, loss_fn=lambda y: (y * grad).sum(), min_sqnr_db=floor)
+        advise(layer, x, loss_fn=lambda y: (y * grad).sum(), min_sqnr_db=floor, options=TENSORWISE)
         for floor in (20, 26.5)  # e5m2 gradients give 24.5 dB, and e4m3 ones 28.5
     )
     assert low.options["layer_recipes"] == {"weight": "tensorwise"}
@@ -102,7 +102,9 @@ def test_the_reserve_goes_to_the_layer_that_moves_the_loss():
     def losses(output):
         return 20 + (output * gains).sum((0, 2))
 
-    advice = advise(model, *inputs, loss_fn=lambda output: losses(output).mean())
+    advice = advise(
+        model, *inputs, loss_fn=lambda output: losses(output).mean(), options=TENSORWISE
+    )
     [kept] = [gemm for gemm in advice.report.gemms if not gemm.converted]
     assert (kept.fqn, kept.gemm) == ("layers.3", "output") and "loss is sensitive" in kept.reason
     assert advice.fp8_share == pytest.approx(11 / 12)
@@ -112,8 +114,18 @@ def test_the_reserve_goes_to_the_layer_that_moves_the_loss():
     found = 10 * torch.log10(exact.mean() ** 2 / noise.square().mean())
     assert advice.loss_sqnr_db == pytest.approx(found.item(), abs=0.7)
     for settings in ({"reserve": 0}, {"min_sqnr_db": 20}):
-        assert advise(model, *inputs, loss_fn=lambda y: losses(y).mean(), **settings).fp8_share == 1
-    assert advise(model, *inputs, loss_fn=lambda y: losses(y).mean() + 1e4).fp8_share == 1
+        assert (
+            advise(
+                model, *inputs, loss_fn=lambda y: losses(y).mean(), **settings, options=TENSORWISE
+            ).fp8_share
+            == 1
+        )
+    assert (
+        advise(
+            model, *inputs, loss_fn=lambda y: losses(y).mean() + 1e4, options=TENSORWISE
+        ).fp8_share
+        == 1
+    )
 
 
 class Stateful(nn.Module):
@@ -150,11 +162,17 @@ def test_nothing_of_the_users_changes():
 
 def test_a_replaced_forward_never_runs_the_original():
     model, x = Stateful(), torch.randn(16, 32)
-    forward, model.forward = model.forward, torch.compile(model.forward, backend="fp8")
-    assert "last.weight" in advise(model, x, loss_fn=power).options["layer_recipes"]
+    forward, model.forward = (
+        model.forward,
+        torch.compile(model.forward, backend="fp8", options=TENSORWISE),
+    )
+    assert (
+        "last.weight"
+        in advise(model, x, loss_fn=power, options=TENSORWISE).options["layer_recipes"]
+    )
     model.forward = lambda x: forward(x)
     with pytest.raises(Fp8Error, match="replaced by a function"):
-        advise(model, x)
+        advise(model, x, options=TENSORWISE)
     assert model.inner[1].num_batches_tracked == 0
 
 
@@ -163,13 +181,15 @@ def test_a_stored_weight_is_not_cast_again(recipe):
     model = fp8_compile.quantize_parameters(nn.Sequential(nn.Linear(128, 64)), {"recipe": recipe})
     x = torch.randn(16, 128)
     with torch.no_grad():
-        quick(model, **advise(model, x).options | {"emulate": True})(x)
+        quick(model, **advise(model, x, options=TENSORWISE).options | {"emulate": True})(x)
     assert [gemm.storage for gemm in fp8_compile.report().gemms] == ["used as stored"]
 
 
 def test_each_call_of_a_layer_is_priced():
     layer, x = nn.Linear(32, 32), torch.randn(16, 32)
-    once, twice = (advise(nn.Sequential(*[layer] * n), x).modelled_seconds for n in (1, 2))
+    once, twice = (
+        advise(nn.Sequential(*[layer] * n), x, options=TENSORWISE).modelled_seconds for n in (1, 2)
+    )
     assert twice["advised"] == pytest.approx(2 * once["advised"])
 
 
@@ -180,7 +200,13 @@ def test_experts_are_measured_with_scales_of_their_own(batched):
     ends = torch.tensor([40, 40, 77, 128], dtype=torch.int32)
     inputs = (x,) if batched else (x.flatten(0, 1), ends)
     grad = torch.randn(128, 136)
-    advice = advise(model, *inputs, loss_fn=lambda y: (y.view(128, -1) * grad).sum(), reserve=0)
+    advice = advise(
+        model,
+        *inputs,
+        loss_fn=lambda y: (y.view(128, -1) * grad).sum(),
+        reserve=0,
+        options=TENSORWISE,
+    )
     assert set(advice.sqnr_db) == {(gemm.parameter, gemm.gemm) for gemm in advice.report.gemms}
     assert len(advice.sqnr_db) == 3 and advice.report.gemms[0].converted
     assert 27 < advice.sqnr_db["weight", "output"]["tensorwise"] < 30

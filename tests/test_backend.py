@@ -81,7 +81,7 @@ def test_inductor_options_and_passes_work_and_leave_no_trace():
         for arguments in ({"options": options}, {"mode": "reduce-overhead"}):
             with inductor_config.patch(joint_custom_pre_pass=theirs):
                 y = torch.compile(layer, backend="fp8", **arguments)(x)
-            oracle.assert_matches(y, oracle.linear(x, layer.weight, y)[0])
+            oracle.assert_matches(y, oracle.linear(x, layer.weight, y, "speculative")[0])
     assert seen == [(True, False), (False, True)]
     assert (inductor_config.get_config_copy(), torch._functorch.config.get_config_copy()) == before
 

@@ -91,7 +91,7 @@ def test_doctor_finds_a_wrong_result(run, monkeypatch):
 def test_explain_needs_only_the_config_of_an_8b_model(run, tmp_path):
     sizes = {"intermediate_size": 14336, "num_key_value_heads": 8, "vocab_size": 128256}
     transformers.LlamaConfig(**sizes).save_pretrained("8b")
-    code, found, progress = run("explain 8b --layers 1 --json --html page.html")
+    code, found, progress = run("explain 8b --recipe tensorwise --layers 1 --json --html page.html")
     assert code == 0 and progress[0] == "Loading 8b..."
     assert sum(gemm["converted"] for gemm in found["gemms"]) == 21
     assert found["modelled_seconds"] < found["baseline"]["modelled_seconds"]
@@ -108,8 +108,8 @@ def test_layers_extrapolates_to_the_figures_of_the_whole_model(run):
         vocab_size=512, num_hidden_layers=4, mlp_only_layers=[0], **sizes
     )
     config.save_pretrained("mixed")
-    _, whole, _ = run("explain mixed --length 128 --inference --json")
-    _, part, _ = run("explain mixed --length 128 --inference --json --layers 1")
+    _, whole, _ = run("explain mixed --recipe tensorwise --length 128 --inference --json")
+    _, part, _ = run("explain mixed --recipe tensorwise --length 128 --inference --json --layers 1")
     assert "extrapolated" not in whole and part["extrapolated"]["layers"] == 4
     for figure in ("launches", "traffic_bytes", "modelled_seconds"):
         assert part[figure] < 0.5 * whole[figure]
@@ -132,7 +132,7 @@ def test_explain_takes_a_factory_and_options(run, tmp_path):
 
 def test_advise_takes_a_factory(run):
     code, found, _ = run("advise factories:by_keyword --json")
-    assert code == 0 and found["options"]["layer_recipes"] == {"weight": "tensorwise"}
+    assert code == 0 and found["options"]["layer_recipes"] == {"weight": "speculative"}
     code, out, _ = run("advise factories:layer --min-sqnr-db 60")
     assert code == 1 and "no recipe reaches 60 dB" in out
 

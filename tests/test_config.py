@@ -61,7 +61,7 @@ def test_bad_arguments(make, message):
 def test_named_recipes_are_values_of_recipe():
     narrow, wide = Cast("e4m3", "tensor"), Cast("e5m2", "tensor")
     built = Recipe(Gemm(narrow, narrow, fast_accum=True), Gemm(wide, narrow), Gemm(wide, narrow))
-    assert built == Recipe.named("current") and built.name == Config().recipe == "tensorwise"
+    assert built == Recipe.named("current") and built.name == "tensorwise"
     assert Config(recipe=built) == Config(recipe="current") != Config(recipe="rowwise")
     assert dataclasses.replace(built, delayed=Delayed()) == Recipe.named("delayed")
     assert Recipe.named("rowwise", grad_input=None).name == "custom"

@@ -32,7 +32,7 @@ from fp8_compile.numerics.layouts import Layout
 from fp8_compile.numerics.stored import Stored
 from fp8_compile.storage import deploy
 from tests.support import ahead_of_time, interpreter, oracle, sass
-from tests.support.backends import Interpreted, real, step
+from tests.support.backends import TENSORWISE, Interpreted, real, step
 from tests.support.sass import disassembling
 from tests.support.sass.assembling import Binary, _tool, _using, find_ptxas
 from tests.support.sass.launching import execute
@@ -146,7 +146,7 @@ class Summed(nn.Sequential):
 def test_a_gradient_that_is_one_number_spread_out_compiles(templates):
     layer = nn.Linear(128, 128, bias=False, device="meta", dtype=torch.bfloat16)
     x = torch.empty(128, 128, device="meta", dtype=torch.bfloat16)
-    explained = fp8_compile.explain(Summed(layer), x, options={"templates": templates})
+    explained = fp8_compile.explain(Summed(layer), x, options=TENSORWISE | {"templates": templates})
     casts = [each for each in ahead_of_time.kernels(explained.backward_code) if "e5m2x2" in each[1]]
     assert casts
     for kernel in casts:

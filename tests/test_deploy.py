@@ -14,7 +14,7 @@ from fp8_compile import Fp8Warning, quantize_parameters
 from fp8_compile.hardware.targets import TARGETS
 from fp8_compile.storage import deploy
 from tests.support import oracle
-from tests.support.backends import quick
+from tests.support.backends import TENSORWISE, quick
 from tests.support.vendor import Vendor
 
 ANY_ROWS = ({0: torch.export.Dim.DYNAMIC},)
@@ -84,7 +84,10 @@ def test_exporting_a_compiled_model_says_that_it_is_not_fp8(is_in_place):
 @pytest.mark.parametrize(("name", "count"), [("gpt2", 8), ("mixtral", 8)])
 @torch.no_grad()
 def test_stock_models(name, count):
-    model, tokens = quantize_parameters(build(name).bfloat16()), torch.arange(24).view(2, 12)
+    model, tokens = (
+        quantize_parameters(build(name).bfloat16(), TENSORWISE),
+        torch.arange(24).view(2, 12),
+    )
     model.set_attn_implementation("eager")  # torch cannot decompose GPT-2's SDPA on a CPU
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")

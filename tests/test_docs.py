@@ -37,7 +37,7 @@ def outcomes(field="recipe"):
     return {gemm.fqn: getattr(gemm, field) for gemm in gemms if gemm.gemm == "output"}
 """
 CLAIMS = {
-    "README.md": 'assert outcomes() == {"": "tensorwise"}',
+    "README.md": 'assert outcomes() == {"": "speculative"}',
     "accuracy.md": "assert 20 < worst.worst_sqnr_db < 30 and len(rows) == 5",
     "advise.md": "assert set(outcomes()) == {'0', '2'} and any(outcomes().values())",
     "checkpoints.md": """

@@ -9,7 +9,7 @@ from transformers.models.mixtral import modeling_mixtral as mixtral
 
 import fp8_compile
 from tests.support import oracle
-from tests.support.backends import Interpreted, quick
+from tests.support.backends import TENSORWISE, Interpreted, quick
 from tests.test_kernels import assert_compiles_well
 from tests.test_producers import OracleLinear
 
@@ -132,7 +132,7 @@ def explained(**options):
         model = stock_experts(2048, 768, 128).bfloat16()
         x, weights = (torch.empty(4096, n).bfloat16().requires_grad_() for n in (2048, 8))
         chosen = torch.empty(4096, 8, dtype=torch.long)
-    return fp8_compile.explain(model, x, chosen, weights, options=options)
+    return fp8_compile.explain(model, x, chosen, weights, options=TENSORWISE | options)
 
 
 @slow

@@ -10,7 +10,7 @@ from torch import nn
 import fp8_compile
 from fp8_compile.hardware.targets import TARGETS
 from tests.support import oracle
-from tests.support.backends import Interpreted, quick, real
+from tests.support.backends import TENSORWISE, Interpreted, quick, real
 from tests.test_kernels import ARCHITECTURES, RECIPES, assert_compiles_well
 
 BF16 = torch.bfloat16
@@ -260,7 +260,7 @@ def test_low_rank_adapters_stay_in_high_precision_over_a_stored_base():
         def forward(self, x):
             return self.base_layer(x) + self.lora_B(self.lora_A(x))
 
-    model = fp8_compile.quantize_parameters(Adapted())
+    model = fp8_compile.quantize_parameters(Adapted(), TENSORWISE)
     quick(model)(torch.randn(16, 32, requires_grad=True)).sum().backward()
     records = fp8_compile.report().gemms
     assert [(r.gemm, r.storage) for r in records if r.converted] == [

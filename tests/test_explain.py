@@ -20,7 +20,7 @@ from benchmarks.models import Block
 from fp8_compile.hardware.roofline import PRESETS
 from fp8_compile.hardware.targets import TARGETS
 from tests.support import gpu_cases, oracle
-from tests.support.backends import quick, real
+from tests.support.backends import TENSORWISE, quick, real
 
 MIB = 2**20
 core = pytest.mark.core
@@ -40,7 +40,7 @@ def test_the_reference_block():
     assert (plain.launches, round(plain.saved_bytes / MIB)) == (12, 1089)
     assert "float8" not in plain.forward_code + plain.backward_code
 
-    ours = fp8_compile.explain(*block_inputs())
+    ours = fp8_compile.explain(*block_inputs(), options=TENSORWISE)
     assert ours.forward_code.count("extern_kernels._scaled_mm(") == 7
     assert ours.backward_code.count("extern_kernels._scaled_mm(") == 14
     assert "cudnn_attention.default" in ours.forward_code
@@ -75,7 +75,9 @@ def test_figures_that_can_be_worked_out_by_hand():
 @core
 def test_the_graph_is_stable_text():
     model = nn.Sequential(nn.SiLU(), nn.Linear(32, 16, bias=False)).bfloat16()
-    explained = fp8_compile.explain(model, torch.empty(16, 32, dtype=torch.bfloat16))
+    explained = fp8_compile.explain(
+        model, torch.empty(16, 32, dtype=torch.bfloat16), options=TENSORWISE
+    )
     assert_expected_inline(
         explained.graph,
         """\
@@ -114,7 +116,7 @@ def test_a_hugging_face_llama_that_would_not_fit(target, masked):
         model = transformers.LlamaForCausalLM(config).bfloat16()
     tokens = torch.zeros(2, 512, dtype=torch.long)
     kwargs = {"labels": tokens} | ({"attention_mask": tokens + 1} if masked else {})
-    options = {"flavor": TARGETS[target].flavor}
+    options = TENSORWISE | {"flavor": TARGETS[target].flavor}
     explained = fp8_compile.explain(model, tokens, kwargs=kwargs, target=target, options=options)
     code = explained.forward_code + explained.backward_code
     assert code.count("extern_kernels._scaled_mm(") == 21
@@ -141,7 +143,7 @@ class Awkward(nn.Module):
 def test_constants_dropout_graph_breaks_and_autocast():
     model = Awkward()
     with torch.autocast("cpu"):
-        explained = fp8_compile.explain(model, torch.empty(16, 2, 32))
+        explained = fp8_compile.explain(model, torch.empty(16, 2, 32), options=TENSORWISE)
     assert explained.forward_code.count("extern_kernels._scaled_mm(") == 8
     assert "out_dtype=torch.bfloat16" in explained.forward_code
     assert "for_cpu" not in explained.forward_code and not hasattr(model, "last")
@@ -167,7 +169,7 @@ def test_the_process_is_left_as_it_was_found():
     layer, x, model = nn.Linear(32, 16, bias=False), torch.randn(8, 32), Awkward()
     compiled = quick(layer)
     expected, before = compiled(x), snapshot()
-    fp8_compile.explain(model, torch.empty(16, 2, 32), target="mi350x")
+    fp8_compile.explain(model, torch.empty(16, 2, 32), target="mi350x", options=TENSORWISE)
     fp8_compile.explain(layer, x[:5], options={"recipe": "delayed"})
     assert snapshot() == before
     assert not fp8_compile.state_dict(layer)["weight"].any()
@@ -198,7 +200,7 @@ def test_errors(model, arguments, message):
 
 
 def test_a_copy_keeps_its_baseline():
-    found = fp8_compile.explain(torch.nn.Linear(64, 64), torch.empty(32, 64))
+    found = fp8_compile.explain(torch.nn.Linear(64, 64), torch.empty(32, 64), options=TENSORWISE)
     copied = pickle.loads(pickle.dumps(found))
     assert copied.baseline.launches == found.baseline.launches != found.launches
 
@@ -211,13 +213,13 @@ def test_dropout_inside_a_checkpoint():
 
             return torch.utils.checkpoint.checkpoint(block, x, use_reentrant=False)
 
-    found = fp8_compile.explain(Dropping(64, 64), torch.empty(32, 64))
+    found = fp8_compile.explain(Dropping(64, 64), torch.empty(32, 64), options=TENSORWISE)
     assert "_scaled_mm" in found.backward_code and found.launches
 
 
 def test_the_step_is_split_by_kind_of_launch():
     model, x = block_inputs()
-    ours = fp8_compile.explain(model, x, options={"skip": ["o"]})
+    ours = fp8_compile.explain(model, x, options=TENSORWISE | {"skip": ["o"]})
     parts, h100 = ours.modelled_parts, PRESETS["h100"]
     # Each is bound by arithmetic, so its bytes and its launch add little.
     assert parts.other_gemms == pytest.approx(3 * 2 * 8192 * 4096**2 / h100.bf16_rate, rel=0.02)
@@ -233,12 +235,13 @@ def test_training_with_flex_attention(is_masked):
     mask = create_block_mask(lambda b, h, q, k: q >= k, None, None, 128, 128, "cpu")
     given = {"block_mask": mask, "score_mod": lambda s, b, h, q, k: s.tanh()} if is_masked else {}
     model, [call] = gpu_cases.attention(functools.partial(flex_attention, **given))
-    found = fp8_compile.explain(model, *call)
+    found = fp8_compile.explain(model, *call, options=TENSORWISE)
     assert [gemm.converted for gemm in found.report.gemms] == [True] * 3
     assert "OUTPUT_LOGSUMEXP : tl.constexpr = True" in found.forward_code
     assert "arg_DO" in found.backward_code
     assert 2 * 3e-6 < found.modelled_parts.attention < 3 * 3e-6, "a launch each way, of little work"
     if not is_masked:
-        long = fp8_compile.explain(model, torch.empty(1, 8192, 128, dtype=torch.bfloat16))
+        x = torch.empty(1, 8192, 128, dtype=torch.bfloat16)
+        long = fp8_compile.explain(model, x, options=TENSORWISE)
         arithmetic = 2 * 7 * 8192**2 * 128 / PRESETS["h100"].bf16_rate
         assert long.modelled_parts.attention == pytest.approx(arithmetic + 2 * 3.2e-6, rel=0.01)

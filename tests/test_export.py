@@ -14,7 +14,7 @@ import fp8_compile
 from benchmarks.architectures import build
 from fp8_compile import Fp8Error, export_safetensors, load_safetensors, quantize_parameters
 from fp8_compile.numerics.accuracy import sqnr_db
-from tests.support.backends import quick
+from tests.support.backends import TENSORWISE, quick
 from tests.support.llama import tiny_llama, tokens
 from tests.support.ranks import fake_ranks
 
@@ -97,7 +97,7 @@ def test_architectures_whose_checkpoints_have_other_names(tmp_path, name):
 def test_the_gate_of_a_shared_expert_is_written_in_high_precision(tmp_path, is_stored):
     model, other = build("qwen2_moe"), build("qwen2_moe")
     if is_stored:
-        quantize_parameters(model)
+        quantize_parameters(model, TENSORWISE)
     gate = "model.layers.0.mlp.shared_expert_gate"
     with pytest.warns(fp8_compile.Fp8Warning, match=f"{gate} has one output"):
         export_safetensors(model, tmp_path)
@@ -133,7 +133,7 @@ def mlp(width=40):
 
 
 def test_a_second_checkpoint_replaces_the_first(tmp_path):
-    model = quantize_parameters(mlp())
+    model = quantize_parameters(mlp(), TENSORWISE)
     for recipe in ("rowwise", "tensorwise"):
         other = quantize_parameters(mlp(), {"recipe": recipe})
         export_safetensors(other, tmp_path / recipe)
@@ -142,7 +142,7 @@ def test_a_second_checkpoint_replaces_the_first(tmp_path):
 
 
 def test_the_wrappers_of_ddp_and_compile_leave_no_trace(tmp_path):
-    plain, other = quantize_parameters(mlp()), mlp()
+    plain, other = quantize_parameters(mlp(), TENSORWISE), mlp()
 
     def wrapped(model):
         inner = nn.Sequential(torch.compile(model[0]), *model[1:])
@@ -251,7 +251,7 @@ def test_an_export_that_was_killed_says_so_and_can_be_run_again(tmp_path, monkey
     export_safetensors(model, killed)
     assert sorted(os.listdir(killed)) == ["config.json", "model.safetensors", "tokenizer.json"]
     load_safetensors(other := mlp(), killed)
-    assert_same(values(quantize_parameters(model)), values(other))
+    assert_same(values(quantize_parameters(model, TENSORWISE)), values(other))
 
 
 def written(folder):
@@ -286,7 +286,7 @@ def test_layers_that_a_server_joins_are_written_alike(tmp_path, options):
 
 
 def test_joined_layers_keep_their_tensor_scales_as_scales_of_rows(tmp_path):
-    export_safetensors(llama(), tmp_path)
+    export_safetensors(llama(), tmp_path, TENSORWISE)
     [group] = written(tmp_path)[0]["config_groups"].values()
     assert group["weights"]["strategy"] == "channel"
     assert load_safetensors(llama(), tmp_path)["recipe"] == "tensorwise"

@@ -10,6 +10,7 @@ from safetensors.torch import load_file
 
 import fp8_compile
 from fp8_compile import export_safetensors, load_safetensors
+from tests.support.backends import TENSORWISE
 from tests.support.model_classes import CONFIGS, far_off, opened
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -114,7 +115,7 @@ def test_experts_that_were_loaded_as_stacks_leave_in_fp8_too(tmp_path):
 
 
 def test_what_vllm_keeps_plain_is_written_plain_with_a_warning(tmp_path):
-    model = fp8_compile.quantize_parameters(opened("BertModel", tmp_path / "plain"))
+    model = fp8_compile.quantize_parameters(opened("BertModel", tmp_path / "plain"), TENSORWISE)
     with pytest.warns(fp8_compile.Fp8Warning, match="pooler.dense lies outside"):
         export_safetensors(model, tmp_path / "fp8")
     state = load_file(tmp_path / "fp8/model.safetensors")

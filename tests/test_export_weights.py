@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_leaves
 
 import fp8_compile
 from fp8_compile import Fp8Error, export_safetensors, export_weights, quantize_parameters
+from tests.support.backends import TENSORWISE
 from tests.support.llama import tiny_llama, tokens
 from tests.support.published import fresh, moe_config
 from tests.support.ranks import on_ranks
@@ -175,7 +176,7 @@ def on_three(folder, rank, device):
 
     builds = [
         mixture,
-        lambda: quantize_parameters(llama()),
+        lambda: quantize_parameters(llama(), TENSORWISE),
         lambda: with_adapters(quantize_parameters(llama(), ROWWISE), lora()),
     ]
     for build, (options, layout) in [(builds[0], WAYS[2]), *((x, WAYS[0]) for x in builds)]:

@@ -11,6 +11,7 @@ from torch import nn
 import fp8_compile
 from fp8_compile.hardware.chips import CHIPS
 from tests.support import ahead_of_time
+from tests.support.backends import TENSORWISE
 
 warns_of_its_default = hasattr(triton.knobs, "FP_FUSION_DEFAULT_WARNING")
 
@@ -18,7 +19,8 @@ warns_of_its_default = hasattr(triton.knobs, "FP_FUSION_DEFAULT_WARNING")
 def kernels_of_a_layer(**options):
     with torch.device("meta"):
         layer, x = nn.Linear(256, 256, bias=False).bfloat16(), torch.empty(256, 256).bfloat16()
-    kernels = ahead_of_time.our_kernels(fp8_compile.explain(layer, x, options=options).forward_code)
+    explained = fp8_compile.explain(layer, x, options=TENSORWISE | options)
+    kernels = ahead_of_time.our_kernels(explained.forward_code)
     assert kernels
     return kernels.values()
 

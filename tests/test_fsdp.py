@@ -25,7 +25,7 @@ import fp8_compile
 from benchmarks.wire import counting
 from fp8_compile import Fp8Error, Fp8Warning, quantize_parameters, with_master_weights
 from tests.support import oracle
-from tests.support.backends import quick_backend
+from tests.support.backends import TENSORWISE, quick_backend
 from tests.support.ranks import fake_ranks, on_ranks
 
 BF16 = MixedPrecisionPolicy(param_dtype=torch.bfloat16, reduce_dtype=torch.float32)
@@ -68,7 +68,7 @@ def compile_blocks(model, graphs=None, inductor=False, **options):
     backend = quick_backend(graphs, **options)
     for block in model:
         if inductor:
-            block.compile(backend="fp8", options={"emulate": True} | options)
+            block.compile(backend="fp8", options=TENSORWISE | {"emulate": True} | options)
         else:
             block.forward = torch.compile(block.forward, backend=backend)
     fp8_compile.register(model)
@@ -140,7 +140,7 @@ def assert_unchanged_by_fp8_gather(device, seed, prepare, options=None):
     for enabled in (False, True):
         model = prepare()
         if enabled:
-            fp8_compile.enable_fp8_all_gather(model, options)
+            fp8_compile.enable_fp8_all_gather(model, TENSORWISE | (options or {}))
         results.append(train(model, device, seed))
     equal(*results)
     assert all(type(p.to_local()) is torch.Tensor for p in model.state_dict().values())
@@ -186,7 +186,7 @@ def accumulating(rank, device):
         compile_blocks(model, **options)
         shard(model, device)
         if enabled:
-            fp8_compile.enable_fp8_all_gather(model, options)
+            fp8_compile.enable_fp8_all_gather(model, TENSORWISE | options)
         optimizer, found = torch.optim.SGD(model.parameters(), lr=1.0), []
         for step in range(6):
             model.set_reshard_after_backward(is_last := step % 2 == 1)
@@ -225,7 +225,7 @@ def two_by_two(rank, device):
             parallelize_module(block, mesh["tensor"], plan)
         compile_blocks(model)
         shard(model, device, mesh["data"])
-        return quantize_parameters(model) if stored else model
+        return quantize_parameters(model, TENSORWISE) if stored else model
 
     for prepare, seed in ((hybrid, rank), (tensor_parallel, rank // 2)):
         assert list(assert_unchanged_by_fp8_gather(device, seed, prepare).values()) == ["FP8"] * 8
@@ -318,7 +318,7 @@ def through_inductor(rank, device):
     for enabled in (False, True):
         model = prepare()
         if enabled:
-            fp8_compile.enable_fp8_all_gather(model)
+            fp8_compile.enable_fp8_all_gather(model, TENSORWISE)
         model.to_empty(device=device)
         for parameter in model.parameters():
             nn.init.normal_(parameter.detach().to_local(), std=0.1 + rank)
@@ -387,7 +387,7 @@ def test_linears_that_escape_compilation_warn_once_and_stay_exact():
         for enabled in (False, True):
             model = shard(build(CPU, hidden=48), CPU)
             if enabled:
-                fp8_compile.enable_fp8_all_gather(model)
+                fp8_compile.enable_fp8_all_gather(model, TENSORWISE)
                 with pytest.warns(Fp8Warning, match=r"4 weights, such as '0.up.weight'"):
                     model(x).sum().backward()
             with warnings.catch_warnings():
@@ -427,11 +427,11 @@ def test_a_router_that_only_the_graph_shows_costs_no_second_compile():
     with fake_ranks(2):
         model, graphs = build(CPU, Routed), []
         compile_blocks(model, graphs)
-        fp8_compile.enable_fp8_all_gather(shard(model, CPU))
+        fp8_compile.enable_fp8_all_gather(shard(model, CPU), TENSORWISE)
         wire = step_on_wire(model, 32)
     assert len(graphs) == 2 and len(wire.gathers) == 4  # each block, forward and backward
 
 
 def test_a_model_that_is_not_sharded_is_refused():
     with pytest.raises(Fp8Error, match="after fully_shard"):
-        fp8_compile.enable_fp8_all_gather(nn.Linear(4, 4))
+        fp8_compile.enable_fp8_all_gather(nn.Linear(4, 4), TENSORWISE)

@@ -24,7 +24,7 @@ from fp8_compile.ir import ops
 from fp8_compile.numerics.formats import FORMATS
 from fp8_compile.numerics.layouts import Layout
 from fp8_compile.numerics.shards import Sharding
-from tests.support.backends import Interpreted, quick, real
+from tests.support.backends import TENSORWISE, Interpreted, quick, real
 from tests.support.ranks import collectives_in, fake_ranks, on_ranks
 
 core = pytest.mark.core
@@ -318,7 +318,7 @@ def test_golden_graphs():
     with fake_ranks(2):
         model, x = Gathering(rows=32), torch.randn(16, 32, dtype=BF16)
         assert_expected_inline(
-            fp8_compile.explain(model, x).graph,
+            fp8_compile.explain(model, x, options=TENSORWISE).graph,
             """\
 # model output
 model.input: bf16[16, 32]

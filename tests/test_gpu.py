@@ -29,7 +29,7 @@ from fp8_compile.numerics.accuracy import sqnr_db
 from fp8_compile.numerics.recipes import RECIPE_NAMES
 from fp8_compile.verify import first_launch, verdicts
 from tests.support import gpu_cases, stand_in
-from tests.support.backends import quick
+from tests.support.backends import TENSORWISE, quick
 from tests.support.gpu_cases import CASES
 from tests.support.llama import tiny_llama, tokens
 from tests.support.stand_in import process
@@ -181,6 +181,21 @@ def test_a_step(device, name):
             assert_as_explained(case, model, call, seen, is_dynamic=index > 0)
 
 
+def test_the_default_converts_a_layer_once_it_gains(device):
+    layer = nn.Linear(8192, 8192, bias=False, device=device, dtype=torch.bfloat16)
+    compiled = torch.no_grad()(torch.compile(layer, backend=fp8, options=flavor_of(device)))
+    x = torch.randn(16384, 8192, device=device, dtype=torch.bfloat16)
+    with pytest.warns(fp8_compile.Fp8Warning, match="modelled to be slower.*'policy': 'all'"):
+        compiled(x[:4])
+    compiled(x)
+    with steady_state() as seen:
+        output = compiled(x[:12000])
+    [gemm] = fp8_compile.report().gemms
+    assert (gemm.recipe, gemm.kernel) == ("speculative", "vendor")
+    assert not HAS_VALUES or 26 < sqnr_db(layer(x[:12000]).float(), output.float()) < 31
+    assert HAS_VALUES or any(name.startswith("fp8_") for name in seen.launches)
+
+
 def test_flex_attention(device):
     model, calls = gpu_cases.FLEX.build()
     results, [seen] = run_on_device(gpu_cases.FLEX, model, calls, device)
@@ -210,7 +225,7 @@ def test_our_gemm_runs_in_a_thread_that_has_launched_nothing(device):
         nn.Linear(256, 256).to(device).bfloat16(),
         torch.randn(256, 256).bfloat16().to(device),
     )
-    options = {"gemm": "triton"} | flavor_of(device)
+    options = TENSORWISE | {"gemm": "triton"} | flavor_of(device)
     run = torch.no_grad()(torch.compile(layer, backend=fp8, options=options))
     first = run(x)
     with ThreadPoolExecutor(1) as thread:
@@ -293,7 +308,8 @@ def test_fsdp2(device, fake_ranks, recipe):
 def test_fp8_gathers_in_a_cuda_graph_that_is_captured_after_one_step(device, fake_ranks):
     from torch.distributed.fsdp import fully_shard
 
-    model, options = nn.Sequential(FeedForward(256, 256)).to(device).bfloat16(), flavor_of(device)
+    model = nn.Sequential(FeedForward(256, 256)).to(device).bfloat16()
+    options = TENSORWISE | flavor_of(device)
     [x] = moved([gpu_cases.normal(128, 256)], device)
     model[0].compile(backend=fp8, options=options)
     for module in (model[0], model):
@@ -380,7 +396,7 @@ class TestFirstLaunch:
         layer = nn.Linear(4096, 4096, bias=False, device=device, dtype=torch.bfloat16)
         x, peaks = torch.randn(tokens, 4096, device=device, dtype=torch.bfloat16), []
         for verify in (False, True):
-            options = {"verify": verify, "gemm": "triton"} | flavor_of(device)
+            options = TENSORWISE | {"verify": verify, "gemm": "triton"} | flavor_of(device)
             torch.cuda.reset_peak_memory_stats()
             with torch.no_grad():
                 torch.compile(layer, backend=fp8, options=options)(x)

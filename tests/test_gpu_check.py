@@ -59,7 +59,7 @@ def test_with_no_arguments_the_default_path_comes_first_under_both_assemblers_th
     usual, again = values[: len(values) // 2], values[len(values) // 2 :]
     assert [job.command for job in usual] == [job.command for job in again]
     assert not any(job.variables for job in usual) and all(job.variables for job in again)
-    ways = ["inductor", "torchao:tensorwise", "fp8_compile:tensorwise"]
+    ways = ["inductor", "torchao:tensorwise", "fp8_compile:auto"]
     assert [job.name for job in steps] == [f"llama {way}" for way in ways]
     assemblers.TORCHS.unlink()
     assert plan()[0][1] == usual

@@ -12,7 +12,7 @@ from transformers import Gemma2Config, Gemma2ForCausalLM
 import fp8_compile
 from fp8_compile import Config, Fp8Error
 from tests.support import oracle
-from tests.support.backends import Interpreted, quick, real
+from tests.support.backends import TENSORWISE, Interpreted, quick, real
 from tests.support.llama import tiny_llama, tokens
 
 GRADIENTS = {"convert_head": "gradients"}
@@ -127,7 +127,7 @@ def test_capped_bfloat16_logits_that_the_model_returns_too_are_read_by_the_cast(
     with torch.device("meta"):
         model = Gemma2ForCausalLM(Gemma2Config(vocab_size=4096, use_cache=False, **sizes))
         inputs = dict.fromkeys(("input_ids", "labels"), torch.zeros(2, 64, dtype=torch.long))
-    options = GRADIENTS | {"only": "lm_head"}
+    options = TENSORWISE | GRADIENTS | {"only": "lm_head"}
     found = fp8_compile.explain(model.bfloat16(), kwargs=inputs, options=options)
     assert " = Pick(" in found.backward_code
 

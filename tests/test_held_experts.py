@@ -18,7 +18,7 @@ from torch.distributed.tensor import Shard, distribute_tensor
 import fp8_compile
 from fp8_compile import Fp8Warning, quantize_parameters, with_master_weights
 from tests.support import oracle
-from tests.support.backends import Interpreted, quick
+from tests.support.backends import TENSORWISE, Interpreted, quick
 from tests.support.ranks import on_ranks
 from tests.test_fsdp import BF16 as MIXED
 from tests.test_fsdp import build, compile_blocks, gathers, shard, train
@@ -126,7 +126,9 @@ def test_a_stored_moe_trains_with_master_weights():
         vocab_size=64, hidden_size=32, moe_intermediate_size=16, num_hidden_layers=1, num_experts=4,
         num_experts_per_tok=2, num_attention_heads=2, num_key_value_heads=2,
     )  # fmt: skip
-    quantize_parameters(model).requires_grad_(False).model.layers[0].mlp.experts.requires_grad_()
+    quantize_parameters(model, TENSORWISE).requires_grad_(False).model.layers[
+        0
+    ].mlp.experts.requires_grad_()
     optimizer = with_master_weights(torch.optim.AdamW(model.parameters(), lr=0.02))
     compiled, tokens, losses = quick(model), torch.randint(64, [2, 12]), []
     for _ in range(8):
@@ -143,13 +145,13 @@ def test_a_warning_says_what_stays_plain():
     )
     message = r"left 59% .* 35%, such as '1.weight': neither .* 24%, such as '2.weight': .*skip"
     with pytest.warns(Fp8Warning, match=message):
-        quantize_parameters(model, {"skip": "2"})
+        quantize_parameters(model, TENSORWISE | {"skip": "2"})
 
 
 def test_other_parameters_of_something_called_an_expert_stay_plain():
     expert = nn.ModuleDict({"conv": nn.Conv1d(8, 8, 3), "linear": nn.Linear(64, 64)})
     expert.pos_embedding, expert.gains = (nn.Parameter(torch.randn(2, n, 8)) for n in (5, 1))
-    quantize_parameters(nn.ModuleDict({"action_expert": expert}))
+    quantize_parameters(nn.ModuleDict({"action_expert": expert}), TENSORWISE)
     assert [n for n, x in expert.named_parameters() if hasattr(x, "descales")] == ["linear.weight"]
 
 
@@ -192,17 +194,17 @@ def under_fsdp2(rank, device, directory):
     for order in ("DDP", "stored first", "sharded first"):
         model = build(device, Mixture)
         if order != "sharded first":
-            quantize_parameters(model)
+            quantize_parameters(model, TENSORWISE)
         compile_blocks(model)
         run = nn.parallel.DistributedDataParallel(model) if order == "DDP" else shard(model, device)
         if order == "sharded first":
-            quantize_parameters(model)
+            quantize_parameters(model, TENSORWISE)
         with torch._dynamo.config.patch(optimize_ddp=False):
             found.append(train(run, device, rank))
         assert storage().count("used as stored") == 8
     torch.testing.assert_close(found[1:], found[:1] * 2, atol=1e-6, rtol=5e-5)
     dcp.save(model.state_dict(), checkpoint_id=directory)
-    state = quantize_parameters(build(device, Mixture)).state_dict()
+    state = quantize_parameters(build(device, Mixture), TENSORWISE).state_dict()
     dcp.load(state, checkpoint_id=directory)
     equal(state["1.experts.weight"].dequantize(), found[-1][-1][-1][-1])
 

@@ -20,7 +20,7 @@ from fp8_compile.numerics.formats import FORMATS
 from fp8_compile.numerics.layouts import Layout, join_layouts
 from tests.support import ahead_of_time, interpreter
 from tests.support.ahead_of_time import our_kernels
-from tests.support.backends import Interpreted, step
+from tests.support.backends import TENSORWISE, Interpreted, step
 from tests.support.poison import poisoned
 from tests.support.producers import (
     Around,
@@ -234,7 +234,7 @@ def test_a_symbolic_token_count_keeps_accesses_wide(recipe, target):
 def test_offsets_are_64_bit_only_where_they_must_be():
     layer = nn.Linear(4096, 16, bias=False, device="meta", dtype=torch.bfloat16)
     x = torch.empty(2**20, 4096, device="meta", dtype=torch.bfloat16)
-    kernels = our_kernels(fp8_compile.explain(layer, x).forward_code)
+    kernels = our_kernels(fp8_compile.explain(layer, x, options=TENSORWISE).forward_code)
     jobs = [job for body in kernels for job in re.split(r"across_j\d =", body)[1:]]
     assert {(str(2**20) in job, "tl.int64" in job) for job in jobs} == {
         (True, True),
@@ -250,7 +250,7 @@ def test_emulation_compiles_for_a_gpu_without_fp8(monkeypatch):
     a100 = dataclasses.replace(CHIPS["h100"], name="A100", major=8)
     monkeypatch.setitem(CHIPS, "h100", a100)
     layer, x = nn.Linear(40, 24).bfloat16(), torch.randn(21, 40).bfloat16().requires_grad_()
-    explained = fp8_compile.explain(layer, x, options={"emulate": True})
+    explained = fp8_compile.explain(layer, x, options=TENSORWISE | {"emulate": True})
     kernels = ahead_of_time.kernels(explained.forward_code + explained.backward_code)
     assert kernels and "fp8.scaled_mm" in explained.forward_code
     for name, source in kernels:

@@ -17,7 +17,7 @@ import fp8_compile
 from benchmarks.architectures import build
 from fp8_compile import Fp8Error, Fp8Warning, export_safetensors, load_safetensors
 from fp8_compile.numerics.accuracy import sqnr_db
-from tests.support.backends import quick
+from tests.support.backends import TENSORWISE, quick
 from tests.support.llama import tiny_llama
 from tests.support.published import BLOCKS, FP8, fresh, moe_config, publish, quantized
 from tests.support.ranks import on_ranks
@@ -122,7 +122,7 @@ def test_scales_that_no_layout_holds_give_plain_values_and_a_warning(tmp_path, i
     wanted = publish(source, config, in_blocks(64, 64), (64, 64))
     model = fresh(config, "cpu" if is_stored else "meta")
     for each in (model, wanted) if is_stored else ():
-        fp8_compile.quantize_parameters(each)
+        fp8_compile.quantize_parameters(each, TENSORWISE)
     with pytest.warns(Fp8Warning, match=r"and 3 more exactly\. They are loaded as plain"):
         assert len(load_safetensors(model, source)["only"]) == 6
     assert_same(values(wanted), values(model))
@@ -473,7 +473,7 @@ def test_a_new_head_and_plain_values_in_a_sharded_model(tmp_path):
 def test_berts_pooler_belongs_to_a_new_head(tmp_path):
     sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 1, "vocab_size": 96}
     config = transformers.BertConfig(num_hidden_layers=1, **sizes)
-    saved = fp8_compile.quantize_parameters(transformers.BertForMaskedLM(config))
+    saved = fp8_compile.quantize_parameters(transformers.BertForMaskedLM(config), TENSORWISE)
     export_safetensors(saved, tmp_path)
     with torch.device("meta"):
         model = transformers.BertForSequenceClassification(config)

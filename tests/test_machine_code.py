@@ -14,6 +14,7 @@ from benchmarks.finetune import MODEL
 from benchmarks.models import FeedForward
 from fp8_compile.cli.hugging_face import sample_text
 from fp8_compile.hardware.targets import TARGETS
+from fp8_compile.numerics import auto
 from fp8_compile.storage import deploy
 from tests.support import backends, oracle, producers, sass
 from tests.support.backends import Interpreted, step
@@ -21,7 +22,7 @@ from tests.test_experts import Experts, check
 
 BF16 = torch.bfloat16
 core, slow, thorough = pytest.mark.core, pytest.mark.slow, pytest.mark.thorough
-DEFAULT = "tensorwise"
+DEFAULT, OF_EXPERTS = "speculative", "rowwise"  # what `auto` picks; stored weights get the second
 # Tokens, inputs and outputs. Whole tiles need no mask, and are what real models have.
 # Odd rows are not aligned, so they are read an element at a time.
 SIZES = {"whole": (256, 384, 128), "ragged": (150, 264, 136), "odd": (150, 267, 141)}
@@ -70,18 +71,24 @@ def misses():
     return [share for gemm in fp8_compile.report().gemms for share in gemm.misses.values()]
 
 
-def test_the_recipe_that_always_runs_here_is_the_default():
-    assert fp8_compile.Config().recipe == DEFAULT
+def test_the_recipes_that_always_run_here_are_the_defaults():
+    assert fp8_compile.Config().recipe == "auto"
+    assert (auto.LINEAR.recipe.name, auto.EXPERTS.recipe.name) == (DEFAULT, OF_EXPERTS)
 
 
 @pytest.mark.parametrize(
     ("recipe", "sizes", "target"),
     cases(
         on_each_torch=each(DEFAULT, "whole", "h100 l40s"),
-        always=[f"{DEFAULT} ragged h100", *each(DEFAULT, "whole", "b200 rtx5090")],
+        always=[
+            f"{DEFAULT} ragged h100",
+            *each(DEFAULT, "whole", "b200 rtx5090"),
+            f"{OF_EXPERTS} whole h100",
+        ],
         in_turns=[
             "tensorwise ragged l40s",
-            *each("rowwise", "whole", "h100 l40s"),
+            "tensorwise whole h100",
+            "rowwise whole l40s",
             "rowwise odd h100",
             "rowwise_with_gw_hp whole h100",
             "rowwise_with_gw_hp ragged l40s",
@@ -102,7 +109,9 @@ def test_a_linear_layer(recipe, sizes, target):
     assert all(copy.is_exact for copy in copies)
 
 
-@pytest.mark.parametrize(("sizes", "target"), cases(in_turns=["whole h100", "ragged l40s"]))
+@pytest.mark.parametrize(
+    ("sizes", "target"), cases(always=["whole h100"], in_turns=["ragged l40s"])
+)
 def test_speculative_scales_after_a_wrong_guess_and_a_right_one(sizes, target):
     tokens, *features = SIZES[sizes]
     layer = nn.Linear(*features, bias=False, dtype=BF16)
@@ -159,8 +168,8 @@ def test_a_symbolic_token_count(recipe, target):
 def test_other_dtypes(dtype, target):
     dtype = getattr(torch, dtype)
     layer = nn.Linear(128, 256, bias=False, dtype=dtype)
-    compiled = checked(layer, target)
-    assert_step_is_the_oracles(layer, compiled, DEFAULT, *operands(128, layer, dtype))
+    compiled = checked(layer, target, "tensorwise")
+    assert_step_is_the_oracles(layer, compiled, "tensorwise", *operands(128, layer, dtype))
     assert_copies_are_the_oracles(compiled)
 
 
@@ -221,11 +230,13 @@ def test_activations_in_the_cast(mlp, recipe, sizes, target):
             "layer_norms rowwise ragged l40s",
             *each(
                 "modulated_norm norm_of_each_head rotary_keys halves cross_entropy",
-                DEFAULT,
+                "tensorwise",
                 "whole",
                 "h100",
             ),
-            *each("unbiased_deviation two_streams residual_is_returned", DEFAULT, "whole", "l40s"),
+            *each(
+                "unbiased_deviation two_streams residual_is_returned", "tensorwise", "whole", "l40s"
+            ),
         ],
     ),
 )
@@ -245,8 +256,9 @@ def test_norms_slices_and_losses_in_the_cast(producer, recipe, sizes, target):
 @pytest.mark.parametrize(
     ("recipe", "routing", "target"),
     cases(
-        always=[f"{DEFAULT} routed h100"],
+        always=[f"{OF_EXPERTS} routed h100"],
         in_turns=[
+            "tensorwise routed h100",
             "delayed routed h100",
             "speculative routed l40s",
             "blockwise routed h100",

@@ -10,7 +10,7 @@ from torch import nn
 import fp8_compile
 from benchmarks.models import Block, FeedForward
 from tests.support import oracle
-from tests.support.backends import Interpreted, quick, quick_backend, real, step
+from tests.support.backends import TENSORWISE, Interpreted, quick, quick_backend, real, step
 
 BF16 = torch.bfloat16
 
@@ -133,7 +133,7 @@ def test_balanced_saves_no_more_than_the_model_unconverted(tokens):
             nn.LayerNorm(512), nn.Linear(512, 2048), nn.GELU(), nn.Linear(2048, 512)
         )
         x = torch.empty(tokens, 512, dtype=BF16, requires_grad=True)
-    explained = fp8_compile.explain(model.to(BF16), x)
+    explained = fp8_compile.explain(model.to(BF16), x, options=TENSORWISE)
     assert explained.saved_bytes <= explained.baseline.saved_bytes
 
 

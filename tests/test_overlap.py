@@ -13,7 +13,7 @@ from torch.distributed import _symmetric_memory as symmetric
 
 import fp8_compile
 from fp8_compile.hardware.targets import TARGETS
-from tests.support.backends import Interpreted
+from tests.support.backends import TENSORWISE, Interpreted
 from tests.support.ranks import fake_ranks, on_ranks
 from tests.support.vendor import Vendor
 
@@ -112,7 +112,7 @@ def test_the_fused_operators_give_the_same_results():
 def test_the_report_says_what_is_fused(options, trains, gather, scatter):
     model, x = Parallel().bfloat16(), torch.randn(2, 64, 32).bfloat16().requires_grad_()
     with fake_ranks(2), symmetric._test_mode(), torch.set_grad_enabled(trains):
-        explained = fp8_compile.explain(model, x, options=options | ASYNC)
+        explained = fp8_compile.explain(model, x, options=TENSORWISE | options | ASYNC)
     said = [gemm.overlap for gemm in explained.report.gemms if gemm.gemm == "output"]
     assert all(
         map(str.startswith, said, [f"all-gather {gather}"] * 2 + [f"reduce-scatter {scatter}"])
@@ -138,5 +138,5 @@ def test_collectives_with_a_config_are_fused_too():
 
     model, x = Configured().bfloat16(), torch.randn(2, 64, 32).bfloat16()
     with fake_ranks(2), symmetric._test_mode(), torch.no_grad():
-        explained = fp8_compile.explain(model, x, options=ASYNC)
+        explained = fp8_compile.explain(model, x, options=TENSORWISE | ASYNC)
     assert fused_in(explained.forward_code) == [GATHER, SCATTER]

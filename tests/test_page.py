@@ -12,7 +12,7 @@ import fp8_compile
 from fp8_compile import GemmRecord, Report
 from fp8_compile.diagnostics.trend import MOST_POINTS, Point, Trend
 from fp8_compile.numerics.recipes import GEMMS
-from tests.support.backends import quick
+from tests.support.backends import TENSORWISE, quick
 
 HOSTILE = '</script><img src=x onerror="window[`hit`]=1">{{7*7}}&amp;ü'
 
@@ -59,7 +59,7 @@ def trained(steps):
 
 def test_a_run_with_its_code_and_a_hostile_name(show):
     model, report = trained(steps=7)
-    page = show(report.to_html(fp8_compile.explain(model, torch.randn(16, 32))))
+    page = show(report.to_html(fp8_compile.explain(model, torch.randn(16, 32), options=TENSORWISE)))
     expect(page.locator("h1")).to_have_text("6 of 9 GEMMs in FP8")
     expect(page.locator("#coverage")).to_contain_text("matches the skip pattern 'skipped'")
     expect(page.locator("#cost")).to_contain_text("Saved for backward")

@@ -5,6 +5,7 @@ from torch import nn
 
 import fp8_compile
 from tests.support import gpu_cases
+from tests.support.backends import TENSORWISE
 
 
 class Einsum(nn.Linear):
@@ -14,7 +15,9 @@ class Einsum(nn.Linear):
 
 def test_a_stored_weight_is_declared_as_its_gemm_takes_it():
     def declared(model):
-        graph = fp8_compile.explain(model, torch.randn(2, 16, 48, requires_grad=True)).graph
+        graph = fp8_compile.explain(
+            model, torch.randn(2, 16, 48, requires_grad=True), options=TENSORWISE
+        ).graph
         return [line for line in graph.splitlines() if line.startswith("0.weight")]
 
     def build():

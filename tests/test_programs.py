@@ -28,6 +28,7 @@ from fp8_compile.kernels.program import (
 from fp8_compile.kernels.tile import Strided
 from fp8_compile.numerics.layouts import Layout
 from tests.support import interpreter, oracle
+from tests.support.backends import TENSORWISE
 
 MX = Layout.parse("e4m3fn mx ceil N 1x32")
 
@@ -64,7 +65,9 @@ def test_text_gives_the_same_program_back():
 
 
 def test_the_output_code_lists_the_program():
-    code = fp8_compile.explain(torch.nn.Linear(32, 16), torch.randn(8, 32)).forward_code
+    code = fp8_compile.explain(
+        torch.nn.Linear(32, 16), torch.randn(8, 32), options=TENSORWISE
+    ).forward_code
     assert "# amax_0_0 = Amax(matrix='m0')" in code
     assert "# q0_0 = Quantize(matrix='m0', layout='e4m3fn tensor exact N 1x1', amax=" in code
 

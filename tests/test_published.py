@@ -15,7 +15,7 @@ from torch.distributed.fsdp import fully_shard
 import fp8_compile
 from fp8_compile import Fp8Error, Fp8Warning, export_safetensors, load_safetensors
 from fp8_compile.storage import renaming
-from tests.support.backends import quick, quick_backend
+from tests.support.backends import TENSORWISE, quick, quick_backend
 from tests.support.published import BLOCKS, FP8, files, fresh, moe_config, publish, quantized
 from tests.support.ranks import on_ranks
 from tests.test_export import assert_same, values
@@ -157,11 +157,14 @@ def test_the_first_step_of_training_leaves_the_bytes_of_weights_that_hardly_move
 
 
 def test_experts_that_were_saved_singly_load_also_from_two_files():
-    model, other = fp8_compile.quantize_parameters(fresh(moe_config())), fresh(moe_config())
+    model, other = (
+        fp8_compile.quantize_parameters(fresh(moe_config()), TENSORWISE),
+        fresh(moe_config()),
+    )
     saved = list(renaming.as_published(other, other.state_dict()).items())
     for part in (saved[::2], saved[1::2]):
         model.load_state_dict(dict(part), strict=False)
-    assert_same(values(fp8_compile.quantize_parameters(other)), values(model))
+    assert_same(values(fp8_compile.quantize_parameters(other, TENSORWISE)), values(model))
 
 
 def on_three(folder, rank, device):
@@ -278,7 +281,9 @@ def test_a_checkpoint_under_the_old_names_of_a_model_without_experts_resumes():
         sizes |= {"num_hidden_layers": 1, "vocab_size": 64}
         parts = transformers.CLIPVisionConfig(**sizes), transformers.LlamaConfig(**sizes)
         config = transformers.LlavaConfig(vision_config=parts[0], text_config=parts[1])
-        return fp8_compile.quantize_parameters(transformers.LlavaForConditionalGeneration(config))
+        return fp8_compile.quantize_parameters(
+            transformers.LlavaForConditionalGeneration(config), TENSORWISE
+        )
 
     model, other = llava(), llava()
     saved = renaming.as_published(other, other.state_dict())

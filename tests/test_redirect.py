@@ -265,7 +265,7 @@ def test_another_backend_is_replaced_and_its_options_are_named(redirect):
     redirect()
     with pytest.warns(Fp8Warning, match="'workspace', which has no effect"):
         torch.compile(Block(), backend="aot_eager", options={"workspace": 1})(X)
-    assert recipes() == {"up": "tensorwise"}
+    assert recipes() == {"up": "speculative"}
 
 
 @core
@@ -297,7 +297,7 @@ def test_blocks_have_their_full_names(redirect):
         model.layers[index].compile()
     for block in model.layers:  # the model itself is never called
         block(X).sum().backward()
-    assert recipes() == {"layers.0.up": "tensorwise", "layers.1.up": "rowwise"}
+    assert recipes() == {"layers.0.up": "speculative", "layers.1.up": "rowwise"}
 
 
 @torch.no_grad()
@@ -305,7 +305,7 @@ def test_a_compiled_function_has_its_models_names(redirect):
     redirect(skip=["layers.0"])
     model = Model()
     torch.compile(lambda net, x: net(x).sum())(model, X)
-    assert recipes() == {"layers.0.up": None, "layers.1.up": "tensorwise"}
+    assert recipes() == {"layers.0.up": None, "layers.1.up": "speculative"}
 
 
 @torch.no_grad()
@@ -365,7 +365,7 @@ def test_masks_and_optimizers_compile_without_a_word(redirect):
     assert len(started.settings) > graphs
     fp8_compile.reset()
     torch.compile(model)(X[:4])  # traced after the optimizer has fixed the weights' addresses
-    assert recipes() == {"layers.0.up": None, "layers.1.up": "tensorwise"}
+    assert recipes() == {"layers.0.up": None, "layers.1.up": "speculative"}
 
 
 @pytest.mark.slow
@@ -407,4 +407,4 @@ def test_trls_sft_trainer(redirect, tmp_path, monkeypatch):
     blocks = {name: recipe for name, recipe in recipes().items() if "_proj" in name}
     assert len(blocks) == 7 and {*fp8_compile.report().uncompiled} <= {"lm_head.weight"}
     for name, recipe in blocks.items():
-        assert recipe == ("rowwise" if name.startswith("model.layers.0.mlp") else "tensorwise")
+        assert recipe == ("rowwise" if name.startswith("model.layers.0.mlp") else "speculative")

@@ -12,7 +12,7 @@ from fp8_compile.hardware.targets import TARGETS
 from fp8_compile.storage.weight import StoredWeight
 from tests.stored import write_v1_experts as experts
 from tests.stored.write_v1 import FOLDER, RECIPES, batch, config, mlp, optimizer_for, train
-from tests.support.backends import quick
+from tests.support.backends import TENSORWISE, quick
 
 pytestmark = [pytest.mark.core, pytest.mark.filterwarnings("ignore:The skip pattern")]
 close = torch.testing.assert_close
@@ -84,7 +84,7 @@ def test_a_pickled_model():
 
 
 def test_master_weights():
-    model = fp8_compile.quantize_parameters(mlp())
+    model = fp8_compile.quantize_parameters(mlp(), TENSORWISE)
     optimizer = optimizer_for(model)
     for owner, state in zip((model, optimizer), load("training"), strict=True):
         owner.load_state_dict(state)
@@ -114,7 +114,7 @@ def test_stored_experts(recipe, expert_results):
 
 
 def test_the_master_weights_of_experts(expert_results):
-    model = fp8_compile.quantize_parameters(experts.Experts(depth=16, width=16))
+    model = fp8_compile.quantize_parameters(experts.Experts(depth=16, width=16), TENSORWISE)
     optimizer = experts.optimizer_for(model)
     for owner, state in zip((model, optimizer), load("training", experts.FOLDER), strict=True):
         owner.load_state_dict(state)

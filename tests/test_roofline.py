@@ -17,7 +17,7 @@ from fp8_compile.hardware import roofline
 from fp8_compile.hardware.calibrate import calibrate
 from fp8_compile.hardware.calibration import calibration_file, roofline_for, save_calibration
 from fp8_compile.hardware.targets import TARGETS, Target
-from tests.support.backends import Interpreted, quick, quick_backend
+from tests.support.backends import TENSORWISE, Interpreted, quick, quick_backend
 from tests.test_experts import Experts
 
 H100 = roofline.PRESETS["h100"]
@@ -27,7 +27,7 @@ def explained(tokens, depth, width, **options):
     with torch.device("meta"):
         layer = nn.Linear(depth, width, bias=False).bfloat16()
         x = torch.empty(tokens, depth, dtype=torch.bfloat16, requires_grad=True)
-    return fp8_compile.explain(layer, x, options=options)
+    return fp8_compile.explain(layer, x, options=TENSORWISE | options)
 
 
 def test_a_large_linear_by_hand():

@@ -384,8 +384,8 @@ def test_sigterm_does_what_it_does_under_python_and_leaves_a_report(
     start = "import signal, time\nterminate = lambda: os.kill(os.getpid(), signal.SIGTERM)"
     (tmp_path / "train.py").write_text(f"{WORKER}\nwork(0)\n{start}\n{ending}")
     code, out, err = run("--report report.jsonl train.py")
-    assert (code, out) == expected and recipes_in(tmp_path / "report.jsonl") == {"tensorwise"}
-    assert ours(err) == ["1 of 1 weight GEMMs in FP8 (100%), under tensorwise."]
+    assert (code, out) == expected and recipes_in(tmp_path / "report.jsonl") == {"speculative"}
+    assert ours(err) == ["1 of 1 weight GEMMs in FP8 (100%), under speculative."]
 
 
 @pytest.mark.slow

@@ -20,7 +20,7 @@ from benchmarks.models import FeedForward, RMSNorm
 from fp8_compile.ir import ops
 from fp8_compile.runtime.layers import layer_of
 from tests.support import oracle
-from tests.support.backends import quick, quick_backend, real, step
+from tests.support.backends import TENSORWISE, quick, quick_backend, real, step
 
 pytestmark = pytest.mark.core
 
@@ -158,7 +158,9 @@ def test_blocks_that_share_a_graph_follow_their_own_options(dynamic):
 def test_variants_through_inductor_with_a_late_register():
     model, x = nn.Sequential(Block(), Block()), torch.randn(8, 32)
     for block in model:
-        block.compile(backend="fp8", options={"skip": ["1.*"], "emulate": True}, dynamic=True)
+        block.compile(
+            backend="fp8", options=TENSORWISE | {"skip": ["1.*"], "emulate": True}, dynamic=True
+        )
     with torch.no_grad():
         with pytest.warns(
             fp8_compile.Fp8Warning, match=r"'1\.\*' matches no layer.*register\(model\)"

@@ -22,7 +22,7 @@ from fp8_compile import (
 )
 from fp8_compile.storage.weight import StoredWeight, rebuild
 from tests.support import oracle
-from tests.support.backends import Interpreted, quick, quick_backend, real, step
+from tests.support.backends import TENSORWISE, Interpreted, quick, quick_backend, real, step
 
 RECIPES = ["tensorwise", "delayed", "rowwise", "rowwise_with_gw_hp", "blockwise", "mxfp8"]
 
@@ -119,14 +119,17 @@ def test_another_recipe_than_the_stored_one_casts_again_and_says_so():
 
 def test_explain_sees_stored_weights():
     with torch.device("meta"):
-        layer, x = quantize_parameters(nn.Linear(64, 64, bias=False)), torch.empty(32, 64)
+        layer, x = (
+            quantize_parameters(nn.Linear(64, 64, bias=False), TENSORWISE),
+            torch.empty(32, 64),
+        )
     with torch.no_grad():
-        graph = fp8_compile.explain(layer, x).graph
+        graph = fp8_compile.explain(layer, x, options=TENSORWISE).graph
     assert "stored_operand" in graph and graph.count("cast(") == 1
 
 
 def test_eager_autograd_keeps_no_plain_copy():
-    layer, saved = quantize_parameters(nn.Linear(32, 48)), []
+    layer, saved = quantize_parameters(nn.Linear(32, 48), TENSORWISE), []
     with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
         layer(torch.randn(5, 32, requires_grad=True)).sum().backward()
     assert [type(x) for x in saved if x.numel() == 32 * 48] == [StoredWeight]
@@ -145,11 +148,11 @@ def test_heads_embeddings_routers_and_skipped_layers_stay_plain_and_ties_hold():
         }
     )
     model.tied.weight = model.a.weight
-    quantize_parameters(model, {"skip": "skipped"})
+    quantize_parameters(model, TENSORWISE | {"skip": "skipped"})
     stored = {name for name, p in model.named_parameters() if isinstance(p, StoredWeight)}
     assert stored == {"a.weight", "moe.experts.weight"} and model.tied.weight is model.a.weight
     with pytest.warns(Fp8Warning, match="changed nothing.*already"):
-        quantize_parameters(model, {"skip": "skipped"})
+        quantize_parameters(model, TENSORWISE | {"skip": "skipped"})
 
 
 @pytest.mark.core
@@ -187,7 +190,7 @@ def test_a_version_1_checkpoint_opens():
 
 
 def test_a_newer_or_damaged_weight_is_refused():
-    _, (version, fields) = quantize_parameters(nn.Linear(8, 8)).weight.__reduce_ex__(2)
+    _, (version, fields) = quantize_parameters(nn.Linear(8, 8), TENSORWISE).weight.__reduce_ex__(2)
     with pytest.raises(Fp8Error, match=r"format version 2.*Upgrade"):
         rebuild(version + 1, fields)
     with pytest.raises(Fp8Error, match="damaged"):
@@ -208,7 +211,7 @@ def test_writing_some_rows_leaves_the_others_as_they_were(recipe):
 
 
 def test_a_plain_optimizer_is_refused_before_it_changes_anything():
-    layer = quantize_parameters(nn.Linear(8, 8, bias=False))
+    layer = quantize_parameters(nn.Linear(8, 8, bias=False), TENSORWISE)
     before = layer.weight.dequantize()
     layer(torch.randn(2, 8)).sum().backward()
     for settings in ({}, {"foreach": True}, {"fused": True}):
@@ -262,7 +265,7 @@ def test_training_equals_a_straight_through_estimator(name):
 
 
 def trained(steps, states=None):
-    model = quantize_parameters(mlp(torch.bfloat16))
+    model = quantize_parameters(mlp(torch.bfloat16), TENSORWISE)
     optimizer = with_master_weights(torch.optim.AdamW(model.parameters(), lr=1e-3))
     if states:
         optimizer.load_state_dict(states[1])
@@ -299,13 +302,13 @@ def test_an_optimizer_keeps_its_parameters_or_the_user_is_told():
     model = mlp()
     optimizer = torch.optim.SGD(model.parameters())
     fp8_compile.state_dict(model)
-    quantize_parameters(model)
+    quantize_parameters(model, TENSORWISE)
     assert optimizer.param_groups[0]["params"][0] is model[0].weight
 
     model = mlp()
     view, stale = model[0].weight.t(), with_master_weights(torch.optim.SGD(model.parameters()))
     with pytest.warns(Fp8Warning, match="make it again"):
-        quantize_parameters(model)
+        quantize_parameters(model, TENSORWISE)
     assert type(view) is torch.Tensor and isinstance(model[0].weight, StoredWeight)
     before = model[0].weight.dequantize()
     model[0].weight.grad = torch.ones(before.shape)
@@ -316,7 +319,7 @@ def test_an_optimizer_keeps_its_parameters_or_the_user_is_told():
 
 
 def test_two_optimizers_add_up_their_updates_to_one_weight():
-    stored = quantize_parameters(nn.Linear(32, 16, bias=False))
+    stored = quantize_parameters(nn.Linear(32, 16, bias=False), TENSORWISE)
     plain = nn.Parameter(stored.weight.dequantize().detach())
     gradient, sides = torch.randn(16, 32), []
     for weight in (stored.weight, plain):
@@ -349,7 +352,7 @@ class CallsSuper(torch.optim.SGD):
 @pytest.mark.parametrize("kind", [torch.optim.SGD, CallsSuper])
 @pytest.mark.parametrize("is_global", [False, True])
 def test_step_hooks_see_the_models_weights_and_gradients(kind, is_global):
-    layer, seen = quantize_parameters(nn.Linear(32, 32, bias=False).bfloat16()), []
+    layer, seen = quantize_parameters(nn.Linear(32, 32, bias=False).bfloat16(), TENSORWISE), []
     optimizer = with_master_weights(kind(layer.parameters(), lr=1.0))
     layer.weight.grad = torch.ones(32, 32).bfloat16()
     expected = layer.weight.dequantize().detach().float() - 0.25
@@ -387,7 +390,7 @@ class TwoViews(nn.Linear):
 @pytest.mark.core
 @pytest.mark.parametrize("is_trained", [False, True])
 def test_a_graph_may_return_two_views_of_one_value(is_trained):
-    layer = quantize_parameters(TwoViews(32, 32, bias=False)).requires_grad_(is_trained)
+    layer = quantize_parameters(TwoViews(32, 32, bias=False), TENSORWISE).requires_grad_(is_trained)
     x, grad = torch.randn(16, 32, requires_grad=True), torch.randn(16, 32)
     output = torch.cat(quick(layer)(x), dim=1)
     output.backward(grad)
@@ -400,7 +403,7 @@ def test_a_graph_may_return_two_views_of_one_value(is_trained):
 
 @pytest.mark.core
 def test_a_write_between_forward_and_backward_is_noticed():
-    layer = quantize_parameters(nn.Linear(32, 32, bias=False))
+    layer = quantize_parameters(nn.Linear(32, 32, bias=False), TENSORWISE)
     loss = real(layer)(torch.randn(16, 32, requires_grad=True)).sum()
     layer.load_state_dict({"weight": torch.randn(32, 32)})
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
@@ -410,7 +413,7 @@ def test_a_write_between_forward_and_backward_is_noticed():
 @pytest.mark.core
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_compiled_code_follows_each_change_of_a_weight(dynamic):
-    layer, x = quantize_parameters(nn.Linear(32, 32, bias=False)), torch.randn(16, 32)
+    layer, x = quantize_parameters(nn.Linear(32, 32, bias=False), TENSORWISE), torch.randn(16, 32)
     other = quantize_parameters(nn.Linear(32, 32), {"recipe": "mxfp8"}).weight
     compiled, new = quick(layer, dynamic), torch.randn(32, 32)
     for change in (
@@ -427,7 +430,7 @@ def test_compiled_code_follows_each_change_of_a_weight(dynamic):
 
 @pytest.mark.core
 def test_gradients_reach_a_weight_across_a_graph_break_and_from_inside_no_grad():
-    layer = quantize_parameters(nn.Linear(32, 32, bias=False))
+    layer = quantize_parameters(nn.Linear(32, 32, bias=False), TENSORWISE)
     x, grad = torch.randn(16, 32), torch.randn(16, 32)
 
     def broken(x):
@@ -445,7 +448,7 @@ def test_gradients_reach_a_weight_across_a_graph_break_and_from_inside_no_grad()
 
 @pytest.mark.core
 def test_compiled_code_may_write_to_a_weight_return_it_or_dequantize_it():
-    layer, new = quantize_parameters(nn.Linear(32, 32, bias=False)), torch.randn(32, 32)
+    layer, new = quantize_parameters(nn.Linear(32, 32, bias=False), TENSORWISE), torch.randn(32, 32)
 
     @torch.no_grad()
     def function(new):
@@ -464,7 +467,7 @@ def test_compiled_code_may_write_to_a_weight_return_it_or_dequantize_it():
 def test_weights_can_be_swapped_and_moved_after_a_compiled_call(is_stored):
     model, x = nn.Sequential(*(TwoViews(32, 32) for _ in range(2))), torch.randn(16, 32)
     if is_stored:
-        quantize_parameters(model)
+        quantize_parameters(model, TENSORWISE)
     fp8_compile.register(model)
     backend = quick_backend(recipe="delayed", layer_recipes={"1": "rowwise"})
     for block in model:  # the second is a variant, compiled outside Dynamo
@@ -495,5 +498,5 @@ def test_quantising_keeps_a_weights_hooks_and_gradient():
     layer.weight.grad = torch.ones(8, 8)
     layer.weight.register_hook(torch.zeros_like)
     layer.weight.register_post_accumulate_grad_hook(seen.append)
-    quantize_parameters(layer)(torch.randn(2, 8)).sum().backward()
+    quantize_parameters(layer, TENSORWISE)(torch.randn(2, 8)).sum().backward()
     assert torch.equal(layer.weight.grad, torch.ones(8, 8)) and len(seen) == 1

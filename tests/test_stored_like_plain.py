@@ -31,7 +31,7 @@ from fp8_compile import (
 )
 from fp8_compile.storage.weight import StoredWeight
 from tests.support import oracle
-from tests.support.backends import quick
+from tests.support.backends import TENSORWISE, quick
 from tests.support.llama import tiny_llama
 
 ONE_ROUNDING_DB = 28  # e4m3 keeps about 31
@@ -298,7 +298,7 @@ def tied_chain():
     torch.manual_seed(0)
     model = nn.Sequential(*(nn.Linear(16, 16) for _ in range(4)))
     model[2].weight = model[0].weight
-    return quantize_parameters(model)
+    return quantize_parameters(model, TENSORWISE)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -509,7 +509,7 @@ PARTS = {
 
 def layer_over(part):
     """Its parameter is a view of a stored weight, as when a fused layer is taken apart."""
-    model = quantize_parameters(nn.Sequential(nn.Linear(64, 48, bias=False)))
+    model = quantize_parameters(nn.Sequential(nn.Linear(64, 48, bias=False)), TENSORWISE)
     model[0].weight = nn.Parameter(PARTS[part](model[0].weight.data))
     return model, model[0].weight
 
@@ -545,7 +545,7 @@ def test_a_parameter_that_is_a_view_saves_and_loads_as_itself(part, tmp_path):
 )
 @torch.no_grad()
 def test_values_that_a_nan_took_with_it_are_not_replaced_unnoticed(mend):
-    weight = quantize_parameters(nn.Linear(8, 8)).weight
+    weight = quantize_parameters(nn.Linear(8, 8), TENSORWISE).weight
     weight[0] = 0
     weight.div_(weight.norm(dim=1, keepdim=True))
     with pytest.raises(Fp8Error, match="NaN"):
@@ -554,13 +554,13 @@ def test_values_that_a_nan_took_with_it_are_not_replaced_unnoticed(mend):
 
 
 def test_scratch_space_of_its_shape_is_plain():
-    weight = quantize_parameters(nn.Linear(8, 8)).weight
+    weight = quantize_parameters(nn.Linear(8, 8), TENSORWISE).weight
     assert type(weight.new_empty(weight.shape, device=weight.device)) is torch.Tensor
 
 
 @torch.no_grad()
 def test_two_results_are_not_written_to_it_at_once():
-    weight = quantize_parameters(nn.Linear(8, 8)).weight
+    weight = quantize_parameters(nn.Linear(8, 8), TENSORWISE).weight
     with pytest.raises(Fp8Error, match="copy_"):
         torch.aminmax(torch.randn(3, 8), dim=0, out=(weight[0], weight[1]))
 
@@ -581,7 +581,7 @@ def test_following_exact_weights_that_move_slowly_is_no_lost_update(recipe, dtyp
 
 @torch.no_grad()
 def test_editing_the_largest_value_leaves_the_others():
-    weight = quantize_parameters(nn.Linear(32, 32)).weight
+    weight = quantize_parameters(nn.Linear(32, 32), TENSORWISE).weight
     before = values(weight)
     for step in range(30):
         weight[0, 0] = 0.2 * 1.01**step
@@ -612,7 +612,7 @@ def test_editing_the_largest_value_leaves_the_others():
 )
 def test_what_needs_plain_memory_is_refused(use):
     with pytest.raises(Fp8Error, match=r"dequantize|nn\.Parameter|weight\.data"):
-        use(quantize_parameters(nn.Linear(8, 8)).weight)
+        use(quantize_parameters(nn.Linear(8, 8), TENSORWISE).weight)
 
 
 @pytest.mark.core
@@ -626,7 +626,7 @@ def test_what_needs_plain_memory_is_refused(use):
 )
 def test_code_in_cpp_is_refused_its_pointer(use):
     with pytest.raises(RuntimeError, match="dequantize"):
-        use(quantize_parameters(nn.Linear(8, 8)).weight.data)
+        use(quantize_parameters(nn.Linear(8, 8), TENSORWISE).weight.data)
 
 
 def test_a_plain_tensor_still_goes_through_dlpack():
@@ -662,7 +662,7 @@ def test_views_of_its_bits_read_and_write_as_a_plain_weights_do(view, is_compile
 
 
 def test_it_reads_as_a_list_or_an_array_that_cannot_be_written_to():
-    weight = quantize_parameters(nn.Linear(8, 8)).weight.detach()
+    weight = quantize_parameters(nn.Linear(8, 8), TENSORWISE).weight.detach()
     assert weight.tolist() == weight.numpy().tolist() == values(weight).tolist()
     assert f"{weight[0, 1]:.4f}" == f"{values(weight)[0, 1]:.4f}"
     with pytest.raises(ValueError, match="read-only"):
@@ -671,7 +671,7 @@ def test_it_reads_as_a_list_or_an_array_that_cannot_be_written_to():
 
 @pytest.mark.filterwarnings("ignore:.*fork")
 def test_another_process_writes_to_shared_memory():
-    layer = quantize_parameters(nn.Linear(8, 8)).share_memory()
+    layer = quantize_parameters(nn.Linear(8, 8), TENSORWISE).share_memory()
     assert layer.weight.is_shared()
     child = torch.multiprocessing.get_context("fork").Process(target=init.eye_, args=[layer.weight])
     child.start(), child.join()

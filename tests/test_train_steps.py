@@ -11,10 +11,10 @@ from torch._dynamo.utils import counters
 import fp8_compile
 from fp8_compile import backend
 from tests.support import oracle
-from tests.support.backends import quick, quick_compiler
+from tests.support.backends import TENSORWISE, quick, quick_compiler
 
 pytestmark = [pytest.mark.core, pytest.mark.filterwarnings("error:Nothing in this model")]
-FP8 = {"backend": "fp8", "options": {"emulate": True}}
+FP8 = {"backend": "fp8", "options": TENSORWISE | {"emulate": True}}
 
 
 @pytest.fixture(autouse=True)
@@ -86,7 +86,7 @@ def test_a_closure_inside_the_step_stays_in_fp8():
 def test_one_graph_may_read_the_optimizer_and_run_the_model(stored):
     model, x = Model(), torch.randn(16, 32)
     if stored:
-        fp8_compile.quantize_parameters(model)
+        fp8_compile.quantize_parameters(model, TENSORWISE)
     twin, optimizer = copy.deepcopy(model), torch.optim.SGD(model.parameters(), lr=2.0)
     torch.compile(lambda: model(x) * optimizer.param_groups[0]["lr"], **FP8)().sum().backward()
     assert {gemm.parameter for gemm in fp8_compile.report().gemms if gemm.converted} == {

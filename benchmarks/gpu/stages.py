@@ -10,11 +10,11 @@ from benchmarks.gpu.accumulation import GEMMS
 from benchmarks.gpu.calibration import LINEARS
 from benchmarks.gpu.kernels import KERNELS
 from benchmarks.workloads import WORKLOADS
-from fp8_compile import Config
+from fp8_compile.numerics import auto
 from tests.support import stand_in
 
 _PYTEST = ("pytest", "-q", "--tb=short", "--assert=plain", "-rs", "-p", "no:cacheprovider")
-_RECIPE = Config().recipe
+_RECIPE = auto.LINEAR.recipe.name
 # Seven, so that under both assemblers they all start at once on 16 cores.
 DEFAULT_PATH = (
     f"{_RECIPE} on odd and dynamic shapes",
@@ -56,8 +56,11 @@ def values() -> list[Job]:
 
 
 def _steps(workload: str, *more_ways: str) -> list[Job]:
-    ours = [f"fp8_compile:{recipe}" for recipe in ("tensorwise", WORKLOADS[workload].faster[-1])]
-    essential = "inductor", "torchao:tensorwise", f"fp8_compile:{_RECIPE}"
+    ours = [
+        f"fp8_compile:{recipe}"
+        for recipe in (auto.AUTO, "tensorwise", WORKLOADS[workload].faster[-1])
+    ]
+    essential = "inductor", "torchao:tensorwise", f"fp8_compile:{auto.AUTO}"
     return [
         Job(
             f"{workload} {way}",

@@ -14,13 +14,26 @@ from torch import Tensor, nn
 from fp8_compile.advice import choose
 from fp8_compile.advice.choose import Prices, Selection, Trials, everywhere, priced_as, recipe_of
 from fp8_compile.advice.records import as_advised
-from fp8_compile.advice.survey import CANDIDATES, Survey, Trial, WeightGemm, weight_gemm_of
-from fp8_compile.config import JSON_VERSION, Config, options_from_json, parse_options
+from fp8_compile.advice.survey import (
+    CANDIDATES,
+    Survey,
+    Trial,
+    WeightGemm,
+    asked_recipe,
+    weight_gemm_of,
+)
+from fp8_compile.config import (
+    JSON_VERSION,
+    Config,
+    options_from_json,
+    parse_options,
+    recipe_option_to_data,
+)
 from fp8_compile.diagnostics.report import Report
 from fp8_compile.errors import ConfigError, require_choice
 from fp8_compile.hardware.calibration import roofline_for
 from fp8_compile.hardware.targets import TARGETS
-from fp8_compile.numerics.recipes import Recipe, as_recipe, recipe_to_data
+from fp8_compile.numerics.recipes import Recipe, recipe_to_data
 from fp8_compile.runtime.names import require_module
 from fp8_compile.runtime.notices import uncompiled_message
 
@@ -129,11 +142,12 @@ def advise(
         for each in as_advised(ran, layers, choices, spared, prices, floor)
     ]
     noise = sum(choose.loss_noises(layers, choices).values())
+    advised = _options(config, recipes) | settings
     return Advice(
-        _options(config, recipes) | settings,
+        advised,
         target,
         floor,
-        dataclasses.replace(found, gemms=records),
+        dataclasses.replace(found, gemms=records, options=advised),
         {site: trial.sqnr_db for site, trial in survey.trials.items()},
         choose.fp8_share(layers, choices),
         choose.loss_sqnr_db(survey.loss, noise) if has_gradients else None,
@@ -160,7 +174,7 @@ def _check(model: nn.Module, loss_fn: object, floor: float, reserve: float) -> N
 
 def _recipe(config: Config, choice: Selection, has_no_history: bool) -> Recipe:
     """The recipe for `choice`. Delayed or speculative scaling, if asked for, is its tensorwise."""
-    recipe, asked = recipe_of(choice), as_recipe(config.recipe)
+    recipe, asked = recipe_of(choice), asked_recipe(config)
     if recipe.name != "tensorwise":
         return recipe
     if asked.speculative:
@@ -172,7 +186,7 @@ def _options(config: Config, recipes: dict[str, Recipe]) -> dict[str, Any]:
     """Every measured layer is listed, so the given recipes are left with those that did not run."""
     listed = {glob.escape(name): recipe_to_data(recipe) for name, recipe in recipes.items()}
     for pattern, given in config.layer_recipes:
-        listed.setdefault(pattern, recipe_to_data(given))
+        listed.setdefault(pattern, recipe_option_to_data(given))
     return options_from_json(config.to_json()) | {"layer_recipes": listed}
 
 

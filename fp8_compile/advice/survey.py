@@ -16,7 +16,7 @@ from fp8_compile.compiler import Compiler
 from fp8_compile.config import Config
 from fp8_compile.diagnostics.records import GemmRecord
 from fp8_compile.errors import ConfigError
-from fp8_compile.numerics import trials
+from fp8_compile.numerics import auto, trials
 from fp8_compile.numerics.layouts import Layout
 from fp8_compile.numerics.recipes import OPERANDS, RECIPE_NAMES, Recipe, as_recipe
 from fp8_compile.runtime import names
@@ -54,7 +54,7 @@ class Survey:
             policy="all",
         )  # fmt: skip
         self.candidates = dict(CANDIDATES)
-        if as_recipe(config.recipe).speculative:  # on one batch, delayed scaling is tensorwise
+        if asked_recipe(config).speculative:  # on one batch, delayed scaling is tensorwise
             self.candidates["tensorwise"] = Recipe.named("speculative")
         self.session = Session(is_real_run=False, surveyor=self._inspect)
         self.trials: dict[WeightGemm, Trial] = {}
@@ -145,6 +145,11 @@ class Survey:
                 flavor = self.config.flavor
                 pairs[name] = Layout.of(a, recipe, flavor), Layout.of(b, recipe, flavor)
         return pairs
+
+
+def asked_recipe(config: Config) -> Recipe:
+    """The recipe that `config` gives an ordinary linear layer."""
+    return auto.LINEAR.recipe if config.recipe == auto.AUTO else as_recipe(config.recipe)
 
 
 def weight_gemm_of(record: GemmRecord) -> WeightGemm:

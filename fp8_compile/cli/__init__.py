@@ -16,9 +16,9 @@ from fp8_compile import __version__
 from fp8_compile.advice.advise import DEFAULT_FLOOR_DB, DEFAULT_RESERVE
 from fp8_compile.cli import factory, machine, models, run
 from fp8_compile.cli.terminal import complain
+from fp8_compile.config import RECIPE_CHOICES
 from fp8_compile.errors import Fp8Error
 from fp8_compile.hardware.targets import TARGETS
-from fp8_compile.numerics.recipes import RECIPE_NAMES
 
 _COMMANDS = {
     "explain": (models.explain, "show what a GPU would run for a model, from its shapes alone"),
@@ -90,7 +90,7 @@ def _parser() -> argparse.ArgumentParser:
     add = commands["explain"].add_argument
     add(
         "--recipe",
-        choices=[*RECIPE_NAMES, "current"],
+        choices=RECIPE_CHOICES,
         help="for all layers, whatever --options says",
     )
     add(
@@ -115,7 +115,7 @@ def _add_run(parser: argparse.ArgumentParser) -> None:
         "%(prog)s [--recipe R] [--options FILE] [--report FILE] (script.py | -m module) [ARGS]"
     )
     add = parser.add_argument
-    add("--recipe", choices=[*RECIPE_NAMES, "current"], help="for all layers; default: tensorwise")
+    add("--recipe", choices=RECIPE_CHOICES, help="for all layers; default: auto")
     add("--options", type=Path, metavar="FILE", help="the backend's options, as JSON")
     add(
         "--report", type=Path, metavar="FILE", help="write the report at exit, as .html, .json, "

@@ -109,5 +109,7 @@ def _options(given: Namespace) -> dict[str, Any]:
 
 def _outcome(report: Report, data: dict[str, Any], summary: str) -> Outcome:
     data |= report_data(report)
-    failure = None if any(record.converted for record in report.gemms) else _NOTHING
+    # That nothing would gain is an answer, and a warning has said how to convert it anyway.
+    is_answer = any(each.converted or each.is_modelled_slower for each in report.gemms)
+    failure = None if is_answer else _NOTHING
     return Outcome(data, as_text(table_of(report, folded(report.gemms)), summary), failure)

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from fp8_compile.config import options_from_json, parse_options
+from fp8_compile.config import JSON_VERSION, options_from_json, parse_options
 from fp8_compile.errors import ConfigError
 
 
@@ -13,6 +13,8 @@ def read_options(path: Path, defaults: Mapping[str, Any] | None = None) -> dict[
     """The options that a JSON file sets, over `defaults`. They are valid."""
     try:
         options = dict(defaults or {}) | options_from_json(path.read_bytes())
+        if "recipe" not in options:  # the version then says which is meant
+            options["version"] = JSON_VERSION
         parse_options(options)
     except OSError as error:
         raise ConfigError(f"Cannot read {path}: {error.strerror}.") from error

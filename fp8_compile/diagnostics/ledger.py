@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable
 
 from fp8_compile._torch.recompiles import CompiledFunction
+from fp8_compile.diagnostics.choices import Chosen, explicit_options
 from fp8_compile.diagnostics.records import GemmRecord
 from fp8_compile.diagnostics.report import Report
 from fp8_compile.diagnostics.trend import Trend
@@ -16,6 +17,7 @@ class Ledger:
     def __init__(self) -> None:
         self.records: dict[Hashable, GemmRecord] = {}
         self.functions: dict[Hashable, CompiledFunction | None] = {}
+        self.chosen: dict[Hashable, Chosen] = {}  # for the GEMMs that have a weight
         self.misses: dict[Hashable, Callable[[], dict[str, float]]] = {}  # read from the device
         self.trends: defaultdict[Hashable, Trend] = defaultdict(Trend)
 
@@ -24,7 +26,7 @@ class Ledger:
         old = self.records.get(key)
         if old and (old.recipe, old.kernel) == (record.recipe, record.kernel):
             names: tuple[str, ...] = ("fqn", "parameter", "shape", "reason", "gathers", "storage")
-            names += ("modelled_on", "modelled_seconds", "modelled_bf16_seconds")
+            names += ("modelled_on", "modelled_seconds", "modelled_bf16_seconds", "chosen_because")
             record = dataclasses.replace(old, **{name: getattr(record, name) for name in names})
         else:
             self.trends.pop(key, None)
@@ -44,4 +46,11 @@ class Ledger:
             )
             for key, record in self.records.items()
         ]
-        return Report(records, uncompiled=uncompiled, kernel_notices=kernel_notices, _trends=trends)
+        options = explicit_options((self.records[key], each) for key, each in self.chosen.items())
+        return Report(
+            records,
+            uncompiled=uncompiled,
+            kernel_notices=kernel_notices,
+            options=options,
+            _trends=trends,
+        )

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 from fp8_compile.errors import first_few
 from fp8_compile.hardware.targets import BF16
-from fp8_compile.ir.plan import CONVOLUTION
+from fp8_compile.ir.plan import CONVOLUTION, SLOWER
 
 UNCOMPILED = "have not run, or ran outside compiled code"
 NO_GEMMS = (
@@ -48,6 +48,12 @@ class GemmRecord:
     misses: dict[str, float] | None = None
     # Under async tensor parallelism: whether the collectives beside it are fused with it.
     overlap: str | None = None
+    chosen_because: str | None = None  # why `auto` picked its recipe
+
+    @property
+    def is_modelled_slower(self) -> bool:
+        """Whether it stays in high precision only because FP8 would not gain."""
+        return (self.reason or "").startswith(SLOWER)
 
     @property
     def label(self) -> str:
@@ -69,6 +75,18 @@ def headline(records: Collection[GemmRecord]) -> str:
     if others := len(records) - len(counted):
         text += f" (not counting {others} without a weight matrix)"
     return text
+
+
+def auto_notices(records: Iterable[GemmRecord]) -> list[str]:
+    """A sentence for each recipe that `auto` picked, with its reason."""
+    weights = defaultdict(set)
+    for record in records:
+        if record.chosen_because:
+            weights[record.recipe, record.chosen_because].add(record.parameter)
+    return [
+        f"auto chose {recipe} for {len(names)} weight{'s' * (len(names) > 1)}: {why}"
+        for (recipe, why), names in weights.items()
+    ]
 
 
 def recompile_notice(records: Iterable[GemmRecord]) -> str | None:

@@ -15,6 +15,7 @@ from fp8_compile.diagnostics.records import (
     NO_GEMMS,
     UNCOMPILED,
     GemmRecord,
+    auto_notices,
     by_layer,
     folded,
     headline,
@@ -45,6 +46,8 @@ class Report:
     uncompiled: list[str] = field(default_factory=list)  # weights that no graph has taken
     # Of each kernel in this process that failed its first check, or ran without one.
     kernel_notices: tuple[str, ...] = ()
+    # Options that name these layers' recipes, and so convert the same GEMMs on any machine.
+    options: dict[str, Any] = field(default_factory=dict, compare=False)
     _trends: dict[int, list[Point]] = field(default_factory=dict, compare=False)  # by position
 
     @property
@@ -126,6 +129,7 @@ def table_of(report: Report, rows: list[GemmRecord]) -> Table:
     if notice := recompile_notice(report.gemms):
         title += f", but only in the calls that were compiled.\n{notice}"
     title += "".join(f"\n{notice}" for notice in report.kernel_notices)
+    title += "".join(f"\n{notice}" for notice in auto_notices(report.gemms))
     if speedup := report.modelled_speedup:
         chip = modelled_chip(report.gemms)
         title += f"\nLinear layers modelled at {speedup:.2f}x bfloat16's speed on {chip}"

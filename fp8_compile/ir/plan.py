@@ -19,6 +19,7 @@ CONVOLUTION = "a convolution; only matrix products are converted"
 NOT_LISTED = "matches no pattern in only"
 ROUTER = "feeds topk, as an expert router does; set convert_head=True to convert it"
 SURVEYED = "only measured, for advise()"
+SLOWER = "modelled to be slower in FP8"  # how the reasons of the profit pass begin
 GATHER_IS_OFF = "all_gather is False"
 ALSO_READ_EXACTLY = "another consumer needs the gathered value"
 NO_SMALLER = "its FP8 copies together are no smaller"
@@ -35,6 +36,8 @@ class Choice:
     is_named_head: bool = False
     is_parameter: bool = True  # anything else has nowhere to keep a guess
     recast: bool = False  # in the backward pass, rather than save an FP8 copy for it
+    must_gain: bool = False  # a GEMM that is modelled to lose stays in high precision
+    chosen_because: str | None = None  # if `auto` picked the recipe
 
 
 def choose(choices: Sequence[Choice], caller: str) -> int:
@@ -61,7 +64,6 @@ class Plan:
     constants: tuple[int, ...]  # module state other than weights
     memory: str = "balanced"
     templates: bool = True
-    policy: str = "all"
     roofline: Roofline | None = None
     convert_convolutions: bool = False
     stacks: tuple[tuple[int, int], ...] = ()  # the weights that could be experts, and how many
@@ -75,6 +77,11 @@ class Plan:
     def for_operators(target: Target) -> "Plan":
         """The plan for a graph that has our operators in it already."""
         return Plan(target, target.usual_flavor, False, False, False, 0, (), ())
+
+    @property
+    def depends_on_sizes(self) -> bool:
+        """Whether a symbolic size's value can decide which GEMMs are converted."""
+        return any(choice.must_gain for _, choices in self.weights for choice in choices)
 
     @property
     def module_state(self) -> set[int]:

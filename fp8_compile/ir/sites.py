@@ -38,6 +38,7 @@ class Decision:
     weight: int | None = None  # the input whose options apply, and that names the layer
     is_grouped: bool = False  # over a stack of weights, one for each expert
     recasts: bool = False  # the backward pass casts its weight or input, so no FP8 copy is saved
+    must_gain: bool = False  # or else the profit pass keeps it in high precision
     gradient_cast: Cast | None = None  # in place of the recipe's, for a cross-entropy's gradient
     modelled: tuple[float, ...] = ()  # seconds with its casts, and in bfloat16
     exact_gathers: tuple[tuple[str, str], ...] = ()  # a role, and why it is not gathered in FP8

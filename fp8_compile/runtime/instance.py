@@ -12,6 +12,7 @@ from fp8_compile._torch import dynamo
 from fp8_compile._torch.recompiles import CompiledFunction
 from fp8_compile.analysis.findings import Finding
 from fp8_compile.config import Config
+from fp8_compile.diagnostics.choices import Chosen
 from fp8_compile.diagnostics.records import GemmRecord
 from fp8_compile.runtime.layers import Layer, layer_of
 from fp8_compile.runtime.notices import Progress
@@ -44,6 +45,7 @@ class Instance:
         self.states_as_of: int | None = None
         self.sampler = Sampler(config.debug_sqnr, session)
         self.records: list[tuple[Hashable, GemmRecord]] = []
+        self.chosen: dict[Hashable, Chosen] = {}  # by the records' keys
         self.function: CompiledFunction | None = None
         self.progress = Progress(config)
         self.token = object()
@@ -60,6 +62,11 @@ class Instance:
         self.records = list(self._records(layers, findings))
         keys = [key for key, _ in self.records]
         self.sampler.gemms = list(zip(keys, (each.roles for each in findings), strict=True))
+        self.chosen = {
+            key: Chosen(self.config, layers.choice(each.weight, each.caller).recipe)
+            for key, each in zip(keys, findings, strict=True)
+            if each.weight is not None
+        }
         self._enter()
         self._count_misses(zip(keys, findings, strict=True))
         records = [record for _, record in self.records]
@@ -69,6 +76,7 @@ class Instance:
         self.first.reported_by = self.token
         for key, record in self.records:
             self.session.ledger.enter(key, record, self.function)
+        self.session.ledger.chosen.update(self.chosen)
 
     def _count_misses(self, findings: Iterable[tuple[Hashable, Finding]]) -> None:
         ledger = self.session.ledger
@@ -87,7 +95,7 @@ class Instance:
         weightless: Counter[Hashable] = Counter()
         for finding in findings:
             fqn = layers.fqn(finding.weight, finding.caller)
-            gathers = finding.gathers
+            gathers, why = finding.gathers, None
             if finding.weight is None:
                 parameter = None
                 site: Hashable = (self.first.number if self.layers else None, fqn, finding.gemm)
@@ -103,6 +111,8 @@ class Instance:
                     and not finding.reason
                 ):
                     gathers = gathers | {"weight": f"high precision: {layer.plain_gather}"}
+                if finding.recipe:
+                    why = layers.choice(finding.weight, finding.caller).chosen_because
                 owner = layer.number if layer else parameter
                 site = (owner, layers.names[finding.weight].index(name), finding.gemm)
                 # A layer that is called twice has one record, unless the calls fare differently.
@@ -113,7 +123,7 @@ class Instance:
             yield key, GemmRecord(
                 fqn, finding.gemm, finding.shape, bool(finding.kernel), finding.reason,
                 parameter, finding.recipe, finding.kernel, gathers, storage=finding.storage,
-                overlap=finding.overlap,
+                overlap=finding.overlap, chosen_because=why,
                 modelled_on=modelled_on, modelled_seconds=seconds,
                 modelled_bf16_seconds=bf16_seconds,
             )  # fmt: skip

@@ -13,7 +13,8 @@ from fp8_compile._torch import dynamo
 from fp8_compile.config import Config
 from fp8_compile.diagnostics.records import GemmRecord, modelled_speedup
 from fp8_compile.errors import Fp8Warning, first_few, nearest
-from fp8_compile.ir.plan import SURVEYED
+from fp8_compile.ir.plan import SLOWER, SURVEYED
+from fp8_compile.numerics.auto import AUTO
 from fp8_compile.runtime.layers import uncompiled_weights
 from fp8_compile.runtime.names import Name, in_compiled_modules
 from fp8_compile.runtime.planning import Layers, first_match, has_a_heads_name
@@ -116,15 +117,13 @@ class Notices:
             self._escaped += paths * self._is_whole_program
         has_converted = self.has_converted if self._is_whole_program else progress.has_converted
         if not (has_converted or progress.is_concluded or progress.skips_everything):
-            reasons = "; ".join(progress.reasons) or "it has no matrix multiplications"
             progress.is_concluded = True
-            _warn(
-                f"Nothing in this model was converted to FP8: {reasons}. "
-                "It runs in high precision; fp8_compile.report() lists each GEMM."
-            )
+            _warn(_nothing_converted(progress.reasons))
         progress.is_concluded = True
         speedup = modelled_speedup(progress.on_gpu.values())
-        if progress.has_converted and progress.config.policy == "all" and speedup and speedup < 1:
+        # Under `auto`, policy="all" has been asked for, in answer to the warning above.
+        may_be_unaware = progress.config.policy == "all" and progress.config.recipe != AUTO
+        if progress.has_converted and may_be_unaware and speedup and speedup < 1:
             self.warn_once(
                 "slower",
                 f"At these sizes FP8 is modelled to run the linear layers at {speedup:.2f}x the "
@@ -173,6 +172,15 @@ class Notices:
         if topic not in self._said:
             self._said.add(topic)
             _warn(message)
+
+
+def _nothing_converted(reasons: Iterable[str]) -> str:
+    remedy = " To convert it anyway, pass options={'policy': 'all'}."
+    return (
+        "Nothing in this model was converted to FP8: "
+        f"{'; '.join(reasons) or 'it has no matrix multiplications'}. "
+        "It runs in high precision; fp8_compile.report() lists each GEMM."
+    ) + remedy * any(reason.startswith(SLOWER) for reason in reasons)
 
 
 def uncompiled_message(paths: list[str]) -> str:

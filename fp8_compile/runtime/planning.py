@@ -24,7 +24,9 @@ from fp8_compile.ir.plan import (
     Plan,
     choose,
 )
-from fp8_compile.numerics.recipes import as_recipe
+from fp8_compile.numerics import auto
+from fp8_compile.numerics.auto import AUTO
+from fp8_compile.numerics.recipes import Recipe, as_recipe
 from fp8_compile.runtime.names import Directory, Name, directories, without_wrappers
 
 # Only names that no ordinary last layer has: "head" and "output" are left to the graph.
@@ -46,6 +48,10 @@ class Layers:
 
     def name(self, weight: int, caller: str) -> Name:
         return self.names[weight][choose(dict(self.plan.weights)[weight], caller)]
+
+    def choice(self, weight: int, caller: str) -> Choice:
+        choices = dict(self.plan.weights)[weight]
+        return choices[choose(choices, caller)]
 
     def fqn(self, weight: int | None, caller: str) -> str:
         if weight is not None:
@@ -75,6 +81,10 @@ def plan_layers(
     models = directories(list(weights.values()))
     devices = [weight.device for weight in weights.values()]
     device = max(devices, key=lambda each: each.type != "cpu", default=None)
+    if device is None:  # nothing can be converted, so no option can fail to fit
+        target = Target("cpu", "cpu")
+    else:
+        target = (target or detect(device)).configured(config.flavor, config.emulate, config.gemm)
     names, choices, prefix = {}, [], None
     for index, weight in weights.items():
         relative = Name(without_wrappers(inputs[index].path))
@@ -88,16 +98,13 @@ def plan_layers(
         options = []
         for name in names[index]:
             same = [n for group in others for n in group if name.parameter.endswith(n.parameter)]
-            choice = _choice([name, *same], config, inputs[index].is_parameter)
+            choice = _choice([name, *same], weight, config, inputs[index].is_parameter)
+            choice = replace(choice, must_gain=must_gain(choice, config, target))
             if weight.device.type != device.type:  # type: ignore[union-attr]
                 choice = replace(choice, reason=f"on {weight.device}, in a graph for {device}")
             module = name.module if len(names[index]) > 1 else ""
             options.append(replace(choice, module=module, vocabulary=vocabulary, recast=recast))
         choices.append((index, tuple(options)))
-    if device is None:  # nothing can be converted, so no option can fail to fit
-        target = Target("cpu", "cpu")
-    else:
-        target = (target or detect(device)).configured(config.flavor, config.emulate, config.gemm)
     plan = Plan(
         target,
         config.flavor,
@@ -109,7 +116,6 @@ def plan_layers(
         constants=tuple(i for i, described in enumerate(inputs) if described.is_constant),
         memory=config.memory,
         templates=config.templates,
-        policy=config.policy,
         roofline=roofline_for(target),
         convert_convolutions=config.convert_convolutions,
         verify=config.verify and target.native,
@@ -118,6 +124,13 @@ def plan_layers(
     if plan.delayed_weights and dynamo.in_reentrant_checkpoint():
         plan = replace(plan, is_repeated_in_backward=True)
     return Layers(plan, names, prefix or "", models, device)
+
+
+def must_gain(choice: Choice, config: Config, target: Target) -> bool:
+    """Whether the layer's GEMMs are converted only where they are modelled to gain."""
+    if config.policy is None:  # emulation is for accuracy work, and converts everything
+        return choice.chosen_because is not None and target.native
+    return config.policy == "profitable"
 
 
 def _experts_in(weight: Tensor) -> int:
@@ -129,7 +142,7 @@ def _experts_in(weight: Tensor) -> int:
 def predict_choice(directory: Directory, weight: Tensor, config: Config) -> Choice:
     """What the backend will choose for a weight, as far as can be told without its graph."""
     names, (module, _) = directory[weight], directory.slot(weight)
-    choice = _choice(names[:1], config, is_parameter=True)
+    choice = _choice(names[:1], weight, config, is_parameter=True)
     if choice.reason:
         return choice
     if any(name.is_embedding for name in names):
@@ -143,11 +156,19 @@ def predict_choice(directory: Directory, weight: Tensor, config: Config) -> Choi
     return replace(choice, reason=ROUTER) if directory.is_router(module) else choice
 
 
-def _choice(names: list[Name], config: Config, is_parameter: bool) -> Choice:
+def _choice(names: list[Name], weight: Tensor, config: Config, is_parameter: bool) -> Choice:
     """`names` are one name of a weight, from the registered model and from the compiled one."""
     recipes = dict(reversed(config.layer_recipes))
     pattern = first_match((pattern for pattern, _ in config.layer_recipes), names)
-    recipe = as_recipe(config.recipe if pattern is None else recipes[pattern])
+    given = config.recipe if pattern is None else recipes[pattern]
+    if given != AUTO:
+        return _choice_under(as_recipe(given), names, config, is_parameter)
+    held = getattr(fsdp.local(weight), "held", None)  # a stored weight's bytes and scales
+    recipe, why = auto.for_stored(held.layout) if held else auto.for_plain(weight.shape)
+    return replace(_choice_under(recipe, names, config, is_parameter), chosen_because=why)
+
+
+def _choice_under(recipe: Recipe, names: list[Name], config: Config, is_parameter: bool) -> Choice:
     if skipped := first_match(config.skip, names):
         return Choice(recipe, f"matches the skip pattern {skipped!r}")
     if config.only and first_match(config.only, names) is None:

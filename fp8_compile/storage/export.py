@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from fp8_compile._torch import fsdp
 from fp8_compile.config import Config, parse_options
 from fp8_compile.errors import ConfigError, Fp8Error, Fp8Warning, optional_package, require_choice
+from fp8_compile.numerics.auto import AUTO
 from fp8_compile.numerics.layouts import Layout
 from fp8_compile.numerics.stored import Stored
 from fp8_compile.runtime import names
@@ -121,9 +122,10 @@ class _Export:
         }
         if options is None and found:
             return found
-        usual = {"recipe": "blockwise"} if self.method == FP8 else {}
-        given = usual | dict(options or {}) if isinstance(options, Mapping | None) else options
-        config, _ = parse_options(given)
+        config, _ = parse_options(options)
+        is_named = isinstance(options, Config) or "recipe" in (options or {})
+        if self.method == FP8 and (config.recipe == AUTO or not is_named):
+            config = replace(config, recipe="blockwise")  # the only one that this layout holds
         chosen = {id(getattr(*each[0])): x for each, x in choose_weights(self.model, config)[0]}
         for key, weight in slots.items():
             if layout := chosen.get(id(weight)):

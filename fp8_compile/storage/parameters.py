@@ -13,6 +13,7 @@ from fp8_compile._torch import conversions, fsdp
 from fp8_compile.config import Config, parse_options
 from fp8_compile.errors import ConfigError, Fp8Warning
 from fp8_compile.ir.plan import HEAD
+from fp8_compile.numerics import auto
 from fp8_compile.numerics.layouts import Layout
 from fp8_compile.numerics.stored import Stored
 from fp8_compile.runtime import layers, names, session
@@ -24,6 +25,7 @@ from fp8_compile.storage.store import Store
 from fp8_compile.storage.weight import StoredWeight
 
 Slots = list[tuple[nn.Module, str]]  # all the places that hold one weight
+_TRANSPOSED = ("Conv1D", "GptOssExperts", "Llama4TextExperts")
 _MUCH = 0.25  # of a model's parameters
 _CUT_THROUGH = "each expert is split between ranks; shard the stack along its first dimension"
 
@@ -33,7 +35,8 @@ def quantize_parameters(
 ) -> nn.Module:
     """Store the weights of the model's linear layers and experts in FP8, in place, and return it.
 
-    Each is stored as the recipe's output GEMM takes it. On a sharded model, call it on all ranks.
+    Each is stored as the recipe's output GEMM takes it; under `auto`, with a scale for each
+    output. On a sharded model, call it on all ranks.
     """
     root = names.require_module(model, "quantize_parameters")
     config, _ = parse_options(options)
@@ -117,17 +120,24 @@ def choose_weights(
             reasons[id(weight)] = "stored in FP8 already"
             continue
         choice = predict_choice(directory, weight, config)
-        cast = choice.recipe.casts("output")["weight"]
+        recipe = auto.to_store(_is_transposed(module)) if choice.chosen_because else choice.recipe
+        cast = recipe.casts("output")["weight"]
         reason = choice.reason or (
             _CUT_THROUGH if is_stack and fsdp.splits_within(weight) else None
         )
         if reason or cast is None:
             reasons[id(weight)] = reason or "the recipe keeps the weight in high precision"
             continue
-        layout = Layout.of(cast, choice.recipe, config.flavor)
+        layout = Layout.of(cast, recipe, config.flavor)
         slots, _ = chosen.setdefault(id(weight), ([], layout))
         slots += [(module, attribute)] if (module, attribute) not in slots else []
     return list(chosen.values()), reasons
+
+
+def _is_transposed(module: nn.Module) -> bool:
+    """Whether it holds its matrices as [inputs, outputs], as some of transformers' layers do."""
+    is_known = any(kind.__name__ in _TRANSPOSED for kind in type(module).__mro__)
+    return is_known or bool(getattr(module, "is_transposed", False))
 
 
 def _install(old: nn.Parameter, stored: StoredWeight) -> nn.Parameter:

@@ -18,6 +18,9 @@ from fp8_compile.runtime.compiled import CompiledGraph
 from tests.support.poison import poisoned
 from tests.support.vendor import Vendor
 
+# For tests whose models are too small for `auto` to convert on a GPU, or that know its bytes.
+TENSORWISE = {"recipe": "tensorwise"}
+
 
 def recipe(name):
     """The option for one of the oracle's recipe names."""
@@ -29,7 +32,8 @@ def delayed(**settings):
 
 
 def backend_for(inner_compile, options, target=None, timer=None, library=None):
-    config, settings = parse_options(options)
+    """Like the other backends here, it runs `tensorwise` unless `options` name a recipe."""
+    config, settings = parse_options(TENSORWISE | options)
     # The patterns are Inductor's own, and loading them takes seconds.
     settings = {"pattern_matcher": False, "shape_padding": False} | settings
     compiler = Compiler(settings, inner_compile, timer=timer)
@@ -55,7 +59,8 @@ def quick(model, dynamic=None, **options):
 
 
 def real(model, dynamic=None, **options):
-    return torch.compile(model, backend="fp8", options={"emulate": True} | options, dynamic=dynamic)
+    options = TENSORWISE | {"emulate": True} | options
+    return torch.compile(model, backend="fp8", options=options, dynamic=dynamic)
 
 
 class Interpreted:

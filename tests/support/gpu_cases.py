@@ -12,10 +12,12 @@ from torch.nn.attention.flex_attention import flex_attention
 import fp8_compile
 from benchmarks.models import FeedForward
 from fp8_compile.numerics.recipes import RECIPE_NAMES
+from tests.support.backends import TENSORWISE
 from tests.support.llama import tiny_llama, tokens
 from tests.support.producers import Around, layer_norms, rotary_keys
 
 BF16 = torch.bfloat16
+AUTO = {"recipe": "auto", "policy": "all"}  # the default's kernels, at sizes too small to gain
 GRAPHED = {"mode": "reduce-overhead"}
 # Of Inductor's hundreds of GEMM templates, which take a second each to compile, only a few.
 TUNED = {
@@ -33,6 +35,9 @@ class Case:
     autocast: bool = False
     converts: bool = True
     needs: str = "torch"
+
+    def __post_init__(self):
+        object.__setattr__(self, "options", TENSORWISE | self.options)
 
 
 def normal(*shape, dtype=BF16):
@@ -57,7 +62,7 @@ def swiglu(dtype=BF16):
 
 def stored(build, **options):
     model, calls = build()
-    return fp8_compile.quantize_parameters(model, options), calls
+    return fp8_compile.quantize_parameters(model, TENSORWISE | options), calls
 
 
 class Experts(nn.Module):
@@ -118,7 +123,7 @@ def llama(is_checkpointed=False):
 def lora():
     import peft
 
-    base = fp8_compile.quantize_parameters(tiny_llama().to(BF16))
+    base = fp8_compile.quantize_parameters(tiny_llama().to(BF16), TENSORWISE)
     config = peft.LoraConfig(target_modules=["q_proj", "up_proj"], init_lora_weights=False)
     return Logits(peft.get_peft_model(base, config)), [(tokens(2, 64),)]
 
@@ -184,7 +189,7 @@ CASES = {
     "the head's gradients": Case(head, GRAPHED | {"convert_head": "gradients"}),
     "float16": one_layer(partial(odd_linear, 150, dtype=torch.float16), recipe="mxfp8"),
     "float32": one_layer(partial(odd_linear, 150, dtype=torch.float32), recipe="rowwise"),
-    "autocast": Case(partial(swiglu, torch.float32), autocast=True),
+    "autocast": Case(partial(swiglu, torch.float32), AUTO, autocast=True),
     "lowest memory": Case(swiglu, {"memory": "lowest"}),
     "emulation": one_layer(partial(odd_linear, 150), recipe="delayed", emulate=True, **GRAPHED),
     **{
@@ -194,13 +199,13 @@ CASES = {
         for name in ("rowwise", "mxfp8")
     },
     "decoding experts": Case(decoding_experts, trains=False, converts=False),
-    "mixtral's experts": Case(mixtral_experts, needs="transformers"),
-    "llama": Case(llama, GRAPHED, needs="transformers"),
+    "mixtral's experts": Case(mixtral_experts, AUTO, needs="transformers"),
+    "llama": Case(llama, GRAPHED | AUTO, needs="transformers"),
     "checkpointed llama": Case(partial(llama, True), {"recipe": "delayed"}, needs="transformers"),
     "causal attention": Case(
-        partial(attention, partial(F.scaled_dot_product_attention, is_causal=True))
+        partial(attention, partial(F.scaled_dot_product_attention, is_causal=True)), AUTO
     ),
-    "stored weights": Case(partial(stored, swiglu), GRAPHED),
+    "stored weights": Case(partial(stored, swiglu, **AUTO), GRAPHED | AUTO),
     "stored blocks": Case(
         partial(stored, swiglu, recipe="blockwise"), {"recipe": "blockwise"}, trains=False
     ),

@@ -54,7 +54,7 @@ def _price(by_gemm: dict[str, GemmNode], plan: Plan) -> None:
     for gemm in kernels.keys() - {"grad_weight"} if linear.weight_is_fp8 else ():
         kernels[gemm] = for_fp8_weight(kernels[gemm], target, tokens)
     # With a size that depends on data, or no tokens on this rank, there is nothing to go by.
-    if plan.policy == "profitable" and linear.tokens:
+    if forward.decision.must_gain and linear.tokens:
         best = _best_for_all_sizes(roofline, linear, recipe, kernels, tokens)
         for gemm in kernels.keys() - best.keys():
             reason = f"modelled to be slower in FP8 on {roofline.name} at this size"

@@ -9,8 +9,10 @@ from torch import fx
 
 from fp8_compile._torch import nodes
 from fp8_compile._torch.nodes import known, value
+from fp8_compile.analysis.gathers import find_gather
 from fp8_compile.ir import gemms
 from fp8_compile.ir.gemms import argument, aten, family
+from fp8_compile.ir.held import find_held
 from fp8_compile.ir.plan import (
     CONVERTIBLE,
     EXACT_LOGITS,
@@ -52,7 +54,26 @@ def run(graph: fx.Graph, plan: Plan) -> None:
             recasts = layer.recasts and site.gemm == "grad_input"
             decision = replace(layer, reason=reason, recasts=recasts)
         reason = decision.reason or _why_not_by_recipe(site.gemm, decision)
-        attach(gemm.node, site, replace(decision, reason=reason))
+        must_gain = decision.must_gain and not _takes_gathered_bytes(gemm, decision, plan)
+        if must_gain and site.gemm == "output" and _takes_stored_bytes(gemm):
+            must_gain = False
+        attach(gemm.node, site, replace(decision, reason=reason, must_gain=must_gain))
+
+
+def _takes_gathered_bytes(gemm: GemmNode, decision: Decision, plan: Plan) -> bool:
+    """Whether converting it changes a collective, which ranks with other token counts share."""
+    for factor in gemms.factors(gemm.node):
+        if (held := find_held(factor)) and not held.is_stored:
+            return True
+        if plan.all_gather and not decision.is_grouped and find_gather(factor):
+            return True
+    return False
+
+
+def _takes_stored_bytes(gemm: GemmNode) -> bool:
+    """If so it is always converted, or a request's result would depend on its batch's size."""
+    held = find_held(gemm.factor("weight"))
+    return bool(held and held.is_stored)
 
 
 def _decide_layer(
@@ -74,7 +95,7 @@ def _decide_layer(
         _has_own_histories(gemm, weights[0], plan) if is_grouped else not site.is_from_a_stack
     )
     recipe = main.recipe if has_history else replace(main.recipe, delayed=None)
-    return Decision(reason, recipe, weights[0], is_grouped, main.recast)
+    return Decision(reason, recipe, weights[0], is_grouped, main.recast, main.must_gain)
 
 
 def _has_own_histories(gemm: GemmNode, weight: int, plan: Plan) -> bool:

@@ -1,0 +1,60 @@
+"""The rule behind `recipe="auto"`. It picks a Recipe for a weight, and adds no arithmetic.
+
+It sees nothing but the weight, so training, evaluation, each rank and each chip pick alike.
+"""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from fp8_compile._torch.nodes import known
+from fp8_compile.numerics.layouts import Layout
+from fp8_compile.numerics.recipes import Cast, Gemm, Recipe
+
+AUTO = "auto"
+
+
+class Picked(NamedTuple):
+    recipe: Recipe
+    why: str
+
+
+LINEAR = Picked(
+    Recipe.named("speculative"), "the fastest recipe with current scales on the vendor's GEMM"
+)
+EXPERTS = Picked(Recipe.named("rowwise"), "the vendor's grouped GEMM takes only e4m3 row scales")
+_STORED_UNDER = {"row": "rowwise", "tensor": "rowwise", "mx": "mxfp8"}  # the others: blockwise
+
+
+def for_plain(shape: Sequence[int]) -> Picked:
+    """For a weight in high precision: a matrix, a 1x1 convolution's, or a stack of matrices."""
+    return EXPERTS if len(shape) == 3 and known(shape[2] > 1) else LINEAR
+
+
+@functools.cache
+def for_stored(layout: Layout) -> Picked:
+    """For a weight that is stored in `layout`: its own bytes, and no scale across two tokens."""
+    granularity = layout.granularity
+    recipe = Recipe.named(_STORED_UNDER.get(granularity, "blockwise"))
+    if layout.scheme.is_e8m0:
+        recipe = replace(recipe, mx_rounding=layout.rounding)
+    usual = recipe.casts("output")["weight"]
+    stored = Cast("e5m2" if layout.format.is_wide else "e4m3", granularity, power_of_two=True)
+    if stored != usual:
+        assert recipe.output
+        stored = replace(stored, power_of_two=layout.rounding != "exact")
+        recipe = replace(recipe, output=replace(recipe.output, second=stored))
+        if layout.is_symmetric:  # so the same bytes serve transposed
+            recipe = replace(
+                recipe, grad_input=Gemm(recipe.casts("grad_input")["grad_output"], stored)
+            )
+    why = (
+        f"weights stored with {granularity} scales are used as they are, and no scale spans tokens"
+    )
+    return Picked(recipe, why)
+
+
+def to_store(is_transposed: bool) -> Recipe:
+    """The recipe to store a weight under. A transposed one's rows are not its output channels."""
+    return Recipe.named("tensorwise" if is_transposed else "rowwise")
