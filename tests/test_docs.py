@@ -30,6 +30,7 @@ backend.Compiler = lambda given: compiler.Compiler({"pattern_matcher": False} | 
 # No example may quietly convert nothing, or have a pattern that misses.
 STRICT = """import warnings
 warnings.filterwarnings("error", "Nothing in this model|The .* pattern|.* have not reached the fp8")
+warnings.filterwarnings("default", ".*modelled to be slower")  # as `explain` says of a toy model
 """
 OUTCOMES = """import fp8_compile
 def outcomes(field="recipe"):

@@ -13,7 +13,7 @@ from fp8_compile.hardware.roofline import Linear, Roofline, linear_seconds
 from fp8_compile.hardware.targets import TARGETS, for_fp8_weight, kernel_for
 from fp8_compile.ir import gemms
 from fp8_compile.ir.held import find_held
-from fp8_compile.ir.plan import Plan
+from fp8_compile.ir.plan import SLOWER, Plan
 from fp8_compile.ir.sites import GemmNode, all_gemms
 from fp8_compile.numerics.recipes import Recipe
 
@@ -54,10 +54,12 @@ def _price(by_gemm: dict[str, GemmNode], plan: Plan) -> None:
     for gemm in kernels.keys() - {"grad_weight"} if linear.weight_is_fp8 else ():
         kernels[gemm] = for_fp8_weight(kernels[gemm], target, tokens)
     # With a size that depends on data, or no tokens on this rank, there is nothing to go by.
-    if forward.decision.must_gain and linear.tokens:
+    optional = {gemm for gemm in kernels if by_gemm[gemm].decision.must_gain}
+    if optional and linear.tokens:
         best = _best_for_all_sizes(roofline, linear, recipe, kernels, tokens)
+        best |= {gemm: kernel for gemm, kernel in kernels.items() if gemm not in optional}
         for gemm in kernels.keys() - best.keys():
-            reason = f"modelled to be slower in FP8 on {roofline.name} at this size"
+            reason = f"{SLOWER} on {roofline.name} at this size"
             by_gemm[gemm].decide(reason=reason)
         kernels = best
     ours = linear_seconds(roofline, linear, recipe, kernels)

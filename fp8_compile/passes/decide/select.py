@@ -10,9 +10,8 @@ from torch import fx
 from fp8_compile._torch import nodes
 from fp8_compile._torch.nodes import known, value
 from fp8_compile.analysis.gathers import find_gather
-from fp8_compile.ir import gemms
+from fp8_compile.ir import gemms, ops
 from fp8_compile.ir.gemms import argument, aten, family
-from fp8_compile.ir.held import find_held
 from fp8_compile.ir.plan import (
     CONVERTIBLE,
     EXACT_LOGITS,
@@ -54,26 +53,25 @@ def run(graph: fx.Graph, plan: Plan) -> None:
             recasts = layer.recasts and site.gemm == "grad_input"
             decision = replace(layer, reason=reason, recasts=recasts)
         reason = decision.reason or _why_not_by_recipe(site.gemm, decision)
-        must_gain = decision.must_gain and not _takes_gathered_bytes(gemm, decision, plan)
-        if must_gain and site.gemm == "output" and _takes_stored_bytes(gemm):
-            must_gain = False
+        must_gain = decision.must_gain and not (
+            _takes_gathered_bytes(gemm, decision, plan) or _is_served_from_stored_bytes(gemm)
+        )
         attach(gemm.node, site, replace(decision, reason=reason, must_gain=must_gain))
 
 
 def _takes_gathered_bytes(gemm: GemmNode, decision: Decision, plan: Plan) -> bool:
     """Whether converting it changes a collective, which ranks with other token counts share."""
     for factor in gemms.factors(gemm.node):
-        if (held := find_held(factor)) and not held.is_stored:
+        if _base(factor).target is ops.gathered_values:
             return True
         if plan.all_gather and not decision.is_grouped and find_gather(factor):
             return True
     return False
 
 
-def _takes_stored_bytes(gemm: GemmNode) -> bool:
+def _is_served_from_stored_bytes(gemm: GemmNode) -> bool:
     """If so it is always converted, or a request's result would depend on its batch's size."""
-    held = find_held(gemm.factor("weight"))
-    return bool(held and held.is_stored)
+    return gemm.site.gemm == "output" and _base(gemm.factor("weight")).target is ops.stored_values
 
 
 def _decide_layer(
