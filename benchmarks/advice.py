@@ -80,7 +80,9 @@ def main() -> None:
     ways: dict[str, tuple[dict[str, Any], float, float]] = {}
     for name, reserve in RESERVES.items():
         batch = {"labels": seen, "use_cache": False}
-        advice = fp8_compile.advise(model, seen, kwargs=batch, reserve=reserve)
+        advice = fp8_compile.advise(
+            model, seen, kwargs=batch, reserve=reserve, options={"recipe": "tensorwise"}
+        )
         seconds = advice.modelled_seconds
         speeds = {way: seconds["high precision"] / each for way, each in seconds.items()}
         ways[name] = advice.options, advice.fp8_share, speeds["advised"]

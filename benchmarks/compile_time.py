@@ -26,7 +26,8 @@ def model_and_input(layers: int, device: str) -> tuple[nn.Module, torch.Tensor]:
 def first_step_seconds(backend: str, layers: int) -> float:
     model, x = model_and_input(layers, "cuda" if torch.cuda.is_available() else "cpu")
     start = time.perf_counter()
-    torch.compile(model, backend=backend)(x).sum().backward()
+    options = {"policy": "all"} if backend == "fp8" else None  # this model is too small to gain
+    torch.compile(model, backend=backend, options=options)(x).sum().backward()
     return time.perf_counter() - start
 
 
@@ -50,7 +51,7 @@ def h100_seconds(backend: str, layers: int) -> tuple[float, float]:
     model, x = model_and_input(layers, "meta")
     start = time.perf_counter()
     with mock.patch.object(compiler, "run_stages", timed):
-        fp8_compile.explain(model, x, backend=backend, options={"recipe": "tensorwise"})
+        fp8_compile.explain(model, x, backend=backend, options={"policy": "all"})
     return time.perf_counter() - start, sum(spent)
 
 

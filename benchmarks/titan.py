@@ -98,7 +98,7 @@ def train(config, flags=(), titan_flags=()):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0], allow_abbrev=False)
     parser.add_argument("config", choices=["llama", "moe"])
-    parser.add_argument("--recipe", default="tensorwise")
+    parser.add_argument("--recipe", default="auto")
     given, titan_flags = parser.parse_known_args()
     report = train(given.config, ["--recipe", given.recipe], titan_flags)
     for gemm in report["gemms"]:

@@ -41,7 +41,7 @@ def train(model, data: torch.Tensor, label: str, console: Console) -> list[float
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="distilbert/distilgpt2", help="a name or a folder")
-    parser.add_argument("--recipe", default="tensorwise")
+    parser.add_argument("--recipe", default="auto")
     parser.add_argument("--flavor", default="ocp")
     parser.add_argument("--steps", type=int, default=20)
     parser.add_argument("--batch-size", type=int, default=4)
@@ -49,7 +49,8 @@ def main() -> None:
     parser.add_argument("--html", type=Path, help="measure each step, and write the report here")
     args = parser.parse_args()
     try:
-        options = dict(fp8_compile.Config(recipe=args.recipe, flavor=args.flavor))
+        # On a GPU, `auto` would otherwise leave a model this small in high precision.
+        options = dict(fp8_compile.Config(recipe=args.recipe, flavor=args.flavor, policy="all"))
     except fp8_compile.Fp8Error as error:
         sys.exit(str(error))
 

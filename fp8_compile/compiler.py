@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import fx
 
 from fp8_compile import pipeline
@@ -78,10 +79,10 @@ def compile_graph(
     """Compile a copy of Dynamo's graph that also takes `plan.added_inputs`."""
     overlaps = inductor.setting(compiler.settings, inductor.ASYNC_TP)
     plan = dataclasses.replace(plan, overlaps=overlaps)
-    key = digest(source_digest(), repr(plan))
     # One symbolic graph can be cached twice, with other GEMMs converted at other sizes.
-    sizes = dynamo.size_hints(inputs) if plan.depends_on_sizes else []
-    name = digest(key, dynamo.signature(module), str(sizes))
+    sizes = [x for x in inputs if isinstance(x, torch.SymInt) and plan.depends_on_sizes]
+    key = digest(source_digest(), repr(plan), str(list(map(nodes.declared_maximum, sizes))))
+    name = digest(key, dynamo.signature(module), str(list(map(nodes.size_hint, sizes))))
     findings_file = inductor.cache_directory() / "fp8_compile" / name
     # A cached graph passes through no pass, and so could not be logged.
     is_cached = not (compiler.inner_compile or log.isEnabledFor(logging.DEBUG))

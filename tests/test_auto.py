@@ -1,6 +1,7 @@
 """recipe="auto", the default: what it picks, what it leaves alone, and what it tells."""
 
 import copy
+import itertools
 import json
 import warnings
 
@@ -21,12 +22,11 @@ from fp8_compile.hardware.roofline import Roofline
 from fp8_compile.hardware.targets import TARGETS
 from tests import test_fsdp, test_gather
 from tests.support import oracle
-from tests.support.backends import backend_for, quick, quick_backend, step
+from tests.support.backends import AUTO, backend_for, quick, quick_backend, step
 from tests.support.ranks import collectives_in, fake_ranks, on_ranks
 from tests.test_experts import Experts, check
 
 BF16 = torch.bfloat16
-AUTO = {"recipe": "auto"}
 core, slow = pytest.mark.core, pytest.mark.slow
 
 
@@ -91,7 +91,7 @@ def test_a_stored_weight_is_used_as_it_is_and_rows_do_not_affect_each_other(
     output = compiled(x)
     assert torch.equal(compiled(torch.cat([x[:1], 1e5 * x[1:]]))[0], output[0])
     [gemm] = fp8_compile.report().gemms
-    assert gemm.storage == "used as stored" and "no input scale spans" in gemm.chosen_because
+    assert gemm.storage == "used as stored" and "no scale spans tokens" in gemm.chosen_because
     _, block, rounding = oracle.RECIPES[scales_of_the_input]
     data, scales = oracle.quantize(x, oracle.DTYPES["e4m3", "ocp"], block, rounding)
     rounded = torch.from_numpy(data.astype("float64") / scales)
@@ -159,19 +159,19 @@ def test_the_reports_options_repeat_a_gpus_choices_in_emulation(small_chip):
 @pytest.mark.filterwarnings("ignore:Nothing in this model")
 def test_token_counts_share_two_graphs_whatever_the_layers(small_chip):
     widths = 16, 32, 64, 128, 256, 512
-    model = nn.Sequential(*(nn.Linear(*pair) for pair in zip(widths, widths[1:], strict=False)))
+    model = nn.Sequential(*(nn.Linear(*pair) for pair in itertools.pairwise(widths))).bfloat16()
     compiled, converted = on_h100(model, dynamic=True), []
     torch._dynamo.utils.counters.clear()
     for tokens in (2**n + 1 for n in range(1, 15)):
-        x = torch.randn(tokens, 16)
-        converted.append(not torch.allclose(compiled(x), model(x), atol=1e-5))
+        x = torch.randn(tokens, 16, dtype=BF16)
+        converted.append(oracle.sqnr(model(x).float(), compiled(x).float()) < 40)
         assert fp8_compile.report().modelled_speedup >= 1
     assert converted == sorted(converted) and converted[-1] and not converted[0]
     assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == 2
 
 
+@core
 @torch.no_grad()
-@pytest.mark.filterwarnings("ignore:Nothing in this model")
 def test_a_declared_range_of_sizes_is_not_split(small_chip):
     compiled = on_h100(nn.Linear(64, 64))
     for tokens in (8, 8000):
@@ -195,9 +195,8 @@ def with_other_token_counts(rank, device):
         optimizer, converted = torch.optim.SGD(model.parameters(), lr=0.1), []
         for tokens in [(4, 4096), (4096, 5), (6, 4000)]:
             torch.manual_seed(rank)
-            model(
-                torch.randn(tokens[rank], 64, device=device).requires_grad_()
-            ).square().mean().backward()
+            x = torch.randn(tokens[rank], 64, device=device, requires_grad=True)
+            model(x).square().mean().backward()
             gradients = [test_fsdp.whole(each.grad) for each in model.parameters()]
             optimizer.step()
             optimizer.zero_grad()
@@ -227,8 +226,8 @@ def test_a_gather_in_the_graph_is_the_same_at_any_token_count(small_chip):
 
 @slow
 def test_on_smollm2_a_row_is_bit_equal_whatever_the_other_rows_hold():
-    model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, num_hidden_layers=2)
+    model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, num_hidden_layers=1)
     compiled = quick(quantize_parameters(model), **AUTO)
     assert changes(compiled) == (0, 0)
-    assert sum(gemm.storage == "used as stored" for gemm in fp8_compile.report().gemms) == 14
+    assert sum(gemm.storage == "used as stored" for gemm in fp8_compile.report().gemms) == 7
     assert min(changes(quick(model, recipe="tensorwise"))) > 0

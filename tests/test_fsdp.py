@@ -68,7 +68,7 @@ def compile_blocks(model, graphs=None, inductor=False, **options):
     backend = quick_backend(graphs, **options)
     for block in model:
         if inductor:
-            block.compile(backend="fp8", options=TENSORWISE | {"emulate": True} | options)
+            block.compile(backend="fp8", options={"emulate": True} | options)
         else:
             block.forward = torch.compile(block.forward, backend=backend)
     fp8_compile.register(model)
@@ -106,8 +106,8 @@ def gathers():
 
 
 def ten_cases(rank, device):
-    cases = itertools.product(["delayed", "current", "mxfp8"], ["compute", "storage", "both"])
-    for recipe, fp8 in [*cases, ("current", "nothing")]:
+    cases = itertools.product(["delayed", "auto", "mxfp8"], ["compute", "storage", "both"])
+    for recipe, fp8 in [*cases, ("auto", "nothing")]:
         results, options = [], {"recipe": recipe}
         for sharded in (False, True):
             model = build(device)
@@ -318,7 +318,7 @@ def through_inductor(rank, device):
     for enabled in (False, True):
         model = prepare()
         if enabled:
-            fp8_compile.enable_fp8_all_gather(model, TENSORWISE)
+            fp8_compile.enable_fp8_all_gather(model)
         model.to_empty(device=device)
         for parameter in model.parameters():
             nn.init.normal_(parameter.detach().to_local(), std=0.1 + rank)
@@ -434,4 +434,4 @@ def test_a_router_that_only_the_graph_shows_costs_no_second_compile():
 
 def test_a_model_that_is_not_sharded_is_refused():
     with pytest.raises(Fp8Error, match="after fully_shard"):
-        fp8_compile.enable_fp8_all_gather(nn.Linear(4, 4), TENSORWISE)
+        fp8_compile.enable_fp8_all_gather(nn.Linear(4, 4))

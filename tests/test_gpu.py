@@ -309,7 +309,7 @@ def test_fp8_gathers_in_a_cuda_graph_that_is_captured_after_one_step(device, fak
     from torch.distributed.fsdp import fully_shard
 
     model = nn.Sequential(FeedForward(256, 256)).to(device).bfloat16()
-    options = TENSORWISE | flavor_of(device)
+    options = flavor_of(device)  # what is gathered in FP8 is converted at any size
     [x] = moved([gpu_cases.normal(128, 256)], device)
     model[0].compile(backend=fp8, options=options)
     for module in (model[0], model):

@@ -9,7 +9,7 @@ from tests.support.backends import quick
 BY_TOKEN = ["rowwise", "rowwise_with_gw_hp", "blockwise", "mxfp8"]
 
 
-@pytest.mark.parametrize("recipe", [*BY_TOKEN, "tensorwise", "speculative"])
+@pytest.mark.parametrize("recipe", [*BY_TOKEN, "tensorwise", "speculative", "auto"])
 @torch.no_grad()
 def test_a_token_is_independent_of_its_batch_only_under_its_own_scales(recipe):
     compiled, x = quick(nn.Linear(128, 32), recipe=recipe), torch.randn(16, 128)

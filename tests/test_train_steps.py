@@ -11,10 +11,10 @@ from torch._dynamo.utils import counters
 import fp8_compile
 from fp8_compile import backend
 from tests.support import oracle
-from tests.support.backends import TENSORWISE, quick, quick_compiler
+from tests.support.backends import AUTO, quick, quick_compiler
 
 pytestmark = [pytest.mark.core, pytest.mark.filterwarnings("error:Nothing in this model")]
-FP8 = {"backend": "fp8", "options": TENSORWISE | {"emulate": True}}
+FP8 = {"backend": "fp8", "options": {"emulate": True}}
 
 
 @pytest.fixture(autouse=True)
@@ -79,20 +79,20 @@ def test_a_closure_inside_the_step_stays_in_fp8():
     model, x = Model(), torch.randn(16, 32)
     model.proj.weight.grad = torch.zeros(32, 32)
     step = torch.compile(Projected(model.parameters()).step, **FP8)
-    oracle.assert_matches(step(lambda: model(x)), quick(model)(x))
+    oracle.assert_matches(step(lambda: model(x)), quick(model, **AUTO)(x))
 
 
 @pytest.mark.parametrize("stored", [False, True])
 def test_one_graph_may_read_the_optimizer_and_run_the_model(stored):
     model, x = Model(), torch.randn(16, 32)
     if stored:
-        fp8_compile.quantize_parameters(model, TENSORWISE)
+        fp8_compile.quantize_parameters(model)
     twin, optimizer = copy.deepcopy(model), torch.optim.SGD(model.parameters(), lr=2.0)
     torch.compile(lambda: model(x) * optimizer.param_groups[0]["lr"], **FP8)().sum().backward()
     assert {gemm.parameter for gemm in fp8_compile.report().gemms if gemm.converted} == {
         "proj.weight"
     }
-    (quick(twin)(x) * 2).sum().backward()
+    (quick(twin, **AUTO)(x) * 2).sum().backward()
     oracle.assert_matches(model.proj.weight.grad, twin.proj.weight.grad)
 
 
@@ -109,7 +109,7 @@ def test_blocks_share_a_graph_after_an_optimizer_has_marked_their_weights():
 @torch.no_grad()
 def test_frozen_weights_are_converted(cause):
     model, x = nn.Sequential(Model(), nn.BatchNorm1d(32)).eval(), torch.randn(16, 32)
-    expected = quick(lambda x: model(x))(x)
+    expected = quick(lambda x: model(x), **AUTO)(x)
     fp8_compile.reset()
     if cause != "freezing" and torch.__version__ >= "2.12":
         pytest.skip("Dynamo now inlines all modules")
@@ -122,7 +122,9 @@ def test_frozen_weights_are_converted(cause):
     assert [gemm.converted for gemm in fp8_compile.report().gemms] == [True]
 
 
-@pytest.mark.parametrize("recipe", ["delayed", pytest.param("mxfp8", marks=pytest.mark.thorough)])
+@pytest.mark.parametrize(
+    "recipe", ["auto", *(pytest.param(x, marks=pytest.mark.thorough) for x in ("delayed", "mxfp8"))]
+)
 def test_compiled_autograd_changes_no_gradient(recipe):
     """It traces our backward graphs again, with sizes of its own, and must convert nothing more."""
     exact_dx = fp8_compile.Recipe.named("rowwise", grad_input=None)

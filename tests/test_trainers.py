@@ -10,7 +10,7 @@ from lightning.pytorch.plugins import MixedPrecision
 from torch.utils.data import DataLoader
 
 import fp8_compile
-from tests.support.backends import quick_backend
+from tests.support.backends import AUTO, quick_backend
 from tests.support.llama import tiny_llama, tokens
 
 pytestmark = pytest.mark.slow
@@ -115,3 +115,22 @@ def test_training_resumes_bit_equal(tmp_path, train):
         torch.testing.assert_close(state(resumed), state(whole), rtol=0, atol=0)
     assert not torch.equal(forgetful.lm_head.weight, whole.lm_head.weight)
     assert loss(whole) < loss(tiny_llama()) - 0.2
+
+
+@pytest.mark.parametrize(
+    "train",
+    [
+        with_trainer,
+        *(pytest.param(x, marks=pytest.mark.thorough) for x in (with_accelerate, with_lightning)),
+    ],
+)
+def test_the_default_resumes_bit_equal_with_no_state_of_ours(tmp_path, train):
+    backend, models = quick_backend(**AUTO), []
+    for resumes in (False, True):
+        models.append(model := tiny_llama(use_cache=False).train())
+        model.compile(backend=backend)
+        assert train(model, tmp_path, resumes, keeps_state=False).get_scale() == 2.0**7
+    assert {gemm.recipe for gemm in fp8_compile.report().gemms if gemm.converted} == {"speculative"}
+    torch.testing.assert_close(*(each.state_dict() for each in models), rtol=0, atol=0)
+    before, after = (x.forward(tokens(16), labels=tokens(16)).loss for x in (tiny_llama(), model))
+    assert after < before - 0.2

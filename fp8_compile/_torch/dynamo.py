@@ -106,11 +106,6 @@ def signature(module: fx.GraphModule) -> str:
     return "\n".join(lines)
 
 
-def size_hints(inputs: Sequence[Any]) -> list[Any]:
-    """The values that a graph's symbolic sizes have in the call that it is compiled for."""
-    return [each.node.hint for each in inputs if isinstance(each, torch.SymInt)]
-
-
 def copy_with_inputs(module: fx.GraphModule, extra: Sequence[tuple[str, bool]]) -> fx.GraphModule:
     """A copy that takes `extra` inputs after its own, each a name and whether it stays in place.
 

@@ -13,7 +13,7 @@ import torch
 from torch import fx
 from torch._dispatch.python import enable_python_dispatcher
 from torch.fx.experimental.proxy_tensor import make_fx
-from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.fx.experimental.symbolic_shapes import StrictMinMaxConstraint, statically_known_true
 from torch.utils import _pytree
 from torch.utils._sympy.functions import FloorDiv
 from torch.utils.checkpoint import CheckpointPolicy
@@ -157,6 +157,18 @@ def is_from_a_linear(node: fx.Node) -> bool:
 def size_hint(size: int | torch.SymInt) -> int:
     """The size at compile time, without a guard on it; 0 if it depends on data."""
     return size if isinstance(size, int) else int(size.node.hint or 0)
+
+
+def declared_maximum(size: torch.SymInt) -> float | None:
+    """The most that it can be, if the user has declared a range for it. No guard may narrow that."""
+    shapes, expression = size.node.shape_env, size.node.expr
+    for tracked in getattr(shapes, "tracked_fakes", None) or ():
+        for dim, declared in enumerate(getattr(tracked.symbolic_context, "constraint_sizes", ())):
+            if isinstance(declared, StrictMinMaxConstraint) and not declared.warn_only:
+                symbols = getattr(size_expression(tracked.fake.shape[dim]), "free_symbols", set())
+                if symbols & expression.free_symbols:
+                    return float(shapes.bound_sympy(expression).upper)
+    return None
 
 
 def size_expression(size: Any) -> Any:

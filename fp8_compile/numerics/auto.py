@@ -23,7 +23,7 @@ class Picked(NamedTuple):
 LINEAR = Picked(
     Recipe.named("speculative"), "the fastest recipe with current scales on the vendor's GEMM"
 )
-EXPERTS = Picked(Recipe.named("rowwise"), "the vendor's grouped GEMM takes only e4m3 row scales")
+EXPERTS = Picked(Recipe.named("rowwise"), "the vendor's grouped GEMM on sm90 takes row scales")
 _STORED_UNDER = {"row": "rowwise", "tensor": "rowwise", "mx": "mxfp8"}  # the others: blockwise
 
 

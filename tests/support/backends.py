@@ -20,6 +20,7 @@ from tests.support.vendor import Vendor
 
 # For tests whose models are too small for `auto` to convert on a GPU, or that know its bytes.
 TENSORWISE = {"recipe": "tensorwise"}
+AUTO = {"recipe": "auto"}  # the real default, for the backends below
 
 
 def recipe(name):

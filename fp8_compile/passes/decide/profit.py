@@ -1,14 +1,14 @@
-"""Model each linear's time. Under policy="profitable", keep only the conversions that pay."""
+"""Model each linear's time, and where its GEMMs must gain, keep only the conversions that do."""
 
 import itertools
 from collections import defaultdict
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import fx
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
-from fp8_compile._torch.nodes import size_hint, value
+from fp8_compile._torch.nodes import declared_maximum, size_expression, size_hint, value
 from fp8_compile.hardware.roofline import Linear, Roofline, linear_seconds
 from fp8_compile.hardware.targets import TARGETS, for_fp8_weight, kernel_for
 from fp8_compile.ir import gemms
@@ -19,18 +19,64 @@ from fp8_compile.numerics.recipes import Recipe
 
 _MOST_TOKENS = 2**24
 
+Kernels = dict[str, str]  # by GEMM, for those that are converted
+
+
+@dataclass(frozen=True)
+class _Layer:
+    by_gemm: dict[str, GemmNode]
+    roofline: Roofline
+    linear: Linear
+    recipe: Recipe
+    tokens: Any  # an int, or a symbolic size
+    kernels: Kernels
+
+    @property
+    def required(self) -> Kernels:
+        """Those that are converted whether or not they gain."""
+        kept = (gemm for gemm in self.kernels if not self.by_gemm[gemm].decision.must_gain)
+        return {gemm: self.kernels[gemm] for gemm in kept}
+
+    def seconds(self, kernels: Kernels, tokens: int) -> float:
+        linear = replace(self.linear, tokens=tokens)
+        return sum(linear_seconds(self.roofline, linear, self.recipe, kernels).values())
+
+    def best(self, tokens: int) -> Kernels:
+        """GEMMs share casts, so they are chosen together."""
+        required = self.required
+        optional = [each for each in self.kernels.items() if each[0] not in required]
+        subsets = (
+            required | dict(subset)
+            for count in range(len(optional) + 1)
+            for subset in itertools.combinations(optional, count)
+        )
+        return min(subsets, key=lambda kernels: self.seconds(kernels, tokens))
+
 
 def run(graph: fx.Graph, plan: Plan) -> None:
-    layers: dict[int, dict[str, GemmNode]] = defaultdict(dict)
+    found: dict[int, dict[str, GemmNode]] = defaultdict(dict)
     for gemm in all_gemms(graph):
         if gemm.decision.recipe:
             site = gemm.site
-            layers[site.index if site.output is None else site.output][site.gemm] = gemm
-    for by_gemm in layers.values() if plan.roofline else ():
-        _price(by_gemm, plan)
+            found[site.index if site.output is None else site.output][site.gemm] = gemm
+    by_tokens = defaultdict(list)
+    for by_gemm in found.values() if plan.roofline else ():
+        layer = _describe(by_gemm, plan)
+        # With a size that depends on data, or no tokens on this rank, there is nothing to go by.
+        if layer.required != layer.kernels and layer.linear.tokens:
+            by_tokens[size_expression(layer.tokens)].append(layer)
+        else:
+            _price(layer, layer.kernels)
+    for tokens, layers in by_tokens.items():
+        if isinstance(tokens, int):
+            chosen = [layer.best(layer.linear.tokens) for layer in layers]
+        else:
+            chosen = _best_for_a_range(layers)
+        for layer, kernels in zip(layers, chosen, strict=True):
+            _price(layer, kernels)
 
 
-def _price(by_gemm: dict[str, GemmNode], plan: Plan) -> None:
+def _describe(by_gemm: dict[str, GemmNode], plan: Plan) -> _Layer:
     forward, roofline = by_gemm["output"], plan.roofline
     node, recipe, roles = forward.node, forward.recipe, forward.site.roles
     assert roofline
@@ -53,51 +99,35 @@ def _price(by_gemm: dict[str, GemmNode], plan: Plan) -> None:
     linear = linear.padded_on(target, recipe)
     for gemm in kernels.keys() - {"grad_weight"} if linear.weight_is_fp8 else ():
         kernels[gemm] = for_fp8_weight(kernels[gemm], target, tokens)
-    # With a size that depends on data, or no tokens on this rank, there is nothing to go by.
-    optional = {gemm for gemm in kernels if by_gemm[gemm].decision.must_gain}
-    if optional and linear.tokens:
-        best = _best_for_all_sizes(roofline, linear, recipe, kernels, tokens)
-        best |= {gemm: kernel for gemm, kernel in kernels.items() if gemm not in optional}
-        for gemm in kernels.keys() - best.keys():
-            reason = f"{SLOWER} on {roofline.name} at this size"
-            by_gemm[gemm].decide(reason=reason)
-        kernels = best
+    return _Layer(by_gemm, roofline, linear, recipe, tokens, kernels)
+
+
+def _price(layer: _Layer, kernels: Kernels) -> None:
+    roofline, linear, recipe = layer.roofline, layer.linear, layer.recipe
+    for gemm in layer.kernels.keys() - kernels.keys():
+        layer.by_gemm[gemm].decide(reason=f"{SLOWER} on {roofline.name} at this size")
     ours = linear_seconds(roofline, linear, recipe, kernels)
     bf16 = linear_seconds(roofline, replace(linear, itemsize=2), recipe, {})
-    for gemm, each in by_gemm.items():
+    for gemm, each in layer.by_gemm.items():
         each.decide(modelled=(ours[gemm], bf16[gemm]))
 
 
-def _best(
-    roofline: Roofline, linear: Linear, recipe: Recipe, kernels: dict[str, str]
-) -> dict[str, str]:
-    """GEMMs share casts, so they are chosen together."""
-    subsets = (
-        dict(subset)
-        for count in range(len(kernels) + 1)
-        for subset in itertools.combinations(kernels.items(), count)
-    )
-    return min(subsets, key=lambda s: sum(linear_seconds(roofline, linear, recipe, s).values()))
+def _best_for_a_range(layers: list[_Layer]) -> list[Kernels]:
+    """For layers that share a symbolic token count. It guards on that, but never gives a third graph.
 
+    What gains with many tokens is converted from the power of two at which these layers gain
+    together. A range that the user has declared may not be split, and goes by its upper end.
+    """
+    tokens = layers[0].tokens
+    if (most := declared_maximum(tokens)) is not None:
+        return [layer.best(int(min(most, _MOST_TOKENS))) for layer in layers]
+    many = [layer.best(_MOST_TOKENS) for layer in layers]
+    few = [layer.required for layer in layers]
 
-def _best_for_all_sizes(
-    roofline: Roofline, linear: Linear, recipe: Recipe, kernels: dict[str, str], tokens: Any
-) -> dict[str, str]:
-    """A symbolic token count is guarded, so that the graph is compiled again where that changes."""
+    def seconds(chosen: list[Kernels], count: int) -> float:
+        return sum(layer.seconds(each, count) for layer, each in zip(layers, chosen, strict=True))
 
-    def best(count: int) -> dict[str, str]:
-        return _best(roofline, replace(linear, tokens=count), recipe, kernels)
-
-    if isinstance(tokens, int):
-        return best(tokens)
-    low = high = 1 << (linear.tokens.bit_length() - 1)
-    chosen = best(low)
-    while low > 1 and best(low // 2) == chosen:
-        low //= 2
-    while high < _MOST_TOKENS and best(high) == chosen:
-        high *= 2
-    if low > 1:
-        bool(tokens >= low)
-    if high < _MOST_TOKENS:
-        bool(tokens < high)
-    return chosen
+    least = _MOST_TOKENS
+    while least > 1 and seconds(many, least // 2) <= seconds(few, least // 2):
+        least //= 2
+    return many if least == 1 or tokens >= least else few
