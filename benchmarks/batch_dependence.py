@@ -14,6 +14,7 @@ from fp8_compile.cli.hugging_face import sample_text
 from tests.support.backends import quick_backend
 
 LENGTH = 64
+RECIPES = ["auto", "rowwise", "tensorwise", "speculative"]
 
 
 @torch.no_grad()
@@ -35,7 +36,7 @@ def changes(model: Callable[..., Any]) -> tuple[float, float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("recipes", nargs="*", default=["auto", "tensorwise", "speculative"])
+    parser.add_argument("recipes", nargs="*", default=RECIPES)
     recipes = parser.parse_args().recipes
     print("| Stored and run under | When another row changes | When later tokens change |")
     print("|---|---|---|")

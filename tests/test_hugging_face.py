@@ -10,7 +10,7 @@ from torch._dynamo.utils import counters
 import fp8_compile
 from benchmarks import sweep
 from fp8_compile.numerics.accuracy import sqnr_db
-from tests.support.backends import TENSORWISE, quick, quick_backend
+from tests.support.backends import AUTO, quick, quick_backend
 from tests.support.llama import tiny_llama, tokens
 
 pytestmark = pytest.mark.slow
@@ -48,15 +48,15 @@ def test_lora_on_a_stored_base(tmp_path, recipe, stored_first):
 
 @pytest.mark.parametrize("route", ["model.compile", "CompileConfig"])
 def test_generate_with_a_static_cache_compiles_nothing_for_each_token(route):
-    model = fp8_compile.quantize_parameters(tiny_llama(eos_token_id=None).eval(), TENSORWISE)
+    model = fp8_compile.quantize_parameters(tiny_llama(eos_token_id=None).eval())
     how = {"cache_implementation": "static", "do_sample": False, "max_new_tokens": 12}
     how |= {"output_logits": True, "return_dict_in_generate": True}
     exact = model.generate(tokens(1, 5), **how)
     if route == "model.compile":
-        model.compile(backend=quick_backend())
+        model.compile(backend=quick_backend(**AUTO))
         how["disable_compile"] = True
     else:
-        how["compile_config"] = transformers.CompileConfig(backend=quick_backend(), mode=None)
+        how["compile_config"] = transformers.CompileConfig(backend=quick_backend(**AUTO), mode=None)
         how["compile_config"]._compile_all_devices = True  # or it compiles only on a GPU
     counters.clear()
     ours = model.generate(tokens(1, 5), **how)

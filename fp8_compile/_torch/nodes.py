@@ -160,7 +160,7 @@ def size_hint(size: int | torch.SymInt) -> int:
 
 
 def declared_maximum(size: torch.SymInt) -> float | None:
-    """The most that it can be, if the user has declared a range for it. No guard may narrow that."""
+    """Its upper bound, if the user has declared a range for it, which no guard may narrow."""
     shapes, expression = size.node.shape_env, size.node.expr
     for tracked in getattr(shapes, "tracked_fakes", None) or ():
         for dim, declared in enumerate(getattr(tracked.symbolic_context, "constraint_sizes", ())):

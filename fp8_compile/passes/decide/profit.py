@@ -113,7 +113,7 @@ def _price(layer: _Layer, kernels: Kernels) -> None:
 
 
 def _best_for_a_range(layers: list[_Layer]) -> list[Kernels]:
-    """For layers that share a symbolic token count. It guards on that, but never gives a third graph.
+    """For layers that share a symbolic token count. It adds one guard, so two graphs at most.
 
     What gains with many tokens is converted from the power of two at which these layers gain
     together. A range that the user has declared may not be split, and goes by its upper end.
