@@ -16,7 +16,7 @@ from fp8_compile.numerics.recipes import RECIPE_NAMES, Recipe, as_recipe, recipe
 
 JSON_VERSION = 1
 # What a stored config means if it names no recipe, as it did when the format was released.
-STORED_DEFAULTS = {"recipe": "tensorwise"}
+STORED_DEFAULTS: dict[str, Any] = {"recipe": "tensorwise"}
 RECIPE_CHOICES = (AUTO, *RECIPE_NAMES, "current")
 _MOST_LEVELS = 32
 

@@ -108,12 +108,14 @@ def test_a_transposed_weight_is_stored_so_that_it_is_not_cast_again():
 
 @torch.no_grad()
 @pytest.mark.parametrize("rows", [1, 64])
-def test_decoding_with_stored_weights_copies_no_weight(rows):
+def test_decoding_with_stored_weights_gains_and_copies_no_weight(rows):
     with torch.device("meta"):
         model = nn.Sequential(nn.Linear(4096, 14336, False), nn.Linear(14336, 4096, False))
         model, x = model.bfloat16(), torch.empty(rows, 4096, dtype=BF16)
+    plain = fp8_compile.explain(model, x, backend="inductor")
     ours = fp8_compile.explain(quantize_parameters(model), x)
     assert ours.traffic_bytes < 0.25 * 4096 * 14336
+    assert plain.modelled_seconds > 1.4 * ours.modelled_seconds
 
 
 @torch.no_grad()

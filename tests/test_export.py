@@ -62,7 +62,7 @@ def test_transformers_reads_the_same_weights_and_gives_the_same_logits(tmp_path,
 @torch.no_grad()
 def test_tensorwise_is_served_as_it_ran_here(tmp_path):
     model, x = llama(), tokens(2)
-    export_safetensors(model, tmp_path)
+    export_safetensors(model, tmp_path, TENSORWISE)
     served = type(model).from_pretrained(tmp_path)(x).logits
     assert sqnr_db(quick(model)(x).logits, served) > 80
     assert_same(values(llama()), model.state_dict())
@@ -251,7 +251,7 @@ def test_an_export_that_was_killed_says_so_and_can_be_run_again(tmp_path, monkey
     export_safetensors(model, killed)
     assert sorted(os.listdir(killed)) == ["config.json", "model.safetensors", "tokenizer.json"]
     load_safetensors(other := mlp(), killed)
-    assert_same(values(quantize_parameters(model, TENSORWISE)), values(other))
+    assert_same(values(quantize_parameters(model)), values(other))
 
 
 def written(folder):

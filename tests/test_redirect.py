@@ -19,7 +19,7 @@ from fp8_compile import Fp8Warning, backend
 from fp8_compile.cli.redirect import Redirect
 from fp8_compile.distributed.gathered import GatheredWeight
 from fp8_compile.runtime import names, session
-from tests.support.backends import quick, quick_compiler, real
+from tests.support.backends import AUTO, quick, quick_compiler, real
 from tests.support.ranks import fake_ranks
 
 pytestmark = pytest.mark.filterwarnings("error:Nothing in this model|The .* pattern|The program")
@@ -110,7 +110,7 @@ def test_a_stance_of_the_programs_own_holds_as_under_python(redirect):
 @torch.no_grad()
 def test_every_spelling_of_compile(redirect):
     block = Block()
-    expected = quick(block)(X)
+    expected = quick(block, **AUTO)(X)
     redirect()
     assert torch.equal(torch.compile(dynamic=False)(block)(X), expected)
     assert torch.equal(torch.compile(model=block.forward, mode="default")(X), expected)
@@ -124,7 +124,7 @@ def test_every_spelling_of_compile(redirect):
 @torch.no_grad()
 def test_a_compile_within_compiled_code(redirect):
     block, kept = Block(), []
-    expected = quick(block)(X)
+    expected = quick(block, **AUTO)(X)
     redirect()
     assert torch.equal(
         torch.compile(lambda x: torch.compile(block)(x), fullgraph=True)(X), expected
@@ -151,7 +151,7 @@ def test_a_guard_filter_is_kept(redirect):
 @core
 def test_a_step_that_calls_backward(redirect):
     block = Block()
-    [expected] = torch.autograd.grad(quick(block)(X).sum(), block.up.weight)
+    [expected] = torch.autograd.grad(quick(block, **AUTO)(X).sum(), block.up.weight)
     redirect()
     torch.compile(lambda x: block(x).sum().backward())(X)
     assert torch.equal(block.up.weight.grad, expected)

@@ -159,15 +159,17 @@ def size_hint(size: int | torch.SymInt) -> int:
     return size if isinstance(size, int) else int(size.node.hint or 0)
 
 
-def declared_maximum(size: torch.SymInt) -> float | None:
+def declared_maximum(size: Any) -> float | None:
     """Its upper bound, if the user has declared a range for it, which no guard may narrow."""
     shapes, expression = size.node.shape_env, size.node.expr
-    for tracked in getattr(shapes, "tracked_fakes", None) or ():
-        for dim, declared in enumerate(getattr(tracked.symbolic_context, "constraint_sizes", ())):
-            if isinstance(declared, StrictMinMaxConstraint) and not declared.warn_only:
-                symbols = getattr(size_expression(tracked.fake.shape[dim]), "free_symbols", set())
-                if symbols & expression.free_symbols:
-                    return float(shapes.bound_sympy(expression).upper)
+    declared = [
+        size_expression(tracked.fake.shape[dim])
+        for tracked in getattr(shapes, "tracked_fakes", None) or ()
+        for dim, limit in enumerate(getattr(tracked.symbolic_context, "constraint_sizes", ()))
+        if isinstance(limit, StrictMinMaxConstraint) and not limit.warn_only
+    ]
+    if any(sympy.sympify(each).free_symbols & expression.free_symbols for each in declared):
+        return float(shapes.bound_sympy(expression).upper)
     return None
 
 
