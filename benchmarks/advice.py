@@ -77,25 +77,23 @@ def main() -> None:
     seen = rows[:SEEN_ROWS]
     held_out = rows[torch.linspace(SEEN_ROWS, len(rows) - 1, args.rows).long()]
 
-    ways: dict[str, tuple[dict[str, Any], float, float]] = {}
+    ways: dict[str, tuple[dict[str, Any], float]] = {}
     for name, reserve in RESERVES.items():
         batch = {"labels": seen, "use_cache": False}
         advice = fp8_compile.advise(
             model, seen, kwargs=batch, reserve=reserve, options={"recipe": "tensorwise"}
         )
-        seconds = advice.modelled_seconds
-        speeds = {way: seconds["high precision"] / each for way, each in seconds.items()}
-        ways[name] = advice.options, advice.fp8_share, speeds["advised"]
+        ways[name] = advice.options, advice.fp8_share
         print(advice, flush=True)
-    ways |= {name: ({"recipe": name}, 1.0, speeds[name]) for name in ("tensorwise", "rowwise")}
+    ways |= {name: ({"recipe": name}, 1.0) for name in ("tensorwise", "rowwise")}
 
     exact = statistics.mean(losses(model, held_out))
     print(f"\nfloat32's perplexity is {math.exp(exact):.3f}.\n")
-    print("| | Perplexity | Least and most | Block FLOPs in FP8 | Forward alone | Modelled speed |")
-    print("|---|---|---|---|---|---|")
+    print("| | Perplexity | Least and most | Block FLOPs in FP8 | Forward alone |")
+    print("|---|---|---|---|---|")
     redrawn = Redrawn(model)
     rises: dict[str, list[float]] = {name: [] for name in ways}
-    for name, (options, share, speed) in ways.items():
+    for name, (options, share) in ways.items():
         torch.compiler.reset()
         fp8_compile.reset()
         compiled = torch.compile(model, backend="fp8", options=options)
@@ -104,7 +102,7 @@ def main() -> None:
             rises[name].append(math.expm1(statistics.mean(losses(compiled, held_out)) - exact))
         cells = [name, mean_and_error(rises[name])]
         cells += [f"{min(rises[name]):+.2%}, {max(rises[name]):+.2%}", f"{share:.1%}"]
-        cells += [f"{forward_share(fp8_compile.report()):.1%}", f"{speed:.2f}x"]
+        cells += [f"{forward_share(fp8_compile.report()):.1%}"]
         print(f"| {' | '.join(cells)} |", flush=True)
 
     print("\n| Difference, draw by draw | Perplexity | Draws in which it is above zero |")

@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 import fp8_compile
 from fp8_compile import Fp8Error, advise
 from fp8_compile.advice.survey import CANDIDATES
+from fp8_compile.hardware.roofline import PRESETS
 from fp8_compile.numerics.accuracy import sqnr_db
 from fp8_compile.numerics.recipes import GEMMS
 from tests.support import oracle
@@ -92,7 +93,8 @@ def test_each_gemm_of_a_layer_has_its_own_recipe():
     assert high.report.gemms[0].recipe == "tensorwise"
     for advice in (low, high):
         seconds = advice.modelled_seconds
-        assert seconds["advised"] <= seconds["rowwise"] < seconds["high precision"]
+        assert seconds["advised"] <= seconds["rowwise"]
+        assert seconds["advised"] > seconds["high precision"] and "too narrow" in str(advice)
 
 
 def test_the_reserve_goes_to_the_layer_that_moves_the_loss():
@@ -190,7 +192,8 @@ def test_each_call_of_a_layer_is_priced():
     once, twice = (
         advise(nn.Sequential(*[layer] * n), x, options=TENSORWISE).modelled_seconds for n in (1, 2)
     )
-    assert twice["advised"] == pytest.approx(2 * once["advised"])
+    one_fill = PRESETS["h100"].launch_seconds  # of the amaxes, for the whole graph
+    assert twice["advised"] == pytest.approx(2 * once["advised"] - one_fill)
 
 
 @pytest.mark.parametrize("batched", [False, True])

@@ -11,8 +11,10 @@ from torch import nn
 
 import fp8_compile
 from benchmarks import fit
+from benchmarks.models import FeedForward
 from benchmarks.roofline import points
 from fp8_compile import Fp8Error, Fp8Warning, cli
+from fp8_compile.diagnostics.records import modelled_totals
 from fp8_compile.hardware import roofline
 from fp8_compile.hardware.calibrate import calibrate
 from fp8_compile.hardware.calibration import calibration_file, roofline_for, save_calibration
@@ -21,6 +23,7 @@ from tests.support.backends import TENSORWISE, Interpreted, quick, quick_backend
 from tests.test_experts import Experts
 
 H100 = roofline.PRESETS["h100"]
+thorough = pytest.mark.thorough
 
 
 def explained(tokens, depth, width, **options):
@@ -34,7 +37,7 @@ def test_a_large_linear_by_hand():
     explanation, n = explained(8192, 8192, 8192), 8192
     # Arithmetic is ten times the bytes' time in bfloat16, and five times in FP8.
     gemms = 3 * (2 * n**3 / H100.fp8_rate + 4.3e-6)
-    casts = 3 * n * n * (2 + 2 + 1 + 1) / H100.bandwidth + 4 * 1.3e-6
+    casts = 3 * n * n * (2 + 2 + 1 + 1) / H100.bandwidth + 6 * 1.3e-6
     bf16 = 3 * (2 * n**3 / H100.bf16_rate + 3.2e-6)
     records = explanation.report.gemms
     assert sum(each.modelled_seconds for each in records) == pytest.approx(gemms + casts, rel=2e-3)
@@ -96,6 +99,93 @@ def test_the_report_and_explain_are_one_model(recipe, experts, tokens, depth, wi
     by_launches = found.baseline.modelled_seconds / found.modelled_seconds
     assert found.report.modelled_speedup == pytest.approx(by_launches, rel=0.1)
     assert (found.report.modelled_speedup > 1) == (by_launches > 1) == gains
+
+
+def on_meta(*shape, dtype=torch.bfloat16):
+    return torch.empty(shape, dtype=dtype, device="meta", requires_grad=dtype.is_floating_point)
+
+
+def assert_they_save_the_same(found):
+    """The report's estimate, against the generated code. Returns the latter's speed."""
+    ours, bf16 = modelled_totals(found.report.gemms)
+    saved = found.baseline.modelled_seconds - found.modelled_seconds
+    assert bf16 - ours == pytest.approx(saved, abs=0.05 * bf16)
+    assert (bf16 > ours) == (saved > 0)
+    return found.baseline.modelled_seconds / found.modelled_seconds
+
+
+@pytest.mark.parametrize(
+    ("recipe", "tokens", "gains"),
+    [("speculative", 4096, True), pytest.param("tensorwise", 256, False, marks=thorough)],
+)
+def test_the_report_allows_for_fused_and_shared_casts(recipe, tokens, gains):
+    with torch.device("meta"):
+        model = FeedForward(896, 4864).bfloat16()
+    found = fp8_compile.explain(model, on_meta(tokens, 896), options={"recipe": recipe})
+    assert (assert_they_save_the_same(found) > 1) == gains
+
+
+@pytest.mark.parametrize(
+    ("options", "least", "most"),
+    [
+        ({"recipe": "rowwise", "policy": "profitable"}, 1.5, 2),  # one byte in place of two
+        ({"recipe": "tensorwise"}, 0.2, 0.25),  # it is widened and cast again, which moves nine
+    ],
+)
+def test_decoding_with_a_stored_weight_is_compared_with_bfloat16(options, least, most):
+    with torch.device("meta"):
+        layer = nn.Linear(4096, 14336, bias=False).bfloat16()
+    fp8_compile.quantize_parameters(layer, {"recipe": "rowwise"})
+    with torch.no_grad():
+        found = fp8_compile.explain(layer, on_meta(8, 4096), options=options)
+    assert least < assert_they_save_the_same(found) < most and found.report.gemms[0].converted
+    assert found.baseline.launches == 0
+
+
+def test_a_float32_layer_that_is_left_alone_neither_gains_nor_loses():
+    model = nn.Sequential(nn.Linear(32, 32), nn.Linear(32, 8))
+    with torch.no_grad():
+        quick(lambda x: model(x).topk(2).values, recipe="tensorwise")(torch.randn(16, 32))
+    router = fp8_compile.report().gemms[1]
+    assert not router.converted and router.modelled_seconds == router.modelled_bf16_seconds > 0
+
+
+class Gathering(nn.Linear):
+    def forward(self, x, rows):
+        return super().forward(x[rows])
+
+
+def test_a_gather_counts_the_rows_that_it_loads_and_a_miss_loads_them_again():
+    with torch.device("meta"):
+        layer = Gathering(2048, 1024, bias=False).bfloat16()
+    inputs, gathered = (on_meta(1024, 2048), on_meta(8192, dtype=torch.int64)), 8192 * 2048
+    with torch.no_grad():
+        found = fp8_compile.explain(layer, *inputs, options={"recipe": "speculative"})
+    weight = layer.weight.numel()
+    assert found.baseline.traffic_bytes == (2 + 2) * gathered + 8 * 8192
+    assert found.traffic_bytes == pytest.approx((2 + 1) * (gathered + weight), rel=0.01)
+    missed = 3 * (roofline.MISSES["input"] * gathered + roofline.MISSES["weight"] * weight)
+    wanted = H100.moving(found.traffic_bytes + missed, found.launches)
+    assert found.modelled_parts.rest == pytest.approx(wanted, rel=0.01)
+    assert_they_save_the_same(found)
+
+
+def test_among_many_experts_one_always_misses_and_all_tiles_are_walked():
+    one, many = (H100.recasting(roofline.Recast(0.1, 0, 2**28, n)) for n in (1, 128))
+    assert one == 0 and many == pytest.approx(2**28 / 64**2 / 512 * 1e-6, rel=1e-3)
+
+
+@pytest.mark.parametrize(("width", "gains"), [(256, False), (2048, True)])
+def test_advise_gives_the_speed_of_the_models_own_widths(width, gains):
+    model = nn.Sequential(nn.GELU(), nn.Linear(width, width, bias=False)).bfloat16()
+    with torch.no_grad():
+        x, options = torch.randn(4, width).bfloat16(), {"recipe": "speculative"}
+        advice = fp8_compile.advise(model, x, options=options)
+        found = fp8_compile.explain(model, on_meta(16384, width), options=advice.options)
+    seconds = advice.modelled_seconds
+    said = seconds["advised"], seconds["high precision"]
+    assert said == pytest.approx(modelled_totals(found.report.gemms))
+    assert (assert_they_save_the_same(found) > 1) == gains == ("too narrow" not in str(advice))
 
 
 def test_profitable_goes_by_the_token_count():

@@ -62,6 +62,18 @@ def _copied(objects: tuple[Any, ...], make: Callable[[Any], torch.Tensor]) -> tu
     return copied
 
 
+def with_plain_weights(mode: fake_tensor.FakeTensorMode, *objects: Any) -> tuple[Any, ...]:
+    """Copies of what `without_storage` gave, with plain tensors in place of stored weights."""
+
+    def plain(tensor: torch.Tensor) -> torch.Tensor:
+        if not isinstance(tensor, LazyMatrix):
+            return tensor
+        with mode:
+            return _in_the_role_of(tensor, torch.empty(tensor.shape, dtype=tensor.dtype))
+
+    return _copied(objects, plain)
+
+
 def _in_the_role_of(old: torch.Tensor, new: torch.Tensor) -> torch.Tensor:
     if isinstance(old, nn.Parameter):
         return nn.Parameter(new, old.requires_grad)

@@ -51,8 +51,9 @@ class Advice:
     sqnr_db: dict[WeightGemm, dict[str, float]] = field(repr=False)  # under each recipe
     fp8_share: float  # of the FLOPs of the GEMMs that were measured
     loss_sqnr_db: float | None  # estimated, of one token's loss; None without a backward pass
-    # Of those GEMMs, at a size where FP8 pays: as "advised", and with one recipe everywhere.
+    # Of those GEMMs, with a large batch: as "advised", and with one recipe everywhere.
     modelled_seconds: dict[str, float]
+    _too_narrow: int = field(default=0, kw_only=True)  # layers that are advised FP8, and lose by it
 
     def to_json(self) -> str:
         """The options. `json.loads` of this goes straight into `torch.compile`."""
@@ -67,8 +68,14 @@ class Advice:
             f"For {self.target}, at {self.min_sqnr_db:g} dB or more, the GEMMs are: "
             + ", ".join(f"{count} {name}" for name, count in counts) + ".",
             f"{self.fp8_share:.1%} of their FLOPs are in FP8.",
-            f"Modelled, not timed, at a size where FP8 pays: {', '.join(speeds)}.",
+            f"Modelled, not timed, for those GEMMs and their casts at {choose.LEAST_TOKENS} tokens "
+            f"or more: {', '.join(speeds)}.",
         ]  # fmt: skip
+        if self._too_narrow:
+            lines.append(
+                f"Layers that are too narrow to gain by it: {self._too_narrow}. "
+                'Add "policy": "profitable" to leave those in high precision.'
+            )
         if self.loss_sqnr_db is None:
             lines.append("There was no loss, so no gradient was measured. loss_fn gives one.")
         else:
@@ -124,7 +131,8 @@ def advise(
             "Check the batch, and the skip and only options."
         )
 
-    prices = Prices(chip.configured(config.flavor, None, config.gemm), roofline_for(chip))
+    configured = chip.configured(config.flavor, None, config.gemm)
+    prices = Prices(configured, roofline_for(chip), asked_recipe(config))
     choices = {name: choose.choose(prices, trials, floor) for name, trials in layers.items()}
     spared = choose.spare_the_loss(prices, layers, choices, floor, survey.loss, reserve)
     choices |= spared
@@ -152,6 +160,7 @@ def advise(
         choose.fp8_share(layers, choices),
         choose.loss_sqnr_db(survey.loss, noise) if has_gradients else None,
         _totals(prices, layers, choices),
+        _too_narrow=sum(choose.loses(prices, layers[name], choices[name]) for name in layers),
     )
 
 
@@ -195,6 +204,7 @@ def _totals(prices: Prices, layers: Trials, choices: dict[str, Selection]) -> di
     for parameter, trials in layers.items():
         linear = priced_as(trials)
         ways = {"advised": choices[parameter]} | {n: everywhere(n, linear) for n in CANDIDATES}
-        for name, choice in (ways | {HIGH_PRECISION: everywhere(None, linear)}).items():
-            totals[name] += trials["output"].calls * sum(prices.seconds(linear, choice).values())
+        priced = {name: prices.seconds(linear, choice) for name, choice in ways.items()}
+        for name, seconds in (priced | {HIGH_PRECISION: prices.bf16_seconds(linear)}).items():
+            totals[name] += trials["output"].calls * sum(seconds.values())
     return dict(totals)

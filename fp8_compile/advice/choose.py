@@ -10,7 +10,7 @@ import torch
 
 from fp8_compile.advice.survey import CANDIDATES, Trial
 from fp8_compile.hardware.roofline import Linear, Roofline, linear_seconds
-from fp8_compile.hardware.targets import Target, kernel_for
+from fp8_compile.hardware.targets import Target, for_fp8_weight, kernel_for
 from fp8_compile.numerics.recipes import GEMMS, Recipe
 
 # A laptop's batch is far smaller than a GPU's, and at its size launches would decide the order.
@@ -24,20 +24,31 @@ LOSS_FLOOR_DB = 30.0
 class Prices:
     target: Target
     roofline: Roofline
+    asked: Recipe  # if it is delayed or speculative, it stands in for tensorwise
 
     def seconds(self, linear: Linear, choice: Selection) -> dict[str, float]:
         kernels = {gemm: self.kernel(linear, gemm, name) for gemm, name in choice if name}
-        recipe = recipe_of(choice)
+        recipe, asked = recipe_of(choice), self.asked
+        if recipe.name == "tensorwise" and (asked.speculative or asked.delayed):
+            recipe = asked
         return linear_seconds(self.roofline, linear.padded_on(self.target, recipe), recipe, kernels)
 
     def kernel(self, linear: Linear, gemm: str, name: str) -> str:
-        return kernel_for(self.target, CANDIDATES[name], gemm, torch.bfloat16, linear.experts)
+        kernel = kernel_for(self.target, CANDIDATES[name], gemm, torch.bfloat16, linear.experts)
+        takes_it = linear.weight_is_fp8 and gemm != "grad_weight"
+        return for_fp8_weight(kernel, self.target, linear.tokens) if takes_it else kernel
+
+    def bf16_seconds(self, linear: Linear) -> dict[str, float]:
+        return self.seconds(linear.in_bf16(), everywhere(None, linear))
 
 
 def as_run(trials: Mapping[str, Trial]) -> Linear:
     gemms, output = tuple(gemm for gemm in GEMMS if gemm in trials), trials["output"]
-    is_stored = output.stored_as is not None
-    return Linear(*output.shape, gemms, weight_is_fp8=is_stored, experts=output.experts)
+    tokens, depth, width = output.shape
+    return replace(
+        output.in_graph or Linear(tokens, depth, width, gemms), tokens=tokens, depth=depth,
+        width=width, gemms=gemms, itemsize=2, experts=output.experts,
+    )  # fmt: skip
 
 
 def usable(gemm: str, trial: Trial) -> dict[str, float]:
@@ -52,13 +63,9 @@ def usable(gemm: str, trial: Trial) -> dict[str, float]:
 
 
 def priced_as(trials: Mapping[str, Trial]) -> Linear:
+    """At a GPU's batch size, and its own widths."""
     small = as_run(trials)
-    return replace(
-        small,
-        tokens=max(small.tokens, LEAST_TOKENS * small.experts),
-        depth=max(small.depth, LEAST_FEATURES),
-        width=max(small.width, LEAST_FEATURES),
-    )
+    return replace(small, tokens=max(small.tokens, LEAST_TOKENS * small.experts))
 
 
 def everywhere(name: str | None, linear: Linear) -> Selection:
@@ -73,7 +80,17 @@ def choose(
         (*(name for name, db in usable(gemm, trials[gemm]).items() if db >= min_sqnr_db), None)
         for gemm in linear.gemms
     )
-    return _cheapest(prices, linear, ((None,), *allowed[1:]) if keeps_output else allowed)
+    allowed = ((None,), *allowed[1:]) if keeps_output else allowed
+    # A small model often stands in for a large one, so it is advised as if it were wide.
+    depth, width = max(linear.depth, LEAST_FEATURES), max(linear.width, LEAST_FEATURES)
+    return _cheapest(prices, replace(linear, depth=depth, width=width), allowed)
+
+
+def loses(prices: Prices, trials: Mapping[str, Trial], choice: Selection) -> bool:
+    """Whether `choice` converts any of a layer that is too narrow to gain by it."""
+    linear = priced_as(trials)
+    ours, plain = (prices.seconds(linear, x) for x in (choice, everywhere(None, linear)))
+    return sum(ours.values()) > sum(plain.values())
 
 
 def fp8_share(layers: Trials, choices: Mapping[str, Selection]) -> float:

@@ -58,5 +58,5 @@ def _priced(
         record,
         modelled_on=prices.roofline.name,
         modelled_seconds=prices.seconds(linear, choice)[gemm],
-        modelled_bf16_seconds=prices.seconds(linear, everywhere(None, linear))[gemm],
+        modelled_bf16_seconds=prices.bf16_seconds(linear)[gemm],
     )

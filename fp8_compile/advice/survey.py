@@ -16,11 +16,14 @@ from fp8_compile.compiler import Compiler
 from fp8_compile.config import Config
 from fp8_compile.diagnostics.records import GemmRecord
 from fp8_compile.errors import ConfigError
+from fp8_compile.hardware.roofline import Linear
+from fp8_compile.ir.sites import all_gemms
 from fp8_compile.numerics import auto, trials
 from fp8_compile.numerics.layouts import Layout
 from fp8_compile.numerics.recipes import OPERANDS, RECIPE_NAMES, Recipe, as_recipe
 from fp8_compile.runtime import names
 from fp8_compile.runtime.compiled import CompiledGraph
+from fp8_compile.runtime.planning import Layers
 from fp8_compile.runtime.session import Session
 from fp8_compile.storage.weight import StoredWeight
 
@@ -39,6 +42,7 @@ class Trial:
     shape: tuple[int, int, int]  # of its largest call; rows, contraction and columns
     experts: int
     stored_as: str | None = None  # the granularity of a weight that is stored in FP8
+    in_graph: Linear | None = None  # its layer, as the report would price it
     calls: int = 0
     flops: int = 0
     sqnr_db: dict[str, float] = field(default_factory=dict)  # by recipe, in the worst call
@@ -61,6 +65,7 @@ class Survey:
         self.loss = 0.0
         self.stacks: dict[str, int] = {}  # the weights that hold several matrices, and how many
         self._stored: dict[str, str] = {}
+        self._linears: dict[str, Linear] = {}
 
     def run(
         self,
@@ -86,9 +91,17 @@ class Survey:
                 self.loss = loss.item()
 
     def _backend(self, module: fx.GraphModule, examples: Sequence[Any]) -> CompiledGraph:
+        return CompiledGraph(module, examples, self.config, self._compiler, self.session)
+
+    def _compiler(self, layers: Layers) -> Compiler:
+        def observe(graph: fx.Graph) -> None:
+            for gemm in all_gemms(graph):
+                weight, linear = gemm.decision.weight, gemm.decision.modelled_as
+                if linear and weight is not None:
+                    self._linears[layers.name(weight, gemm.site.caller).parameter] = linear
+
         settings = {"pattern_matcher": False, "shape_padding": False}
-        compiler = Compiler(settings, sandbox.run_eagerly, joint=pipeline.SURVEY)
-        return CompiledGraph(module, examples, self.config, lambda _: compiler, self.session)
+        return Compiler(settings, sandbox.run_eagerly, observe, joint=pipeline.SURVEY)
 
     def _inspect(
         self,
@@ -108,7 +121,8 @@ class Survey:
         width, depth = operands[0][1].shape
         shape = sum(len(a) for a, _ in operands), depth, width
         site = weight_gemm_of(record)
-        trial = self.trials.setdefault(site, Trial(shape, len(products), self._stored.get(site[0])))
+        new = Trial(shape, len(products), self._stored.get(site[0]), self._linears.get(site[0]))
+        trial = self.trials.setdefault(site, new)
         if gradient is None:
             trial.shape, trial.calls = max(trial.shape, shape, key=math.prod), trial.calls + 1
             self._measure(record, trial, operands)

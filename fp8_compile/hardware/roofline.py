@@ -17,7 +17,7 @@ from fp8_compile.hardware.targets import (
     group_multiple,
 )
 from fp8_compile.numerics.granularities import SCALE_SCHEMES
-from fp8_compile.numerics.recipes import ROLES, Cast, Recipe
+from fp8_compile.numerics.recipes import OPERANDS, ROLES, Cast, Recipe
 
 RATES = ("bf16_rate", "fp8_rate", "bandwidth", "launch_seconds")  # what `calibrate` times
 
@@ -27,6 +27,20 @@ _GROUPED_FP8, _GROUPED_BF16 = 0.54, 0.70
 # Our Triton GEMM has not been timed, so it gets what published Triton GEMMs reach: a share of the
 # vendor's with the same tensor or row scales, and with block scales a share of the FP8 rate.
 _TRITON, _TRITON_BLOCKS, _TRITON_GROUPED_BLOCKS = 0.85, 0.6, 0.375
+# The shares of speculative scales that are guessed wrong, measured on SmolLM2 with small batches.
+MISSES = {"input": 0.14, "weight": 0.0, "grad_output": 0.22}
+# When one expert misses, 512 programs each walk their part of all the 64x64 tiles. Finding a tile's
+# expert and its verdict is about four dependent reads of L2, which we assume to take 1 us.
+_WALKED_ELEMENTS_A_SECOND = 512 * 64 * 64 / 1e-6
+
+
+class Recast(NamedTuple):
+    """What wrong guesses make a cast repeat."""
+
+    share: float  # of the calls, for each group
+    size: float  # the bytes that repeating all of it moves
+    elements: int
+    groups: int = 1
 
 
 @dataclass(frozen=True)
@@ -79,6 +93,14 @@ class Roofline:
     def moving(self, size: float, launches: float = 1) -> float:
         """Seconds to read or write `size` bytes."""
         return size / self.bandwidth + launches * self.launch_seconds
+
+    def recasting(self, recast: Recast) -> float:
+        """The seconds that wrong guesses add to a call, on average."""
+        seconds = self.moving(recast.share * recast.size, launches=0)
+        if recast.groups > 1:
+            any_misses = 1 - (1 - recast.share) ** recast.groups
+            seconds += any_misses * recast.elements / _WALKED_ELEMENTS_A_SECOND
+        return seconds
 
     def computing(self, work: Work, size: float) -> float:
         """Seconds for a launch that does `work`, and reads or writes `size` bytes."""
@@ -155,6 +177,18 @@ PRESETS |= {
 }
 
 
+class Operand(NamedTuple):
+    """What the graph around a layer saves the cast of its input, or of its grad_output."""
+
+    share: float = 1.0  # of the cast; other layers that take the same value bear the rest
+    is_computed: bool = False  # by a kernel that the cast's first pass replaces
+    # What that kernel reads for each element, if only FP8 GEMMs take the result: it is not written.
+    producer_bytes: float | None = None
+
+
+_IN_MEMORY = Operand()
+
+
 @dataclass(frozen=True)
 class Linear:
     """`y[tokens, width] = x[tokens, depth] @ w.T`, and which of its GEMMs run."""
@@ -167,6 +201,15 @@ class Linear:
     weight_is_fp8: bool = False  # before the step starts
     experts: int = 1
     group_multiple: int = 16  # to which each expert's tokens are padded, for the weight's gradient
+    stored_as: str | None = None  # the granularity of a stored weight; not of a gathered one
+    stored_for: str = "output"  # the GEMM that contracts along the rows that it is stored in
+    input: Operand = _IN_MEMORY
+    grad_output: Operand = _IN_MEMORY
+    share_of_graph: float = 0.0  # of the launches that all of a graph's layers share
+
+    def in_bf16(self) -> "Linear":
+        """The baseline: the same layer with a plain bfloat16 weight."""
+        return replace(self, itemsize=2, weight_is_fp8=False, stored_as=None)
 
     def padded_on(self, target: Target, recipe: Recipe) -> "Linear":
         """With the `group_multiple` that its experts would get."""
@@ -190,10 +233,7 @@ _RESULTS = {"output": "grad_output", "grad_input": "input", "grad_weight": "weig
 def linear_seconds(
     roofline: Roofline, linear: Linear, recipe: Recipe, kernels: Mapping[str, str]
 ) -> dict[str, float]:
-    """Each GEMM with its share of the casts. Those not in `kernels` stay in high precision.
-
-    Casts are priced on their own, though many are fused into their producers or shared.
-    """
+    """Each GEMM with its share of the casts. Those not in `kernels` stay in high precision."""
     casts = {
         gemm: {role: cast for role, cast in recipe.casts(gemm).items() if cast} for gemm in kernels
     }
@@ -203,12 +243,12 @@ def linear_seconds(
         used, kernel = casts.get(gemm, {}), kernels.get(gemm, EMULATED)
         sized = _with_padded_groups(linear, used) if gemm == "grad_weight" else linear
         seconds[gemm] = _gemm_seconds(roofline, sized, gemm, used, kernel)
-        for role, cast in used.items():
-            if not (role == "weight" and linear.weight_is_fp8):
-                is_one_pass = bool(recipe.delayed) or recipe.speculative
-                seconds[gemm] += _cast_seconds(
-                    roofline, linear, role, cast, is_one_pass, readers[role]
-                )
+        for role in OPERANDS[gemm]:
+            if role == "weight" and linear.weight_is_fp8:
+                seconds[gemm] += _held_seconds(roofline, linear, recipe, gemm, used.get(role))
+            elif cast := used.get(role):
+                together = _cast_seconds(roofline, linear, recipe, role, cast, readers[role])
+                seconds[gemm] += together / readers[role]
     return seconds
 
 
@@ -241,15 +281,55 @@ def _gemm_seconds(
 
 
 def _cast_seconds(
-    roofline: Roofline, linear: Linear, role: str, cast: Cast, is_one_pass: bool, readers: int
+    roofline: Roofline, linear: Linear, recipe: Recipe, role: str, cast: Cast, copies: int
 ) -> float:
-    needs_amax = cast.scheme.along is None
-    passes = 1 + (needs_amax and not is_one_pass)
-    launches = 0 if role == "weight" else 1 + needs_amax  # a weight shares its input's
-    if role == "weight" and linear.experts > 1:  # a stack is read again for each GEMM
-        passes += readers - 1
-    size = linear.elements(role) * (passes * linear.itemsize / readers + 1)
-    return roofline.moving(size, launches / readers)
+    """What making these `copies` of an operand adds to the step in high precision."""
+    needs_amax, itemsize = cast.scheme.along is None, linear.itemsize
+    passes: float = 1 + (needs_amax and not (recipe.delayed or recipe.speculative))
+    operand = _IN_MEMORY if role == "weight" else getattr(linear, role)
+    launches: float = 1 + needs_amax
+    if role == "weight" and linear.stored_as is None:  # it joins the input's launches
+        launches = 0
+    if role == "weight":
+        passes += (copies - 1) * _share_cast_again(linear)
+    each_pass: float = itemsize
+    added = (passes - operand.is_computed) * each_pass
+    is_only_cast = copies == sum(role in OPERANDS[gemm] for gemm in linear.gemms)
+    if operand.producer_bytes is not None and is_only_cast:
+        never_written = (passes - 1) * operand.producer_bytes - itemsize
+        if never_written < added:
+            each_pass, added = operand.producer_bytes, never_written
+    elements = linear.elements(role)
+    seconds = roofline.moving(elements * (added + copies), launches - operand.is_computed)
+    if recipe.speculative:
+        size = elements * (each_pass + copies)
+        seconds += roofline.recasting(Recast(MISSES[role], size, elements, linear.experts))
+    zeroes_amaxes = needs_amax and role != "weight"  # once for each direction of a graph
+    return operand.share * seconds + roofline.moving(0, zeroes_amaxes * linear.share_of_graph)
+
+
+def _share_cast_again(linear: Linear) -> float:
+    """Of a weight, in the backward pass. Its copy is saved as far as the input's has made room."""
+    if linear.experts > 1 or "grad_weight" not in linear.gemms:
+        return 1.0
+    room = linear.input.share * linear.elements("input") * (linear.itemsize - 1)
+    return max(1 - room / max(linear.elements("weight"), 1), 0.0)
+
+
+def _held_seconds(
+    roofline: Roofline, linear: Linear, recipe: Recipe, gemm: str, cast: Cast | None
+) -> float:
+    """What it takes to give one GEMM a weight that is in FP8 already."""
+    elements = linear.elements("weight")
+    if linear.stored_as is None:
+        return 0.0
+    if cast and cast.granularity == linear.stored_as:
+        if gemm == linear.stored_for:
+            return 0.0
+        if cast.scheme.along == cast.scheme.across:  # so its bytes serve transposed
+            return roofline.moving(2 * elements)
+    widening = roofline.moving(elements * (1 + linear.itemsize))
+    return widening + (_cast_seconds(roofline, linear, recipe, "weight", cast, 1) if cast else 0)
 
 
 def name_of(target: Target) -> str:

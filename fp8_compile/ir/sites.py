@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from torch import fx
 
+from fp8_compile.hardware.roofline import Linear
 from fp8_compile.ir import gemms
 from fp8_compile.numerics.recipes import Cast, Recipe
 
@@ -41,6 +42,7 @@ class Decision:
     must_gain: bool = False  # or else the profit pass keeps it in high precision
     gradient_cast: Cast | None = None  # in place of the recipe's, for a cross-entropy's gradient
     modelled: tuple[float, ...] = ()  # seconds with its casts, and in bfloat16
+    modelled_as: Linear | None = None  # its layer
     exact_gathers: tuple[tuple[str, str], ...] = ()  # a role, and why it is not gathered in FP8
 
 

@@ -112,7 +112,7 @@ def explain(
     """Generate and count the code of `model(*inputs, **kwargs)` for `target`. Needs no GPU.
 
     Only shapes and dtypes are read, so the model and its inputs may be on the meta device.
-    `backend="inductor"` gives the same for the model unconverted.
+    `backend="inductor"` gives the same for the model unconverted, with no weight stored in FP8.
     """
     model = require_module(model, "explain")
     require_choice("target", target, TARGETS)
@@ -123,13 +123,14 @@ def explain(
     if find_spec("triton") is None:
         raise Fp8Error("explain() generates Triton code, and so needs it: pip install triton")
 
-    mode, (model, inputs, kwargs) = sandbox.without_storage(model, inputs, dict(kwargs or {}))
+    mode, fakes = sandbox.without_storage(model, inputs, dict(kwargs or {}))
     device = "cuda" if torch.is_autocast_enabled("cuda") else "cpu"
     autocast = torch.get_autocast_dtype(device), torch.is_autocast_enabled(device)
     trains = torch.is_grad_enabled()
 
     def record(config: Config | None) -> Explanation:
         recorder = _Recorder(target, config, settings | _UNTIMED)
+        model, inputs, kwargs = fakes if config else sandbox.with_plain_weights(mode, *fakes)
         try:
             with (
                 sandbox.isolated(model, recorder.backend) as call,

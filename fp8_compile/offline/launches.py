@@ -1,7 +1,7 @@
 """Counting launches and bytes, by replaying output code on tensors that have no data.
 
 Each tensor that a kernel takes counts once if read and once if written: perfect reuse inside a
-kernel, and none between kernels.
+kernel, and none between kernels. A gather or a scatter counts the elements that its indices pick.
 """
 
 import re
@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 import torch
 
 from fp8_compile._torch import output_code
-from fp8_compile._torch.nodes import tree_leaves
-from fp8_compile.hardware.roofline import Roofline, Work
+from fp8_compile.hardware.roofline import Recast, Roofline, Work
 from fp8_compile.hardware.work import is_flex_attention, library_work, triton_work
+from fp8_compile.offline.accesses import READS, WRITES, accessed, bytes_of, recasts
 
 _NOT_KERNELS = ("empty", "_reinterpret_tensor", "_alloc_from_pool", "set_", "resize_storage_bytes_")
 _COMPUTE = re.compile(r"mm(_v2)?$|attention|convolution")
@@ -30,6 +30,7 @@ class Launch:
     written_bytes: int
     work: Work | None = None
     epilogue_bytes: int = 0  # what a GEMM moves beyond its operands and one output
+    recasts: tuple[Recast, ...] = ()  # priced, but no part of the counted bytes
 
     @property
     def traffic_bytes(self) -> int:
@@ -38,7 +39,7 @@ class Launch:
     def seconds(self, roofline: Roofline) -> float:
         size = self.read_bytes + self.written_bytes
         if self.work is None:
-            return roofline.moving(size)
+            return roofline.moving(size) + sum(map(roofline.recasting, self.recasts))
         epilogue = roofline.moving(self.epilogue_bytes, launches=0)  # the tensor cores wait for it
         return roofline.computing(self.work, size - self.epilogue_bytes) + epilogue
 
@@ -65,18 +66,6 @@ def _computing_part(is_attention: bool, work: Work | None) -> int:
     return FP8_GEMMS if work and work.itemsize == 1 else OTHER_GEMMS
 
 
-def _bytes(tensors: Any) -> int:
-    return sum(_span(x) for x in tree_leaves(tensors) if isinstance(x, torch.Tensor))
-
-
-def _span(tensor: torch.Tensor) -> int:
-    """A broadcast dimension takes no memory."""
-    elements = 1
-    for size, stride in zip(tensor.shape, tensor.stride(), strict=True):
-        elements *= size if stride else min(size, 1)
-    return elements * tensor.element_size()
-
-
 def replay(code: str, inputs: list[Any]) -> list[Launch]:
     launches: list[Launch] = []
 
@@ -85,25 +74,20 @@ def replay(code: str, inputs: list[Any]) -> list[Launch]:
         assert signature
         parameters = [parameter.split(":")[0].strip() for parameter in signature[1].split(",")]
 
-        def accesses(verbs: str, parameter: str) -> bool:
-            # Inductor's templates rename each `arg_X` to `X`.
-            name = parameter.removeprefix("arg_")
-            return bool(re.search(rf"tl\.({verbs})\({name}\b|\b{name}_tiles\.({verbs})\(", source))
-
-        written = {p for p in parameters if accesses(r"store|atomic_\w+", p)}
-        read = {p for p in parameters if accesses("load", p) or p not in written}
-        if name.startswith("fp8_recast"):  # counted as a right guess, on which it returns at once
-            read = written = set()
-
         def launch(*arguments: Any, **options: Any) -> None:
             given = dict(zip(parameters, arguments, strict=False))
-            ins, outs = (_bytes([given.get(p) for p in group]) for group in (read, written))
+            if name.startswith("fp8_recast"):  # on a right guess it returns at once
+                launches.append(Launch(REST, 0, 0, recasts=tuple(recasts(source, given))))
+                return
+            read, written = (accessed(source, verbs, given) for verbs in (READS, WRITES))
+            read |= {p: bytes_of(given[p]) for p in given.keys() - read.keys() - written.keys()}
+            ins, outs = sum(read.values()), sum(written.values())
             work = triton_work(name, source, given) if "tl.dot(" in source else None
             part = _computing_part(is_flex_attention(given), work) if "tl.dot(" in source else REST
             beyond = 0
             if name.startswith("fp8_gemm"):
-                output = max(_bytes(given[p]) for p in written)
-                beyond = ins + outs - output - _bytes([given.get(p) for p in _OPERANDS])
+                output = max(written.values())
+                beyond = ins + outs - output - bytes_of([given.get(p) for p in _OPERANDS])
             launches.append(Launch(part, ins, outs, work, beyond))
 
         return launch
@@ -131,7 +115,7 @@ def replay(code: str, inputs: list[Any]) -> list[Launch]:
                 is_compute = bool(_COMPUTE.search(name))
                 work = library_work(op, args, kwargs, result) if is_compute else None
                 part = _computing_part("attention" in name, work) if is_compute else REST
-                launches.append(Launch(part, _bytes([args, kwargs]), _bytes(result), work))
+                launches.append(Launch(part, bytes_of([args, kwargs]), bytes_of(result), work))
             return result
 
     call = output_code.load(code, "meta", triton_kernel)

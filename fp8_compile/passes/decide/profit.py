@@ -9,12 +9,12 @@ from torch import fx
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
 from fp8_compile._torch.nodes import declared_maximum, size_expression, size_hint, value
+from fp8_compile.analysis.surroundings import Surroundings
 from fp8_compile.hardware.roofline import Linear, Roofline, linear_seconds
 from fp8_compile.hardware.targets import TARGETS, for_fp8_weight, kernel_for
 from fp8_compile.ir import gemms
-from fp8_compile.ir.held import find_held
 from fp8_compile.ir.plan import SLOWER, Plan
-from fp8_compile.ir.sites import GemmNode, all_gemms
+from fp8_compile.ir.sites import GemmNode, all_gemms, selected
 from fp8_compile.numerics.recipes import Recipe
 
 _MOST_TOKENS = 2**24
@@ -59,9 +59,18 @@ def run(graph: fx.Graph, plan: Plan) -> None:
         if gemm.decision.recipe:
             site = gemm.site
             found[site.index if site.output is None else site.output][site.gemm] = gemm
+    is_first_round = True
+    while plan.roofline:  # a layer that drops out leaves more of a shared cast to the others
+        around = Surroundings(graph)
+        _decide([_describe(each, plan, around) for each in found.values()], is_first_round)
+        if len(selected(graph)) == len(around.converted):
+            break
+        is_first_round = False
+
+
+def _decide(described: list[_Layer], may_guard: bool) -> None:
     by_tokens = defaultdict(list)
-    for by_gemm in found.values() if plan.roofline else ():
-        layer = _describe(by_gemm, plan)
+    for layer in described:
         # With a size that depends on data, or no tokens on this rank, there is nothing to go by.
         if layer.required != layer.kernels and layer.linear.tokens:
             by_tokens[size_expression(layer.tokens)].append(layer)
@@ -71,12 +80,12 @@ def run(graph: fx.Graph, plan: Plan) -> None:
         if isinstance(tokens, int):
             chosen = [layer.best(layer.linear.tokens) for layer in layers]
         else:
-            chosen = _best_for_a_range(layers)
+            chosen = _best_for_a_range(layers) if may_guard else [each.kernels for each in layers]
         for layer, kernels in zip(layers, chosen, strict=True):
             _price(layer, kernels)
 
 
-def _describe(by_gemm: dict[str, GemmNode], plan: Plan) -> _Layer:
+def _describe(by_gemm: dict[str, GemmNode], plan: Plan, around: Surroundings) -> _Layer:
     forward, roofline = by_gemm["output"], plan.roofline
     node, recipe, roles = forward.node, forward.recipe, forward.site.roles
     assert roofline
@@ -86,9 +95,10 @@ def _describe(by_gemm: dict[str, GemmNode], plan: Plan) -> _Layer:
     tokens = value(gemms.factors(node)[1 - side]).numel() // depth if size_hint(depth) else 0
     linear = Linear(
         size_hint(tokens), size_hint(depth), size_hint(width), tuple(by_gemm),
-        result.element_size(), weight_is_fp8=find_held(weight) is not None,
+        result.element_size(),
         experts=size_hint(value(weight).shape[0]) if forward.decision.is_grouped else 1,
     )  # fmt: skip
+    linear = around.placed(linear, by_gemm)
     target = plan.target if plan.target.native else TARGETS.get(roofline.name, TARGETS["h100"])
     depends_on_data = has_free_unbacked_symbols([tokens, depth, width])
     kernels = {
@@ -107,9 +117,12 @@ def _price(layer: _Layer, kernels: Kernels) -> None:
     for gemm in layer.kernels.keys() - kernels.keys():
         layer.by_gemm[gemm].decide(reason=f"{SLOWER} on {roofline.name} at this size")
     ours = linear_seconds(roofline, linear, recipe, kernels)
-    bf16 = linear_seconds(roofline, replace(linear, itemsize=2), recipe, {})
+    # What is not converted is priced in bfloat16 too, as its own dtype is no cost of FP8's.
+    kept = linear_seconds(roofline, replace(linear, itemsize=2), recipe, {})
+    bf16 = linear_seconds(roofline, linear.in_bf16(), recipe, {})
     for gemm, each in layer.by_gemm.items():
-        each.decide(modelled=(ours[gemm], bf16[gemm]))
+        seconds = ours[gemm] if gemm in kernels else kept[gemm]
+        each.decide(modelled=(seconds, bf16[gemm]), modelled_as=linear)
 
 
 def _best_for_a_range(layers: list[_Layer]) -> list[Kernels]:
