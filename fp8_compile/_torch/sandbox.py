@@ -41,6 +41,11 @@ def without_storage(*objects: Any) -> tuple[fake_tensor.FakeTensorMode, tuple[An
     return mode, _copied(objects, fake)
 
 
+def on_meta(*objects: Any) -> tuple[Any, ...]:
+    """Deep copies in which every tensor is on the meta device."""
+    return _copied(objects, lambda tensor: _in_the_role_of(tensor, _empty_like(tensor, "meta")))
+
+
 def cloned(*objects: Any) -> tuple[Any, ...]:
     """Deep copies without gradients, also of tensors that `deepcopy` refuses."""
     return _copied(objects, lambda tensor: _in_the_role_of(tensor, tensor.detach().clone()))
@@ -48,11 +53,9 @@ def cloned(*objects: Any) -> tuple[Any, ...]:
 
 def _copied(objects: tuple[Any, ...], make: Callable[[Any], torch.Tensor]) -> tuple[Any, ...]:
     copies: dict[int, Any] = {}
-    for leaf in tree_leaves(objects):
-        held = [vars(each) for each in leaf.modules()] if isinstance(leaf, nn.Module) else leaf
-        for tensor in tree_leaves(held):
-            if isinstance(tensor, torch.Tensor) and id(tensor) not in copies:
-                copies[id(tensor)] = make(tensor)
+    for tensor in _tensors_in(objects, set()):
+        if id(tensor) not in copies:
+            copies[id(tensor)] = make(tensor)
     copied = copy.deepcopy(objects, copies)
     for module in (each for each in list(copies.values()) if isinstance(each, nn.Module)):
         # After `model.forward = torch.compile(model.forward)`, which is bound to the original.
@@ -74,18 +77,31 @@ def with_plain_weights(mode: fake_tensor.FakeTensorMode, *objects: Any) -> tuple
     return _copied(objects, plain)
 
 
+def _tensors_in(objects: Any, seen: set[int], is_argument: bool = True) -> Iterator[torch.Tensor]:
+    """Those of modules, and those among the attributes of an argument such as a KV cache."""
+    for leaf in tree_leaves(objects):
+        if isinstance(leaf, torch.Tensor):
+            yield leaf
+        elif is_argument and id(leaf) not in seen:
+            seen.add(id(leaf))
+            if isinstance(leaf, nn.Module):
+                yield from _tensors_in([vars(each) for each in leaf.modules()], seen, False)
+            elif not (callable(leaf) or inspect.ismodule(leaf)):
+                yield from _tensors_in(getattr(leaf, "__dict__", {}), seen)
+
+
 def _in_the_role_of(old: torch.Tensor, new: torch.Tensor) -> torch.Tensor:
     if isinstance(old, nn.Parameter):
         return nn.Parameter(new, old.requires_grad)
     return new.requires_grad_(old.requires_grad)
 
 
-def _empty_like(tensor: Any) -> torch.Tensor:
+def _empty_like(tensor: Any, device: str = "cpu") -> torch.Tensor:
     if isinstance(tensor, LazyMatrix):
         names, context = tensor.__tensor_flatten__()  # type: ignore[attr-defined]
-        inner = {name: _empty_like(getattr(tensor, name)) for name in names}
+        inner = {name: _empty_like(getattr(tensor, name), device) for name in names}
         return tensor.__tensor_unflatten__(inner, context, None, None)  # type: ignore[attr-defined]
-    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="cpu")
+    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=device)
 
 
 def _call(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:

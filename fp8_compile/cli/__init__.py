@@ -99,6 +99,11 @@ def _parser() -> argparse.ArgumentParser:
         metavar="N",
         help="list only the first N blocks and extrapolate, which is quicker",
     )
+    add("--stored", action="store_true", help="store the weights in FP8 first")
+    add("--decode", action="store_true", help="one new token a row, with a cache of --length")
+    add("--attention", choices=("sdpa", "eager", "flex_attention"), help="default: the model's")
+    add("--compare", action="store_true", help="rank the settings by modelled speed, with memory")
+    add("--output", "-o", type=Path, metavar="FILE", help="write the fastest options as JSON")
     add = commands["advise"].add_argument
     add("--text", type=Path, metavar="FILE", help="to measure on; default: Python's documentation")
     add("--min-sqnr-db", type=float, metavar="DB", help=f"default: {DEFAULT_FLOOR_DB:g}")

@@ -4,7 +4,8 @@ import importlib.util
 import os
 import re
 import sys
-from collections.abc import Mapping
+from argparse import Namespace
+from collections.abc import Iterable, Mapping
 from types import ModuleType
 from typing import Any
 
@@ -25,6 +26,16 @@ def _from_file(path: str) -> ModuleType:
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module
+
+
+def for_command(given: Namespace, refused_flags: Iterable[str]) -> Workload:
+    for flag in refused_flags:
+        if getattr(given, flag):
+            raise ConfigError(
+                f"--{flag.replace('_', '-')} is for Hugging Face models. Set it in the factory."
+            )
+    model, inputs, kwargs = make(given.model)
+    return model.eval() if given.inference else model, inputs, kwargs
 
 
 def make(name: str) -> Workload:

@@ -3,55 +3,53 @@
 import codecs
 import math
 import os
-import re
 import sys
 import textwrap
 from argparse import Namespace
-from collections.abc import Hashable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from fp8_compile.cli import batches
 from fp8_compile.errors import ConfigError, optional_package
 
 _SAMPLES_A_TOKEN = 320  # of a speech model that reads the waveform
-_DEPTHS = ("num_hidden_layers", "decoder_layers", "num_decoder_layers")
 _LONGEST_TOKEN = 64  # in characters, on average
 
 
-def without_weights(given: Namespace, layers: int | None) -> tuple[nn.Module, dict[str, Any]]:
-    """The model's first `layers`, in bfloat16 on the meta device, and a random batch."""
-    config = _config(given.model)
-    if layers:
-        _keep_layers(config.get_text_config(), layers)
-    with torch.device("meta"):
-        model = _class(config)(config).bfloat16().train(not given.inference)
-        try:
-            return model, random_batch(model, *_batch_shape(given, config))
-        except AttributeError as error:
-            raise ConfigError(
-                f"Cannot make up a batch for {given.model}: {error}. Give module:factory instead."
-            ) from error
+def without_weights(config: Any, trains: bool) -> nn.Module:
+    """The model in bfloat16, on the meta device."""
+    try:
+        with torch.device("meta"):
+            return _class(config)(config).bfloat16().train(trains)
+    except ValueError as error:  # such as an attention implementation that it lacks
+        raise ConfigError(
+            f"Cannot build {config.name_or_path}: {_briefly(error)}. Check its config, and any "
+            "--attention."
+        ) from error
 
 
-def layer_kinds(given: Namespace) -> list[Hashable]:
-    """For each layer of the whole model, a value that is equal for layers that are built alike."""
-    model, _ = without_weights(given, None)
-    config = _config(given.model).get_text_config()
-    depth = max(n for name in _DEPTHS if isinstance(n := getattr(config, name, None), int))
-    first = dict(without_weights(given, 1)[0].named_parameters())
-    kinds: list[list[Hashable]] = [[kind] for kind in getattr(config, "layer_types", None) or ()]
-    kinds = kinds[:depth] + [[] for _ in range(depth - len(kinds))]
-    for name, parameter in model.named_parameters():
-        if name not in first and (number := re.search(r"\.(\d+)\.", name)):
-            kinds[int(number[1])].append((name.replace(number[0], ".*.", 1), parameter.shape))
-    return list(map(tuple, kinds))
+def made_up_batch(given: Namespace, model: Any, config: Any) -> dict[str, Any]:
+    """For `explain`, on the meta device. `config` is that of the whole model."""
+    shape = _batch_shape(given, config)
+    if given.decode:
+        return batches.decoding(model, config, *shape)
+    try:
+        with torch.device("meta"):
+            batch = random_batch(model, *shape)
+    except AttributeError as error:
+        raise ConfigError(
+            f"Cannot make up a batch for {given.model}: {error}. Give module:factory instead."
+        ) from error
+    if hasattr(config, "vision_config") and "pixel_values" not in batch and "input_ids" in batch:
+        batch |= batches.images(model, batch["input_ids"])
+    return batch if given.inference else batch | batches.labels(model, batch)
 
 
 def pretrained(given: Namespace) -> tuple[nn.Module, dict[str, Any]]:
     """The trained model and a batch of real text, with labels if the model predicts text."""
-    transformers, config = _transformers(), _config(given.model)
+    transformers, config = _transformers(), config_of(given.model)
     kind, shape = _class(config), _batch_shape(given, config)
     if kind.main_input_name != "input_ids":
         raise ConfigError(
@@ -124,21 +122,13 @@ def _batch_shape(given: Namespace, config: Any) -> tuple[int, int]:
     return given.batch_size or 2, length if given.length else length // 8 * 8 or length
 
 
-def _keep_layers(config: Any, count: int) -> None:
-    if not hasattr(config, "num_hidden_layers"):
-        raise ConfigError("This model's config has no num_hidden_layers. Leave out --layers.")
-    for name in _DEPTHS:
-        if isinstance(layers := getattr(config, name, None), int):
-            setattr(config, name, min(layers, count))
-
-
-def _config(name: str) -> Any:
+def config_of(name: str, attention: str | None = None) -> Any:
     is_path = os.path.exists(name) or name.startswith((".", "/", "~")) or name.count("/") > 1
     if is_path and not os.path.isfile(os.path.join(name, "config.json")):
         raise ConfigError(f"{name} is not a folder with a config.json. Give the model's folder.")
-    transformers = _transformers()
+    transformers, chosen = _transformers(), {"attn_implementation": attention} if attention else {}
     try:
-        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False, **chosen)
     except Exception as error:  # from the hub, the JSON parser and each config's own checks
         raise ConfigError(
             f"Cannot read the config of {name!r}: {_briefly(error)}. "

@@ -83,6 +83,11 @@ class Explanation:
         return f"{self.report}\n\n{figures(self)}" if self.report.gemms else figures(self)
 
 
+def in_ms(seconds: float) -> str:
+    """With three significant digits, or more in place of an exponent."""
+    return f"{1000 * seconds:{'.0f' if seconds > 0.1 else '.3g'}}"
+
+
 def figures(found: Explanation) -> str:
     layers = found._extrapolated_layers
     method = f"extrapolated to all {layers} layers" if layers else "counted"
@@ -91,13 +96,13 @@ def figures(found: Explanation) -> str:
         f"{found.launches} launches moving "
         f"{found.traffic_bytes / MIB:.0f} MiB besides GEMMs and attention; "
         f"{found.saved_bytes / MIB:.0f} MiB saved for backward.\n"
-        f"Modelled, not timed: {1000 * found.modelled_seconds:.3g} ms"
+        f"Modelled, not timed: {in_ms(found.modelled_seconds)} ms"
     )
     if found.modelled_seconds and found.baseline is not found:
         speedup = found.baseline.modelled_seconds / found.modelled_seconds
         text += f", {speedup:.2f}x the speed of the model unconverted"
     shares = zip(_PART_NAMES, found.modelled_parts, strict=True)
-    parts = ", ".join(f"{name} {1000 * seconds:.3g}" for name, seconds in shares if seconds)
+    parts = ", ".join(f"{name} {in_ms(seconds)}" for name, seconds in shares if seconds)
     return f"{text}.\nOf those ms: {parts}." if parts else f"{text}."
 
 

@@ -1,0 +1,127 @@
+"""Naming a faster setting from the shapes of a step's layers, without generating its code."""
+
+import itertools
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+
+from fp8_compile.cli.compare import recipes
+from fp8_compile.cli.subject import Sample, Setting, Step
+from fp8_compile.config import RECIPE_CHOICES, parse_options
+from fp8_compile.diagnostics.records import GemmRecord, by_layer
+from fp8_compile.hardware.calibration import roofline_for
+from fp8_compile.hardware.roofline import Linear, Roofline, linear_seconds
+from fp8_compile.hardware.targets import TARGETS, Target, for_fp8_weight, kernel_for
+from fp8_compile.ir.plan import EXACT_LOGITS, HEAD
+from fp8_compile.numerics.auto import AUTO, for_plain, to_store
+from fp8_compile.numerics.recipes import Recipe
+from fp8_compile.storage.weight import StoredWeight
+
+_WORTH_A_CHANGE = 0.03  # of the step; an estimate from shapes cannot show less
+
+
+class Change(NamedTuple):
+    recipe: str | None = None
+    converts_head: bool = False
+    stores: bool = False
+
+    @property
+    def options(self) -> dict[str, Any]:
+        recipe = {"recipe": self.recipe} if self.recipe else {}
+        return recipe | ({"convert_head": "gradients"} if self.converts_head else {})
+
+
+class Suggestion(NamedTuple):
+    change: Change
+    saved_share: float  # of the step
+
+    def __str__(self) -> str:
+        ways = ["weights stored in FP8 (--stored)"] * self.change.stores
+        ways += [f"options={self.change.options}"] if self.change.options else []
+        return (
+            f"Faster: {' and '.join(ways)} would save about {self.saved_share:.0%} of the step, "
+            "estimated from the layers' shapes. --compare generates and ranks each setting."
+        )
+
+
+def suggestion(step: Step, target: str, trains: bool) -> Suggestion | None:
+    """The change that saves most, if any saves much. Each of its parts must earn its place."""
+    layers = [(x.weight, layer) for x in step.samples for layer in _layers(x, step.setting)]
+    chip, roofline = TARGETS[target], roofline_for(TARGETS[target])
+
+    def seconds(change: Change) -> float:
+        return sum(count * layer.seconds(change, chip, roofline) for count, layer in layers)
+
+    now, whole = seconds(Change()), step.seconds
+    # In training, what stored weights save depends on the calls for each optimizer step.
+    flags = [(False, False), (True, False) if trains else (False, True)]
+    names = [None, AUTO, *recipes(trains)]
+    changes = (Change(name, *on) for name, on in itertools.product(names, flags))
+    saved = {change: (now - seconds(change)) / whole for change in changes if whole}
+    earned = {x: share - _WORTH_A_CHANGE * sum(map(bool, x)) for x, share in saved.items()}
+    best = max(earned, key=earned.__getitem__, default=Change())
+    return Suggestion(best, saved[best]) if any(best) else None
+
+
+class _Layer(NamedTuple):
+    """A layer that a change could reach."""
+
+    records: dict[str, GemmRecord]  # by GEMM
+    weight: torch.Tensor
+    recipe: str  # as the options name it
+
+    def seconds(self, change: Change, target: Target, roofline: Roofline) -> float:
+        is_head, name = _is_head(self.records), change.recipe or self.recipe
+        stores = change.stores and not is_head
+        is_stored = stores or isinstance(self.weight, StoredWeight)
+        if name != AUTO:
+            recipe = Recipe.named(name)
+        else:
+            recipe = to_store(False) if is_stored else for_plain(self.weight.shape).recipe
+        tokens, depth, width = map(int, self.records["output"].shape)
+        experts = len(self.weight) if self.weight.dim() == 3 else 1
+        stored = recipe.casts("output")["weight"] if is_stored else None
+        linear = Linear(
+            tokens, depth, width, tuple(self.records), experts=experts, weight_is_fp8=is_stored,
+            stored_as=stored.granularity if stored else None,
+        ).padded_on(target, recipe)  # fmt: skip
+
+        def converting(gemms: Iterable[str]) -> float:
+            kernels = {
+                gemm: kernel_for(target, recipe, gemm, torch.bfloat16, experts)
+                for gemm in gemms
+                if all(recipe.casts(gemm).values())
+            }
+            if is_stored and "output" in kernels:
+                kernels["output"] = for_fp8_weight(kernels["output"], target, tokens)
+            return sum(linear_seconds(roofline, linear, recipe, kernels).values())
+
+        if is_head and change.converts_head:
+            gemms = [gemm for gemm in self.records if gemm != "output"]
+        elif not is_head and (change.recipe or stores):
+            gemms = list(self.records)
+        else:
+            return converting(gemm for gemm, record in self.records.items() if record.converted)
+        return min(converting(gemms), converting([])) if name == AUTO else converting(gemms)
+
+
+def _layers(sample: Sample, setting: Setting) -> Iterator[_Layer]:
+    weights = dict(sample.model.named_parameters(remove_duplicate=False))
+    usual = parse_options(setting.options)[0].recipe
+    for records in by_layer(sample.found.report.gemms):
+        output = records.get("output")
+        if output is None or (weight := weights.get(output.parameter or "")) is None:
+            continue
+        if isinstance(weight, StoredWeight) and not setting.stored:
+            continue  # a factory has stored it, in a layout that suits no other recipe
+        converted = (x for x in records.values() if x.converted)
+        name = next((AUTO if x.chosen_because else x.recipe for x in converted), usual)
+        could_convert = any(x.converted or x.is_modelled_slower for x in records.values())
+        is_named = isinstance(name, str) and name in RECIPE_CHOICES
+        if is_named and (could_convert or _is_head(records)):
+            yield _Layer(records, weight, str(name))
+
+
+def _is_head(records: dict[str, GemmRecord]) -> bool:
+    return records["output"].reason in (HEAD, EXACT_LOGITS)
