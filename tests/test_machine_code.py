@@ -45,10 +45,10 @@ def checked(model, target, recipe=DEFAULT, kernels=None, **options):
     return compiled
 
 
-def assert_copies_are_the_oracles(compiled, earlier=None):
+def assert_copies_are_the_oracles(compiled, earlier=None, has_views=False):
     """`earlier` has the copies whose amaxes delayed scaling is to use. Returns these copies."""
     copies = compiled.kernel.take_copies()
-    assert {copy.layout.transposed for copy in copies} == {False, True}
+    assert {copy.layout.transposed for copy in copies} == {False, not has_views}
     for copy, past in zip(copies, earlier or [None] * len(copies), strict=True):
         copy.assert_is_the_oracles(past and past.amaxes())
     return copies
@@ -96,6 +96,7 @@ def test_the_recipes_that_always_run_here_are_the_defaults():
             "blockwise ragged l40s",
             "mxfp8 ragged h100",
             "mxfp8 whole b200",
+            "tensorwise ragged b200",
             "mxfp8_floor whole l40s",
         ],
     ),
@@ -105,7 +106,8 @@ def test_a_linear_layer(recipe, sizes, target):
     layer = nn.Linear(*features, bias=False, dtype=BF16)
     compiled = checked(layer, target, recipe)
     assert_step_is_the_oracles(layer, compiled, recipe, *operands(tokens, layer))
-    copies = assert_copies_are_the_oracles(compiled)
+    has_views = (recipe, sizes, target) == (DEFAULT, "whole", "b200")
+    copies = assert_copies_are_the_oracles(compiled, has_views=has_views)
     assert all(copy.is_exact for copy in copies)
 
 

@@ -15,6 +15,7 @@ from fp8_compile.hardware.targets import (
     contraction_multiple,
     grouped_kernel,
     takes_bias,
+    takes_views,
     vendor_objection,
 )
 from fp8_compile.ir.plan import Plan
@@ -37,6 +38,8 @@ def product_problems(plan: Plan, *arguments: Any) -> Iterator[str]:
         lines = [] if layout.has_one_scale else [data.shape[0], 1]
         if not _descales_fit(data, descales, layout, lines):
             yield f"the {side} operand's scales are not laid out for {layout.granularity} scaling"
+        if layout.is_viewed and not takes_views(plan.target, kernel, a_layout, b_layout):
+            yield f"the {side} operand is a transposed view"
         wants_swizzle = kernel == VENDOR and layout.scheme.is_e8m0 and not plan.target.is_amd
         if layout.swizzled != wants_swizzle:
             yield f"the {side} operand's scales are {'' if layout.swizzled else 'not '}swizzled"
@@ -90,7 +93,11 @@ def _operand_problems(
         yield f"has {data.dim()} dimensions"
     if data.dtype != layout.format.dtype or layout.format.flavor != plan.flavor:
         yield f"is {data.dtype}, where the flavour is {plan.flavor} and the layout {layout}"
-    if not _has_strides(data, [data.shape[1], 1]):
+    if layout.is_viewed:
+        multiples = 16, 16
+        if not _has_strides(data, [1, data.shape[0]]):
+            yield f"has strides {data.stride()}, and must be dense across the contraction"
+    elif not _has_strides(data, [data.shape[1], 1]):
         yield f"has strides {data.stride()}, and must be dense along the contraction"
     if not all(known(size % m == 0) for size, m in zip(data.shape, multiples, strict=True)):
         yield f"has shape {tuple(data.shape)}, and must have multiples of {multiples}"

@@ -143,6 +143,16 @@ def vendor_objection(target: Target, a: Layout, b: Layout, out_dtype: torch.dtyp
     return f"{target.name} has no vendor GEMM for {a.granularity} by {b.granularity} scales"
 
 
+def takes_views(target: Target, kernel: str, a: Layout, b: Layout) -> bool:
+    """Whether the GEMM reads an operand by columns too, so that none needs a transposed copy.
+
+    cuBLAS does on sm100 and sm103, and on sm120 only from 13.6 (pytorch#198126). Each supported
+    torch passes such a call on (pytorch#170693), but none can trace it.
+    """
+    is_per_tensor = a.has_one_scale and b.has_one_scale
+    return kernel == VENDOR and target.arch in ("sm100", "sm103") and is_per_tensor
+
+
 def _kernel_besides_the_vendors(target: Target, a: Layout, b: Layout) -> str:
     if target.native:
         # Scaling every 32 products in float32 would hold our GEMM far below bfloat16's speed.

@@ -54,6 +54,7 @@ def bias_of(gemm: GemmNode) -> fx.Node | None:
 
 
 def _maker(data: fx.Node) -> fx.Node:
+    data = strip_transposes(data)[0]
     return argument(data) if data.args else data  # a chunk of the head is given its weight in FP8
 
 

@@ -139,6 +139,9 @@ class _Printer:
             return repr(argument)
         if argument.target in (operator.getitem, gemms.aten.select.int) and _is_inserted(argument):
             return f"{self._text(argument.args[0])}[{argument.args[-1]}]"
+        base, is_transposed = gemms.strip_transposes(argument)
+        if is_transposed and _is_inserted(base) and value(base).dtype.itemsize == 1:
+            return f"{self._text(base)}.T"
         if argument not in self.names:
             if any(user.target in _OF_STORED_WEIGHTS for user in argument.users):
                 self._outside(argument, "stored")

@@ -1,6 +1,5 @@
 """A kind of call to the vendor's GEMM: all that it is told, but for the sizes."""
 
-from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -9,7 +8,7 @@ from torch import Tensor, fx
 from fp8_compile._torch.nodes import named
 from fp8_compile.hardware.targets import VENDOR
 from fp8_compile.ir import ops
-from fp8_compile.numerics.formats import FORMATS, dtype_name
+from fp8_compile.numerics.formats import dtype_name
 from fp8_compile.numerics.groups import SIDE_BY_SIDE, STACKED, SUMMED
 from fp8_compile.numerics.layouts import Layout, join_layouts
 
@@ -31,10 +30,7 @@ class VendorCall(NamedTuple):
         """That of the call which `node` makes, if it makes one."""
         if node.target not in ops.PRODUCTS or (given := named(node)).kernel != VENDOR:
             return None
-        parts = [
-            f"{x.format.name} {x.granularity}" + " swizzled" * x.swizzled
-            for x in ops.layouts_of(node)
-        ]
+        parts = [f"{x.format.name} {x.granularity}" + x.flags for x in ops.layouts_of(node)]
         parts += [dtype_name(given.out_dtype), *[_FAST] * given.fast_accum]
         is_dense = node.target is ops.scaled_mm
         return ", ".join(parts + ([_BIAS] * (given.bias is not None) if is_dense else [given.form]))
@@ -45,6 +41,10 @@ class VendorCall(NamedTuple):
         form = next((each for each in rest if each in (STACKED, SIDE_BY_SIDE, SUMMED)), None)
         dtype_and_flags = getattr(torch, dtype), _BIAS in rest, _FAST in rest
         return VendorCall(_layout(a), _layout(b), *dtype_and_flags, form)
+
+    @property
+    def has_views(self) -> bool:
+        return self.a.is_viewed or self.b.is_viewed
 
     def run(
         self,
@@ -64,5 +64,5 @@ class VendorCall(NamedTuple):
 
 
 def _layout(text: str) -> Layout:
-    format, granularity, *swizzled = text.split()
-    return replace(Layout(FORMATS[format], granularity, "pow2"), swizzled=bool(swizzled))
+    format, granularity, *flags = text.split()
+    return Layout.parse(" ".join([format, granularity, "pow2 N 1x1", *flags]))

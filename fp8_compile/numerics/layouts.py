@@ -41,21 +41,25 @@ class Layout:
     transposed: bool = False
     multiples: tuple[int, int] = (1, 1)  # the result is padded with zeros to these
     swizzled: bool = False  # MX scales in cuBLAS's 128x4 tiles
+    is_viewed: bool = False  # the GEMM takes a transposed view of it, in place of a copy
 
     def __str__(self) -> str:
         rows, columns = self.multiples
         orientation = "T" if self.transposed else "N"
         text = f"{self.format.name} {self.granularity} {self.rounding} {orientation}"
-        return f"{text} {rows}x{columns}" + (" swizzled" if self.swizzled else "")
+        return f"{text} {rows}x{columns}" + self.flags
+
+    @property
+    def flags(self) -> str:
+        return " swizzled" * self.swizzled + " viewed" * self.is_viewed
 
     @staticmethod
     def parse(text: str) -> Layout:
-        format, granularity, rounding, orientation, multiples, *swizzled = text.split()
+        format, granularity, rounding, orientation, multiples, *flags = text.split()
         rows, columns = map(int, multiples.split("x"))
         transposed = orientation == "T"
-        return Layout(
-            FORMATS[format], granularity, rounding, transposed, (rows, columns), bool(swizzled)
-        )
+        arrangement = transposed, (rows, columns), "swizzled" in flags, "viewed" in flags
+        return Layout(FORMATS[format], granularity, rounding, *arrangement)
 
     @staticmethod
     def of(cast: Cast, recipe: Recipe, flavor: str, transposed: bool = False) -> Layout:
@@ -111,6 +115,10 @@ class Layout:
         """The one layout for all that differ only in how the same bytes and scales are arranged."""
         transposed = self.transposed and not self.is_symmetric
         return Layout(self.format, self.granularity, self.rounding, transposed)
+
+    def unviewed(self) -> Layout:
+        """The same bytes, for a GEMM that takes them as they lie."""
+        return replace(self, is_viewed=False)
 
     def padded_to_blocks(self) -> Layout:
         return replace(self, multiples=(1, self.scheme.along or 1))

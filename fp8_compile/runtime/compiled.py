@@ -112,8 +112,12 @@ class CompiledGraph:
             return run, findings
         if not inductor.writes_python(compiler.settings):
             verdicts.note_unchecked("wrapper", "Each kernel", _NOT_PYTHON)
-        calls = filter(None, (each.vendor_call for each in findings))
-        if failed := vendor.failing(calls, layers.device, self.library):
+        failed: tuple[str, ...] = ()
+        while True:  # the calls that replace failed ones are checked in turn
+            calls = {each.vendor_call for each in findings if each.vendor_call}
+            if not (new := vendor.failing(calls - {*failed}, layers.device, self.library)):
+                break
+            failed += new
             plan = replace(layers.plan, failed_vendor_calls=failed)
             run, findings = compile_graph(self.module, inputs, plan, compiler)
         ours = functools.partial(replace, kernel=TRITON, overlap=None)

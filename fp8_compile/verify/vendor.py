@@ -53,7 +53,9 @@ def _fails(text: str, device: torch.device, library: Library) -> bool:
         verdicts.note_unchecked(key, subject, first_line(error))
         return False
     if fault:
-        verdicts.note_fault(key, subject, device, fault, "Our own GEMM now does its work.")
+        remedy = "Our own GEMM now does its work."
+        remedy = "It now gets transposed copies." if VendorCall.parse(text).has_views else remedy
+        verdicts.note_fault(key, subject, device, fault, remedy)
     else:
         verdicts.note_pass(key, subject)
     return bool(fault)
@@ -87,7 +89,8 @@ def _arguments(call: VendorCall, device: torch.device) -> Arguments:
     """Of the right shapes, with no values yet."""
     sizes = zip((_ROWS, _COLUMNS, _DEPTH), alignments(VENDOR, call.a, call.b), strict=True)
     rows, columns, depth = (round_up(size, multiple) for size, multiple in sizes)
-    rows = round_up(rows, 16) if call.form == SUMMED else rows  # there, the width of a weight
+    if call.form == SUMMED or call.a.is_viewed:  # the width of a weight, or a stride
+        rows = round_up(rows, 16)
 
     def empty(*shape: int, dtype: torch.dtype) -> Tensor:
         return torch.empty(shape, dtype=dtype, device=device)
@@ -101,6 +104,9 @@ def _arguments(call: VendorCall, device: torch.device) -> Arguments:
     a = empty(rows, depth, dtype=call.a.format.dtype)
     b_rows, b_depth = (_GROUPS if call.form == form else 1 for form in (STACKED, SIDE_BY_SIDE))
     b = empty(b_rows * columns, b_depth * depth, dtype=call.b.format.dtype)
+    a, b = (
+        x.view(x.shape[::-1]).t() if own.is_viewed else x for x, own in ((a, call.a), (b, call.b))
+    )
     found = {
         "A": a,
         "B": b,

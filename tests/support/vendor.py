@@ -84,7 +84,10 @@ class Vendor(TorchDispatchMode):
         use_fast_accum=False, out=None,
     ):  # fmt: skip
         target = self.target
-        assert a.stride(1) == 1 and b.stride(0) == 1
+        if target.arch == "sm100" and scale_a.numel() == scale_b.numel() == 1:
+            assert all(1 in x.stride() and max(x.stride()) % 16 == 0 for x in (a, b))
+        else:
+            assert a.stride(1) == 1 and b.stride(0) == 1
         assert a.shape[1] % 16 == 0 and b.shape[1] % 16 == 0
         assert all(("fnuz" in str(x.dtype)) == (target.flavor == "fnuz") for x in (a, b))
         assert target.is_amd or not a.dtype == b.dtype == torch.float8_e5m2

@@ -57,9 +57,12 @@ def vendor_gemm(a: Tensor, b: Tensor, a_descales: Tensor, b_descales: Tensor, *h
 
 
 def _expand(node: fx.Node, target: Target) -> Any:
-    """A vendor GEMM with tensor or row scales becomes `_scaled_mm`, which Inductor can tune."""
-    has_blocks = any(layout.has_block_scales for layout in layouts_of(node))
-    return vendor_gemm if named(node).kernel == VENDOR and not has_blocks else None
+    """A vendor GEMM with tensor or row scales becomes `_scaled_mm`, which Inductor can tune.
+
+    One that takes a view cannot: torch's meta function refuses its strides.
+    """
+    is_plain = not any(each.has_block_scales or each.is_viewed for each in layouts_of(node))
+    return vendor_gemm if named(node).kernel == VENDOR and is_plain else None
 
 
 def _descales(data: Buffer, descales: Buffer, layout: Layout) -> Buffer:
@@ -95,10 +98,34 @@ def processors(x: Buffer) -> Processors:
     return Processors(lowering.architecture(x), lowering.processor_count(x), lowering.simplify)
 
 
+def _lower_with_views(
+    data: Sequence[Buffer],
+    descales: Sequence[Buffer],
+    layouts: str,
+    bias: Buffer | None,
+    out_dtype: torch.dtype,
+    fast_accum: bool,
+) -> Buffer:
+    """The vendor's GEMM under tensor scales."""
+    a, b = (
+        _transposed(lowering.row_major(_transposed(x))) if own.is_viewed else lowering.row_major(x)
+        for x, own in zip(data, parse_layouts(layouts), strict=True)
+    )
+    scalars = [lowering.call(aten.view.default, lowering.realize(x), [1, 1]) for x in descales]
+    operands = [a, _transposed(b), *scalars, *bias_input(bias, 0)[0].values()]
+    return lowering.vendor_scaled_mm(operands, out_dtype, fast_accum)
+
+
+def _transposed(x: Buffer) -> Buffer:
+    return lowering.call(aten.permute.default, x, [1, 0])
+
+
 def _lower(*arguments: Any) -> Buffer:
     layouts, bias, out_dtype, fast_accum, kernel = arguments[4:]
     if kernel in (EMULATED, BF16):  # on a chip with FP8, the widen pass has replaced the latter
         return lowering.call_eagerly(scaled_mm, *arguments)
+    if kernel == VENDOR and any(each.is_viewed for each in parse_layouts(layouts)):
+        return _lower_with_views(arguments[:2], arguments[2:4], *arguments[4:8])
     buffers, (left, right) = factors(arguments[:2], arguments[2:4], layouts)
     a, a_descales, b, b_descales = buffers.values()
     biases, row = bias_input(bias, 0)
@@ -116,14 +143,8 @@ def _lower(*arguments: Any) -> Buffer:
             for descales in (a_descales, b_descales)
         )
     else:
-        b_descales = lowering.call(aten.permute.default, b_descales, [1, 0])
-    operands = [
-        a,
-        lowering.call(aten.permute.default, b, [1, 0]),
-        a_descales,
-        b_descales,
-        *biases.values(),
-    ]
+        b_descales = _transposed(b_descales)
+    operands = [a, _transposed(b), a_descales, b_descales, *biases.values()]
     return lowering.vendor_scaled_mm(operands, out_dtype, fast_accum)
 
 

@@ -99,7 +99,8 @@ def _consider(gather: Gather, uses: list[Use]) -> Rewrite | str:
         layout, scale = ops.layouts_of(cast)[0], next(iter(named(cast).scales), None)
         payload = payloads.setdefault((layout.canonical(), scale), ByteGather(layout, scale))
         payload.casts.append(cast)
-        payload.passes |= _passes(gather, [use.gemm.node for use in uses if use.layout == layout])
+        takers = [use.gemm.node for use in uses if layout in (use.layout, use.layout.unviewed())]
+        payload.passes |= _passes(gather, takers)
     sent = sum(len(payload.passes) for payload in payloads.values())
     repeats = len(set().union(*(payload.passes for payload in payloads.values())))
     if sent >= repeats * value(gather.shard).element_size():

@@ -83,6 +83,8 @@ def _quantize(
     is_stack = role == "weight" and groups is not None  # too large to keep a second copy of
     recasts = is_stack or gemm.decision.recasts or held is not None
     is_late = recasts and role != "grad_output" and nodes.is_backward(gemm.node)
+    if not is_late:  # a late cast must differ from the forward pass's, or that would be saved
+        layout = layout.unviewed()
     if held and held.is_stored and held.why_not_as_stored(layout):
         held = None
     # All casts of a value go before its first GEMM, so that one read can serve them.

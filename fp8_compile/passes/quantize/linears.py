@@ -1,5 +1,7 @@
 """The FP8 product for a GEMM with one weight matrix."""
 
+from dataclasses import replace
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, fx
@@ -7,7 +9,7 @@ from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
 from fp8_compile._torch.nodes import known, value
 from fp8_compile.analysis.values import Values
-from fp8_compile.hardware.targets import EMULATED, for_fp8_weight, route
+from fp8_compile.hardware.targets import EMULATED, for_fp8_weight, route, takes_views
 from fp8_compile.ir import gemms, ops
 from fp8_compile.ir.builder import Builder, Traces
 from fp8_compile.ir.gemms import CONVERT, argument, aten, family
@@ -15,6 +17,7 @@ from fp8_compile.ir.held import as_stored, find_held
 from fp8_compile.ir.plan import Plan
 from fp8_compile.ir.quantized import Quantized, Request
 from fp8_compile.ir.sites import GemmNode
+from fp8_compile.ir.vendor_calls import VendorCall
 from fp8_compile.numerics.layouts import Layout, join_layouts
 
 
@@ -37,6 +40,8 @@ class LinearProduct:
             if "weight" in gemm.site.roles and find_held(gemm.factor("weight")):
                 tokens = value(gemm.node).shape[gemm.site.roles[0] == "weight"]
                 self.kernel = for_fp8_weight(self.kernel, plan.target, tokens)
+            if takes_views(plan.target, self.kernel, a, b) and _may_view(gemm, plan):
+                a, b = (_viewed(own, x) for own, (x, _) in zip((a, b), self.sides, strict=True))
         else:  # no chip multiplies FP8 by 16 bits, so the FP8 operand is widened again
             self.kernel, self.fuses_bias = EMULATED, True
             a, b = (layout and layout.padded_to_blocks() for layout in (a, b))
@@ -51,6 +56,7 @@ class LinearProduct:
         has_bias = family(node) is aten.addmm
         bias = argument(node) if has_bias and self.fuses_bias else None
         if a and b:
+            a, b = self._as_taken(a, 0), self._as_taken(b, 1)
             if bias and not known(value(bias).shape[0] == value(b.data).shape[0]):
                 bias = builder.inline(_padded_bias, bias, b.data)
             result = product = builder.call(
@@ -69,6 +75,12 @@ class LinearProduct:
             result = builder.call(aten.add.Tensor, result, argument(node))
         return product, result
 
+    def _as_taken(self, operand: Quantized, side: int) -> Quantized:
+        layout = self.requests[side].layout
+        if not (layout and layout.is_viewed):
+            return operand
+        return replace(operand, data=self.builder.transpose(operand.data), layout=layout)
+
     def _widened(self, side: int, quantized: Quantized | None) -> fx.Node:
         builder, (matrix, transposed) = self.builder, self.sides[side]
         matrix = builder.transpose(matrix) if transposed else matrix
@@ -76,6 +88,20 @@ class LinearProduct:
             values = builder.call(ops.dequantize, q.data, q.descales, str(q.layout))
             matrix = builder.inline(_unpad, values, matrix, matrix)
         return builder.call(CONVERT.default, matrix, self.dtype)
+
+
+def _may_view(gemm: GemmNode, plan: Plan) -> bool:
+    """Only gradients do, and not under async TP, whose fused operators take no views."""
+    has_failed = any(VendorCall.parse(text).has_views for text in plan.failed_vendor_calls)
+    return gemm.site.gemm != "output" and not (plan.overlaps or has_failed)
+
+
+def _viewed(layout: Layout, source: fx.Node) -> Layout:
+    """Untransposed, if that copy needs no padding: only then can the other GEMMs share it."""
+    is_aligned = all(_divides(size, 16) and known(size > 0) for size in value(source).shape)
+    if layout.transposed and is_aligned:
+        return replace(layout, transposed=False, multiples=(1, 1), is_viewed=True)
+    return layout
 
 
 def _divides(size: int, multiple: int) -> bool:
