@@ -182,17 +182,17 @@ def test_a_step(device, name):
 
 
 def test_the_default_converts_a_layer_once_it_gains(device):
-    layer = nn.Linear(8192, 8192, bias=False, device=device, dtype=torch.bfloat16)
+    layer = nn.Linear(4096, 8192, bias=False, device=device, dtype=torch.bfloat16)
     compiled = torch.no_grad()(torch.compile(layer, backend=fp8, options=flavor_of(device)))
-    x = torch.randn(16384, 8192, device=device, dtype=torch.bfloat16)
+    x = torch.randn(12000, 4096, device=device, dtype=torch.bfloat16)
     with pytest.warns(fp8_compile.Fp8Warning, match="modelled to be slower.*'policy': 'all'"):
         compiled(x[:4])
     compiled(x)
     with steady_state() as seen:
-        output = compiled(x[:12000])
+        output = compiled(x[:9000])
     [gemm] = fp8_compile.report().gemms
     assert (gemm.recipe, gemm.kernel) == ("speculative", "vendor")
-    assert not HAS_VALUES or 26 < sqnr_db(layer(x[:12000]).float(), output.float()) < 31
+    assert not HAS_VALUES or 26 < sqnr_db(layer(x[:9000]).float(), output.float()) < 31
     assert HAS_VALUES or any(name.startswith("fp8_") for name in seen.launches)
 
 

@@ -60,7 +60,7 @@ def test_layers_that_are_skipped(tmp_path, name):
 
 
 RECIPES = {
-    "rowwise": {"recipe": "rowwise"},
+    "tensorwise": {"recipe": "tensorwise"},  # the default exports as `rowwise` does
     "blockwise": {"recipe": "blockwise"},
     "mxfp8": {"recipe": "mxfp8"},
     "mixed": {"layer_recipes": {"*.0.self_attn": "blockwise", "*.o_proj": "rowwise"}},

@@ -32,7 +32,7 @@ _PATTERNS = [
     r"test_gather.py::test_half_the_bytes.*\[(delayed|rowwise_with_gw_hp|mxfp8)",
     r"test_generated_code.py::test_a_checkpointed_mlp.*\[rowwise",
     r"test_generated_code.py::test_one_graph_serves_every_token_count\[(rowwise|mxfp8-l40s)",
-    r"test_gpu.py::test_a_step\[(rowwise|rowwise_with_gw_hp|mxfp8|delayed|speculative) on odd",
+    r"test_gpu.py::test_a_step\[(rowwise|rowwise_with_gw_hp|mxfp8|delayed|tensorwise) on odd",
     r"test_gpu.py::test_a_step\[(?!delayed)\w+ in a CUDA graph",
     r"test_gpu.py::test_a_step\[(mxfp8 experts|1024 mxfp8|float16|float32)",
     r"test_gpu.py::test_a_step\[(lowest memory|stored blocks|checkpointed llama|layer norms)",
