@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from fp8_compile.hardware.roofline import PRESETS, Linear, Roofline, linear_seconds
+from fp8_compile.hardware.linears import Linear, linear_seconds
+from fp8_compile.hardware.roofline import PRESETS, Roofline
 from fp8_compile.hardware.targets import VENDOR
 from fp8_compile.numerics.recipes import GEMMS, Recipe
 

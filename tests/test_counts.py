@@ -29,7 +29,7 @@ def test_the_reference_blocks_counts_do_not_grow(way):
 
 STOCK_COUNTS = {
     ("llama", "tensorwise"): (16101, 68, 2558),
-    ("llama", "delayed"): (12278, 68, 2558),
+    ("llama", "delayed"): (11719, 68, 2558),
     ("llama", "speculative+triton"): (11381, 65, 2558),
     ("checkpointed", "tensorwise"): (19742, 111, 256),
     ("checkpointed", "speculative"): (15885, 107, 256),
@@ -37,10 +37,10 @@ STOCK_COUNTS = {
     ("selective", "delayed"): (15534, 110, 930),
     ("flux", "tensorwise"): (7807, 98, 1077),
     ("flux", "speculative"): (6111, 102, 1077),
-    ("qwen3_moe", "tensorwise"): (16325, 69, 2459),
-    ("qwen3_moe", "speculative"): (13657, 70, 2459),
-    ("mixtral", "rowwise"): (31802, 62, 3951),
-    ("mixtral", "blockwise"): (24056, 49, 3988),
+    ("qwen3_moe", "tensorwise"): (18738, 69, 2459),
+    ("qwen3_moe", "speculative"): (15174, 70, 2459),
+    ("mixtral", "rowwise"): (32801, 62, 3951),
+    ("mixtral", "blockwise"): (24799, 49, 3988),
     ("head", "tensorwise"): (17499, 46, 2719),
     ("head", "tensorwise+head"): (20127, 55, 2719),
 }

@@ -115,13 +115,19 @@ def assert_they_save_the_same(found):
 
 
 @pytest.mark.parametrize(
-    ("recipe", "tokens", "gains"),
-    [("speculative", 4096, True), pytest.param("tensorwise", 256, False, marks=thorough)],
+    ("target", "recipe", "tokens", "gains"),
+    [
+        ("h100", "speculative", 4096, True),
+        pytest.param("h100", "tensorwise", 256, False, marks=thorough),
+        pytest.param("b200", "speculative", 4096, True, marks=thorough),
+    ],
 )
-def test_the_report_allows_for_fused_and_shared_casts(recipe, tokens, gains):
+def test_the_report_allows_for_fused_and_shared_casts(target, recipe, tokens, gains):
     with torch.device("meta"):
         model = FeedForward(896, 4864).bfloat16()
-    found = fp8_compile.explain(model, on_meta(tokens, 896), options={"recipe": recipe})
+    found = fp8_compile.explain(
+        model, on_meta(tokens, 896), target=target, options={"recipe": recipe}
+    )
     assert (assert_they_save_the_same(found) > 1) == gains
 
 

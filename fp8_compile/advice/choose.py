@@ -9,7 +9,8 @@ from dataclasses import dataclass, replace
 import torch
 
 from fp8_compile.advice.survey import CANDIDATES, Trial
-from fp8_compile.hardware.roofline import Linear, Roofline, linear_seconds
+from fp8_compile.hardware.linears import Linear, linear_seconds
+from fp8_compile.hardware.roofline import Roofline
 from fp8_compile.hardware.targets import Target, for_fp8_weight, kernel_for
 from fp8_compile.numerics.recipes import GEMMS, Recipe
 
@@ -31,7 +32,7 @@ class Prices:
         recipe, asked = recipe_of(choice), self.asked
         if recipe.name == "tensorwise" and (asked.speculative or asked.delayed):
             recipe = asked
-        return linear_seconds(self.roofline, linear.padded_on(self.target, recipe), recipe, kernels)
+        return linear_seconds(self.roofline, linear.on(self.target, recipe), recipe, kernels)
 
     def kernel(self, linear: Linear, gemm: str, name: str) -> str:
         kernel = kernel_for(self.target, CANDIDATES[name], gemm, torch.bfloat16, linear.experts)

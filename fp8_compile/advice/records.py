@@ -6,7 +6,7 @@ from dataclasses import replace
 from fp8_compile.advice.choose import Prices, Selection, Trials, as_run, everywhere, usable
 from fp8_compile.advice.survey import weight_gemm_of
 from fp8_compile.diagnostics.records import GemmRecord
-from fp8_compile.hardware.roofline import Linear
+from fp8_compile.hardware.linears import Linear
 from fp8_compile.ir.plan import SURVEYED
 
 

@@ -16,7 +16,7 @@ from fp8_compile.compiler import Compiler
 from fp8_compile.config import Config
 from fp8_compile.diagnostics.records import GemmRecord
 from fp8_compile.errors import ConfigError
-from fp8_compile.hardware.roofline import Linear
+from fp8_compile.hardware.linears import Linear
 from fp8_compile.ir.sites import all_gemms
 from fp8_compile.numerics import auto, trials
 from fp8_compile.numerics.layouts import Layout

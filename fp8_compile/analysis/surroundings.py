@@ -11,7 +11,7 @@ from fp8_compile.analysis import pointwise
 from fp8_compile.analysis.casts import sums_rows
 from fp8_compile.analysis.producers import is_computed
 from fp8_compile.analysis.values import Values
-from fp8_compile.hardware.roofline import Linear, Operand
+from fp8_compile.hardware.linears import Linear, Operand
 from fp8_compile.ir.gemms import strip_transposes
 from fp8_compile.ir.held import find_held
 from fp8_compile.ir.sites import GemmNode, selected

@@ -11,7 +11,8 @@ from fp8_compile.cli.subject import Sample, Setting, Step
 from fp8_compile.config import RECIPE_CHOICES, parse_options
 from fp8_compile.diagnostics.records import GemmRecord, by_layer
 from fp8_compile.hardware.calibration import roofline_for
-from fp8_compile.hardware.roofline import Linear, Roofline, linear_seconds
+from fp8_compile.hardware.linears import Linear, linear_seconds
+from fp8_compile.hardware.roofline import Roofline
 from fp8_compile.hardware.targets import TARGETS, Target, for_fp8_weight, kernel_for
 from fp8_compile.ir.plan import EXACT_LOGITS, HEAD
 from fp8_compile.numerics.auto import AUTO, for_plain, to_store
@@ -85,7 +86,7 @@ class _Layer(NamedTuple):
         linear = Linear(
             tokens, depth, width, tuple(self.records), experts=experts, weight_is_fp8=is_stored,
             stored_as=stored.granularity if stored else None,
-        ).padded_on(target, recipe)  # fmt: skip
+        ).on(target, recipe)  # fmt: skip
 
         def converting(gemms: Iterable[str]) -> float:
             kernels = {

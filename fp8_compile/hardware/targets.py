@@ -230,6 +230,15 @@ def _layouts(target: Target, recipe: Recipe, gemm: str) -> tuple[Layout, Layout]
     return a, b
 
 
+def shares_copies(target: Target, recipe: Recipe, out_dtype: torch.dtype) -> bool:
+    """Whether both of a linear's backward GEMMs take views of untransposed FP8 copies."""
+    backward = GEMMS[1:]
+    if not all(cast for gemm in backward for cast in recipe.casts(gemm).values()):
+        return False
+    pairs = (_layouts(target, recipe, gemm) for gemm in backward)
+    return all(takes_views(target, route(target, *x, out_dtype).kernel, *x) for x in pairs)
+
+
 def takes_bias(target: Target, kernel: str, a: Layout, out_dtype: torch.dtype) -> bool:
     """Whether the GEMM adds a bias itself, before it rounds. A float32 result loses nothing."""
     is_mx_on_rocm = target.is_amd and a.granularity == "mx"

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from torch import fx
 
-from fp8_compile.hardware.roofline import Linear
+from fp8_compile.hardware.linears import Linear
 from fp8_compile.ir import gemms
 from fp8_compile.numerics.recipes import Cast, Recipe
 

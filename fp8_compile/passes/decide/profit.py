@@ -10,7 +10,8 @@ from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
 from fp8_compile._torch.nodes import declared_maximum, size_expression, size_hint, value
 from fp8_compile.analysis.surroundings import Surroundings
-from fp8_compile.hardware.roofline import Linear, Roofline, linear_seconds
+from fp8_compile.hardware.linears import Linear, linear_seconds
+from fp8_compile.hardware.roofline import Roofline
 from fp8_compile.hardware.targets import TARGETS, for_fp8_weight, kernel_for
 from fp8_compile.ir import gemms
 from fp8_compile.ir.plan import SLOWER, Plan
@@ -106,7 +107,7 @@ def _describe(by_gemm: dict[str, GemmNode], plan: Plan, around: Surroundings) ->
         for gemm, each in by_gemm.items()
         if each.is_selected
     }
-    linear = linear.padded_on(target, recipe)
+    linear = linear.on(target, recipe)
     for gemm in kernels.keys() - {"grad_weight"} if linear.weight_is_fp8 else ():
         kernels[gemm] = for_fp8_weight(kernels[gemm], target, tokens)
     return _Layer(by_gemm, roofline, linear, recipe, tokens, kernels)
