@@ -11,11 +11,12 @@ import torch
 
 from fp8_compile._torch.nodes import tree_leaves
 from fp8_compile.hardware.roofline import MISSES, Recast
-from fp8_compile.kernels.program import GuessScale, Load, Program, parse_programs
+from fp8_compile.kernels.program import GuessScale, Load, Program, Step, parse_programs
 from fp8_compile.numerics.recipes import ROLES
 
 READS, WRITES = "load", r"store|atomic_\w+"
-_STEP = re.compile(r"^ *# (\w+ = [A-Z]\w+\(.*\))$", re.MULTILINE)  # as `Tile.render` lists it
+# As `Tile.render` lists one.
+_STEP = re.compile(rf"^ *# (\w+ = (?:{'|'.join(Step.kinds)})\(.*\))$", re.MULTILINE)
 # In Inductor's kernels: `x1 = ((xindex // 128) % 32)`, and `tl.load(in_ptr0 + (x0 + 64*tmp4), `.
 _DIGIT = re.compile(r"\(*([xyz]|r\d+_)index(?: // (\w+))?\)*(?: % (\w+))?\)*$")
 _ACCESS = re.compile(r"tl\.(load|store|atomic_\w+)\((\w+) \+ \((.*?)\), ")
@@ -94,6 +95,8 @@ def _picked_by_inductor(source: str, verbs: str, arguments: Arguments) -> Counte
             }
     picked: Counter[str] = Counter()
     for (pointer, _), digits in addresses.items():
+        if not digits or any(f"{axis}numel" not in sizes for axis, _, _ in digits):
+            continue  # a template or a foreach kernel has no such ranges, so its tensor counts once
         picked[pointer] += _values_of(digits, sizes) * arguments[pointer].element_size()
     return picked
 
