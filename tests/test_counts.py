@@ -28,7 +28,7 @@ def test_the_reference_blocks_counts_do_not_grow(way):
 
 
 STOCK_COUNTS = {
-    ("llama", "tensorwise"): (16101, 68, 2558),
+    ("llama", "tensorwise"): (15543, 68, 2558),
     ("llama", "delayed"): (11719, 68, 2558),
     ("llama", "speculative+triton"): (11381, 65, 2558),
     ("checkpointed", "tensorwise"): (19742, 111, 256),
@@ -42,7 +42,7 @@ STOCK_COUNTS = {
     ("mixtral", "rowwise"): (32801, 62, 3951),
     ("mixtral", "blockwise"): (24799, 49, 3988),
     ("head", "tensorwise"): (17499, 46, 2719),
-    ("head", "tensorwise+head"): (20127, 55, 2719),
+    ("head", "tensorwise+head"): (17119, 55, 2719),
 }
 
 
