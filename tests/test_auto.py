@@ -184,27 +184,30 @@ def test_a_declared_range_of_sizes_is_not_split(small_chip):
 
 def with_other_token_counts(rank, device):
     """Alone, rank 0 would convert nothing and rank 1 everything."""
-    results = []
-    for gathers_fp8 in (False, True):
-        model = test_fsdp.build(device, dim=64, hidden=64)
-        options = AUTO | {"policy": "profitable", "emulate": True}
+
+    def train(options, gathers_fp8, counts):
+        """Whether each step's first layer was converted, and the last step's gradients."""
+        model, converted = test_fsdp.build(device, dim=64, hidden=64), []
         test_fsdp.compile_blocks(model, **options)
         test_fsdp.shard(model, device)
         if gathers_fp8:
             fp8_compile.enable_fp8_all_gather(model, options)
-        optimizer, converted = torch.optim.SGD(model.parameters(), lr=0.1), []
-        for tokens in [(4, 4096), (4096, 5), (6, 4000)]:
+        for tokens in counts:
+            model.zero_grad()
             torch.manual_seed(rank)
             x = torch.randn(tokens[rank], 64, device=device, requires_grad=True)
             model(x).square().mean().backward()
-            gradients = [test_fsdp.whole(each.grad) for each in model.parameters()]
-            optimizer.step()
-            optimizer.zero_grad()
             converted.append(outcomes()["0.up", "output"] is not None)
-        assert converted == [gathers_fp8 or rank != first for first in (0, 1, 0)]
-        results.append(torch.cat([each.flatten() for each in gradients]))
-    assert set(test_fsdp.gathers().values()) == {"FP8"}
-    assert oracle.sqnr(*results) > 25
+        return converted, [test_fsdp.whole(each.grad) for each in model.parameters()]
+
+    options = AUTO | {"policy": "profitable", "emulate": True}
+    counts = [(4, 4096), (4096, 5), (6, 4000)]
+    assert train(options, False, counts)[0] == [rank != first for first in (0, 1, 0)]
+    converted, gradients = train(options, True, counts)
+    assert all(converted) and set(test_fsdp.gathers().values()) == {"FP8"}
+    # The same choices on each rank, with plain gathers.
+    _, expected = train(fp8_compile.report().options, False, counts[-1:])
+    torch.testing.assert_close(gradients, expected, rtol=0, atol=0)
 
 
 @slow
