@@ -24,8 +24,8 @@ from fp8_compile.numerics.accuracy import sqnr_db
 _SAMPLE = 2**16  # elements of the output, to compare with eager mode's
 
 
-def _outputs(result: Any) -> list[Tensor]:
-    """Those that a trainer would differentiate."""
+def differentiated(result: Any) -> list[Tensor]:
+    """The outputs that a trainer would differentiate."""
     if getattr(result, "loss", None) is not None:
         return [result.loss]
     return [x for x in tree_leaves(result) if isinstance(x, Tensor) and x.is_floating_point()]
@@ -62,7 +62,7 @@ def main(workload: str, way: str) -> None:
         model, inputs = WORKLOADS[workload].on(DEVICE, job.SHRINK)
         with torch.no_grad():
             exact = model(**inputs)
-        gradients, exact = list(map(torch.randn_like, _outputs(exact))), _sample(exact)
+        gradients, exact = list(map(torch.randn_like, differentiated(exact))), _sample(exact)
         backend, options = backend_for(model, way, DEVICE)
     if job.SHRINK > 1 and options:  # a rehearsal's sizes are too small for `auto` to convert
         options["options"]["policy"] = "all"
@@ -71,7 +71,7 @@ def main(workload: str, way: str) -> None:
 
     def step() -> Any:
         result = run(**inputs)
-        return result, torch.autograd.grad(_outputs(result), leaves, gradients)
+        return result, torch.autograd.grad(differentiated(result), leaves, gradients)
 
     job.publish(output_sqnr_db=min(sqnr_db(exact, _sample(step()[0])), 200.0))
     job.publish(step_ms=1e3 * seconds(step, DEVICE, calls=5), host_ms=1e3 * _host_seconds(step))
