@@ -1,7 +1,7 @@
 """A kernel's source, rendered for one set of sizes, with the launch configs to choose from."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -23,6 +23,8 @@ from triton.language.extra import libdevice
 
 """
 _SYMBOLIC_SIZES = "<symbolic sizes>"
+# The argument that holds a kernel's single numbers, 16 bytes apart as the vendor's GEMM wants them.
+SCALARS, SCALAR_STRIDE = "SCALARS", 4
 
 
 @dataclass(frozen=True)
@@ -81,6 +83,18 @@ class Kernel:
         end, more = self._signature.end(1), [f", {n}" for n in sizes if n not in self.sizes]
         source = self.source[:end] + "".join(more) + self.source[end:]
         return replace(self, source=source, sizes={**self.sizes, **sizes})
+
+    def packing(self, scalars: Sequence[str]) -> "Kernel":
+        """The same kernel, which finds the pointers that are named `scalars` in one argument.
+
+        Each argument costs the host a view and a check of its pointer, at every launch.
+        """
+        start, end = self._signature.span(1)
+        body = self.source.index("\n", end) + 1
+        parameters = [SCALARS, *(name for name in self.parameters if name not in scalars)]
+        found = (f"    {x} = {SCALARS} + {SCALAR_STRIDE * i}\n" for i, x in enumerate(scalars))
+        parts = self.source[:start], ", ".join(parameters), self.source[end:body], *found
+        return replace(self, source="".join(parts) + self.source[body:])
 
 
 def ceil_div(size: Size, divisor: int) -> Size:

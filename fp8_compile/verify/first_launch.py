@@ -10,9 +10,12 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
+import torch
+
 from fp8_compile._torch import dynamo, gpus
 from fp8_compile._torch.autotuner import Autotuned
 from fp8_compile.errors import KernelError
+from fp8_compile.kernels.template import SCALAR_STRIDE, SCALARS
 from fp8_compile.verify import verdicts
 from fp8_compile.verify.trials import find_fault, first_line
 from fp8_compile.verify.twins import TWINS
@@ -51,14 +54,16 @@ def checked(
     twin: str,
     recast_arguments: Sequence[str | int] = (),
     adapt: Callable[[Any], Kernel] = Autotuned,
+    scalars: Sequence[str] = (),
     **work: Any,
 ) -> list[Launcher]:
     """Launchers for a kernel, and for any recast that follows it, which check both as one.
 
     The `twin` of that name is told their `work`. Each of `recast_arguments` is a number, or names
-    an argument of the first kernel.
+    an argument of the first kernel. `scalars` names those that it takes packed in one argument.
     """
-    return _FirstLaunch([*map(adapt, kernels)], TWINS[twin](**work), recast_arguments).launchers
+    adapted = [*map(adapt, kernels)]
+    return _FirstLaunch(adapted, TWINS[twin](**work), recast_arguments, scalars).launchers
 
 
 class _Call(NamedTuple):
@@ -92,10 +97,14 @@ def _do_nothing(*arguments: Any, **options: Any) -> None:
 
 class _FirstLaunch:
     def __init__(
-        self, kernels: list[Kernel], twin: Twin, recast_arguments: Sequence[str | int]
+        self,
+        kernels: list[Kernel],
+        twin: Twin,
+        recast_arguments: Sequence[str | int],
+        scalars: Sequence[str],
     ) -> None:
         self.kernel, *self.recasts = kernels
-        self.twin, self.names = twin, self.kernel.parameters
+        self.twin, self.names, self.scalars = twin, self.kernel.parameters, scalars
         self.recast_numbers = [x for x in recast_arguments if isinstance(x, int)]
         places = [*self.names, *self.recast_numbers]
         self.recast_places = [places.index(x) for x in recast_arguments]
@@ -127,7 +136,19 @@ class _FirstLaunch:
             recast.run(*[known[place] for place in self.recast_places], **options)
 
     def _named(self, given: Sequence[Any]) -> Arguments:
-        return dict(zip(self.names, given, strict=False))
+        named = dict(zip(self.names, given, strict=False))
+        packed = named.pop(SCALARS, ())
+        return named | dict(zip(self.scalars, packed, strict=True))
+
+    def _run_trial(self, kernel: Kernel, trial: Arguments, call: _Call) -> None:
+        """A trial's scalars lie apart, so the kernel is given a packed copy of them."""
+        scalars = [trial[name] for name in self.scalars]
+        if scalars:
+            trial = trial | {SCALARS: torch.stack(scalars).repeat_interleave(SCALAR_STRIDE)}
+        grid = call.given[len(self.names) :]
+        self._run(kernel, [*(trial[name] for name in self.names), *grid], call.options)
+        for index, scalar in enumerate(scalars):
+            scalar.copy_(trial[SCALARS][index * SCALAR_STRIDE])
 
     def _run_twin(self, *given: Any, **options: Any) -> None:
         with gpus.plain_operators(device_of(arguments := self._named(given))):
@@ -210,11 +231,11 @@ class _FirstLaunch:
         )
 
     def _fault(self, kernel: Kernel | None, call: _Call, on_host: bool = False) -> str | None:
-        arguments, grid = self._named(call.given), call.given[len(self.names) :]
+        arguments = self._named(call.given)
 
         def launch(trial: Arguments) -> None:
             assert kernel
-            self._run(kernel, [*(trial[name] for name in self.names), *grid], call.options)
+            self._run_trial(kernel, trial, call)
 
         if kernel and not all(each.is_tuned for each in (kernel, *self.recasts)):
             launch(self.twin.harmless(arguments))

@@ -12,6 +12,7 @@ from fp8_compile.ir.ops.launching import add_kernels
 from fp8_compile.ir.ops.registry import define
 from fp8_compile.kernels.cast import cast_kernels
 from fp8_compile.kernels.program import Output, ParseSize, Shapes, parse_programs
+from fp8_compile.kernels.template import SCALAR_STRIDE, SCALARS
 from fp8_compile.kernels.tile import Strided
 from fp8_compile.numerics.layouts import Size, round_up
 
@@ -24,7 +25,8 @@ def launch_outputs(programs: str, shapes: Shapes, parse: ParseSize) -> list[tupl
 
 def zeros_taken(output: Output) -> Size:
     """How many zeros it starts from: whole 16 bytes, the alignment that kernels expect."""
-    return round_up(output.shape[0] if output.shape else 1, 4) if output.starts_at_zero else 0
+    count = output.shape[0] if output.shape else 1
+    return round_up(count, SCALAR_STRIDE) if output.starts_at_zero else 0
 
 
 def _launched_like(inputs: list[Tensor], zeros: Tensor, _: int, programs: str) -> Any:
@@ -46,19 +48,23 @@ def as_inputs(given: Mapping[int, Buffer]) -> tuple[dict[str, Buffer], dict[int,
 def allocate(
     programs: str, inputs: Sequence[Strided], zeros: Buffer, first_zero: int
 ) -> dict[str, Buffer]:
-    """The results of a launch, by their names in the kernel."""
-    results = {}
-    for index, output in launch_outputs(programs, [x.shape for x in inputs], lowering.simplify):
+    """The results of a launch, by their names in the kernel. Its scalars take the first zeros."""
+    outputs, results = _named_outputs(programs, inputs), {}
+    for name, output in sorted(outputs.items(), key=lambda item: bool(item[1].shape)):
         count = lowering.simplify(zeros_taken(output))
         if not isinstance(count, int):
-            result = lowering.zeros(zeros, output.shape)
+            results[name] = lowering.zeros(zeros, output.shape)
         elif count:
-            result = lowering.reinterpret(zeros, output.shape, output.strides, first_zero)
+            results[name] = lowering.reinterpret(zeros, output.shape, output.strides, first_zero)
             first_zero += count
         else:
-            result = lowering.empty(zeros, output.dtype, output.shape)
-        results[f"{output.name}_j{index}"] = result
-    return results
+            results[name] = lowering.empty(zeros, output.dtype, output.shape)
+    return {name: results[name] for name in outputs}
+
+
+def _named_outputs(programs: str, inputs: Sequence[Strided]) -> dict[str, Output]:
+    outputs = launch_outputs(programs, [x.shape for x in inputs], lowering.simplify)
+    return {f"{output.name}_j{index}": output for index, output in outputs}
 
 
 def _lower(given: Sequence[Buffer], zeros: Buffer, first_zero: int, text: str) -> Any:
@@ -66,7 +72,13 @@ def _lower(given: Sequence[Buffer], zeros: Buffer, first_zero: int, text: str) -
     described, architecture = list(by_position.values()), lowering.architecture(zeros)
     results = allocate(text, described, zeros, first_zero)
     kernels = cast_kernels(parse_programs(text), described, lowering.simplify, architecture)
-    add_kernels([(kernel, inputs | results) for kernel in kernels], "casts", programs=text)
+    outputs, buffers = _named_outputs(text, described), inputs | results
+    scalars = [name for name, x in outputs.items() if x.starts_at_zero and not x.shape]
+    if scalars:
+        kernels = [kernel.packing(scalars) for kernel in kernels]
+        buffers = {name: x for name, x in buffers.items() if name not in scalars}
+        buffers[SCALARS] = lowering.reinterpret(zeros, [len(scalars)], [SCALAR_STRIDE], first_zero)
+    add_kernels([(kernel, buffers) for kernel in kernels], "casts", programs=text, scalars=scalars)
     return list(results.values())
 
 
