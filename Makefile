@@ -73,6 +73,7 @@ smoke: $(UV)
 
 benchmark: $(VENV)/ready
 	$(BIN)/python -m benchmarks.stock
+	$(BIN)/python -m benchmarks.stock --chips
 	$(BIN)/python -m benchmarks.traffic
 	$(BIN)/python -m benchmarks.machine_code
 	$(BIN)/python -m benchmarks.compare

@@ -1,5 +1,6 @@
 """The stock models on which speed is judged: other people's code, at its published width."""
 
+import functools
 import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -18,12 +19,14 @@ class Workload:
 
     build: Callable[[int], Step]
     package: str
-    faster: tuple[str, ...] = ("delayed", "speculative")  # other ways that suit the model
+    others: tuple[str, ...] = ("tensorwise",)  # the ways that are counted beside the default
+    trains: bool = True
+    is_stored: bool = False  # whether fp8_compile is given its weights stored in FP8
 
     def on(self, device: str | torch.device, shrink: int = 1) -> Step:
         with torch.device(device):
             model, inputs = self.build(shrink)
-        return model.bfloat16().train(), inputs
+        return model.bfloat16().train(self.trains), inputs
 
 
 def _tokens(rows: int, length: int) -> Tensor:
@@ -82,7 +85,7 @@ def head(shrink: int) -> Step:
     return LlamaForCausalLM(config), {"input_ids": tokens, "labels": tokens.clone()}
 
 
-def _one_layer_of_experts(name: str, shrink: int, **given: Any) -> Step:
+def _one_layer_of_experts(name: str, shrink: int, rows: int = 4, **given: Any) -> Step:
     import transformers
 
     config = transformers.AutoConfig.for_model(
@@ -92,7 +95,7 @@ def _one_layer_of_experts(name: str, shrink: int, **given: Any) -> Step:
         if hasattr(config, size):
             setattr(config, size, getattr(config, size) // shrink)
     model = transformers.MODEL_MAPPING[type(config)](config)
-    return model, {"input_ids": _tokens(4, 4096 // shrink)}
+    return model, {"input_ids": _tokens(rows, 4096 // shrink)}
 
 
 def qwen3_moe(shrink: int) -> Step:
@@ -103,6 +106,37 @@ def qwen3_moe(shrink: int) -> Step:
 def mixtral(shrink: int) -> Step:
     """One layer of Mixtral-8x7B: 8 experts, 2 for each token."""
     return _one_layer_of_experts("mixtral", shrink)
+
+
+def deepseek_v3(shrink: int) -> Step:
+    """One layer of DeepSeek-V3, with all of its 256 experts."""
+    return _one_layer_of_experts("deepseek_v3", shrink, rows=2, first_k_dense_replace=0)
+
+
+def qwen3_next(shrink: int) -> Step:
+    """A full-attention layer of Qwen3-Next-80B: 512 experts, and a gate with one output."""
+    return _one_layer_of_experts("qwen3_next", shrink, rows=1, layer_types=["full_attention"])
+
+
+def gpt_oss(shrink: int) -> Step:
+    """One layer of gpt-oss-20b: 32 experts with biases, 4 for each token."""
+    return _one_layer_of_experts("gpt_oss", shrink, rows=2, num_local_experts=32)
+
+
+def small(shrink: int) -> Step:
+    """Two layers of Qwen2.5-0.5B, on few tokens."""
+    from transformers import Qwen2Config, Qwen2Model
+
+    config = Qwen2Config(
+        hidden_size=896, intermediate_size=4864 // shrink, num_hidden_layers=2, vocab_size=1024,
+        num_attention_heads=14, num_key_value_heads=2, use_cache=False,
+    )  # fmt: skip
+    return Qwen2Model(config), {"input_ids": _tokens(1, 1024 // shrink)}
+
+
+def decoding(rows: int, shrink: int) -> Step:
+    """Llama's two layers on one token for each row. No cache is read."""
+    return llama(shrink)[0], {"input_ids": _tokens(rows, 1)}
 
 
 def flux(shrink: int) -> Step:
@@ -122,12 +156,21 @@ def flux(shrink: int) -> Step:
     return FluxTransformerBlock(width, 24 // shrink, 128), inputs
 
 
+def _decoding(rows: int, is_stored: bool) -> Workload:
+    return Workload(functools.partial(decoding, rows), "transformers", (), False, is_stored)
+
+
 WORKLOADS = {
-    "llama": Workload(llama, "transformers", ("delayed", "speculative+triton", "speculative")),
+    "llama": Workload(llama, "transformers", ("tensorwise", "delayed", "speculative+triton")),
     "checkpointed": Workload(checkpointed, "transformers"),
     "selective": Workload(selective, "transformers"),
     "flux": Workload(flux, "diffusers"),
-    "qwen3_moe": Workload(qwen3_moe, "transformers", ("rowwise", "blockwise", "speculative")),
-    "mixtral": Workload(mixtral, "transformers", ("rowwise", "blockwise", "speculative")),
-    "head": Workload(head, "transformers", ("tensorwise+head", "speculative+head")),
-}
+    "qwen3_moe": Workload(qwen3_moe, "transformers", ("tensorwise", "speculative")),
+    "mixtral": Workload(mixtral, "transformers", ("tensorwise", "blockwise")),
+    "head": Workload(head, "transformers", ("auto+head",)),
+    "deepseek_v3": Workload(deepseek_v3, "transformers"),
+    "qwen3_next": Workload(qwen3_next, "transformers"),
+    "gpt_oss": Workload(gpt_oss, "transformers"),
+    "small": Workload(small, "transformers"),
+    "decode_1": _decoding(1, is_stored=False),
+} | {f"decode_{rows}_stored": _decoding(rows, is_stored=True) for rows in (1, 16, 64)}

@@ -56,10 +56,7 @@ def values() -> list[Job]:
 
 
 def _steps(workload: str, *more_ways: str) -> list[Job]:
-    ours = [
-        f"fp8_compile:{recipe}"
-        for recipe in (auto.AUTO, "tensorwise", WORKLOADS[workload].faster[-1])
-    ]
+    ours = [f"fp8_compile:{way}" for way in (auto.AUTO, *WORKLOADS[workload].others)]
     essential = "inductor", "torchao:tensorwise", f"fp8_compile:{auto.AUTO}"
     return [
         Job(
@@ -68,15 +65,12 @@ def _steps(workload: str, *more_ways: str) -> list[Job]:
             (WORKLOADS[workload].package, *["torchao"] * way.startswith("torchao")),
             is_essential=workload == "llama" and way in essential,
         )
-        for way in ("inductor", "torchao:tensorwise", *ours, *more_ways)
+        for way in dict.fromkeys(("inductor", "torchao:tensorwise", *ours, *more_ways))
     ]
 
 
 def steps() -> list[Job]:
-    more = (
-        "torchao:rowwise",
-        *(f"fp8_compile:{r}" for r in ("delayed", "rowwise", "blockwise", "speculative+triton")),
-    )
+    more = "torchao:rowwise", "fp8_compile:rowwise", "fp8_compile:blockwise"
     return [*_steps("llama", *more), *_steps("checkpointed"), *_steps("head")]
 
 
