@@ -148,3 +148,16 @@ def test_an_earlier_export_with_too_much_in_fp8_is_mended_by_exporting_it_again(
     again = dict(fp8_compile.export_weights(model))
     assert again["pooler.dense.weight"].dtype == torch.bfloat16
     assert again["encoder.layer.0.output.dense.weight"].dtype == torch.float8_e4m3fn
+
+
+def test_a_router_that_the_model_widens_leaves_in_the_checkpoints_dtype_until_trained(tmp_path):
+    export_safetensors(opened("Glm4MoeForCausalLM", tmp_path / "plain").bfloat16(), tmp_path / "a")
+    with torch.device("meta"):
+        model = hf.AutoModelForCausalLM.from_config(hf.AutoConfig.from_pretrained(tmp_path / "a"))
+    load_safetensors(model, tmp_path / "a")
+    given = load_file(tmp_path / "a/model.safetensors")
+    again = dict(fp8_compile.export_weights(model))
+    assert {k: x.dtype for k, x in again.items()} == {k: x.dtype for k, x in given.items()}
+    router = model.get_parameter(key := "model.layers.1.mlp.gate.weight")
+    router.data *= 1.0001
+    assert torch.equal(dict(fp8_compile.export_weights(model))[key], router)

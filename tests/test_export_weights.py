@@ -8,6 +8,7 @@ import pytest
 import torch
 import transformers as hf
 from safetensors.torch import load_file
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.fsdp import fully_shard
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -149,6 +150,10 @@ def test_adapters_that_are_switched_off_or_merged_already_are_not_added():
         assert_same_bytes(export_weights(model, ROWWISE), plain)
     model.merge_adapter()
     assert_same_bytes(export_weights(model, ROWWISE), adapted)
+    with model.disable_adapter():
+        before_running = {key: x.clone() for key, x in export_weights(model, ROWWISE)}
+        model(tokens(1))  # PEFT unmerges only now
+        assert_same_bytes(before_running, export_weights(model, ROWWISE))
 
 
 @pytest.mark.parametrize("is_injected", [False, True])
@@ -163,10 +168,57 @@ def test_an_adapter_on_a_tied_head_unties_it(tmp_path, is_injected):
     assert (found.logits - wanted.logits).norm() < 0.08 * wanted.logits.norm()
 
 
-def test_a_learned_prompt_is_refused():
-    config = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
-    with pytest.raises(Fp8Error, match="prompt cannot be merged"):
-        export_weights(peft.get_peft_model(llama(), config))
+@torch.no_grad()
+def test_embeddings_that_were_tied_to_an_adapted_head_are_all_written(tmp_path):
+    sizes = {"d_model": 64, "encoder_ffn_dim": 64, "decoder_ffn_dim": 64, "vocab_size": 256}
+    base = hf.BartForConditionalGeneration(
+        hf.BartConfig(encoder_layers=1, decoder_layers=1, **sizes)
+    )
+    model, x = with_adapters(base, lora(target_modules=["lm_head"])).eval(), tokens(1)
+    export_safetensors(model, tmp_path, ROWWISE)
+    found, wanted = (m(x).logits for m in (type(base).from_pretrained(tmp_path), model))
+    assert (found - wanted).norm() < 0.08 * wanted.norm()
+
+
+def test_a_head_that_was_tied_by_hand_is_written(tmp_path):
+    model = llama(tie_word_embeddings=False)
+    model.lm_head.weight, config = model.model.embed_tokens.weight, model.config.to_dict()
+    export_safetensors(model, tmp_path)
+    assert torch.equal(type(model).from_pretrained(tmp_path).lm_head.weight, model.lm_head.weight)
+    assert model.config.to_dict() == config
+
+
+@pytest.mark.parametrize("wrap", [torch.nn.DataParallel, checkpoint_wrapper])
+def test_wrappers_around_a_model_with_adapters_leave_no_trace(tmp_path, wrap):
+    model = with_adapters(llama(), lora())
+    export_safetensors(torch.compile(wrap(model)), tmp_path)
+    assert hf.AutoConfig.from_pretrained(tmp_path).architectures == ["LlamaForCausalLM"]
+    fp8_compile.load_safetensors(wrap(loaded := llama()), tmp_path)
+    assert_same_bytes(export_weights(loaded), export_weights(model))
+
+
+def test_adapters_that_are_no_change_of_weights_are_refused(tmp_path):
+    with_adapters(llama(), lora()).save_pretrained(tmp_path)
+    for config in (
+        peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2),
+        peft.AdaptionPromptConfig(task_type="CAUSAL_LM", adapter_len=2, adapter_layers=1),
+        peft.XLoraConfig(task_type="CAUSAL_LM", hidden_size=128, adapters={"0": str(tmp_path)}),
+    ):
+        with pytest.raises(Fp8Error, match="cannot be merged into weights"):
+            export_weights(peft.get_peft_model(llama(use_cache=False), config))
+
+
+def test_what_another_library_has_quantised_is_refused(tmp_path):
+    export_safetensors(llama(), tmp_path, ROWWISE)
+    model = hf.AutoModelForCausalLM.from_pretrained(tmp_path)
+    model(tokens(1))  # it now has plain weights, beside their old scales
+    with pytest.raises(Fp8Error, match="transformers has loaded this model quantised"):
+        export_weights(peft.get_peft_model(model, lora()))
+    cast, scaled = (torch.nn.Sequential(torch.nn.Linear(32, 32)) for _ in range(2))
+    scaled[0].register_buffer("weight_scale", torch.ones(1))
+    for each in (cast.to(torch.float8_e4m3fn), scaled):
+        with pytest.raises(Fp8Error, match="Another library has quantised 0"):
+            export_weights(each)
 
 
 def on_three(folder, rank, device):

@@ -52,9 +52,11 @@ def require_module(model: object, function: str) -> nn.Module:
     return dynamo.unwrap_compiled(model)
 
 
-def without_ddp(model: nn.Module) -> nn.Module:
-    is_wrapped = isinstance(model, DistributedDataParallel)
-    return dynamo.unwrap_compiled(model.get_submodule("module")) if is_wrapped else model
+def unwrapped(model: nn.Module) -> nn.Module:
+    """The module inside torch's wrappers: for data parallelism, compiling and checkpointing."""
+    is_parallel = isinstance(model, DistributedDataParallel | nn.DataParallel)
+    inner = [x for name, x in model.named_children() if is_parallel or name in _WRAPPERS]
+    return unwrapped(inner[0]) if inner else model
 
 
 def add_root(model: nn.Module) -> None:

@@ -33,6 +33,8 @@ class Unwrapped:
         """That layer's tensors with its active adapters, in float32. All ranks must call it."""
         layer: Any = _copy(self.adapted[path], _in_float32)
         try:
+            if layer.disable_adapters and getattr(layer, "merged", False):
+                layer.unmerge()  # as its next forward pass would
             base = _unload(layer, merge=not layer.disable_adapters)
         except (NotImplementedError, ValueError, RuntimeError) as error:
             raise ConfigError(
@@ -49,10 +51,12 @@ def unwrap(model: nn.Module) -> Unwrapped:
     from peft.tuners.tuners_utils import BaseTuner, BaseTunerLayer
     from peft.utils import AuxiliaryTrainingWrapper
 
-    if isinstance(model, peft.PeftModel) and model.active_peft_config.is_prompt_learning:
+    config = model.active_peft_config if isinstance(model, peft.PeftModel) else None
+    if config and (config.is_prompt_learning or config.peft_type in ("ADAPTION_PROMPT", "XLORA")):
+        kind = "An X-LoRA mixture" if config.peft_type == "XLORA" else "A learned prompt"
         raise ConfigError(
-            "A learned prompt cannot be merged into weights. Export get_base_model(), and save the "
-            "prompt with save_pretrained()."
+            f"{kind} cannot be merged into weights. Export a copy of the base model, and save the "
+            "adapter with save_pretrained()."
         )
     while isinstance(model, peft.PeftModel | peft.PeftMixedModel | BaseTuner):
         inner = model.model if isinstance(model, BaseTuner) else model.base_model

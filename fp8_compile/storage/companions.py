@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Iterable
-from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
@@ -13,19 +12,18 @@ GENERATION = "generation_config.json"
 PATTERNS = (
     "tokenizer*", "vocab.*", "merges.txt", "special_tokens_map.json", "added_tokens.json",
     "*.model", "*.tiktoken", "chat_template.*", "*processor_config.json",
-    "tekken.json", "tokenization_*.py", "*processing_*.py",
+    "tekken.json", "tokenization_*.py", "*processing_*.py", "additional_chat_templates/*.jinja",
 )  # fmt: skip
 _KEPT = "_fp8_tokenizer_files"  # the attribute in which a loaded model keeps them
 _GIVEN = "_fp8_generation_config"  # and the settings that a load gave it, with the file's values
 
 
 def _tokenizer_files(folder: Path) -> Iterable[Path]:
-    paths = sorted(path for path in folder.iterdir() if path.is_file())
-    return [path for path in paths if any(fnmatchcase(path.name, each) for each in PATTERNS)]
+    return sorted({path for each in PATTERNS for path in folder.glob(each) if path.is_file()})
 
 
 def _read(folder: Path) -> dict[str, bytes]:
-    return {path.name: path.read_bytes() for path in _tokenizer_files(folder)}
+    return {str(path.relative_to(folder)): path.read_bytes() for path in _tokenizer_files(folder)}
 
 
 class Companions:

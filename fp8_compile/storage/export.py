@@ -28,6 +28,10 @@ from fp8_compile.storage.weight import StoredWeight
 Options = Mapping[str, Any] | Config | None
 _BLOCKS = Layout.parse("e4m3fn 128x128 exact N 1x1")
 _ROWS = Layout.parse("e4m3fn row exact N 1x1")
+_LOAD_AGAIN = (
+    "Load the base model with plain weights, or an FP8 checkpoint with load_safetensors(); then "
+    "add any adapters, and export that."
+)
 
 
 def export_safetensors(
@@ -89,7 +93,7 @@ class _Export:
         require_choice("layout", method, (COMPRESSED_TENSORS, FP8))
         for each in fsdp.managed_parameters(model):
             each.reshard()
-        self.unwrapped = adapters.unwrap(names.without_ddp(model))
+        self.unwrapped = adapters.unwrap(names.unwrapped(model))
         self.model, self.method = self.unwrapped.model, method
         _check(self.model)
         origin = getattr(self.model, ORIGIN, {})
@@ -104,7 +108,7 @@ class _Export:
         # vLLM would round joined layers again to share one scale, but keeps a scale for each row.
         by_tensor = {k: self.weights[k] for k, x in self.layouts.items() if x.has_one_scale}
         self.repeats_scales = bool(servable.joined(by_tensor)) or any(
-            len(each.published) > 1 for each in by_tensor.values()
+            len(each.published) > 1 or servable.is_by_head(key) for key, each in by_tensor.items()
         )
         self.has_power_scales = True  # so far
 
@@ -197,9 +201,12 @@ class _Export:
 
     @torch.no_grad()
     def _plain(self, group: list[str]) -> dict[str, Tensor]:
-        return self.publisher.convert(
-            {k: whole.in_high_precision(self._source(k), self.state[k].dtype) for k in group}
-        )
+        values = {k: whole.in_high_precision(self._source(k), self.state[k].dtype) for k in group}
+        for key in values.keys() & self.origin.get("widened", {}).keys():
+            narrow = values[key].to(getattr(torch, self.origin["widened"][key]))
+            if torch.equal(narrow.to(values[key].dtype), values[key]):
+                values[key] = narrow
+        return self.publisher.convert(values)
 
     @torch.no_grad()
     def _in_fp8(self, group: list[str]) -> dict[str, Tensor]:
@@ -243,6 +250,13 @@ class _Export:
 
 
 def _check(model: nn.Module) -> None:
+    if any(getattr(module, "hf_quantizer", None) for module in model.modules()):
+        raise ConfigError(f"transformers has loaded this model quantised. {_LOAD_AGAIN}")
+    for key, module, attribute, weight in names.slots(model):
+        # Its bytes are no values, and its scales would take the names of ours.
+        has_scales = any(hasattr(module, attribute + x) for x in ("_scale", "_scale_inv"))
+        if isinstance(module, nn.Linear) and (has_scales or weight.itemsize == 1):
+            raise ConfigError(f"Another library has quantised {_layer(key)}. {_LOAD_AGAIN}")
     for name, weight in model.named_parameters():
         if fsdp.splits_within(weight) or weight.is_meta:
             raise ConfigError(

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from fp8_compile._torch import fsdp
 from fp8_compile.errors import ConfigError, Fp8Warning, StateError, first_few, optional_package
 from fp8_compile.numerics.blocks import Blocks
+from fp8_compile.numerics.formats import dtype_name
 from fp8_compile.numerics.layouts import Layout
 from fp8_compile.numerics.stored import Stored
 from fp8_compile.runtime import names, session
@@ -40,7 +41,7 @@ def load_safetensors(
     does not fit raises, and changes nothing. It warns of a new task head, which it initialises, and
     of weights whose scales no layout holds, which it loads as plain values.
     """
-    model = names.without_ddp(names.require_module(model, "load_safetensors"))
+    model = names.unwrapped(names.require_module(model, "load_safetensors"))
     safetensors = optional_package("safetensors", "load_safetensors()")
     materialize.tie_empty_weights(model)
     target = _Target(model)
@@ -67,7 +68,7 @@ def load_safetensors(
     _forget_quantization_config(model)
     accept_saved_names(model)
     remember_names(model, [key for group in checkpoint.groups for key in group.keys])
-    setattr(model, ORIGIN, checkpoint.origin())
+    setattr(model, ORIGIN, checkpoint.origin() | {"widened": target.widened})
     if checkpoint.companions:
         checkpoint.companions.give_to(model)
     names.add_root(model)  # so that the options' paths hold inside any wrapper
@@ -143,6 +144,8 @@ class _Target:
         self.allocated: set[int] = set()  # the ids of slots that have been given FP8 memory here
         self.spare: set[str] = set()  # copies of a tied weight that another one stands for
         self.narrowed: list[str] = []  # tensors that the model has in fewer bits
+        # The checkpoint's dtype for each tensor that is wider than the rest of the model.
+        self.widened: dict[str, str] = {}
         self.new_head: list[str] = []  # the tensors that no checkpoint of another task has
 
     def state(self) -> dict[str, Tensor]:
@@ -151,7 +154,7 @@ class _Target:
 
     def check(self, checkpoint: Checkpoint) -> dict[str, Layout]:
         """Raise unless it has all of the model's tensors. Returns the FP8 ones' layouts."""
-        given, layouts = defaultdict(list), {}
+        given, layouts, usual = defaultdict(list), {}, getattr(self.model, "dtype", None)
         read = ((group, checkpoint.read(group, is_dry=True)) for group in checkpoint.groups)
         for group, key, x in ((group, *item) for group, made in read for item in made.items()):
             shape = x.data.shape
@@ -169,6 +172,8 @@ class _Target:
             if isinstance(x, Stored):
                 self._check_place(key, x.layout)
                 layouts[key] = x.layout
+            elif x.dtype == usual and x.itemsize < self.tensors[key].itemsize:
+                self.widened[key] = dtype_name(x.dtype)
         missing = [key for key, x in self.tensors.items() if id(x) not in given]
         present = [key for tied in given.values() for key, _ in tied]
         self.new_head = heads.new_tensors(self.model, missing, present, checkpoint.architectures)

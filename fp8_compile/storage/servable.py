@@ -48,6 +48,11 @@ def is_in_block(key: str) -> bool:
     return bool(re.search(r"(^|\.)\d+\.", key.removesuffix(".weight")))
 
 
+def is_by_head(key: str) -> bool:
+    """Whether it has q, k and v head by head, as BLOOM's. vLLM sorts its rows, and its scales."""
+    return key.endswith(".query_key_value.weight")
+
+
 def joined(weights: Mapping[str, Weight]) -> list[list[str]]:
     """The sets of two or more of these weights that a checkpoint or a server joins."""
     sets: dict[Any, dict[str, None]] = defaultdict(dict)
@@ -84,7 +89,7 @@ def objections(
             if is_from_transformers(model):
                 why = why or _in_transformers(model, key, weight, method, uses[id(weight.tensor)])
         if is_from_transformers(model) and (key not in proven or origin.get("is_export")):
-            why = _in_vllm(key, weight, in_towers) or why
+            why = _in_vllm(key, weight, in_towers) or _of_heads(model, key, weight, layout) or why
         if why:
             found[key] = why
     sets, count = joined(weights), -1
@@ -156,6 +161,14 @@ def _in_vllm(key: str, weight: Weight, in_towers: Collection[nn.Module]) -> str 
         return "is no part of the language model, and vLLM builds many towers in high precision"
     if not all(map(is_in_block, (key, *weight.published))):
         return "lies outside the model's layers, where vLLM builds high-precision ones"
+    return None
+
+
+def _of_heads(model: Any, key: str, weight: Weight, layout: Layout) -> str | None:
+    heads = getattr(model.config, "num_attention_heads", 1)
+    has_blocks = is_by_head(key) and layout.has_block_scales
+    if has_blocks and weight.tensor.shape[-1] // heads % layout.block[0]:
+        return "has heads that share a block, and vLLM moves them apart; use the rowwise recipe"
     return None
 
 

@@ -1,5 +1,6 @@
 """Putting an export's files in their folder, so that a killed export can be told and run again."""
 
+import copy
 import json
 import os
 import shutil
@@ -40,6 +41,7 @@ def write(model: Any, state: Mapping[str, Tensor], described: Any, folder: Path)
         config |= {"quantization_config": described, folders.VERSION_KEY: folders.FORMAT_VERSION}
         path.write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
         for name, content in companions.tokenizer_for(model, folder).items():
+            (written / name).parent.mkdir(exist_ok=True)
             (written / name).write_bytes(content)
         files = sorted(written.iterdir(), key=path.__eq__)  # the config last, which ends the export
         if (folder / companions.GENERATION).exists():  # the user's own
@@ -57,13 +59,21 @@ def _save(model: Any, state: Mapping[str, Tensor], folder: Path) -> None:
 
     folder.mkdir()
     if is_from_transformers(model):
-        model.save_pretrained(folder, state_dict=dict(state), save_original_format=False)
+        twin = object.__new__(type(model))  # saving writes to the config
+        vars(twin).update(vars(model), config=copy.deepcopy(model.config))
+        twin.save_pretrained(folder, state_dict=_unshared(state), save_original_format=False)
         return
     if is_from_diffusers(model):
         model.save_config(folder)
     name = folders.OF_DIFFUSERS if is_from_diffusers(model) else folders.OF_TRANSFORMERS
     copies = {key: x.detach().cpu().contiguous().clone() for key, x in state.items()}  # untied
     save_file(copies, folder / name, {"format": "pt"})
+
+
+def _unshared(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """transformers drops a tensor's second name, even where the config will not tie it again."""
+    first = {x.data_ptr(): key for key, x in reversed(list(state.items()))}
+    return {key: x if first[x.data_ptr()] == key else x.clone() for key, x in state.items()}
 
 
 def _left_behind(folder: Path) -> set[Path]:
@@ -74,6 +84,6 @@ def _left_behind(folder: Path) -> set[Path]:
 
 def _remove_scratch(folder: Path) -> None:
     for file in _left_behind(folder):
-        file.unlink(missing_ok=True)
+        shutil.rmtree(file) if file.is_dir() else file.unlink(missing_ok=True)
     for scratch in folder.glob(f"{SCRATCH}*"):
         shutil.rmtree(scratch)

@@ -58,6 +58,7 @@ CONFIGS = {
     "Qwen3Model": TEXT,
     "Phi3ForCausalLM": SIZES,
     "GPTNeoXForCausalLM": SIZES,
+    "BloomForCausalLM": {"hidden_size": 256, "n_layer": 2, "n_head": 2, "vocab_size": 320},
     "Gemma4ForCausalLM": GEMMA4,
     "MixtralForCausalLM": TEXT | {"num_local_experts": 4},
     "Qwen3MoeForCausalLM": MIXTURE | {"num_experts": 4},
