@@ -296,6 +296,14 @@ FP4 = {"weights": {"num_bits": 4, "type": "float", "strategy": "tensor_group", "
             changed(**{"lm_head.weight": torch.ones(96, 128, dtype=torch.int8)}),
             "lm_head.weight is torch.int8, and has no scale",
         ),
+        (
+            BLOCKS,
+            changed(**{EXPERT: torch.ones(128, 128).char(), EXPERT + "_scale_inv": None}),
+            f"{EXPERT} is torch.int8, and has no scale",
+        ),
+        (BLOCKS, expert(torch.bfloat16, torch.float32), f"no place for {EXPERT}_scale_inv"),
+        (BLOCKS, changed(**{EXPERT + "_scale": torch.ones(1, 1)}), f"no place for {EXPERT}_scale"),
+        (BLOCKS, changed(**{EXPERT[:-6] + "bias": torch.ones(128)}), r"no place for \S+bias"),
         (BLOCKS, changed(**{EXPERT + "_zero_point": torch.ones(1)}), "zero_point is not all zeros"),
         (groups(small=FP4), changed(), "but FP4"),
         (groups(W4A16=["Linear"]), changed(), "preset W4A16"),
@@ -348,8 +356,10 @@ def with_companions(folder):
         "tokenizer.json": b'{"a": 1}',
         "chat_template.jinja": b"{{ x }}",
         "spiece.model": b"\xff",
+        "additional_chat_templates/tool_use.jinja": b"{{ y }}",
     }
     for name, content in files.items():
+        (folder / name).parent.mkdir(exist_ok=True)
         (folder / name).write_bytes(content)
     return files
 

@@ -84,13 +84,26 @@ class Checkpoint:
             raise StateError("it has no FP8 weights")
         self.has_fixed_scales = bool(fixed)
         self.groups = renaming.groups(model, sorted(keys), own, stacks_any_experts=True)
+        self.unused = sorted(keys.difference(*(group.keys for group in self.groups)))
+        spare_by_layer = {_layer(key): key for key in self.unused}
         for group in self.groups:
             _require_no_gaps(group.keys)
-        self.unused = sorted(keys.difference(*(group.keys for group in self.groups)))
+            self._require_sound_parts(group.keys, spare_by_layer)
         self.is_export = folders.is_export(place)
         self.is_flipped: dict[str, bool] = {}  # for each FP8 weight that has been read
         # The recipe for each weight that has been read as plain values, as no layout holds it.
         self.dequantized: dict[str, str] = {}
+
+    def _require_sound_parts(self, keys: list[str], spare_by_layer: Mapping[str, str]) -> None:
+        """Once tensors are joined, as experts are, nothing shows what was wrong with one."""
+        like = self.tensors.like
+        if len(keys) < 2 or not any(like[key].is_floating_point() for key in keys):
+            return
+        for key in keys:
+            if spare := spare_by_layer.get(_layer(key)):
+                raise StateError(f"the model has no place for {spare}, beside {key}")
+            if not (like[key].is_floating_point() or key in self.scales):
+                raise StateError(f"{key} is {like[key].dtype}, and has no scale")
 
     def read(self, group: Group, is_dry: bool = False) -> Mapping[str, Tensor | Stored]:
         """Under the model's names. If it `is_dry`, all but scales are on the meta device."""
@@ -185,6 +198,10 @@ class Checkpoint:
             "weights": list(self.is_flipped),
             "flipped": [key for key, is_flipped in self.is_flipped.items() if is_flipped],
         }
+
+
+def _layer(key: str) -> str:
+    return key.rpartition(".")[0]
 
 
 def _ending(key: str) -> tuple[str, ...]:
