@@ -84,7 +84,7 @@ import safetensors.torch, types
 assert set(outcomes().values()) == {"rowwise", None}
 assert dpo.state.log_history[0]["rewards/margins"] == 0 == grpo.state.log_history[0]["kl"]
 sent, saved = {}, safetensors.torch.load_file("engine/model.safetensors")
-update(types.SimpleNamespace(load_weights=sent.update))
+update(types.SimpleNamespace(reload_weights=lambda **given: sent.update(given["weights_iterator"])))
 assert sent.keys() == saved.keys() and any(x.dtype == torch.float8_e4m3fn for x in sent.values())
 assert all(torch.equal(sent[name].float(), saved[name].float()) for name in saved)
 uncompiled_reference = trl.DPOTrainer(load(), args=dpo.args, train_dataset=pairs)

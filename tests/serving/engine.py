@@ -32,6 +32,9 @@ def _replace_kernels():
     def backend(*args, **kwargs):
         return mock.MagicMock(), mock.MagicMock()
 
+    def as_they_are(w13, w2, w13_scale, w2_scale, **others):
+        return w13, w2, w13_scale, w2_scale
+
     schemes = f"{_TENSORS}.schemes.compressed_tensors"
     experts = f"{_TENSORS}.compressed_tensors_moe.compressed_tensors_moe"
     for name, replacement in {
@@ -40,6 +43,8 @@ def _replace_kernels():
         f"{schemes}_w8a8_fp8.init_fp8_linear_kernel": kernel,
         f"{schemes}_w8a8_mxfp8.init_mxfp8_linear_kernel": kernel,
         f"{experts}_w8a8_fp8.select_fp8_moe_backend": backend,
+        f"{experts}_w8a8_fp8.convert_to_fp8_moe_kernel_format": as_they_are,
+        f"{experts}_w8a8_fp8.make_fp8_moe_kernel": kernel,
         f"{_TENSORS}.compressed_tensors.CompressedTensorsConfig._check_scheme_supported": kernel,
         "vllm.platforms.cpu.CpuPlatform.check_and_update_config": kernel,
         "vllm.model_executor.models.registry._run_in_subprocess": lambda function: function(),
@@ -74,24 +79,34 @@ def _configured(folder):
             distributed.destroy_distributed_environment()
 
 
-def load(folder):
-    """vLLM's model of the checkpoint in `folder`. What its loader does not fill is NaN."""
+def load(folder, repacks=False):
+    """vLLM's model of the checkpoint in `folder`. What its loader does not fill is NaN.
+
+    If it `repacks`, its linear layers are then transposed for the kernels, as in a running engine.
+    """
     with _configured(folder) as settings:
         from vllm.config import LoadConfig
         from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
-        from vllm.model_executor.model_loader.utils import initialize_model
+        from vllm.model_executor.model_loader.utils import (
+            initialize_model,
+            process_weights_after_loading,
+        )
 
         model = initialize_model(settings)
         poison(model)
         loader = DefaultModelLoader(LoadConfig(use_tqdm_on_load=False))
         loader.load_weights(model, settings.model_config)
+        if repacks:
+            process_weights_after_loading(model, settings.model_config, torch.device("cpu"))
     return model
 
 
 def update(model, folder, weights):
-    """Hands `weights` to the `model` that was loaded from `folder`, as a trainer does."""
-    with _configured(folder):
-        model.load_weights(weights)
+    """What a worker's `reload_weights` does to the `model` that it has loaded from `folder`."""
+    with _configured(folder) as settings:
+        from vllm.model_executor.model_loader.reload.inplace import reload_weights
+
+        reload_weights(settings, model, weights, None, is_checkpoint_format=True)
 
 
 def poison(model):

@@ -80,18 +80,27 @@ def test_a_head_that_was_asked_for(tmp_path, layout):
     assert len(served_alike(model, tmp_path, {"convert_head": True}, layout)) == 8
 
 
+@pytest.mark.thorough
+def test_heads_that_share_a_block_stay_plain(tmp_path, monkeypatch):
+    monkeypatch.setitem(CONFIGS["BloomForCausalLM"], "n_head", 4)
+    model = opened("BloomForCausalLM", tmp_path / "plain")
+    with pytest.warns(Fp8Warning, match="query_key_value has heads that share a block"):
+        assert len(served_alike(model, tmp_path, layout="fp8")) == 6
+
+
 def test_a_running_engine_takes_the_weights_of_each_step(tmp_path):
     model = opened("Qwen3MoeForCausalLM", tmp_path / "plain")
     export_safetensors(model, tmp_path / "first")
-    served = engine.load(tmp_path / "first")
+    served = engine.load(tmp_path / "first", repacks=True)
     optimizer, tokens = torch.optim.AdamW(model.parameters(), 5e-3), torch.randint(320, (2, 16))
     for step in ("one", "two"):
-        before = engine.values(served)
+        before = {key: x.float() for key, x in served.named_parameters()}
         model(tokens, labels=tokens).loss.backward()
         optimizer.step()
-        engine.poison(served)
         engine.update(served, tmp_path / "first", export_weights(model))
-        model.save_pretrained(tmp_path / step)
-        wanted = engine.values(engine.load(tmp_path / step))
-        assert not far_off(engine.values(served), wanted)
+        export_safetensors(model, tmp_path / step)
+        restarted = engine.load(tmp_path / step, repacks=True)
+        wanted = {key: x.float() for key, x in restarted.named_parameters() if "weight" in key}
+        found = {key: served.get_parameter(key).float() for key in wanted}
+        torch.testing.assert_close(found, wanted, rtol=0, atol=0)
         assert set(engine.fp8_weights(served)) <= far_off(before, wanted).keys()
