@@ -9,7 +9,7 @@ from typing import Any, Protocol
 
 from torch._dynamo import config, convert_frame, exc
 
-from fp8_compile._torch import recompiles
+from fp8_compile._torch import recompiles, stock_layers
 
 # docs/quickstart.md lists these. Each applies only where the setting has torch's default value.
 # Generating, training and evaluating one model takes more than 8 graphs. 256 is Dynamo's cap on
@@ -56,6 +56,7 @@ def watch(listener: Listener) -> None:
             restore()
 
     convert_frame.ConvertFrameAssert.__call__ = convert_with_settings  # type: ignore[method-assign, assignment]
+    stock_layers.admit(_is_ours)
 
 
 def _is_ours(backend: Any) -> bool:

@@ -24,6 +24,10 @@ REASONS = {
         "is extended below, or under a memory budget our GEMMs would be the first to be recomputed",
     "torch._dynamo.convert_frame.ConvertFrameAssert.__call__":
         "is wrapped by frames.py, as no backend may set up tracing or hears of a recompile limit",
+    "torch._dynamo.convert_frame.CatchErrorsWrapper.__call__":
+        "is wrapped by stock_layers.py, or torch's own layers would be skipped with their caller",
+    "torch._dynamo.trace_rules.check":
+        "stock_layers.py replaces it while one of those layers is compiled",
     "torch._dynamo.eval_frame._TorchDynamoContext.__call__":
         "dynamo.py reads and marks its wrapper's frames, to tell the model and its calls apart",
     "torch.distributed.fsdp._fully_shard._fsdp_state.FSDPState._root_pre_forward":

@@ -12,7 +12,7 @@ from typing import Any
 
 from torch import fx
 
-from fp8_compile._torch import dynamo, hook_guards, inductor, recompiles
+from fp8_compile._torch import dynamo, hook_guards, inductor, recompiles, stock_layers
 from fp8_compile._torch.unpacking import Unpacked, picker
 from fp8_compile.analysis.findings import Finding
 from fp8_compile.compiler import Compiler, compile_graph
@@ -59,6 +59,7 @@ class CompiledGraph:
         self.config, self.compiler = config, compiler
         self.session, self.target = session, target
         self.function = recompiles.function_being_compiled()
+        self.is_alone = stock_layers.is_compiled_alone()
         hook_guards.ignore_repeats()
         self.unpacked = Unpacked(module, examples)
         self.module = self.unpacked.module
@@ -99,7 +100,7 @@ class CompiledGraph:
         return *map(id, weights), id(weights[0].__dict__), dynamo.in_reentrant_checkpoint()
 
     def _identify(self, arguments: Sequence[Any]) -> tuple[Layers, Instance]:
-        layers = plan_layers(self.inputs, arguments, self.config, self.target)
+        layers = plan_layers(self.inputs, arguments, self.config, self.target, self.is_alone)
         parameters = {index: arguments[index] for index in self.parameters}
         return layers, Instance(layers, parameters, self.config, self.session)
 

@@ -68,9 +68,16 @@ def has_a_heads_name(name: Name) -> bool:
 
 
 def plan_layers(
-    inputs: Sequence[Input], arguments: Sequence[Any], config: Config, target: Target | None
+    inputs: Sequence[Input],
+    arguments: Sequence[Any],
+    config: Config,
+    target: Target | None,
+    is_alone: bool,
 ) -> Layers:
-    """`target` stands in for the device that the weights are on."""
+    """`target` stands in for the device that the weights are on.
+
+    If a layer `is_alone` in its graph, only its name can tell that it is a router.
+    """
     weights = {i: arguments[i] for i, described in enumerate(inputs) if described.is_weight}
     models = directories(list(weights.values()))
     devices = [weight.device for weight in weights.values()]
@@ -85,10 +92,13 @@ def plan_layers(
         vocabulary = next((d.vocabulary_of(weight) for d in models if weight in d), None)
         # A copy that outlived the forward pass would undo FSDP2's resharding.
         recast = any(fsdp.is_managed(d.slot(weight)[0]) for d in models if weight in d)
+        is_router = is_alone and any(d.is_router(d.slot(weight)[0]) for d in models if weight in d)
         options = []
         for name in names[index]:
             same = [n for group in others for n in group if name.parameter.endswith(n.parameter)]
             choice = _choice([name, *same], config, inputs[index].is_parameter)
+            if is_router and config.convert_head is not True:
+                choice = replace(choice, reason=choice.reason or ROUTER)
             if weight.device.type != device.type:  # type: ignore[union-attr]
                 choice = replace(choice, reason=f"on {weight.device}, in a graph for {device}")
             module = name.module if len(names[index]) > 1 else ""
