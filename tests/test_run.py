@@ -117,12 +117,8 @@ lightning.Trainer(
 ACCELERATE = f"""{QUICK}
 import accelerate
 
-class Layer(torch.nn.Linear):  # Dynamo would skip a bare layer of torch's inside DDP
-    def forward(self, x):
-        return super().forward(x)
-
 accelerator = accelerate.Accelerator()
-model = accelerator.prepare(Layer(32, 32))
+model = accelerator.prepare(torch.nn.Linear(32, 32))
 accelerator.backward(model(torch.ones(8, 32)).sum())
 accelerator.end_training()
 """

@@ -76,6 +76,14 @@ def test_under_torchs_own_wrappers(caller, make, request):
 
 
 @torch.no_grad()
+def test_compiled_in_place():
+    model = mlp()
+    expected = quick(model)(X)
+    model.compile(**FP8)
+    assert torch.equal(model(X), expected)
+
+
+@torch.no_grad()
 def test_in_a_loop_with_a_graph_break_beside_another_backend():
     model = Loop()
     exact, graphs = model(X), []
