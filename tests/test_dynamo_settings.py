@@ -119,6 +119,22 @@ def test_a_checkpointed_block_may_have_side_effects(wrap, request):
         torch.compile(Checkpointed(), backend="eager", fullgraph=True)(torch.randn(8, 32))
 
 
+def test_a_checkpoint_that_dynamo_gives_up_on_is_warned_of_and_the_remedy_works():
+    class Offloaded(Layer):
+        def forward(self, x):
+            with torch.autograd.graph.save_on_cpu():
+                return checkpoint(self.proj, x, use_reentrant=False)
+
+    model, x = Offloaded(), torch.randn(8, 32)
+    exact = model(x)
+    model.compile(**FP8)
+    with pytest.warns(Fp8Warning, match="given up on .*forward.* whatever that checkpoints"):
+        assert torch.equal(model(x), exact)
+    model.proj.compile(**FP8)
+    model(x).sum().backward()
+    assert [gemm.converted for gemm in fp8_compile.report().gemms] == [True] * 2
+
+
 def test_transformers_gradient_checkpointing_needs_no_flag():
     model, ids = tiny_llama().train(), tokens(2)
     model.gradient_checkpointing_enable()

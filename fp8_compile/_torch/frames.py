@@ -28,6 +28,8 @@ class Listener(Protocol):
 
     def past_limit(self, function: str, limit: str) -> None: ...
 
+    def checkpoints_eagerly(self, function: str) -> None: ...
+
 
 def watch(listener: Listener) -> None:
     """Install the wrapper. Frames that have nothing to do with us pass through it unchanged."""
@@ -51,6 +53,8 @@ def watch(listener: Listener) -> None:
                 recompiles.note_limit(code)
                 kind = "accumulated_" if "accumulated_recompile_limit" in error.msg else ""
                 listener.past_limit(recompiles.name_of(code), f"{kind}recompile_limit")
+            elif is_ours and "checkpoint" in code.co_names:  # which turns Dynamo off within it
+                listener.checkpoints_eagerly(recompiles.name_of(code))
             raise
         finally:
             restore()

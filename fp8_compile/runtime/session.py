@@ -59,6 +59,14 @@ class Session:
             f"torch._dynamo.config.{limit}; TORCH_LOGS=recompiles says what keeps changing.",
         )
 
+    def checkpoints_eagerly(self, function: str) -> None:
+        self.notices.warn_once(
+            ("checkpoint", function),
+            f"Dynamo has given up on {function}, so whatever that checkpoints runs in eager mode, "
+            "in high precision. TORCH_LOGS=graph_breaks says why. Remove the break, as by "
+            "turning off transformers' offload=True, or compile the modules inside the checkpoint.",
+        )
+
     def report(self) -> Report:
         kernel_notices = verdicts.notices() if self.is_real_run else ()
         return self.ledger.report(self.notices.uncompiled(), kernel_notices)
