@@ -9,7 +9,7 @@ from typing import Any, Protocol
 
 from torch._dynamo import config, convert_frame, exc
 
-from fp8_compile._torch import recompiles
+from fp8_compile._torch import recompiles, stock_layers
 
 # docs/quickstart.md lists these. Each applies only where the setting has torch's default value.
 # Generating, training and evaluating one model takes more than 8 graphs. 256 is Dynamo's cap on
@@ -27,6 +27,8 @@ class Listener(Protocol):
     def keeps_recompiling(self, function: str, graphs: int) -> None: ...
 
     def past_limit(self, function: str, limit: str) -> None: ...
+
+    def checkpoints_eagerly(self, function: str) -> None: ...
 
 
 def watch(listener: Listener) -> None:
@@ -51,11 +53,14 @@ def watch(listener: Listener) -> None:
                 recompiles.note_limit(code)
                 kind = "accumulated_" if "accumulated_recompile_limit" in error.msg else ""
                 listener.past_limit(recompiles.name_of(code), f"{kind}recompile_limit")
+            elif is_ours and "checkpoint" in code.co_names:  # which turns Dynamo off within it
+                listener.checkpoints_eagerly(recompiles.name_of(code))
             raise
         finally:
             restore()
 
     convert_frame.ConvertFrameAssert.__call__ = convert_with_settings  # type: ignore[method-assign, assignment]
+    stock_layers.admit(_is_ours)
 
 
 def _is_ours(backend: Any) -> bool:
