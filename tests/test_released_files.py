@@ -63,6 +63,7 @@ def test_a_report_has_the_fields_and_values_that_it_had():
     pickled = pickle.loads((FOLDER / "report.pickle").read_bytes())
     assert [each.sqnr_db for each in pickled.gemms] == [row["sqnr_db"] for row in old]
     assert "3 of 5 GEMMs in FP8" in str(pickled) and "3 of 5" in pickled.to_html()
+    assert pickled.options == {}
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
@@ -89,6 +90,21 @@ def test_master_weights():
     for owner, state in zip((model, optimizer), load("training"), strict=True):
         owner.load_state_dict(state)
     close(train(model, optimizer), load("results")["masters"])
+
+
+@pytest.mark.parametrize("has_experts", [False, True])
+def test_weights_with_tensor_scales_load_whole_into_the_defaults_rows(has_experts):
+    model = experts.Experts(depth=16, width=16) if has_experts else mlp()
+    optimizer = optimizer_for(fp8_compile.quantize_parameters(model))
+    weights, state = load("training", experts.FOLDER if has_experts else FOLDER)
+    masters = [x["master_weight"].clone() for x in state["state"].values() if "master_weight" in x]
+    model.load_state_dict(weights)
+    optimizer.load_state_dict(state)
+    close(*map(fp8_compile.dequantize_state_dict, (model.state_dict(), weights)), rtol=0, atol=0)
+    optimizer.step()  # without gradients, it only reconciles the master weights with the model's
+    kept = [x["master_weight"] for x in optimizer.state.values() if "master_weight" in x]
+    assert masters
+    close(kept, masters, rtol=0, atol=0)
 
 
 def test_a_calibration(monkeypatch):

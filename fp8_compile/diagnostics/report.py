@@ -50,6 +50,9 @@ class Report:
     options: dict[str, Any] = field(default_factory=dict, compare=False)
     _trends: dict[int, list[Point]] = field(default_factory=dict, compare=False)  # by position
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"options": {}} | state)  # which a pickled report may not have
+
     @property
     def modelled_speedup(self) -> float | None:
         """The speed-up of all the linear layers together over bfloat16, by the roofline model."""

@@ -110,6 +110,10 @@ class Store:
     def write(self, start: int, stop: int, source: Stored | Tensor) -> None:
         if self.held.data.is_meta or start == stop:
             return
+        is_by_row = self.wanted.granularity == "row"
+        if isinstance(source, Stored) and is_by_row and not source.layout.has_block_scales:
+            # Any scale serves for a row, so bytes with row or tensor scales are not rounded again.
+            source = replace(source, layout=replace(source.layout, rounding=self.wanted.rounding))
         if isinstance(source, Stored) and row_by_row(source.layout) != row_by_row(self.wanted):
             source = source.values()
         if isinstance(source, Tensor):
