@@ -13,7 +13,7 @@ from torch import nn
 import fp8_compile
 from benchmarks.batch_dependence import changes
 from benchmarks.finetune import MODEL
-from fp8_compile import Config, Fp8Error, Fp8Warning, quantize_parameters
+from fp8_compile import Config, Fp8Error, Fp8Warning, Recipe, quantize_parameters
 from fp8_compile._torch.sandbox import run_eagerly
 from fp8_compile.cli.paths import read_options
 from fp8_compile.config import parse_options
@@ -22,7 +22,7 @@ from fp8_compile.hardware.roofline import Roofline
 from fp8_compile.hardware.targets import TARGETS
 from tests import test_fsdp, test_gather
 from tests.support import oracle
-from tests.support.backends import AUTO, backend_for, quick, quick_backend, step
+from tests.support.backends import AUTO, Interpreted, backend_for, quick, quick_backend, step
 from tests.support.ranks import collectives_in, fake_ranks, on_ranks
 from tests.test_experts import Experts, check
 
@@ -106,6 +106,24 @@ def test_a_transposed_weight_is_stored_so_that_it_is_not_cast_again():
     assert [layer.weight.descales.numel() for layer in model] == [1, 16]
 
 
+@pytest.mark.parametrize("target", ["h100", pytest.param("b200", marks=pytest.mark.thorough)])
+def test_transposed_experts_take_one_scale_each_beside_the_tokens_own(target):
+    model = Experts(depth=32, width=48, transposed=True)
+    model.is_transposed = True  # as transformers marks them
+    quantize_parameters(model)
+    x, ends = torch.randn(40, 32, dtype=BF16), torch.tensor([5, 5, 30, 40], dtype=torch.int32)
+    with torch.no_grad():
+        output = Interpreted(model, target, **AUTO)(x, ends)
+    assert [gemm.storage for gemm in fp8_compile.report().gemms] == ["used as stored"]
+    _, block, rounding = oracle.RECIPES["rowwise"]
+    data, scales = oracle.quantize(x, oracle.DTYPES["e4m3", "ocp"], block, rounding)
+    rounded = torch.from_numpy(data.astype("float64") / scales).split([5, 0, 25, 10])
+    weights = model.weight.held.values().double()
+    for found, rows, weight in zip(output.split([5, 0, 25, 10]), rounded, weights, strict=True):
+        if len(rows):
+            oracle.assert_matches(found, rows @ weight)
+
+
 @torch.no_grad()
 @pytest.mark.parametrize("rows", [1, 64])
 def test_decoding_with_stored_weights_gains_and_copies_no_weight(rows):
@@ -134,8 +152,18 @@ def test_a_toy_model_on_a_gpu_warns_once_and_the_option_that_it_names_converts_i
 @torch.no_grad()
 def test_a_named_recipe_is_converted_at_any_size_beside_auto():
     model = nn.Sequential(nn.Linear(32, 32), nn.Linear(32, 32))
-    on_h100(model, layer_recipes={"1": "tensorwise"})(torch.randn(16, 32))
+    with pytest.warns(Fp8Warning, match="modelled to run the linear layers at 0"):
+        on_h100(model, layer_recipes={"1": "tensorwise"})(torch.randn(16, 32))
     assert list(outcomes().values()) == [None, "tensorwise"]
+
+
+@torch.no_grad()
+def test_the_reports_options_are_a_config_and_keep_what_a_recipe_left_alone():
+    model, x = nn.Sequential(*(nn.Linear(32, 32) for _ in range(3))), torch.randn(16, 32)
+    output = quick(model, layer_recipes={"1": Recipe(None, None, None)}, **AUTO)(x)
+    config = Config.from_json(json.dumps(fp8_compile.report().options))
+    assert torch.equal(quick(model, **config)(x), output)
+    assert list(outcomes().values()) == ["speculative", None, "speculative"]
 
 
 def test_the_reports_options_repeat_a_gpus_choices_in_emulation(small_chip):
@@ -168,6 +196,33 @@ def test_token_counts_share_two_graphs_whatever_the_layers(small_chip):
         assert fp8_compile.report().modelled_speedup >= 1
     assert converted == sorted(converted) and converted[-1] and not converted[0]
     assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == 2
+
+
+@torch.no_grad()
+@pytest.mark.filterwarnings("ignore:Nothing in this model")
+def test_the_report_follows_the_token_count_after_a_block_that_is_skipped(small_chip):
+    """Dynamo then has no guard on the count, and the second block has two variants."""
+    model = nn.Sequential(nn.Sequential(nn.Linear(64, 64)), nn.Sequential(nn.Linear(64, 64)))
+    backend = backend_for(run_eagerly, AUTO | {"verify": False, "skip": "a"}, TARGETS["h100"])
+    fp8_compile.register(blocks := nn.ModuleDict(dict(zip("ab", model, strict=True))))
+    first, second = (torch.compile(x, backend=backend, dynamic=True) for x in blocks.values())
+    for tokens in (5, 9001, 7, 8001):
+        x = first(torch.randn(tokens, 64))
+        is_converted = not torch.equal(second(x), model[1](x))
+        assert is_converted == (tokens > 1000) == bool(outcomes()["b.0", "output"])
+
+
+def test_a_dynamic_token_count_is_priced_with_the_transposed_copies_that_it_gets():
+    def seconds(dynamic):
+        layer, x = nn.Linear(64, 48, bias=False), torch.randn(4096, 64, requires_grad=True)
+        backend = backend_for(run_eagerly, {"verify": False}, TARGETS["b200"])
+        fp8_compile.reset()
+        torch._dynamo.reset()
+        with pytest.warns(Fp8Warning, match="modelled to run"):
+            torch.compile(layer, backend=backend, dynamic=dynamic)(x)
+        return sum(gemm.modelled_seconds for gemm in fp8_compile.report().gemms)
+
+    assert seconds(dynamic=True) > seconds(dynamic=False)
 
 
 @core

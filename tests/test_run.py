@@ -192,7 +192,9 @@ def test_a_program_that_fails_leaves_its_report(run, tmp_path):
     (tmp_path / "options.json").write_text('{"version": 1, "recipe": "delayed", "emulate": true}')
     code, _, err = run("--options options.json --recipe=rowwise --report out.json train.py")
     assert code == 7 and ours(err) == ["1 of 1 weight GEMMs in FP8 (100%), under rowwise."]
-    [gemm] = json.loads((tmp_path / "out.json").read_text())["gemms"]
+    written = json.loads((tmp_path / "out.json").read_text())
+    [gemm] = written["gemms"]
+    assert written["options"]["recipe"] == "rowwise"
     assert (gemm["parameter"], gemm["recipe"]) == ("weight", "rowwise")
 
 

@@ -155,7 +155,7 @@ def advise(
         advised,
         target,
         floor,
-        dataclasses.replace(found, gemms=records, options=advised),
+        dataclasses.replace(found, gemms=records, options={"version": JSON_VERSION} | advised),
         {site: trial.sqnr_db for site, trial in survey.trials.items()},
         choose.fp8_share(layers, choices),
         choose.loss_sqnr_db(survey.loss, noise) if has_gradients else None,

@@ -27,9 +27,15 @@ from fp8_compile.diagnostics.report import Report
 from fp8_compile.files import write_text
 from fp8_compile.runtime import layers, names, session
 
+
+def _as_json(report: Report) -> str:
+    data = {"version": JSON_VERSION} | report_data(report) | {"options": report.options}
+    return json.dumps(data, indent=2)
+
+
 FORMATS: dict[str, Callable[[Report], str]] = {
     ".html": Report.to_html,
-    ".json": lambda report: json.dumps({"version": JSON_VERSION} | report_data(report), indent=2),
+    ".json": _as_json,
     ".jsonl": Report.to_jsonl,
     ".txt": lambda report: f"{report}\n",
 }

@@ -1,12 +1,13 @@
 """Turning what a run chose into options that choose the same on any machine."""
 
 import glob
+import json
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from fp8_compile.config import Config, options_from_json
+from fp8_compile.config import Config
 from fp8_compile.diagnostics.records import GemmRecord
 from fp8_compile.numerics.recipes import Recipe
 
@@ -21,15 +22,17 @@ class Chosen(NamedTuple):
 def explicit_options(gemms: Iterable[tuple[GemmRecord, Chosen]]) -> dict[str, Any]:
     """Plain data that names each layer's recipe, less the GEMMs that were modelled to be slower.
 
-    The other options are those of the last layer. Without layers it is empty.
+    It is a stored config, whose other options are the last layer's. Without layers it is empty.
     """
     recipes: dict[str, Recipe] = {}
     slower: defaultdict[str, dict[str, bool]] = defaultdict(dict)
     config = None
     for record, chosen in gemms:
         config, name, is_slower = chosen.config, record.parameter, record.is_modelled_slower
-        if name is not None and (record.converted or is_slower):
-            recipes[name] = chosen.recipe
+        if name is None:
+            continue
+        recipes[name] = chosen.recipe  # also if it is this recipe that keeps the layer out of FP8
+        if record.converted or is_slower:
             # A layer that is called twice has one recipe, so FP8 in either call decides.
             slower[name][record.gemm] = is_slower and slower[name].get(record.gemm, True)
     if config is None:
@@ -43,5 +46,5 @@ def explicit_options(gemms: Iterable[tuple[GemmRecord, Chosen]]) -> dict[str, An
         config = replace(config, recipe=usual, layer_recipes=tuple(others))
     # emulate=False would refuse a machine without FP8 units.
     config = replace(config, policy="all", emulate=config.emulate or None)
-    options = options_from_json(config.to_json())
+    options = json.loads(config.to_json())
     return options | {"layer_recipes": dict(options["layer_recipes"])}

@@ -1,7 +1,8 @@
 """The modelled time of a linear layer's GEMMs and casts, before any code exists."""
 
+import itertools
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -89,6 +90,23 @@ def linear_seconds(
                 together = _cast_seconds(roofline, linear, recipe, role, cast, readers[role])
                 seconds[gemm] += together / readers[role]
     return seconds
+
+
+def fastest_kernels(
+    roofline: Roofline,
+    linear: Linear,
+    recipe: Recipe,
+    kernels: Mapping[str, str],
+    required: Collection[str],
+) -> dict[str, str]:
+    """Those of `kernels` to convert. GEMMs share casts, so they are chosen together."""
+    optional = [gemm for gemm in kernels if gemm not in required]
+    subsets = (
+        {gemm: kernels[gemm] for gemm in (*required, *subset)}
+        for count in range(len(optional) + 1)
+        for subset in itertools.combinations(optional, count)
+    )
+    return min(subsets, key=lambda x: sum(linear_seconds(roofline, linear, recipe, x).values()))
 
 
 def _with_padded_groups(linear: Linear, casts: Mapping[str, Cast]) -> Linear:

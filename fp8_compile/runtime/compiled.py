@@ -27,7 +27,7 @@ from fp8_compile.verify import vendor, verdicts
 _NOT_PYTHON = "the check needs Inductor's Python wrapper. Unset cpp_wrapper, or pass verify=False"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Variant:
     run: Callable[..., Any]
     findings: list[Finding]
@@ -37,7 +37,7 @@ class Variant:
 
 @dataclass(frozen=True)
 class Binding:
-    instance: Instance
+    instances: dict[Variant, Instance]  # one for each, as they may convert other GEMMs
     variants: list[Variant]
     epoch: int
     watchers: list[weakref.ref[Any]]  # each drops this binding when its weight is freed
@@ -82,15 +82,23 @@ class CompiledGraph:
         if binding is None or binding.epoch != self.session.epoch:
             if dynamo.is_tracing():
                 return self.unpacked.results(self.first.run(*unpacked, *self.fake_added), arguments)
-            binding = self._bind(arguments)
-        for variant in binding.variants:
-            if variant.accepts(unpacked):
-                break
-        else:
-            variant = self._add_variant(arguments)
-        binding.instance.begin_call()
-        results = variant.run(*unpacked, *binding.instance.added_inputs(arguments))
+            binding = self._bind(arguments, unpacked)
+        variant = self._variant(binding.variants, arguments, unpacked)
+        if (instance := binding.instances.get(variant)) is None:
+            instance = binding.instances[variant] = self._publish(
+                *self._identify(arguments), variant
+            )
+        instance.begin_call()
+        results = variant.run(*unpacked, *instance.added_inputs(arguments))
         return self.unpacked.results(results, arguments)
+
+    def _variant(
+        self, variants: list[Variant], arguments: Sequence[Any], unpacked: Sequence[Any]
+    ) -> Variant:
+        for variant in variants:
+            if variant.accepts(unpacked):
+                return variant
+        return self._add_variant(arguments)
 
     def _key(self, arguments: Sequence[Any]) -> tuple[int, ...]:
         """Watchers follow a weight's attributes, which `swap_tensors` can give to another."""
@@ -124,23 +132,26 @@ class CompiledGraph:
         ours = functools.partial(replace, kernel=TRITON, overlap=None)
         return run, [ours(each) if each.vendor_call in failed else each for each in findings]
 
-    def _bind(self, arguments: Sequence[Any]) -> Binding:
+    def _publish(self, layers: Layers, instance: Instance, variant: Variant) -> Instance:
+        returns = not dynamo.ends_in_graph_break(self.module)
+        instance.publish(layers, variant.findings, self.function, returns)
+        return instance
+
+    def _bind(self, arguments: Sequence[Any], unpacked: Sequence[Any]) -> Binding:
         layers, instance = self._identify(arguments)
         key = self._key(arguments)  # only now, as a weight's first use gives it other attributes
         variants = self.variants.setdefault(layers.plan, [])
-        findings = (variants[0] if variants else self._add_variant(arguments)).findings
-        if (old := self.bindings.get(key)) and old.variants is variants:
-            instance.sampler = old.instance.sampler  # it counts steps, and one may be under way
-        instance.publish(
-            layers, findings, self.function, returns=not dynamo.ends_in_graph_break(self.module)
-        )
+        variant = self._variant(variants, arguments, unpacked)
+        if (old := self.bindings.get(key)) and variant in old.instances:
+            instance.sampler = old.instances[variant].sampler  # a step may be under way
+        self._publish(layers, instance, variant)
         self.session.on_new_layers()
         bindings = self.bindings
         watchers = [
             weakref.ref(vars(weight), lambda _: bindings.pop(key, None))
             for weight in self.weights(arguments)
         ]
-        bindings[key] = Binding(instance, variants, self.session.epoch, watchers)
+        bindings[key] = Binding({variant: instance}, variants, self.session.epoch, watchers)
         return bindings[key]
 
     def _add_variant(self, arguments: Sequence[Any]) -> Variant:

@@ -121,9 +121,12 @@ class Notices:
             _warn(_nothing_converted(progress.reasons))
         progress.is_concluded = True
         speedup = modelled_speedup(progress.on_gpu.values())
-        # Under `auto`, policy="all" has been asked for, in answer to the warning above.
-        may_be_unaware = progress.config.policy == "all" and progress.config.recipe != AUTO
-        if progress.has_converted and may_be_unaware and speedup and speedup < 1:
+        if (
+            progress.has_converted
+            and speedup
+            and speedup < 1
+            and _may_lose_unasked(progress.config)
+        ):
             self.warn_once(
                 "slower",
                 f"At these sizes FP8 is modelled to run the linear layers at {speedup:.2f}x the "
@@ -172,6 +175,13 @@ class Notices:
         if topic not in self._said:
             self._said.add(topic)
             _warn(message)
+
+
+def _may_lose_unasked(config: Config) -> bool:
+    """Whether it names a recipe, as advice does. Under `auto`, policy="all" has been asked for."""
+    if config.policy is None:
+        return any(each != AUTO for each in (config.recipe, *dict(config.layer_recipes).values()))
+    return config.policy == "all" and config.recipe != AUTO
 
 
 def _nothing_converted(reasons: Iterable[str]) -> str:

@@ -1,6 +1,5 @@
 """Model each linear's time, and where its GEMMs must gain, keep only the conversions that do."""
 
-import itertools
 from collections import defaultdict
 from dataclasses import dataclass, replace
 from typing import Any
@@ -8,9 +7,9 @@ from typing import Any
 from torch import fx
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
-from fp8_compile._torch.nodes import declared_maximum, size_expression, size_hint, value
+from fp8_compile._torch.nodes import declared_maximum, known, size_expression, size_hint, value
 from fp8_compile.analysis.surroundings import Surroundings
-from fp8_compile.hardware.linears import Linear, linear_seconds
+from fp8_compile.hardware.linears import Linear, fastest_kernels, linear_seconds
 from fp8_compile.hardware.roofline import Roofline
 from fp8_compile.hardware.targets import TARGETS, for_fp8_weight, kernel_for
 from fp8_compile.ir import gemms
@@ -43,15 +42,8 @@ class _Layer:
         return sum(linear_seconds(self.roofline, linear, self.recipe, kernels).values())
 
     def best(self, tokens: int) -> Kernels:
-        """GEMMs share casts, so they are chosen together."""
-        required = self.required
-        optional = [each for each in self.kernels.items() if each[0] not in required]
-        subsets = (
-            required | dict(subset)
-            for count in range(len(optional) + 1)
-            for subset in itertools.combinations(optional, count)
-        )
-        return min(subsets, key=lambda kernels: self.seconds(kernels, tokens))
+        linear = replace(self.linear, tokens=tokens)
+        return fastest_kernels(self.roofline, linear, self.recipe, self.kernels, self.required)
 
 
 def run(graph: fx.Graph, plan: Plan) -> None:
@@ -108,6 +100,8 @@ def _describe(by_gemm: dict[str, GemmNode], plan: Plan, around: Surroundings) ->
         if each.is_selected
     }
     linear = linear.on(target, recipe)
+    if plan.overlaps or not known(tokens % 16 == 0):  # whatever a dynamic count is in this call
+        linear = replace(linear, takes_views=False)
     for gemm in kernels.keys() - {"grad_weight"} if linear.weight_is_fp8 else ():
         kernels[gemm] = for_fp8_weight(kernels[gemm], target, tokens)
     return _Layer(by_gemm, roofline, linear, recipe, tokens, kernels)
