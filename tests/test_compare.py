@@ -1,6 +1,7 @@
 """`fp8-compile explain`: ranking settings, naming a faster one, and what it feeds a model."""
 
 import json
+from pathlib import Path
 
 import pytest
 import transformers
@@ -21,6 +22,11 @@ def one_token():
 
 def toy():
     return nn.Linear(64, 32), torch.randn(16, 64)
+
+def mlp():
+    with torch.device("meta"):
+        layers = nn.GELU(), nn.Linear(2048, 8192, False), nn.GELU(), nn.Linear(8192, 2048, False)
+        return nn.Sequential(*layers).bfloat16(), torch.empty(4096, 2048).bfloat16()
 
 class Head(nn.Module):
     def __init__(self):
@@ -101,6 +107,29 @@ def test_the_setting_that_explain_names_is_as_fast_as_it_says(explain, tmp_path,
     _, changed, _ = explain(f"some_models:{line} --options o.json --json")
     saved = 1 - changed["modelled_seconds"] / plain["modelled_seconds"]
     assert saved > max(0.1, faster["saved_share"] - 0.05)
+
+
+def test_the_setting_that_explain_names_is_priced_as_the_report_prices_it(explain):
+    _, before, _ = explain("some_models:mlp --inference --recipe mxfp8 --json")
+    faster = before["faster"]
+    flags = f"--recipe {faster['options']['recipe']}" + " --stored" * faster["stored"]
+    _, after, _ = explain(f"some_models:mlp --inference {flags} --json")
+    then, now = (sum(gemm["modelled_seconds"] for gemm in x["gemms"]) for x in (before, after))
+    assert faster["saved_share"] * before["modelled_seconds"] == pytest.approx(then - now)
+
+
+def test_the_room_that_blocks_make_for_the_heads_copy_is_not_extrapolated(explain, monkeypatch):
+    def generate(model, *inputs, options, **_):
+        """As the recast pass does: each of the first two blocks gives up 10 bytes for the head."""
+        blocks = len(model.model.layers)
+        saved = 100 * blocks + ("convert_head" in options) * (20 - 10 * min(blocks, 2))
+        return fp8_compile.Explanation("h100", "", "", "", 0, 0, saved, fp8_compile.Report([]))
+
+    monkeypatch.setattr(fp8_compile, "explain", generate)
+    transformers.LlamaConfig(vocab_size=256, num_hidden_layers=50, **TINY).save_pretrained("llama")
+    Path("head.json").write_text('{"version": 1, "convert_head": "gradients"}')
+    _, found, _ = explain("llama --layers 1 --options head.json --json")
+    assert found["extrapolated"]["saved_bytes"] == pytest.approx(5000, abs=10)
 
 
 def test_patterns_for_layers_that_were_cut_off_do_not_warn(explain, tmp_path):

@@ -17,7 +17,6 @@ from fp8_compile.config import Config
 from fp8_compile.diagnostics.records import GemmRecord
 from fp8_compile.errors import ConfigError
 from fp8_compile.hardware.linears import Linear
-from fp8_compile.ir.sites import all_gemms
 from fp8_compile.numerics import auto, trials
 from fp8_compile.numerics.layouts import Layout
 from fp8_compile.numerics.recipes import OPERANDS, RECIPE_NAMES, Recipe, as_recipe
@@ -95,10 +94,7 @@ class Survey:
 
     def _compiler(self, layers: Layers) -> Compiler:
         def observe(graph: fx.Graph) -> None:
-            for gemm in all_gemms(graph):
-                weight, linear = gemm.decision.weight, gemm.decision.modelled_as
-                if linear and weight is not None:
-                    self._linears[layers.name(weight, gemm.site.caller).parameter] = linear
+            self._linears |= layers.linears_in(graph)
 
         settings = {"pattern_matcher": False, "shape_padding": False}
         return Compiler(settings, sandbox.run_eagerly, observe, joint=pipeline.SURVEY)

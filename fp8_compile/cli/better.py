@@ -1,7 +1,8 @@
-"""Naming a faster setting from the shapes of a step's layers, without generating its code."""
+"""Naming a faster setting from the report's price of each layer, without generating its code."""
 
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -11,15 +12,15 @@ from fp8_compile.cli.subject import Sample, Setting, Step
 from fp8_compile.config import RECIPE_CHOICES, parse_options
 from fp8_compile.diagnostics.records import GemmRecord, by_layer
 from fp8_compile.hardware.calibration import roofline_for
-from fp8_compile.hardware.linears import Linear, linear_seconds
+from fp8_compile.hardware.linears import Linear, fastest_kernels, linear_seconds
 from fp8_compile.hardware.roofline import Roofline
 from fp8_compile.hardware.targets import TARGETS, Target, for_fp8_weight, kernel_for
 from fp8_compile.ir.plan import EXACT_LOGITS, HEAD
-from fp8_compile.numerics.auto import AUTO, for_plain, to_store
+from fp8_compile.numerics.auto import AUTO, for_plain, for_stored, to_store
 from fp8_compile.numerics.recipes import Recipe
 from fp8_compile.storage.weight import StoredWeight
 
-_WORTH_A_CHANGE = 0.03  # of the step; an estimate from shapes cannot show less
+_WORTH_A_CHANGE = 0.03  # of the step; an estimate without code cannot show less
 
 
 class Change(NamedTuple):
@@ -42,7 +43,7 @@ class Suggestion(NamedTuple):
         ways += [f"options={self.change.options}"] if self.change.options else []
         return (
             f"Faster: {' and '.join(ways)} would save about {self.saved_share:.0%} of the step, "
-            "estimated from the layers' shapes. --compare generates and ranks each setting."
+            "modelled for its layers. --compare generates and ranks each setting."
         )
 
 
@@ -69,59 +70,63 @@ class _Layer(NamedTuple):
     """A layer that a change could reach."""
 
     records: dict[str, GemmRecord]  # by GEMM
+    linear: Linear  # as the report has priced it, with the fusion and sharing of its casts
     weight: torch.Tensor
     recipe: str  # as the options name it
+    policy: str | None
 
     def seconds(self, change: Change, target: Target, roofline: Roofline) -> float:
         is_head, name = _is_head(self.records), change.recipe or self.recipe
-        stores = change.stores and not is_head
-        is_stored = stores or isinstance(self.weight, StoredWeight)
+        linear, recipe = self._under(name, change)
+        linear = linear.on(target, recipe)
+        if is_changed := change.converts_head if is_head else change.recipe or change.stores:
+            gemms = [gemm for gemm in self.records if not (is_head and gemm == "output")]
+        else:
+            gemms = [gemm for gemm, record in self.records.items() if record.converted]
+        kernels = {
+            gemm: kernel_for(target, recipe, gemm, torch.bfloat16, linear.experts)
+            for gemm in gemms
+            if all(recipe.casts(gemm).values())
+        }
+        required = kernels.keys() & {"output"} if linear.stored_as else set()
+        for gemm in required:
+            kernels[gemm] = for_fp8_weight(kernels[gemm], target, linear.tokens)
+        if is_changed and (self.policy == "profitable" if self.policy else name == AUTO):
+            kernels = fastest_kernels(roofline, linear, recipe, kernels, required)
+        return sum(linear_seconds(roofline, linear, recipe, kernels).values())
+
+    def _under(self, name: str, change: Change) -> tuple[Linear, Recipe]:
+        """A weight that is stored is stored anew for another recipe."""
+        linear, is_stored = self.linear, isinstance(self.weight, StoredWeight)
+        if (change.stores and not _is_head(self.records)) or (change.recipe and is_stored):
+            recipe = to_store(False) if name == AUTO else Recipe.named(name)
+            cast = recipe.casts("output")["weight"]
+            assert cast
+            linear = replace(linear, weight_is_fp8=True, stored_as=cast.granularity)
+            return linear if name != AUTO else replace(linear, stored_for="output"), recipe
         if name != AUTO:
-            recipe = Recipe.named(name)
-        else:
-            recipe = to_store(False) if is_stored else for_plain(self.weight.shape).recipe
-        tokens, depth, width = map(int, self.records["output"].shape)
-        experts = len(self.weight) if self.weight.dim() == 3 else 1
-        stored = recipe.casts("output")["weight"] if is_stored else None
-        linear = Linear(
-            tokens, depth, width, tuple(self.records), experts=experts, weight_is_fp8=is_stored,
-            stored_as=stored.granularity if stored else None,
-        ).on(target, recipe)  # fmt: skip
-
-        def converting(gemms: Iterable[str]) -> float:
-            kernels = {
-                gemm: kernel_for(target, recipe, gemm, torch.bfloat16, experts)
-                for gemm in gemms
-                if all(recipe.casts(gemm).values())
-            }
-            if is_stored and "output" in kernels:
-                kernels["output"] = for_fp8_weight(kernels["output"], target, tokens)
-            return sum(linear_seconds(roofline, linear, recipe, kernels).values())
-
-        if is_head and change.converts_head:
-            gemms = [gemm for gemm in self.records if gemm != "output"]
-        elif not is_head and (change.recipe or stores):
-            gemms = list(self.records)
-        else:
-            return converting(gemm for gemm, record in self.records.items() if record.converted)
-        return min(converting(gemms), converting([])) if name == AUTO else converting(gemms)
+            return linear, Recipe.named(name)
+        if isinstance(self.weight, StoredWeight):
+            return linear, for_stored(self.weight.held.layout).recipe
+        return linear, for_plain(self.weight.shape).recipe
 
 
 def _layers(sample: Sample, setting: Setting) -> Iterator[_Layer]:
     weights = dict(sample.model.named_parameters(remove_duplicate=False))
-    usual = parse_options(setting.options)[0].recipe
+    usual, linears = parse_options(setting.options)[0].recipe, sample.found._linears
     for records in by_layer(sample.found.report.gemms):
         output = records.get("output")
-        if output is None or (weight := weights.get(output.parameter or "")) is None:
+        if output is None or (path := output.parameter or "") not in weights or path not in linears:
             continue
-        if isinstance(weight, StoredWeight) and not setting.stored:
+        if isinstance(weights[path], StoredWeight) and not setting.stored:
             continue  # a factory has stored it, in a layout that suits no other recipe
         converted = (x for x in records.values() if x.converted)
         name = next((AUTO if x.chosen_because else x.recipe for x in converted), usual)
         could_convert = any(x.converted or x.is_modelled_slower for x in records.values())
         is_named = isinstance(name, str) and name in RECIPE_CHOICES
         if is_named and (could_convert or _is_head(records)):
-            yield _Layer(records, weight, str(name))
+            policy = setting.options.get("policy")
+            yield _Layer(records, linears[path], weights[path], str(name), policy)
 
 
 def _is_head(records: dict[str, GemmRecord]) -> bool:

@@ -83,6 +83,7 @@ class Subject:
         self.layers, self.depth, self.caveats = given.layers, 0, list[str]()
         self._further: dict[blocks.Block, int] = {}
         self._baselines: dict[blocks.Block | None, Explanation] = {}
+        self._generated: dict[Hashable, tuple[nn.Module, Explanation]] = {}
         self._has_made_up_images = False
         with working(f"Loading {given.model}"):
             if factory.is_factory(given.model):
@@ -118,11 +119,13 @@ class Subject:
 
     def step(self, setting: Setting, title: str) -> Step:
         """`title` leads its lines of progress."""
-        samples, parts = [], self._parts()
-        for weight, part in zip(weights_of(list(self._further.values())), parts, strict=True):
-            which = f", with {part.tower} block {part.number}" if part else ""
-            with self._quietly():
-                samples.append(Sample(weight, *self._explained(setting, part, title, which)))
+        samples = []
+        for weight, own, part in self._terms(setting):
+            if (key := (repr(own), part)) not in self._generated:
+                which = f", with {part.tower} block {part.number}" if part else ""
+                with self._quietly():
+                    self._generated[key] = self._explained(own, part, title, which)
+            samples.append(Sample(weight, *self._generated[key]))
         whole = samples[0].found
         if self._further:
             whole = at_full_depth([(each.weight, each.found) for each in samples], self.depth)
@@ -130,6 +133,17 @@ class Subject:
         moved = sum(x.weight * _update_bytes(x.model) for x in samples) if self.trains else 0
         roofline = roofline_for(TARGETS[self.given.target])
         return Step(setting, samples, whole, size, roofline.moving(moved, launches=0))
+
+    def _terms(self, setting: Setting) -> list[tuple[int, Setting, blocks.Block | None]]:
+        """The models whose figures add up to the whole, and how often each counts."""
+        weights = weights_of(list(self._further.values()))
+        terms = [(n, setting, part) for n, part in zip(weights, self._parts(), strict=True)]
+        if not self._further or setting.options.get("convert_head") != "gradients":
+            return terms
+        # A block or two make room for the head's FP8 copy, and must not be taken for all of them.
+        options = {key: x for key, x in setting.options.items() if key != "convert_head"}
+        plain = replace(setting, options=options)
+        return [(1, setting, None), *((n - (part is None), plain, part) for n, _, part in terms)]
 
     def _parts(self) -> list[blocks.Block | None]:
         return [None, *self._further]

@@ -17,6 +17,7 @@ from fp8_compile.diagnostics.report import Report
 from fp8_compile.errors import Fp8Error, require_choice
 from fp8_compile.hardware.calibration import roofline_for
 from fp8_compile.hardware.chips import CHIPS, MIB
+from fp8_compile.hardware.linears import Linear
 from fp8_compile.hardware.targets import TARGETS
 from fp8_compile.ir.printer import format_graph
 from fp8_compile.offline.attention import gpu_attention
@@ -54,6 +55,10 @@ class Explanation:
     )
     modelled_parts: Parts = field(default=Parts(), kw_only=True)  # which add up to the seconds
     _extrapolated_layers: int | None = field(default=None, kw_only=True, repr=False)
+    # By parameter: each layer as the report has priced it.
+    _linears: dict[str, Linear] = field(
+        default_factory=dict, kw_only=True, repr=False, compare=False
+    )
 
     @functools.cached_property
     def baseline(self) -> "Explanation":
@@ -77,7 +82,7 @@ class Explanation:
 
     def __getstate__(self) -> dict[str, Any]:
         baseline = {"baseline": self.baseline} if self._unconverted else {}
-        return vars(self) | baseline | {"_unconverted": None}
+        return vars(self) | baseline | {"_unconverted": None, "_linears": {}}
 
     def __str__(self) -> str:
         return f"{self.report}\n\n{figures(self)}" if self.report.gemms else figures(self)
@@ -171,6 +176,7 @@ class _Recorder:
         self.target, self.config, self.settings = target, config, settings
         self.session = Session(is_real_run=False)
         self.graphs: list[str] = []
+        self.linears: dict[str, Linear] = {}
         self.codes: list[_Code] = []
         self.launches: list[Launch] = []
         self.saved_bytes = 0
@@ -181,6 +187,7 @@ class _Recorder:
 
         def compiler(layers: Layers) -> Compiler:
             def observe(graph: fx.Graph) -> None:
+                self.linears |= layers.linears_in(graph)
                 self.graphs.append(
                     format_graph(graph, lambda g: layers.fqn(g.decision.weight, g.site.caller))
                 )
@@ -208,6 +215,7 @@ class _Recorder:
             report=self.session.report(),
             modelled_seconds=sum(parts),
             modelled_parts=parts,
+            _linears=self.linears,
         )
 
 

@@ -6,12 +6,13 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 
 from fp8_compile._torch import dynamo, fsdp
 from fp8_compile._torch.dynamo import Input
 from fp8_compile.config import Config
 from fp8_compile.hardware.calibration import roofline_for
+from fp8_compile.hardware.linears import Linear
 from fp8_compile.hardware.targets import Target, detect
 from fp8_compile.ir.plan import (
     CONVERTIBLE,
@@ -24,6 +25,7 @@ from fp8_compile.ir.plan import (
     Plan,
     choose,
 )
+from fp8_compile.ir.sites import all_gemms
 from fp8_compile.numerics import auto
 from fp8_compile.numerics.auto import AUTO
 from fp8_compile.numerics.recipes import Recipe, as_recipe
@@ -52,6 +54,14 @@ class Layers:
     def choice(self, weight: int, caller: str) -> Choice:
         choices = dict(self.plan.weights)[weight]
         return choices[choose(choices, caller)]
+
+    def linears_in(self, graph: fx.Graph) -> dict[str, Linear]:
+        """By parameter: each layer of a rewritten graph, as the profit pass has priced it."""
+        return {
+            self.name(gemm.decision.weight, gemm.site.caller).parameter: gemm.decision.modelled_as
+            for gemm in all_gemms(graph)
+            if gemm.decision.modelled_as and gemm.decision.weight is not None
+        }
 
     def fqn(self, weight: int | None, caller: str) -> str:
         if weight is not None:
