@@ -28,21 +28,21 @@ def test_the_reference_blocks_counts_do_not_grow(way):
 
 
 STOCK_COUNTS = {
+    ("llama", "auto"): (11719, 64, 2558),
     ("llama", "tensorwise"): (15543, 68, 2558),
     ("llama", "delayed"): (11719, 68, 2558),
-    ("llama", "speculative+triton"): (11381, 65, 2558),
-    ("checkpointed", "tensorwise"): (19742, 111, 256),
-    ("checkpointed", "speculative"): (15885, 107, 256),
-    ("selective", "tensorwise"): (19390, 110, 930),
-    ("selective", "delayed"): (15534, 110, 930),
+    ("llama", "speculative+triton"): (10823, 65, 2558),
+    ("flux", "auto"): (5485, 98, 1080),
     ("flux", "tensorwise"): (7807, 98, 1077),
-    ("flux", "speculative"): (6111, 102, 1077),
+    ("qwen3_moe", "auto"): (11737, 65, 2702),
     ("qwen3_moe", "tensorwise"): (18738, 69, 2459),
     ("qwen3_moe", "speculative"): (15174, 70, 2459),
-    ("mixtral", "rowwise"): (32801, 62, 3951),
+    ("mixtral", "auto"): (32139, 58, 3951),
     ("mixtral", "blockwise"): (24799, 49, 3988),
-    ("head", "tensorwise"): (17499, 46, 2719),
-    ("head", "tensorwise+head"): (17119, 55, 2719),
+    ("head", "auto"): (13171, 46, 2719),
+    ("head", "auto+head"): (15669, 53, 2719),
+    ("checkpointed", "auto"): (15327, 107, 256),
+    ("selective", "auto"): (14975, 106, 930),
 }
 
 

@@ -12,7 +12,7 @@ TURNS = 17
 _PATTERNS = [
     r"test_cli.py::test_explain_needs_only_the_config_of_an_8b_model",
     r"test_counts.py::test_the_reference_blocks_counts.*\[(tensorwise:low|delayed|mxfp8)",
-    r"test_counts.py::test_the_stock.*\[(?!(llama|checkpointed|qwen3_moe)-tensorwise|head-.*head)",
+    r"test_counts.py::test_the_stock.*\[(?!(llama|checkpointed|mixtral)-auto|head-.*head)",
     r"test_deploy.py::test_stock_models\[gpt2",
     r"test_docs.py::test_the_code_runs\[post-training",
     r"test_epilogues.py::.*\[Residual-delayed",
