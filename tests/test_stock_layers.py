@@ -12,7 +12,7 @@ import fp8_compile
 from fp8_compile import backend
 from fp8_compile.ir.plan import ROUTER
 from tests.support import oracle
-from tests.support.backends import quick, quick_compiler
+from tests.support.backends import AUTO, quick, quick_compiler
 
 pytestmark = [pytest.mark.core, pytest.mark.filterwarnings("error::fp8_compile.Fp8Warning")]
 FP8 = {"backend": "fp8", "options": {"emulate": True}}
@@ -70,7 +70,7 @@ def test_under_torchs_own_wrappers(caller, make, request):
         request.addfinalizer(dist.destroy_process_group)
     wrapped = nn.parallel.DistributedDataParallel(model) if caller == "ddp" else Segments(model)
     torch.compile(wrapped, **FP8)(X).square().sum().backward()
-    quick(twin)(X).square().sum().backward()
+    quick(twin, **AUTO)(X).square().sum().backward()
     for ours, expected in zip(model.parameters(), twin.parameters(), strict=True):
         oracle.assert_matches(ours.grad, expected.grad)
 
@@ -78,7 +78,7 @@ def test_under_torchs_own_wrappers(caller, make, request):
 @torch.no_grad()
 def test_compiled_in_place():
     model = mlp()
-    expected = quick(model)(X)
+    expected = quick(model, **AUTO)(X)
     model.compile(**FP8)
     assert torch.equal(model(X), expected)
 
