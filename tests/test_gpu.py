@@ -8,6 +8,7 @@ launch, and those are held to `explain`'s.
 import contextlib
 import copy
 import functools
+import itertools
 import warnings
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -136,7 +137,8 @@ def assert_as_explained(case, model, call, seen, is_dynamic=False):
     assert seen.traffic_bytes == pytest.approx(explained.traffic_bytes, rel=0.05)
     # `explain` has static shapes. Row amaxes of a symbolic length take one more fill.
     if not is_dynamic:
-        fills = sum("Histogram" in name for name in seen.launches)  # one call, and two kernels
+        # A histogram is one call. Before torch 2.16, a second kernel zeroes its bins.
+        fills = sum("Fill" in a and "Histogram" in b for a, b in itertools.pairwise(seen.launches))
         launches = len(seen.launches) - fills
         assert launches == pytest.approx(explained.launches, rel=0.05), seen.launches
 

@@ -85,6 +85,8 @@ def _code_of(graph):
         if isinstance(node, ast.FunctionDef) and node.name in sources:
             definition = f"{node.name} = async_compile.triton{sources[node.name]!r}"
             [module.body[index]] = ast.parse(definition).body
+        elif isinstance(node, ast.FunctionDef) and node.decorator_list:  # what those kernels call
+            module.body[index] = ast.Pass()
     return ast.unparse(module)
 
 
