@@ -1,6 +1,7 @@
 """The host's time to queue one training step of a stock model, on a GPU or the stand-in driver."""
 
 import argparse
+import functools
 import time
 from collections.abc import Callable
 
@@ -8,6 +9,7 @@ import torch
 
 from benchmarks.gpu.job import DEVICE, borrowing_the_gpu
 from benchmarks.gpu.step import differentiated
+from benchmarks.host_time import print_least_times
 from benchmarks.step_time import backend_for
 from benchmarks.workloads import WORKLOADS
 
@@ -46,13 +48,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workload", nargs="?", choices=WORKLOADS, default="llama")
     workload = parser.parse_args().workload
-    steps = {way: warm_step(workload, way) for way in WAYS}
-    # In turns, so that the machine's other work falls on all of them alike.
-    rounds = [{way: host_seconds(step) for way, step in steps.items()} for _ in range(500)]
-    least = {way: min(times[way] for times in rounds) for way in steps}
-    print("| | Host time, us | Against torchao |\n|---|---|---|")
-    for way, seconds in least.items():
-        print(f"| {way} | {1e6 * seconds:.0f} | {seconds / least[WAYS[-1]]:.2f}x |")
+    timers = {way: functools.partial(host_seconds, warm_step(workload, way)) for way in WAYS}
+    print_least_times(timers, against=WAYS[-1])
 
 
 if __name__ == "__main__":

@@ -61,21 +61,27 @@ def compiled_call(layers: int, recipe: str | None, is_stored: bool) -> Callable[
     return functools.partial(compiled, torch.randn(1, 32))
 
 
+def _mean_seconds(call: Callable[[], Any]) -> float:
+    return timeit.timeit(call, number=20) / 20
+
+
+def print_least_times(timers: dict[str, Callable[[], float]], against: str) -> None:
+    """They take turns, so that the machine's other work falls on all of them alike."""
+    rounds = [{name: timer() for name, timer in timers.items()} for _ in range(500)]
+    least = {name: min(times[name] for times in rounds) for name in timers}
+    print(f"| | Host time, us | Against {against} |\n|---|---|---|")
+    for name, seconds in least.items():
+        print(f"| {name} | {1e6 * seconds:.0f} | {seconds / least[against]:.2f}x |")
+
+
 @torch.no_grad()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--layers", type=int, default=100)
     layers = parser.parse_args().layers
     calls = {name: compiled_call(layers, *way) for name, way in WAYS.items()}
-    # In turns, so that the machine's other work falls on all of them alike.
-    rounds = [
-        {name: timeit.timeit(call, number=20) / 20 for name, call in calls.items()}
-        for _ in range(500)
-    ]
-    least = {name: min(times[name] for times in rounds) for name in calls}
-    print("| | Host time, us | Against Inductor |\n|---|---|---|")
-    for name, seconds in least.items():
-        print(f"| {name} | {1e6 * seconds:.0f} | {seconds / least['Inductor']:.2f}x |")
+    timers = {name: functools.partial(_mean_seconds, call) for name, call in calls.items()}
+    print_least_times(timers, against="Inductor")
 
 
 if __name__ == "__main__":
