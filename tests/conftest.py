@@ -7,9 +7,11 @@ import pytest
 import torch
 
 import fp8_compile
+from fp8_compile import backend
 from fp8_compile.hardware.targets import detect
 from fp8_compile.verify import verdicts
 from tests.support import stand_in, thorough
+from tests.support.backends import quick_compiler
 from tests.support.stand_in import process
 
 os.environ["FP8_COMPILE_CALIBRATION"] = os.devnull  # not this machine's own
@@ -39,6 +41,12 @@ def fresh_process_state():
     fp8_compile.reset()
     verdicts.outcomes.clear()
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def without_code_generation(monkeypatch):
+    """The real backend, with eager operators in place of Inductor's code."""
+    monkeypatch.setattr(backend, "Compiler", quick_compiler)
 
 
 @pytest.fixture

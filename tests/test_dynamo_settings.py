@@ -11,18 +11,16 @@ from torch._dynamo import config
 from torch.utils.checkpoint import checkpoint
 
 import fp8_compile
-from fp8_compile import Fp8Warning, backend
+from fp8_compile import Fp8Warning
 from fp8_compile._torch import frames, recompiles
-from tests.support.backends import quick_compiler
 from tests.support.llama import tiny_llama, tokens
 
-pytestmark = [pytest.mark.core, pytest.mark.filterwarnings("error:Dynamo has|.* have not reached")]
+pytestmark = [
+    pytest.mark.core,
+    pytest.mark.usefixtures("without_code_generation"),
+    pytest.mark.filterwarnings("error:Dynamo has|.* have not reached"),
+]
 FP8 = {"backend": "fp8", "options": {"emulate": True}}
-
-
-@pytest.fixture(autouse=True)
-def without_code_generation(monkeypatch):
-    monkeypatch.setattr(backend, "Compiler", quick_compiler)
 
 
 class Layer(nn.Module):

@@ -9,19 +9,17 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint_sequential
 
 import fp8_compile
-from fp8_compile import backend
 from fp8_compile.ir.plan import ROUTER
 from tests.support import oracle
-from tests.support.backends import AUTO, quick, quick_compiler
+from tests.support.backends import AUTO, quick
 
-pytestmark = [pytest.mark.core, pytest.mark.filterwarnings("error::fp8_compile.Fp8Warning")]
+pytestmark = [
+    pytest.mark.core,
+    pytest.mark.usefixtures("without_code_generation"),
+    pytest.mark.filterwarnings("error::fp8_compile.Fp8Warning"),
+]
 FP8 = {"backend": "fp8", "options": {"emulate": True}}
 X = torch.linspace(-1, 1, 8 * 32).view(8, 32).sin()
-
-
-@pytest.fixture(autouse=True)
-def without_code_generation(monkeypatch):
-    monkeypatch.setattr(backend, "Compiler", quick_compiler)
 
 
 def mlp():

@@ -9,17 +9,15 @@ from torch import nn
 from torch._dynamo.utils import counters
 
 import fp8_compile
-from fp8_compile import backend
 from tests.support import oracle
-from tests.support.backends import AUTO, quick, quick_compiler
+from tests.support.backends import AUTO, quick
 
-pytestmark = [pytest.mark.core, pytest.mark.filterwarnings("error:Nothing in this model")]
+pytestmark = [
+    pytest.mark.core,
+    pytest.mark.usefixtures("without_code_generation"),
+    pytest.mark.filterwarnings("error:Nothing in this model"),
+]
 FP8 = {"backend": "fp8", "options": {"emulate": True}}
-
-
-@pytest.fixture(autouse=True)
-def without_code_generation(monkeypatch):
-    monkeypatch.setattr(backend, "Compiler", quick_compiler)
 
 
 class Model(nn.Module):

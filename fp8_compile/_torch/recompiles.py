@@ -16,9 +16,6 @@ class CompiledFunction:
     name: str
     has_hit_limit: bool = False
 
-    def is_past_limit(self) -> bool:
-        return self.has_hit_limit
-
 
 _functions = WeakIdKeyDictionary()  # by code object
 _past_limit: dict[str, None] = {}

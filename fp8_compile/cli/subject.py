@@ -25,7 +25,7 @@ from fp8_compile.hardware.targets import TARGETS
 from fp8_compile.offline.depth import at_full_depth, weights_of
 from fp8_compile.offline.explain import Explanation
 from fp8_compile.runtime.names import Directory, Name
-from fp8_compile.runtime.planning import first_match
+from fp8_compile.runtime.planning import first_match, recipe_option
 from fp8_compile.storage.weight import StoredWeight
 
 _MASTER_BYTES = 4
@@ -188,10 +188,9 @@ class Subject:
 
 def _treatment(options: Config, path: str) -> Hashable:
     """Equal for the weights that the options' patterns treat alike."""
-    names, recipes = [Name(path)], dict(reversed(options.layer_recipes))
-    pattern = first_match((pattern for pattern, _ in options.layer_recipes), names)
+    names = [Name(path)]
     is_skipped, is_listed = (bool(first_match(x, names)) for x in (options.skip, options.only))
-    return is_skipped, is_listed, options.recipe if pattern is None else recipes[pattern]
+    return is_skipped, is_listed, recipe_option(options, names)
 
 
 def _warn_of_idle_patterns(options: Config, whole: nn.Module) -> None:

@@ -36,7 +36,7 @@ class Ledger:
         keys = enumerate(self.records)
         trends = {index: list(self.trends[key].points) for index, key in keys if key in self.trends}
         given_up: dict[object, str] = {
-            f: f.name for f in set(self.functions.values()) if f and f.is_past_limit()
+            f: f.name for f in set(self.functions.values()) if f and f.has_hit_limit
         }
         records = [
             dataclasses.replace(

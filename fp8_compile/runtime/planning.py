@@ -79,6 +79,12 @@ def first_match(patterns: Iterable[str], names: Sequence[Name]) -> str | None:
     return next((p for p in patterns if any(fnmatchcase(path, p) for path in paths)), None)
 
 
+def recipe_option(config: Config, names: Sequence[Name]) -> Recipe | str:
+    """That of the first pattern in `layer_recipes` that matches, or else the config's own."""
+    pattern = first_match((pattern for pattern, _ in config.layer_recipes), names)
+    return config.recipe if pattern is None else dict(reversed(config.layer_recipes))[pattern]
+
+
 def has_a_heads_name(name: Name) -> bool:
     return f".{name.module}".endswith(_HEAD_NAMES)
 
@@ -178,9 +184,7 @@ def predict_choice(directory: Directory, weight: Tensor, config: Config) -> Choi
 
 def _choice(names: list[Name], weight: Tensor, config: Config, is_parameter: bool) -> Choice:
     """`names` are one name of a weight, from the registered model and from the compiled one."""
-    recipes = dict(reversed(config.layer_recipes))
-    pattern = first_match((pattern for pattern, _ in config.layer_recipes), names)
-    given = config.recipe if pattern is None else recipes[pattern]
+    given = recipe_option(config, names)
     if given != AUTO:
         return _choice_under(as_recipe(given), names, config, is_parameter)
     held = getattr(fsdp.local(weight), "held", None)  # a stored weight's bytes and scales

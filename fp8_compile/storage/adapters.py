@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from fp8_compile.errors import ConfigError
 from fp8_compile.runtime import names
 from fp8_compile.storage import whole
+from fp8_compile.storage.copies import shallow_copy
 from fp8_compile.storage.renaming import is_from_transformers
 
 
@@ -69,7 +70,7 @@ def unwrap(model: nn.Module) -> Unwrapped:
         if isinstance(module, wrappers):
             found.adapted[names.without_wrappers(path)] = module
             return _unload(_copy(module, lambda x: x), merge=False)
-        twin = _shallow_copy(module)
+        twin = shallow_copy(module)
         for name, child in module._modules.items():
             if child is not None:
                 twin._modules[name] = plain(child, f"{path}.{name}".lstrip("."))
@@ -111,16 +112,8 @@ def _in_float32(tensor: Tensor) -> Tensor:
 
 
 def _copy(module: nn.Module, convert: Callable[[Tensor], Tensor]) -> nn.Module:
-    twin: Any = _shallow_copy(module)
+    twin = shallow_copy(module)
     for tensors in (twin._parameters, twin._buffers):
         tensors.update({name: convert(x) for name, x in tensors.items() if x is not None})
     twin._modules.update({k: _copy(x, convert) for k, x in twin._modules.items() if x is not None})
-    return twin
-
-
-def _shallow_copy(module: nn.Module) -> nn.Module:
-    """With containers of its own. `copy.copy` would share them, and FSDP2's classes refuse it."""
-    twin = object.__new__(type(module))
-    for name, value in vars(module).items():
-        vars(twin)[name] = copy.copy(value) if isinstance(value, dict | list | set) else value
     return twin

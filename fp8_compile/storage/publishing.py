@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from fp8_compile.storage import renaming
+from fp8_compile.storage.copies import shallow_copy
 from fp8_compile.storage.schemes import COMPRESSED_TENSORS
 
 # transformers can apply these to a weight's scales as it does to the weight.
@@ -35,8 +36,7 @@ class Publisher:
             rules = rules + list(filter(_stacks_experts, usual))
         if method == COMPRESSED_TENSORS:
             rules = rules + renaming.llama4_rules(model, transposes=True)
-        self._model = object.__new__(type(model))
-        vars(self._model).update(vars(model), _weight_conversions=rules)
+        self._model = shallow_copy(model, _weight_conversions=rules)
         converters = (x for x in reversed(rules) if isinstance(x, loading.WeightConverter))
         self._converters = [(x, x.reverse_transform()) for x in converters]
 

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from fp8_compile.errors import ConfigError
 from fp8_compile.storage import companions, folders
+from fp8_compile.storage.copies import shallow_copy
 from fp8_compile.storage.folders import SCRATCH, is_unfinished
 from fp8_compile.storage.renaming import is_from_transformers
 
@@ -59,8 +60,7 @@ def _save(model: Any, state: Mapping[str, Tensor], folder: Path) -> None:
 
     folder.mkdir()
     if is_from_transformers(model):
-        twin = object.__new__(type(model))  # saving writes to the config
-        vars(twin).update(vars(model), config=copy.deepcopy(model.config))
+        twin = shallow_copy(model, config=copy.deepcopy(model.config))  # saving writes to that
         twin.save_pretrained(folder, state_dict=_unshared(state), save_original_format=False)
         return
     if is_from_diffusers(model):
