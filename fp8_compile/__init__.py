@@ -3,6 +3,8 @@
 from torch import nn
 
 from fp8_compile.advice.advise import Advice, advise
+from fp8_compile.checkpoints.exporting.export import export_safetensors, export_weights
+from fp8_compile.checkpoints.loading.load import load_safetensors
 from fp8_compile.config import Config
 from fp8_compile.diagnostics.records import GemmRecord
 from fp8_compile.diagnostics.report import Report
@@ -13,8 +15,6 @@ from fp8_compile.offline.explain import Explanation, explain
 from fp8_compile.runtime import names as _names
 from fp8_compile.runtime import session as _session
 from fp8_compile.runtime.state import load_state_dict, state_dict, with_scaling_state
-from fp8_compile.storage.export import export_safetensors, export_weights
-from fp8_compile.storage.load import load_safetensors
 from fp8_compile.storage.masters import with_master_weights
 from fp8_compile.storage.parameters import dequantize_state_dict, quantize_parameters
 

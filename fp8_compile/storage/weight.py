@@ -11,13 +11,14 @@ from torch import Tensor, nn
 
 from fp8_compile._torch import conversions, exporting, fsdp, no_memory, wrapper
 from fp8_compile._torch.wrapper import NOT_HANDLED, LazyMatrix, View, aten
+from fp8_compile.deployment import gemms as deploy
 from fp8_compile.errors import Fp8Error, StateError
 from fp8_compile.ir import gemms, ops
 from fp8_compile.ir.plan import CONVERTIBLE
 from fp8_compile.numerics.blocks import Blocks
 from fp8_compile.numerics.layouts import Layout
 from fp8_compile.numerics.stored import Stored
-from fp8_compile.storage import deploy, updates
+from fp8_compile.storage import updates
 from fp8_compile.storage.store import Rows, Store
 
 FORMAT_VERSION = 1

@@ -23,6 +23,7 @@ from triton.compiler import ASTSource
 
 import fp8_compile
 from fp8_compile import compiler, files
+from fp8_compile.deployment import gemms as deploy
 from fp8_compile.hardware.chips import CHIPS
 from fp8_compile.hardware.targets import TARGETS, detect
 from fp8_compile.ir.plan import Plan
@@ -30,7 +31,6 @@ from fp8_compile.kernels.formulas import conversion_ptx
 from fp8_compile.numerics.formats import FORMATS
 from fp8_compile.numerics.layouts import Layout
 from fp8_compile.numerics.stored import Stored
-from fp8_compile.storage import deploy
 from tests.support import ahead_of_time, interpreter, oracle, sass
 from tests.support.backends import TENSORWISE, Interpreted, real, step
 from tests.support.sass import disassembling

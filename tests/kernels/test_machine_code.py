@@ -13,9 +13,9 @@ import fp8_compile
 from benchmarks.finetune import MODEL
 from benchmarks.models import FeedForward
 from fp8_compile.cli.hugging_face import sample_text
+from fp8_compile.deployment import gemms as deploy
 from fp8_compile.hardware.targets import TARGETS
 from fp8_compile.numerics import auto
-from fp8_compile.storage import deploy
 from tests.passes.test_experts import Experts, check
 from tests.support import backends, oracle, producers, sass
 from tests.support.backends import Interpreted, step

@@ -11,8 +11,8 @@ from torch import nn
 import fp8_compile
 from benchmarks.architectures import build
 from fp8_compile import Fp8Warning, quantize_parameters
+from fp8_compile.deployment import gemms as deploy
 from fp8_compile.hardware.targets import TARGETS
-from fp8_compile.storage import deploy
 from tests.support import oracle
 from tests.support.backends import TENSORWISE, quick
 from tests.support.vendor import Vendor

@@ -143,7 +143,7 @@ def test_one_skipped_layer_keeps_those_that_vllm_joins_to_it_plain(joined):
 
 def test_an_earlier_export_with_too_much_in_fp8_is_mended_by_exporting_it_again(tmp_path):
     model = opened("BertModel", tmp_path / "plain")
-    with mock.patch("fp8_compile.storage.servable._in_vllm", return_value=None):
+    with mock.patch("fp8_compile.checkpoints.exporting.servable._in_vllm", return_value=None):
         export_safetensors(model, tmp_path / "earlier")
     assert "pooler.dense.weight" in load_safetensors(model, tmp_path / "earlier")["only"]
     again = dict(fp8_compile.export_weights(model))

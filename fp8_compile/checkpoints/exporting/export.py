@@ -13,17 +13,19 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from fp8_compile._torch import fsdp
+from fp8_compile.checkpoints import schemes
+from fp8_compile.checkpoints.exporting import adapters, servable, targets, whole, writing
+from fp8_compile.checkpoints.exporting.publishing import Publisher
+from fp8_compile.checkpoints.folders import ORIGIN
+from fp8_compile.checkpoints.schemes import COMPRESSED_TENSORS, FP8
 from fp8_compile.config import Config, parse_options
 from fp8_compile.errors import ConfigError, Fp8Error, Fp8Warning, optional_package, require_choice
 from fp8_compile.numerics.auto import AUTO
 from fp8_compile.numerics.layouts import Layout
 from fp8_compile.numerics.stored import Stored
 from fp8_compile.runtime import names
-from fp8_compile.storage import adapters, renaming, schemes, servable, targets, whole, writing
-from fp8_compile.storage.checkpoint import ORIGIN
+from fp8_compile.storage import renaming
 from fp8_compile.storage.parameters import choose_weights
-from fp8_compile.storage.publishing import Publisher
-from fp8_compile.storage.schemes import COMPRESSED_TENSORS, FP8
 from fp8_compile.storage.weight import StoredWeight
 
 Options = Mapping[str, Any] | Config | None

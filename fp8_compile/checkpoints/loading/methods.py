@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fp8_compile.checkpoints.folders import NO_CONFIG, json_object
+from fp8_compile.checkpoints.loading.scaled import COLUMN, MX, ROW, TENSOR, TILE, Scaled
+from fp8_compile.checkpoints.schemes import COMPRESSED_TENSORS, FP8
 from fp8_compile.errors import StateError
 from fp8_compile.numerics import reference
 from fp8_compile.numerics.blocks import Blocks
-from fp8_compile.storage.folders import NO_CONFIG, json_object
-from fp8_compile.storage.scaled import COLUMN, MX, ROW, TENSOR, TILE, Scaled
-from fp8_compile.storage.schemes import COMPRESSED_TENSORS, FP8
 
 _BY_PRESET = {"FP8": TENSOR, "FP8_DYNAMIC": ROW, "FP8_BLOCK": TILE, "MXFP8": MX, "MXFP8A16": MX}
 _BY_MODELOPT_ALGORITHM = {

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from fp8_compile.checkpoints import schemes
 from fp8_compile.errors import StateError
 from fp8_compile.numerics import reference
 from fp8_compile.numerics.blocks import Blocks
@@ -13,7 +14,6 @@ from fp8_compile.numerics.formats import FORMATS, dtype_name
 from fp8_compile.numerics.layouts import Layout
 from fp8_compile.numerics.recipes import Recipe
 from fp8_compile.numerics.stored import Stored
-from fp8_compile.storage import schemes
 
 TENSOR, ROW, COLUMN = Blocks(None, None), Blocks(1, None), Blocks(None, 1)
 TILE, MX = Blocks(128, 128), Blocks(1, 32)

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from fp8_compile._torch import fsdp
+from fp8_compile.checkpoints.loading.materialize import INITIALIZED
 from fp8_compile.errors import ConfigError
 from fp8_compile.runtime import names
-from fp8_compile.storage.materialize import INITIALIZED
 from fp8_compile.storage.renaming import is_from_transformers
 
 _GENERATES = "CausalLM|ConditionalGeneration|LMHead"

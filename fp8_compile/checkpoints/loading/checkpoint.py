@@ -11,15 +11,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fp8_compile.checkpoints import companions, folders
+from fp8_compile.checkpoints.loading import methods
+from fp8_compile.checkpoints.loading.scaled import FP8_FORMATS, Scaled
 from fp8_compile.errors import StateError
 from fp8_compile.numerics import reference
 from fp8_compile.numerics.formats import dtype_name
 from fp8_compile.numerics.stored import Stored
-from fp8_compile.storage import companions, folders, methods, renaming
+from fp8_compile.storage import renaming
 from fp8_compile.storage.renaming import Group
-from fp8_compile.storage.scaled import FP8_FORMATS, Scaled
 
-ORIGIN = "_fp8_checkpoint"  # the attribute in which a model keeps `Checkpoint.origin`
 _FIXED = "input", "activation", "output", ".q", ".k", ".v", ".kv", ".prob"
 _FIXED_SCALES = (
     *(f"{name}_scale" for name in _FIXED),

@@ -9,10 +9,10 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from fp8_compile.checkpoints.schemes import FP8
 from fp8_compile.errors import ConfigError, Fp8Warning
 from fp8_compile.numerics.layouts import Layout
 from fp8_compile.storage.renaming import is_from_transformers
-from fp8_compile.storage.schemes import FP8
 
 # vLLM runs each of these as one GEMM, and so all the experts of a layer.
 _JOINED = (

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fp8_compile.checkpoints.exporting.copies import shallow_copy
+from fp8_compile.checkpoints.schemes import COMPRESSED_TENSORS
 from fp8_compile.storage import renaming
-from fp8_compile.storage.copies import shallow_copy
-from fp8_compile.storage.schemes import COMPRESSED_TENSORS
 
 # transformers can apply these to a weight's scales as it does to the weight.
 _MOVES_OF_ROWS = {"Chunk", "Concatenate", "MergeModulelist"}

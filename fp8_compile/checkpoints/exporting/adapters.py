@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fp8_compile.checkpoints.exporting import whole
+from fp8_compile.checkpoints.exporting.copies import shallow_copy
 from fp8_compile.errors import ConfigError
 from fp8_compile.runtime import names
-from fp8_compile.storage import whole
-from fp8_compile.storage.copies import shallow_copy
 from fp8_compile.storage.renaming import is_from_transformers
 
 

@@ -11,10 +11,10 @@ from typing import Any
 
 from torch import Tensor
 
+from fp8_compile.checkpoints import companions, folders
+from fp8_compile.checkpoints.exporting.copies import shallow_copy
+from fp8_compile.checkpoints.folders import SCRATCH, is_unfinished
 from fp8_compile.errors import ConfigError
-from fp8_compile.storage import companions, folders
-from fp8_compile.storage.copies import shallow_copy
-from fp8_compile.storage.folders import SCRATCH, is_unfinished
 from fp8_compile.storage.renaming import is_from_transformers
 
 _MOVED = "moved"  # in the scratch folder, with a mark for each file that has been moved out

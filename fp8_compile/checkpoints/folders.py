@@ -17,6 +17,7 @@ VERSION_KEY, FORMAT_VERSION = "fp8_compile_format", 1
 SCRATCH = ".fp8_compile_export_"  # an export writes its files in a folder with this prefix
 OF_TRANSFORMERS, OF_DIFFUSERS = "model.safetensors", "diffusion_pytorch_model.safetensors"
 NO_CONFIG = "one file"  # in place of a `quant_method`
+ORIGIN = "_fp8_checkpoint"  # the attribute in which a loaded model keeps `Checkpoint.origin`
 CONFIG_KEYS = "quantization_config", "compression_config"
 # The bytes of a weight, as torchao and Quanto name them: `_weight_qdata` and `weight._data`.
 _BYTES = re.compile(r"(.*\.|)(?:_(\w+)_(qdata)|weight\._(data))")

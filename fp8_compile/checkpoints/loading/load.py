@@ -14,15 +14,16 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from fp8_compile._torch import fsdp
+from fp8_compile.checkpoints import schemes
+from fp8_compile.checkpoints.folders import CONFIG_KEYS, ORIGIN, VERSION_KEY
+from fp8_compile.checkpoints.loading import heads, materialize
+from fp8_compile.checkpoints.loading.checkpoint import Checkpoint
 from fp8_compile.errors import ConfigError, Fp8Warning, StateError, first_few, optional_package
 from fp8_compile.numerics.blocks import Blocks
 from fp8_compile.numerics.formats import dtype_name
 from fp8_compile.numerics.layouts import Layout
 from fp8_compile.numerics.stored import Stored
 from fp8_compile.runtime import names, session
-from fp8_compile.storage import heads, materialize, schemes
-from fp8_compile.storage.checkpoint import ORIGIN, Checkpoint
-from fp8_compile.storage.folders import CONFIG_KEYS, VERSION_KEY
 from fp8_compile.storage.parameters import Slots, store
 from fp8_compile.storage.renaming import Group, remember_names
 from fp8_compile.storage.resume import accept_saved_names

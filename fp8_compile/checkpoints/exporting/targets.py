@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import nn
 
-from fp8_compile.storage.servable import Weight, is_in_block
+from fp8_compile.checkpoints.exporting.servable import Weight, is_in_block
 
 _ANY_NUMBER = r"\d+"
 _OUTSIDE_BLOCKS = r"(?!(.*\.)?\d+\.).+"

@@ -1,0 +1,1 @@
+"""Writing a model as an FP8 checkpoint that servers load."""

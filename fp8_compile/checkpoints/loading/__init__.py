@@ -1,0 +1,1 @@
+"""Reading an FP8 checkpoint into a model."""

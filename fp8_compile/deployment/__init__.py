@@ -1,0 +1,1 @@
+"""Programs from `torch.export` that multiply in FP8 without this package."""
