@@ -10,7 +10,7 @@ import fp8_compile
 from fp8_compile import backend
 from fp8_compile.hardware.targets import detect
 from fp8_compile.verify import verdicts
-from tests.support import stand_in, thorough
+from tests.support import stand_in, turns
 from tests.support.backends import quick_compiler
 from tests.support.stand_in import process
 
@@ -31,8 +31,8 @@ if find_spec("hypothesis"):  # the GPU tests run on machines that cannot install
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    turn = os.environ.get("TURN")
-    thorough.mark(items, int(turn) if turn else None)
+    if turn := os.environ.get("TURN"):
+        turns.mark_due(items, int(turn))
 
 
 @pytest.fixture(autouse=True)

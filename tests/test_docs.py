@@ -17,9 +17,11 @@ from pathlib import Path
 import pytest
 
 from tests.support.llama import saved_llama
+from tests.support.turns import thorough
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+IN_TURNS = {"post-training.md"}
 HUB_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 READERS_OWN = {"README.md": "import torch\nmodel, x = torch.nn.Linear(64, 64), torch.randn(8, 64)"}
 # Three trainers make some twenty graphs, which would take Inductor ten minutes.
@@ -123,7 +125,11 @@ def free_port():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", list(filter(blocks, PAGES)), ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page",
+    [thorough(page) if page.name in IN_TURNS else page for page in filter(blocks, PAGES)],
+    ids=lambda page: page.name,
+)
 def test_the_code_runs(page, tmp_path):
     environment = os.environ | {"HF_HUB_OFFLINE": "1", "GLOO_SOCKET_IFNAME": "lo"}
     environment["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"

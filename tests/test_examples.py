@@ -36,6 +36,7 @@ def test_fine_tuning_gpt2_follows_float32(tmp_path):
     assert "Over steps" in page.read_text() and "def fp8_cast" in page.read_text()
 
 
+@pytest.mark.thorough
 def test_lora_learns_on_a_stored_base(tmp_path):
     model = saved_llama(tmp_path / "base", hidden_size=128, num_hidden_layers=2)
     output = run("lora_smollm.py", "--model", model, "--length", 32, "--output", tmp_path / "lora")
@@ -46,6 +47,7 @@ def test_lora_learns_on_a_stored_base(tmp_path):
     assert (tmp_path / "lora/adapter_model.safetensors").exists()
 
 
+@pytest.mark.thorough
 def test_fsdp2_training_resumes_bit_equal_after_being_killed(tmp_path):
     def start(folder):
         command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"]

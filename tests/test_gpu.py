@@ -34,6 +34,7 @@ from tests.support.backends import TENSORWISE, quick
 from tests.support.gpu_cases import CASES
 from tests.support.llama import tiny_llama, tokens
 from tests.support.stand_in import process
+from tests.support.turns import in_turns, thorough
 
 pytestmark = [
     pytest.mark.gpu,
@@ -43,6 +44,25 @@ THOROUGH = pytest.mark.thorough
 HAS_VALUES = not stand_in.IS_ACTIVE
 core = pytest.mark.core
 CORE_CASES = ("delayed in a CUDA graph", "delayed experts", "our GEMM with epilogues")
+EVERY_RUN = (
+    "blockwise on odd and dynamic shapes",
+    "speculative on odd and dynamic shapes",
+    "our GEMM on odd and dynamic shapes",
+    "rowwise experts",
+    "blockwise experts",
+    "1024 rowwise experts",
+    "decoding experts",
+    "mixtral's experts",
+    "rotary embeddings",
+    "the head's gradients",
+    "autocast",
+    "emulation",
+    "llama",
+    "causal attention",
+    "stored weights",
+    "lora",
+    "max-autotune on stored weights",
+)
 WARM_UP_STEPS = 3  # a CUDA graph is warmed up, recorded and then replayed
 
 
@@ -168,7 +188,11 @@ def shortfalls_db(case, model, calls, results, flavor):
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=core) if name in CORE_CASES else name for name in CASES]
+    "name",
+    [
+        *(pytest.param(name, marks=core) for name in CORE_CASES),
+        *in_turns([x for x in CASES if x not in CORE_CASES], always=EVERY_RUN),
+    ],
 )
 def test_a_step(device, name):
     case = CASES[name]
@@ -280,7 +304,7 @@ def fake_ranks():
     torch.distributed.destroy_process_group()
 
 
-@pytest.mark.parametrize("recipe", [pytest.param("delayed", marks=core), "blockwise"])
+@pytest.mark.parametrize("recipe", [pytest.param("delayed", marks=core), thorough("blockwise")])
 def test_fsdp2(device, fake_ranks, recipe):
     from torch.distributed.fsdp import fully_shard
 

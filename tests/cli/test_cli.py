@@ -88,6 +88,7 @@ def test_doctor_finds_a_wrong_result(run, monkeypatch):
 
 
 @slow
+@pytest.mark.thorough
 def test_explain_needs_only_the_config_of_an_8b_model(run, tmp_path):
     sizes = {"intermediate_size": 14336, "num_key_value_heads": 8, "vocab_size": 128256}
     transformers.LlamaConfig(**sizes).save_pretrained("8b")

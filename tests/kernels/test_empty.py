@@ -15,6 +15,7 @@ from tests.support import oracle
 from tests.support.backends import Interpreted, quick
 from tests.support.poison import poisoned
 from tests.support.routing import Normed, Routed, Stack, routed_step, up_to_the_last_end
+from tests.support.turns import thorough
 
 BF16 = torch.bfloat16
 TOKENS, WIDTH = 72, 32
@@ -69,10 +70,6 @@ def assert_like_emulation(model, calls, target="h100", **options):
                 oracle.assert_matches(result, expected)
         torch.testing.assert_close(state(model), state(twin), rtol=1e-5 * has_producer, atol=0)
     return "".join(compiled.codes)
-
-
-def thorough(*values):
-    return pytest.param(*values, marks=pytest.mark.thorough)
 
 
 @pytest.mark.parametrize(

@@ -18,6 +18,7 @@ from fp8_compile.kernels import formulas
 from tests.support import ahead_of_time, interpreter, oracle
 from tests.support.backends import Interpreted
 from tests.support.poison import poisoned
+from tests.support.turns import thorough
 
 DTYPES = [pytest.param(torch.bfloat16, marks=pytest.mark.core), torch.float16, torch.float32]
 # Few of these are exact in 16 bits, and some are beyond float16.
@@ -103,7 +104,7 @@ def test_no_operator_is_left_out_here():
     assert [name for name in formulas.OPERATORS if not re.search(rf'[".]{name}["(]', text)] == []
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("dtype", [DTYPES[0], *map(thorough, DTYPES[1:])])
 def test_comparisons_and_selections_are_exact(dtype):
     generator, cases = random.Random(str(dtype)), {}
     in_range = [n for n in NUMBERS if n <= torch.finfo(dtype).max]

@@ -14,6 +14,7 @@ from fp8_compile import Cast, Gemm, Recipe
 from fp8_compile.hardware.targets import TARGETS
 from tests.support import oracle
 from tests.support.backends import Interpreted, delayed, quick, recipe, step
+from tests.support.turns import thorough
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 core = pytest.mark.core
@@ -104,10 +105,10 @@ def test_the_gemms_get_the_bytes_of_the_rounded_operand(dtype):
     [
         pytest.param("tensorwise", "h100", marks=core),
         ("delayed", "h100"),
-        ("rowwise", "b200"),
+        thorough("rowwise", "b200"),
         ("blockwise", "h100"),
         pytest.param("mxfp8", "b200", marks=core),
-        ("mxfp8", "l40s"),
+        thorough("mxfp8", "l40s"),
     ],
 )
 def test_one_graph_serves_every_token_count(name, target):
@@ -153,7 +154,7 @@ def test_delayed_scaling_keeps_the_same_state_as_the_emulation():
     assert state["weight"].count_nonzero(dim=1).tolist() == [5, 7, 7]
 
 
-@pytest.mark.parametrize("name", ["tensorwise", "rowwise", "delayed"])
+@pytest.mark.parametrize("name", ["tensorwise", thorough("rowwise"), "delayed"])
 @pytest.mark.slow
 def test_a_checkpointed_mlp_equals_the_plain_one(name):
     model, x = FeedForward(32, 64).to(BF16), torch.randn(48, 32, dtype=BF16)

@@ -30,6 +30,7 @@ from tests.support.producers import (
     rms_norms,
     rotary_keys,
 )
+from tests.support.turns import in_turns, thorough
 
 ARCHITECTURES = ["l40s", "h100", "b200", "mi300x", "mi350x"]
 SCALINGS = [
@@ -89,15 +90,17 @@ def assert_same_bits(expected, results):
             assert torch.equal(got.flatten().view(torch.uint8), wanted.flatten().view(torch.uint8))
 
 
-@pytest.mark.parametrize("scaling", SCALINGS, ids=str)
 @pytest.mark.parametrize(
-    ("format", "target"),
+    ("format", "target", "scaling"),
     [
-        pytest.param("e4m3fn", "l40s", marks=pytest.mark.core),
-        ("e5m2", "l40s"),
-        ("e4m3fnuz", "mi300x"),
-        ("e5m2fnuz", "mi300x"),
+        *(pytest.param("e4m3fn", "l40s", x, marks=pytest.mark.core) for x in SCALINGS),
+        *(
+            (*chip, x) if x[0] in ("tensor", "128x128") or x[1] == "ceil" else thorough(*chip, x)
+            for chip in (("e5m2", "l40s"), ("e4m3fnuz", "mi300x"), ("e5m2fnuz", "mi300x"))
+            for x in SCALINGS
+        ),
     ],
+    ids=str,
 )
 def test_the_cast_kernel_over_every_finite_bfloat16_value(format, target, scaling):
     x = torch.arange(-(2**15), 2**15).to(torch.int16).view(torch.bfloat16).nan_to_num(0, 0, 0)
@@ -171,11 +174,21 @@ slow = pytest.mark.slow
         ("linear", "rowwise", "mi350x"),
         ("linear", "blockwise", "l40s"),
         ("linear", "mxfp8", "b200"),
-        *(pytest.param("gelu", r, "rtx5090", marks=slow) for r in ("blockwise", "speculative")),
-        *(pytest.param("swiglu", r, t, marks=slow) for r in RECIPES for t in ARCHITECTURES),
-        *(
-            pytest.param("gelu", *p, marks=slow)
-            for p in zip(RECIPES, ARCHITECTURES[::-1], strict=True)
+        *in_turns(
+            [
+                *(("gelu", r, "rtx5090") for r in ("blockwise", "speculative")),
+                *(("swiglu", r, t) for r in RECIPES for t in ARCHITECTURES),
+                *(("gelu", *p) for p in zip(RECIPES, ARCHITECTURES[::-1], strict=True)),
+            ],
+            always=[
+                ("gelu", "speculative", "rtx5090"),
+                ("gelu", "tensorwise", "mi350x"),
+                ("gelu", "rowwise", "b200"),
+                ("swiglu", "tensorwise", "h100"),
+                ("swiglu", "delayed", "b200"),
+                ("swiglu", "blockwise", "h100"),
+            ],
+            marks=slow,
         ),
     ],
 )
@@ -198,13 +211,13 @@ def test_every_kernel_and_launch_config_compiles_well(model, recipe, target):
     ("function", "width", "recipe", "target"),
     [
         (layer_norms, 8192, "rowwise", "h100"),
-        (layer_norms, 5120, "delayed", "mi300x"),
+        thorough(layer_norms, 5120, "delayed", "mi300x"),
         (rms_norms, 4096, "speculative", "l40s"),
-        (rms_norms, 768, "tensorwise", "mi350x"),
+        thorough(rms_norms, 768, "tensorwise", "mi350x"),
         (rotary_keys, 1024, "speculative", "h100"),
         (halves, 4096, "mxfp8", "b200"),
         (cross_entropy, 32000, "tensorwise", "h100"),
-        (cross_entropy, 32000, "rowwise", "mi300x"),
+        thorough(cross_entropy, 32000, "rowwise", "mi300x"),
     ],
 )
 def test_norms_slices_and_losses_compile_well(function, width, recipe, target):
@@ -222,7 +235,8 @@ def test_norms_slices_and_losses_compile_well(function, width, recipe, target):
 
 
 @pytest.mark.parametrize(
-    ("recipe", "target"), [("delayed", "h100"), ("rowwise", "mi350x"), ("blockwise", "l40s")]
+    ("recipe", "target"),
+    [("delayed", "h100"), ("rowwise", "mi350x"), thorough("blockwise", "l40s")],
 )
 def test_a_symbolic_token_count_keeps_accesses_wide(recipe, target):
     layer, x = nn.Linear(128, 128, bias=False).bfloat16(), torch.randn(21, 128).bfloat16()

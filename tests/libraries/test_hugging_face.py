@@ -12,11 +12,14 @@ from benchmarks import sweep
 from fp8_compile.numerics.accuracy import sqnr_db
 from tests.support.backends import AUTO, quick, quick_backend
 from tests.support.llama import tiny_llama, tokens
+from tests.support.turns import thorough
 
 pytestmark = pytest.mark.slow
 
 
-@pytest.mark.parametrize(("recipe", "stored_first"), [("tensorwise", True), ("mxfp8", False)])
+@pytest.mark.parametrize(
+    ("recipe", "stored_first"), [("tensorwise", True), thorough("mxfp8", False)]
+)
 def test_lora_on_a_stored_base(tmp_path, recipe, stored_first):
     options, x = {"recipe": recipe}, tokens(4)
     model = tiny_llama(use_cache=False).bfloat16()
@@ -46,7 +49,7 @@ def test_lora_on_a_stored_base(tmp_path, recipe, stored_first):
     assert sqnr_db(model(x).logits.float(), merged(x).logits) > 20
 
 
-@pytest.mark.parametrize("route", ["model.compile", "CompileConfig"])
+@pytest.mark.parametrize("route", ["model.compile", thorough("CompileConfig")])
 def test_generate_with_a_static_cache_compiles_nothing_for_each_token(route):
     model = fp8_compile.quantize_parameters(tiny_llama(eos_token_id=None).eval())
     how = {"cache_implementation": "static", "do_sample": False, "max_new_tokens": 12}
@@ -68,7 +71,10 @@ def test_generate_with_a_static_cache_compiles_nothing_for_each_token(route):
     assert [gemm.storage for gemm in converted] == ["used as stored"] * 7
 
 
-@pytest.mark.parametrize("recipe", ["tensorwise", "delayed", "rowwise", "blockwise", "mxfp8"])
+@pytest.mark.parametrize(
+    "recipe",
+    ["tensorwise", thorough("delayed"), thorough("rowwise"), "blockwise", thorough("mxfp8")],
+)
 def test_inference_reads_a_stored_weight_only_in_its_gemm(recipe):
     with torch.device("meta"):
         model = nn.Sequential(nn.Linear(4096, 4096, bias=False)).bfloat16()
@@ -85,7 +91,7 @@ def test_the_sweep_counts_what_stays_in_high_precision():
     assert found.set_aside == ["lm_head"] and found.extra_breaks == 0
 
 
-@pytest.mark.parametrize("name", ["mixtral", "siglip", "whisper"])
+@pytest.mark.parametrize("name", ["mixtral", thorough("siglip"), thorough("whisper")])
 def test_all_weight_gemms_of_an_architecture_are_in_fp8(name):
     found = sweep.measure(name, quick)
     assert found.share == 1 and found.extra_breaks == 0

@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader
 import fp8_compile
 from tests.support.backends import AUTO, quick_backend
 from tests.support.llama import tiny_llama, tokens
+from tests.support.turns import thorough
 
 pytestmark = pytest.mark.slow
 ROWS = [{"input_ids": row, "labels": row} for row in tokens(16)]
@@ -91,7 +92,9 @@ def with_lightning(model, folder, resumes, keeps_state):
     return precision.scaler
 
 
-@pytest.mark.parametrize("train", [with_trainer, with_accelerate, with_lightning])
+@pytest.mark.parametrize(
+    "train", [with_trainer, thorough(with_accelerate), thorough(with_lightning)]
+)
 def test_training_resumes_bit_equal(tmp_path, train):
     backend = quick_backend(recipe="delayed")
 

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from benchmarks import gemm_code, machine_code, stock, traffic
+from tests.support.turns import in_turns
 
 slow = pytest.mark.slow
 
@@ -21,7 +22,9 @@ COUNTS = {
 
 
 @pytest.mark.skipif(not torch.__version__.startswith("2.14"), reason="counted on torch 2.14")
-@pytest.mark.parametrize("way", COUNTS)
+@pytest.mark.parametrize(
+    "way", in_turns(COUNTS, always=["tensorwise", "rowwise", "speculative", "blockwise"])
+)
 def test_the_reference_blocks_counts_do_not_grow(way):
     counted = traffic.count("block", f"fp8_compile:{way}")
     assert all(ours <= most for ours, most in zip(counted, COUNTS[way], strict=True)), counted
@@ -48,7 +51,18 @@ STOCK_COUNTS = {
 
 @slow
 @pytest.mark.skipif(not torch.__version__.startswith("2.14"), reason="counted on torch 2.14")
-@pytest.mark.parametrize(("workload", "recipe"), STOCK_COUNTS)
+@pytest.mark.parametrize(
+    ("workload", "recipe"),
+    in_turns(
+        STOCK_COUNTS,
+        always=[
+            ("llama", "auto"),
+            ("mixtral", "auto"),
+            ("head", "auto+head"),
+            ("checkpointed", "auto"),
+        ],
+    ),
+)
 def test_the_stock_models_counts_do_not_grow(workload, recipe):
     with torch._dynamo.config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True):
         counted, limits = (

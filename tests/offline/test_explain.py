@@ -21,6 +21,7 @@ from fp8_compile.hardware.roofline import PRESETS
 from fp8_compile.hardware.targets import TARGETS
 from tests.support import gpu_cases, oracle
 from tests.support.backends import TENSORWISE, quick, real
+from tests.support.turns import thorough
 
 MIB = 2**20
 core = pytest.mark.core
@@ -49,6 +50,7 @@ def test_the_reference_block():
 
 @counted_on_this_torch
 @pytest.mark.skipif(find_spec("torchao") is None, reason="needs torchao")
+@pytest.mark.thorough
 def test_the_reference_block_under_torchao():
     command = [sys.executable, "-m", "benchmarks.traffic", "--only", "torchao:tensorwise"]
     done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, check=True)
@@ -104,7 +106,7 @@ scaled_mm_1: bf16[16, 32] = scaled_mm(cast_2[0], cast_0[1], descale_2, descale_0
 
 
 @pytest.mark.parametrize(
-    ("target", "masked"), [pytest.param("h200", False, marks=core), ("mi300x", True)]
+    ("target", "masked"), [pytest.param("h200", False, marks=core), thorough("mi300x", True)]
 )
 def test_a_hugging_face_llama_that_would_not_fit(target, masked):
     transformers = pytest.importorskip("transformers")

@@ -12,6 +12,7 @@ from benchmarks.models import FeedForward
 from fp8_compile.passes.lower import epilogues
 from tests.support import ahead_of_time
 from tests.support.backends import Interpreted, step
+from tests.support.turns import thorough
 
 BF16 = torch.bfloat16
 slow = pytest.mark.slow
@@ -45,7 +46,7 @@ def results_of(model, recipe, calls, **options):
         (Residual, "tensorwise", [150], "Amax"),
         pytest.param(FeedForward, "blockwise", [150], "Quantize", marks=slow),
         pytest.param(FeedForward, "rowwise", [150, 70], "Amax", marks=slow),
-        pytest.param(Residual, "delayed", [150, 70, 70], "Quantize", marks=slow),
+        thorough(Residual, "delayed", [150, 70, 70], "Quantize", marks=slow),
     ],
 )
 def test_the_results_are_those_of_the_unfused_graph(build, recipe, tokens, wanted):

@@ -17,6 +17,7 @@ from tests.runtime.test_state import amax
 from tests.support import oracle
 from tests.support.backends import Interpreted, delayed, quick
 from tests.support.backends import step as dense_step
+from tests.support.turns import thorough
 
 slow = pytest.mark.slow
 # Each step's tokens and gain for each expert: some saturate, some leave the bounds, one is idle.
@@ -68,7 +69,7 @@ def assert_like_linears(model, compiled, recipe, steps=STEPS):
         (quick, delayed(history=2, margin=1), {"memory": "low"}),
         (quick, "speculative", {}),
         (Interpreted, delayed(margin=1), {}),
-        pytest.param(Interpreted, "speculative", {}, marks=slow),
+        thorough(Interpreted, "speculative", {}, marks=slow),
         pytest.param(Interpreted, "delayed", {"templates": False}, marks=slow),
     ],
 )
@@ -103,7 +104,7 @@ def test_an_expert_keeps_its_past_scale_through_slow_drift():
             oracle.assert_matches(result[i], expected)
 
 
-@pytest.mark.parametrize("way", [quick, pytest.param(Interpreted, marks=slow)])
+@pytest.mark.parametrize("way", [quick, thorough(Interpreted, marks=slow)])
 def test_under_checkpointing(way):
     model = Experts(3)
 
@@ -157,7 +158,7 @@ def test_a_stack_that_is_also_multiplied_whole_keeps_the_linears_history():
 
 
 @slow
-@pytest.mark.parametrize("recipe", ["delayed", "speculative"])
+@pytest.mark.parametrize("recipe", ["delayed", thorough("speculative")])
 def test_the_kernels_compile_well(recipe):
     with torch.device("meta"):
         model, ends = Experts(12, 2048, 1024), torch.empty(12, dtype=torch.int32)

@@ -12,6 +12,7 @@ from tests.kernels.test_kernels import assert_compiles_well
 from tests.passes.test_producers import OracleLinear
 from tests.support import oracle
 from tests.support.backends import TENSORWISE, Interpreted, quick
+from tests.support.turns import thorough
 
 slow = pytest.mark.slow
 
@@ -60,7 +61,7 @@ def check(model, compiled, recipe, tokens):
     ("recipe", "options"),
     [
         ("rowwise", {}),
-        pytest.param("blockwise", {}, marks=slow),
+        thorough("blockwise", {}, marks=slow),
         pytest.param("tensorwise", {"memory": "low"}, marks=slow),
     ],
 )
@@ -115,7 +116,7 @@ def test_gathered_rows_may_be_counted_from_the_end_and_their_indices_strided():
 
 
 @pytest.mark.parametrize(
-    "recipe", ["speculative", *(pytest.param(x, marks=slow) for x in ("delayed", "rowwise"))]
+    "recipe", ["speculative", thorough("delayed", marks=slow), pytest.param("rowwise", marks=slow)]
 )
 def test_both_halves_of_a_linear_layers_gradient(recipe):
     layer, x = nn.Linear(32, 256), torch.randn(40, 32, requires_grad=True)
@@ -136,7 +137,7 @@ def explained(**options):
 
 
 @slow
-@pytest.mark.parametrize("recipe", ["rowwise", "blockwise"])
+@pytest.mark.parametrize("recipe", ["rowwise", thorough("blockwise")])
 def test_the_kernels_compile_well(recipe):
     found = explained(recipe=recipe)
     assert_compiles_well(found.forward_code + found.backward_code, "h100")

@@ -12,6 +12,7 @@ from fp8_compile.hardware.targets import TARGETS
 from tests.kernels.test_kernels import ARCHITECTURES, RECIPES, assert_compiles_well
 from tests.support import oracle
 from tests.support.backends import TENSORWISE, Interpreted, quick, real
+from tests.support.turns import in_turns, thorough
 
 BF16 = torch.bfloat16
 core, slow = pytest.mark.core, pytest.mark.slow
@@ -113,7 +114,7 @@ def test_the_sqnr_of_linear_layers_and_experts_that_feed_each_other_directly():
         ("blockwise", "h100", "triton"),
         ("tensorwise", "b200", "triton"),
         ("mxfp8", "h100", "bf16"),
-        pytest.param("mxfp8", "mi300x", "bf16", marks=slow),
+        thorough("mxfp8", "mi300x", "bf16", marks=slow),
     ],
 )
 def test_generated_code(recipe, target, kernel):
@@ -125,7 +126,12 @@ def test_generated_code(recipe, target, kernel):
 
 
 @slow
-@pytest.mark.parametrize(("recipe", "target"), list(zip(RECIPES, ARCHITECTURES, strict=True)))
+@pytest.mark.parametrize(
+    ("recipe", "target"),
+    in_turns(
+        zip(RECIPES, ARCHITECTURES, strict=True), always=[("delayed", "h100"), ("rowwise", "b200")]
+    ),
+)
 def test_the_kernels_compile_well(recipe, target):
     with torch.device("meta"):
         model, ends = Experts(8, 2048, 1024), torch.empty(8, dtype=torch.int32)

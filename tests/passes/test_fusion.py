@@ -16,6 +16,7 @@ from fp8_compile.ir.plan import Plan
 from fp8_compile.kernels import formulas
 from tests.support import ahead_of_time, oracle
 from tests.support.backends import Interpreted, step
+from tests.support.turns import thorough
 
 BF16 = torch.bfloat16
 slow = pytest.mark.slow
@@ -74,10 +75,10 @@ def assert_fused_equals_unfused(model, x, target="h100", **options):
     ("recipe", "target"),
     [
         pytest.param("tensorwise", "h100", marks=pytest.mark.core),
-        pytest.param("delayed", "mi300x", marks=slow),
-        pytest.param("rowwise", "l40s", marks=slow),
+        thorough("delayed", "mi300x", marks=slow),
+        thorough("rowwise", "l40s", marks=slow),
         pytest.param("blockwise", "h100", marks=slow),
-        pytest.param("mxfp8", "b200", marks=slow),
+        thorough("mxfp8", "b200", marks=slow),
     ],
 )
 def test_rms_norm_and_swiglu(recipe, target):
@@ -88,7 +89,7 @@ def test_rms_norm_and_swiglu(recipe, target):
     assert "exp(" in ours and "exp(" not in inductors and "sigmoid(" not in inductors
 
 
-@pytest.mark.parametrize("recipe", [pytest.param("tensorwise", marks=slow), "delayed"])
+@pytest.mark.parametrize("recipe", [thorough("tensorwise", marks=slow), "delayed"])
 def test_layer_norm_gelu_bias_and_residual(recipe):
     fused = assert_fused_equals_unfused(
         Encoder().to(BF16), torch.randn(70, 32, dtype=BF16), recipe=recipe
@@ -141,7 +142,7 @@ def test_a_column_sum_that_another_cast_needs_is_not_fused():
     oracle.assert_matches(second, oracle.linear(x - x.sum(0), layer.weight, second)[0])
 
 
-@pytest.mark.parametrize("recipe", ["rowwise", pytest.param("delayed", marks=slow)])
+@pytest.mark.parametrize("recipe", ["rowwise", thorough("delayed", marks=slow)])
 def test_a_fused_mlp_serves_every_token_count(recipe):
     model = Encoder().blocks[0].to(BF16)
     dynamic = Interpreted(model, dynamic=True, recipe=recipe)

@@ -26,6 +26,7 @@ from fp8_compile.numerics.layouts import Layout
 from fp8_compile.numerics.shards import Sharding
 from tests.support.backends import TENSORWISE, Interpreted, quick, real
 from tests.support.ranks import collectives_in, fake_ranks, on_ranks
+from tests.support.turns import in_turns
 
 core = pytest.mark.core
 BF16 = torch.bfloat16
@@ -254,7 +255,10 @@ def traffic(world, wrap=lambda model: model, size=1024, reshard=True, **options)
     return sum(gathers), [name for name, _ in found if name != "reduce_scatter_tensor"], graphs
 
 
-@pytest.mark.parametrize("recipe", [pytest.param(RECIPES[0], marks=core), *RECIPES[1:]])
+@pytest.mark.parametrize(
+    "recipe",
+    [pytest.param(RECIPES[0], marks=core), *in_turns(RECIPES[1:], always=["rowwise", "blockwise"])],
+)
 def test_half_the_bytes_with_one_reduction_and_nothing_full_size_saved(recipe):
     plain, _, _ = traffic(8, all_gather=False, recipe=recipe)
     sent, names, (_, backward) = traffic(8, recipe=recipe)

@@ -14,6 +14,7 @@ from fp8_compile import Config, Fp8Error
 from tests.support import oracle
 from tests.support.backends import TENSORWISE, Interpreted, quick, real
 from tests.support.llama import tiny_llama, tokens
+from tests.support.turns import thorough
 
 GRADIENTS = {"convert_head": "gradients"}
 VOCABULARY = 301
@@ -105,8 +106,8 @@ def test_the_gradients_are_those_of_the_definition():
     ("name", "recipe", "target"),
     [
         pytest.param("plain", "tensorwise", "h100", marks=pytest.mark.core),
-        pytest.param("capped", "rowwise", "l40s", marks=slow),
-        pytest.param("smoothed", "speculative", "mi300x", marks=slow),
+        thorough("capped", "rowwise", "l40s", marks=slow),
+        thorough("smoothed", "speculative", "mi300x", marks=slow),
         pytest.param("padded vocabulary", "blockwise", "h100", marks=slow),
     ],
 )

@@ -11,6 +11,7 @@ import fp8_compile
 from benchmarks.models import Block, FeedForward
 from tests.support import oracle
 from tests.support.backends import TENSORWISE, Interpreted, quick, quick_backend, real, step
+from tests.support.turns import thorough
 
 BF16 = torch.bfloat16
 
@@ -54,7 +55,7 @@ def test_low_saves_less_for_the_same_results_and_lowest_less_again(recipe):
     assert min(map(oracle.sqnr, results[0][1:], results[2][1:])) > 18
 
 
-@pytest.mark.parametrize("recipe", ["tensorwise", "rowwise"])
+@pytest.mark.parametrize("recipe", ["tensorwise", thorough("rowwise")])
 def test_on_a_gpu_low_gives_the_same_bits_and_lowest_the_emulations_values(recipe):
     model, x = FeedForward(32, 64).to(BF16), torch.randn(200, 32, dtype=BF16)
     balanced, low, lowest = (

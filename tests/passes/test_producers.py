@@ -17,6 +17,7 @@ from tests.support.producers import (
     two_streams,
     unbiased_deviation,
 )
+from tests.support.turns import in_turns, thorough
 
 slow = pytest.mark.slow
 
@@ -61,8 +62,17 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("recipe", ["tensorwise", pytest.param("speculative", marks=slow)])
-@pytest.mark.parametrize("function", CASES)
+@pytest.mark.parametrize(
+    ("function", "recipe"),
+    [
+        *((function, "tensorwise") for function in CASES),
+        *in_turns(
+            [(function, "speculative") for function in CASES],
+            always=[(rms_norms, "speculative"), (rotary_keys, "speculative")],
+            marks=slow,
+        ),
+    ],
+)
 def test_each_producer(function, recipe):
     model = Around(function, 96)
     compiled = Interpreted(model, recipe=recipe)
@@ -89,7 +99,7 @@ def test_norms_under_other_scales(recipe, target):
 
 
 @slow
-@pytest.mark.parametrize("function", [rms_norms, rotary_keys])
+@pytest.mark.parametrize("function", [rms_norms, thorough(rotary_keys)])
 def test_one_graph_serves_every_batch_and_length(function):
     model = Around(function, 64)
     compiled = Interpreted(model, dynamic=True, recipe="speculative")

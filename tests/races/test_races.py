@@ -13,6 +13,7 @@ from tests.races.sanitized import Sanitized
 from tests.support import oracle
 from tests.support.backends import quick
 from tests.support.routing import Normed, Routed, Stack, routed_step, up_to_the_last_end
+from tests.support.turns import thorough
 
 BF16 = torch.bfloat16
 TOKENS, WIDTH = 72, 80
@@ -38,10 +39,6 @@ def experts():
 def no_tokens():
     x = torch.randn(TOKENS, WIDTH, dtype=BF16)
     return Routed(nn.Linear(WIDTH, WIDTH, dtype=BF16)), [x, torch.zeros(TOKENS, dtype=torch.bool)]
-
-
-def thorough(*values):
-    return pytest.param(*values, marks=pytest.mark.thorough)
 
 
 @pytest.mark.parametrize(

@@ -6,14 +6,11 @@ import torch
 from fp8_compile import Fp8Warning, export_safetensors, export_weights
 from tests.serving import engine
 from tests.support.model_classes import CONFIGS, far_off, opened
+from tests.support.turns import in_turns
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 EVERY_TIME = "Qwen3MoeForCausalLM", "BertModel", "Gemma3ForConditionalGeneration"
 PLAIN_EXPERTS = "GptOss", "Llama4", "GraniteMoe"
-
-
-def in_turn(names, always=()):
-    return [x if x in always else pytest.param(x, marks=pytest.mark.thorough) for x in names]
 
 
 def served_alike(model, folder, options=None, layout="compressed-tensors"):
@@ -24,7 +21,7 @@ def served_alike(model, folder, options=None, layout="compressed-tensors"):
     return engine.fp8_weights(served)
 
 
-@pytest.mark.parametrize("name", in_turn(CONFIGS, EVERY_TIME))
+@pytest.mark.parametrize("name", in_turns(CONFIGS, EVERY_TIME))
 def test_both_layouts(tmp_path, name):
     model = opened(name, tmp_path / "plain")
     has_experts = any(".experts." in key for key in model.state_dict())
@@ -52,7 +49,7 @@ SKIPPED = {
 }
 
 
-@pytest.mark.parametrize("name", in_turn(SKIPPED, ["Qwen3Model"]))
+@pytest.mark.parametrize("name", in_turns(SKIPPED, ["Qwen3Model"]))
 def test_layers_that_are_skipped(tmp_path, name):
     model = opened(name, tmp_path / "plain")
     for layout in ("compressed-tensors", "fp8"):
@@ -67,7 +64,7 @@ RECIPES = {
 }
 
 
-@pytest.mark.parametrize("recipe", in_turn(RECIPES))
+@pytest.mark.parametrize("recipe", in_turns(RECIPES))
 def test_each_recipe(tmp_path, recipe):
     model = opened("Qwen3MoeForCausalLM", tmp_path / "plain")
     assert len(served_alike(model, tmp_path, RECIPES[recipe])) == 8

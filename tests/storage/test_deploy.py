@@ -15,6 +15,7 @@ from fp8_compile.deployment import gemms as deploy
 from fp8_compile.hardware.targets import TARGETS
 from tests.support import oracle
 from tests.support.backends import TENSORWISE, quick
+from tests.support.turns import thorough
 from tests.support.vendor import Vendor
 
 ANY_ROWS = ({0: torch.export.Dim.DYNAMIC},)
@@ -81,7 +82,7 @@ def test_exporting_a_compiled_model_says_that_it_is_not_fp8(is_in_place):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("name", "count"), [("gpt2", 8), ("mixtral", 8)])
+@pytest.mark.parametrize(("name", "count"), [thorough("gpt2", 8), ("mixtral", 8)])
 @torch.no_grad()
 def test_stock_models(name, count):
     model, tokens = (

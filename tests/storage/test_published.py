@@ -19,6 +19,7 @@ from tests.storage.test_export import assert_same, values
 from tests.support.backends import TENSORWISE, quick, quick_backend
 from tests.support.published import BLOCKS, FP8, files, fresh, moe_config, publish, quantized
 from tests.support.ranks import on_ranks
+from tests.support.turns import thorough
 
 E8M0 = {"powers": True, "scale_dtype": torch.float8_e8m0fnu}
 TOKENS = torch.arange(48).view(2, 24)
@@ -195,9 +196,7 @@ def test_into_a_sharded_meta_model_and_out_again(tmp_path):
     on_ranks(3, functools.partial(on_three, tmp_path))
 
 
-@pytest.mark.parametrize(
-    "dtype", [torch.bfloat16, pytest.param(torch.float32, marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, thorough(torch.float32, marks=pytest.mark.slow)])
 def test_fine_tuning_with_trainer_from_the_checkpoint_to_an_export(tmp_path, dtype):
     publish(source := tmp_path / "source", moe_config())
 

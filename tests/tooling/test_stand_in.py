@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from tests.support.stand_in import build
+from tests.support.turns import thorough
 
 pytestmark = [
     pytest.mark.core,
@@ -84,7 +85,7 @@ def test_it_sees_launches_waits_and_graphs():
 
 
 @pytest.mark.parametrize(
-    "capability", [90, *(pytest.param(n, marks=pytest.mark.slow) for n in (89, 100, 120))]
+    "capability", [90, *(thorough(n, marks=pytest.mark.slow) for n in (89, 100, 120))]
 )
 def test_explain_picks_the_attention_that_torch_picks(capability):
     run_on_stand_in(ATTENTION, capability)
