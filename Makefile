@@ -3,6 +3,7 @@ PYTHON ?= python3
 TORCH ?= 2.14
 OLDEST := 2.11
 NEWEST := 2.16
+NEWEST_PYTHON := 3.13
 VENV := .venv-$(TORCH)
 BIN := $(VENV)/bin
 AT_HAND := $(if $(wildcard $(VENV)/ready),$(BIN)/python,$(PYTHON))
@@ -107,6 +108,8 @@ $(UV):
 	$(PYTHON) -m venv .venv-uv
 	.venv-uv/bin/python -m pip install -q uv
 
+# The newest torch runs on the newest Python that we support, so that one run tests both.
+.venv-$(NEWEST)/ready: private PYTHON = "$$(bash .ci/python $(NEWEST_PYTHON))"
 $(VENV)/ready: pyproject.toml | $(UV)
 	$(UV) venv -q --allow-existing --python $(PYTHON) $(VENV)
 	$(UV) pip install -q --python $(VENV) "torch==$(TORCH).*" -e ".[test,lint]"
@@ -114,7 +117,7 @@ $(VENV)/ready: pyproject.toml | $(UV)
 
 # ttsem needs Python 3.12 and Triton 3.8, so it has an environment of its own.
 .venv-ttsem/ready: pyproject.toml | $(UV)
-	$(UV) venv -q --clear --python "$$(bash .ci/python312)" .venv-ttsem
+	$(UV) venv -q --clear --python "$$(bash .ci/python 3.12)" .venv-ttsem
 	$(UV) pip install -q --python .venv-ttsem "ttsem[triton]==0.1.0" ml_dtypes -e .
 	touch $@
 
