@@ -81,7 +81,7 @@ def page(machine: Row, stages: dict[str, Rows]) -> str:
     described = ", ".join(f"{name} {machine[name]}" for name in machine if name != "device")
     lines = [
         "# Timed on a GPU\n",
-        f"Timed on {machine['device']} ({described}) by [`make gpu-check`](gpu-check.md).",
+        f"Timed on {machine['device']} ({described}) by `make gpu-check`.",
     ]
     if values := stages.get("values"):
         bad = [name for name, row in values.items() if row.keys() & {"error", "skipped"}]
@@ -98,7 +98,7 @@ def page(machine: Row, stages: dict[str, Rows]) -> str:
 def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("results", type=Path, nargs="+", help="a later file's rows win")
-    parser.add_argument("--output", type=Path, default=Path("docs/gpu-results.md"))
+    parser.add_argument("--output", type=Path, default=Path("docs/reference/gpu-results.md"))
     args = parser.parse_args(arguments)
     runs, stages = [json.loads(path.read_bytes()) for path in args.results], {}
     for path, run in zip(args.results, runs, strict=True):

@@ -11,7 +11,7 @@ from torch._dynamo import config, convert_frame, exc
 
 from fp8_compile._torch import recompiles, stock_layers
 
-# docs/quickstart.md lists these. Each applies only where the setting has torch's default value.
+# docs/reference/conversion.md lists these. Each applies only in place of torch's default value.
 # Generating, training and evaluating one model takes more than 8 graphs. 256 is Dynamo's cap on
 # the graphs of any function.
 _LIMITS: dict[str, Any] = {"recompile_limit": 256}

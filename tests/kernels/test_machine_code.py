@@ -1,4 +1,4 @@
-"""Our kernels as NVIDIA's assembler leaves them, executed on the CPU: see docs/machine-code.md."""
+"""Our kernels as NVIDIA's assembler leaves them, run on the CPU: docs/internals/machine-code.md."""
 
 import functools
 import itertools

@@ -1,4 +1,4 @@
-"""Which recipes round a token alike in every batch, as docs/post-training.md says."""
+"""Which recipes round a token alike in every batch, as docs/guides/post-training.md says."""
 
 import pytest
 import torch

@@ -1,4 +1,4 @@
-"""An executor for NVIDIA's machine code (SASS). docs/machine-code.md says what it models."""
+"""An executor for NVIDIA's machine code (SASS): see docs/internals/machine-code.md."""
 
 from tests.support.sass.assembling import assemblers, version
 from tests.support.sass.checking import CheckedKernels
