@@ -2,7 +2,6 @@
 
 import ast
 import os
-import pkgutil
 import subprocess
 import sys
 from pathlib import Path
@@ -16,7 +15,7 @@ from torch._inductor import config as inductor_config
 
 import fp8_compile
 from fp8_compile import pipeline
-from fp8_compile._torch import inductor, patches
+from fp8_compile._torch import inductor
 from tests.support import oracle
 from tests.support.backends import quick, real
 
@@ -57,12 +56,6 @@ def test_found_with_no_import_and_logged_pass_by_pass(tmp_path):
     code = [line for line in log.splitlines() if "output_code" in line and "#" not in line]
     assert any("empty_strided_cpu" in line and "torch.float8_e4m3fn" in line for line in code)
     assert any("= torch.ops.fp8.scaled_mm" in line for line in code)
-
-
-@pytest.mark.core
-@pytest.mark.parametrize("name", patches.REASONS)
-def test_what_we_patch_is_still_in_torch(name):
-    assert pkgutil.resolve_name(name)
 
 
 def test_the_cpu_path_needs_no_triton(tmp_path):

@@ -4,7 +4,6 @@ import contextlib
 import copy
 import inspect
 import sys
-import traceback
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from types import CodeType, FrameType
@@ -192,7 +191,7 @@ def is_optimizer_update(module: fx.GraphModule) -> bool:
     context = TracingContext.try_get()
     if not (context and context.traced_code):
         return False
-    callers = (frame.f_code for frame, _ in traceback.walk_stack(sys._getframe()))
+    callers = (frame.f_code for frame in _callers())
     owner = InstructionTranslator.current_tx().f_locals.get("self")
     is_in_step = isinstance(owner, Optimizer) or _STEP in (*context.traced_code, *callers)
     return is_in_step and not any(map(_is_from_a_model, module.graph.nodes))
@@ -227,18 +226,17 @@ def in_reentrant_checkpoint() -> bool:
     return not (has_gradients or torch.is_inference_mode_enabled())
 
 
-def _compiled_calls() -> list[FrameType]:
-    """The frames of the calls to torch.compile'd objects that are under way, outermost first."""
-    return list(_compiled_calls_outwards())[::-1]
-
-
-def _compiled_calls_outwards() -> Iterator[FrameType]:
+def _callers() -> Iterator[FrameType]:
     frame: FrameType | None = sys._getframe(1)
     while frame:
-        code = frame.f_code
-        if code.co_name == "compile_wrapper" and code.co_filename == eval_frame.__file__:
-            yield frame
+        yield frame
         frame = frame.f_back
+
+
+def _compiled_calls() -> list[FrameType]:
+    """The frames of the calls to torch.compile'd objects that are under way, outermost first."""
+    named = [frame for frame in _callers() if frame.f_code.co_name == "compile_wrapper"]
+    return [frame for frame in reversed(named) if frame.f_code.co_filename == eval_frame.__file__]
 
 
 def backend_behind(callback: Any) -> Any:

@@ -1,7 +1,7 @@
-"""All that a real run replaces in torch, or reaches into, for want of a supported hook.
+"""The one list of hacks: all that patches torch or Python, or searches frames or live objects.
 
-`tests/test_backend.py` fails when a name goes away. `explain` and `advise` also patch torch while
-they run; `absent_gpu.py` and `sandbox.py` list what.
+Each is there for want of a supported hook. `tests/_torch/test_hacks.py` tests the behaviour that
+each relies on, and fails if the package has one that is not listed.
 """
 
 import contextlib
@@ -12,44 +12,53 @@ from unittest import mock
 from torch._functorch import partitioners
 from torch._higher_order_ops import triton_kernel_wrap
 
+# By the function or class that holds the hack.
+HACKS = {
+    # In every run.
+    "_torch.frames.watch": "wraps Dynamo's conversion, to set up tracing and to hear of limits",
+    "_torch.stock_layers.admit": "wraps Dynamo's frame handler, which skips torch's own layers",
+    "_torch.stock_layers._as_users_code": "replaces the skip rule while one of those is compiled",
+    "_torch.dynamo._callers": "walks the stack for the compiled model, its call, or an optimizer",
+    "_torch.hook_guards.ignore_repeats": "edits guards, or each leaked hook costs a graph",
+    "_torch.constants.retrace_if_only_marked": "unmarks an optimizer's parameters, and restarts",
+    "_torch.patches.analysed_once": "caches Triton's front end, which would run for each layer",
+    "_torch.patches.costly_to_recompute": "adds our GEMMs to those that the partitioner saves",
+    "_torch.fp_fusion.without_default_warning": "mutes a Triton warning that Inductor sets off",
+    "_torch.lowering._close_with": "wraps a launch's code generation, to learn its kernel's name",
+    "_torch.lowering._provide_scratch": "wraps it too, to set Triton's allocator in every thread",
+    "runtime.layers.layer_of": "replaces a weight's __dict__ by one that takes weak references",
+    # For stored weights and exports.
+    "_torch.unpacking._guard_by_form": "swaps a subclass's slow guards for one on a string",
+    "_torch.conversions.HiddenFromModuleApply": "looks for Module._apply, so `to` keeps hooks",
+    "_torch.conversions._outermost_call": "looks for nn.init, safetensors and DCP on the stack",
+    "_torch.conversions": "overrides an ATen kernel, or `plain.data = stored` would crash",
+    "_torch.no_memory.refuse_in_to_dlpack": "wraps to_dlpack, which asks nothing of a subclass",
+    "_torch.exporting.is_unwrapping": "looks for torch.export's unwrapping of a subclass",
+    "_torch.exporting.backend_of": "reads a compiled function's closure for its backend",
+    "deployment.gemms": "hooks every module's registration, to learn of torch.export",
+    "storage.replaced._watch_optimizers": "hooks every step, to refuse replaced parameters",
+    # While `explain` or `advise` runs.
+    "_torch.sandbox.isolated": "swaps Dynamo's record of sizes, or later graphs would be dynamic",
+    "_torch.absent_gpu.pretend": "answers torch's and Triton's questions about the GPU",
+    "_torch.absent_gpu.flex_attention_may_train": "lifts FlexAttention's check of the device",
+    "_torch.absent_gpu.generate": "takes Inductor's code before it is tuned or loaded",
+    "offline.attention.gpu_attention": "gives nn.MultiheadAttention the GPU's attention",
+    # Under `fp8-compile run`.
+    "runtime.names._largest_holder": "searches live objects for the model that holds a block",
+    "_torch.fsdp.before_first_forward": "wraps FSDP2's root hook, to act before the first gather",
+    "cli.startup.sitecustomize": "adds import hooks, so that child processes join the run",
+    "cli.startup.sitecustomize._AfterImport": "wraps a loader, to act once torch is imported",
+    "cli.startup.sitecustomize.wrap_compile": "replaces torch.compile",
+    "cli.startup.sitecustomize._is_the_programs": "reads the caller, to spare torch's own compiles",
+    "_torch.skipping.never_compile": "keeps Dynamo out of that wrapper, as out of torch's code",
+    "cli.program.Program": "runs the program as __main__, which it stays, unlike under runpy",
+    "cli.program.hide_launcher_frames": "replaces sys.excepthook, to cut us out of a traceback",
+    "cli.sigterm._Handler": "passes for SIG_DFL, and restores that from another thread",
+}
+
 _ANALYSIS = "identify_accessed_tensors"
 if not hasattr(triton_kernel_wrap, _ANALYSIS):  # torch 2.11
     _ANALYSIS = "identify_mutated_tensors"
-
-# fmt: off
-REASONS = {
-    f"{triton_kernel_wrap.__name__}.{_ANALYSIS}":
-        "is cached below, or Triton's front end would run again for each layer's launch",
-    "torch._functorch.partitioners.get_default_op_list":
-        "is extended below, or under a memory budget our GEMMs would be the first to be recomputed",
-    "torch._dynamo.convert_frame.ConvertFrameAssert.__call__":
-        "is wrapped by frames.py, as no backend may set up tracing or hears of a recompile limit",
-    "torch._dynamo.convert_frame.CatchErrorsWrapper.__call__":
-        "is wrapped by stock_layers.py, or torch's own layers would be skipped with their caller",
-    "torch._dynamo.trace_rules.check":
-        "stock_layers.py replaces it while one of those layers is compiled",
-    "torch._dynamo.eval_frame._TorchDynamoContext.__call__":
-        "dynamo.py reads and marks its wrapper's frames, to tell the model and its calls apart",
-    "torch.distributed.fsdp._fully_shard._fsdp_state.FSDPState._root_pre_forward":
-        "fsdp.py wraps it under `fp8-compile run`, to learn of a model ahead of its first gather",
-    "torch.nn.Module._apply":
-        "conversions.py looks for its frame, so that `to` keeps a stored weight's hooks",
-    "torch.nn.init":
-        "conversions.py keeps a plain copy in its frames, as it writes a weight in steps",
-    "torch.distributed.checkpoint":
-        "conversions.py looks for its frames, as it stages and loads a stored weight in pieces",
-    "torch._has_compatible_shallow_copy_type":
-        "conversions.py gives it a kernel, or `plain.data = stored` would follow a null pointer",
-    "torch.utils.dlpack.to_dlpack":
-        "no_memory.py wraps it, and `torch.to_dlpack`, to refuse a stored weight with an Fp8Error",
-    "torch._dynamo.guards.GuardBuilder.TENSOR_SUBCLASS_METADATA_MATCH":
-        "unpacking.py swaps this slow guard for a comparison of one string",
-    "torch._dynamo.output_graph.OutputGraphGuardsState":
-        "hook_guards.py edits a frame's guards, or each hook that transformers leaks costs a graph",
-    "triton.knobs":
-        "fp_fusion.py holds back its warning of a default that none of our kernels leaves to it",
-}
-# fmt: on
 _analyses: dict[str, Any] = {}
 
 

@@ -108,21 +108,19 @@ def _call(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     return self(*args, **kwargs)
 
 
+def _traced_code() -> list[types.CodeType]:
+    """Each function that Dynamo has been asked to compile since its last reset."""
+    return [code for reference in list(convert_frame.input_codes.seen) if (code := reference())]
+
+
 @contextlib.contextmanager
 def isolated(model: nn.Module, backend: Callable[..., Any]) -> Iterator[Callable[..., Any]]:
     """Yields the model compiled with `backend`, which is given each backward graph at once."""
-    touched: dict[types.CodeType, int] = {}
-    compile_frame = convert_frame._compile
-
-    def watched(code: types.CodeType, *args: Any, **kwargs: Any) -> Any:
-        touched.setdefault(code, len(_debug_get_cache_entry_list(code)))
-        return compile_frame(code, *args, **kwargs)
-
+    users_own = {id(code): code for code in _traced_code() if _debug_get_cache_entry_list(code)}
     # A code object of its own keeps this out of the user's compile cache and recompile limit.
     call = types.MethodType(types.FunctionType(_call.__code__.replace(), globals()), model)
     counted = copy.deepcopy(counters)
     with (
-        mock.patch.object(convert_frame, "_compile", watched),
         # The sizes seen here must not make the user's next compile dynamic.
         mock.patch.object(pgo, "_CODE_STATE", defaultdict(pgo.CodeState)),
         dynamo_config.patch(
@@ -137,8 +135,8 @@ def isolated(model: nn.Module, backend: Callable[..., Any]) -> Iterator[Callable
         try:
             yield torch.compile(call, backend=backend, dynamic=False)
         finally:
-            for code, entries in touched.items():
-                if not entries:
+            for code in _traced_code():
+                if id(code) not in users_own:
                     reset_code(code)
             counters.clear()
             counters.update(counted)
