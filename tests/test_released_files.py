@@ -5,6 +5,7 @@ import pickle
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 
 import fp8_compile
 from fp8_compile.hardware.calibration import roofline_for
@@ -145,6 +146,19 @@ def test_the_histories_of_experts(count, expert_results):
         assert (without_history - result).abs().amax((1, 2)).gt(1e-3).all()
     fp8_compile.load_state_dict(model, load(f"delayed_{count}", experts.FOLDER))
     close(experts.step(model, compiled), wanted)
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+@pytest.mark.parametrize("count", experts.EXPERT_COUNTS)
+def test_those_histories_in_a_distributed_checkpoint_and_saved_again(
+    count, expert_results, tmp_path
+):
+    dcp.save(load(f"delayed_{count}", experts.FOLDER), checkpoint_id=tmp_path)
+    first, model = (experts.Experts(count, 16, 16) for _ in range(2))
+    dcp.load(state := fp8_compile.state_dict(first), checkpoint_id=tmp_path)
+    fp8_compile.load_state_dict(first, state)
+    fp8_compile.load_state_dict(model, fp8_compile.state_dict(first))
+    close(experts.step(model, quick(model, recipe="delayed")), expert_results[f"delayed {count}"])
 
 
 def test_an_export_in_the_fp8_layout(expert_results, tmp_path):

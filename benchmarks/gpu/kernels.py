@@ -75,10 +75,12 @@ def history() -> None:
     flag = torch.ones([], dtype=torch.bool, device=DEVICE)
 
     def both(histories: list[Tensor], pendings: list[Tensor], flag: Tensor) -> list[Tensor]:
-        advanced = [ops.advance(*pair, flag) for pair in zip(histories, pendings, strict=True)]
+        advanced = [
+            ops.advance(*pair, flag, MAX_HISTORY) for pair in zip(histories, pendings, strict=True)
+        ]
         for old, pending, new in zip(histories, pendings, advanced, strict=True):
             old.copy_(new[0]), pending.copy_(new[1])
-        return [ops.past_amaxes(new, MAX_HISTORY, "max", None) for new, _ in advanced]
+        return [past for _, _, past in advanced]
 
     job.publish(us=1e6 * _seconds(both, histories, pendings, flag))
 

@@ -5,7 +5,6 @@ import warnings
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -16,11 +15,10 @@ from fp8_compile._torch.wrapper import LazyMatrix
 from fp8_compile.config import Config, parse_options
 from fp8_compile.distributed.source import Source, agree
 from fp8_compile.errors import ConfigError, Fp8Warning
-from fp8_compile.hardware.targets import detect
-from fp8_compile.ir.plan import GATHER_IS_OFF, Plan
+from fp8_compile.ir.plan import GATHER_IS_OFF
 from fp8_compile.runtime import names, session
 from fp8_compile.runtime.layers import layer_of
-from fp8_compile.runtime.planning import predict_choice
+from fp8_compile.runtime.planning import operator_plan, predict_choice
 
 _BATCH = 8  # weights that share their launches, and whose operands are all held at once
 _ONE_EXPERT = re.compile(r"experts?[._](\w*_)?\d+\.")
@@ -153,7 +151,7 @@ class _Steps:
             if not (reason or is_asked) and _ONE_EXPERT.search(name):
                 reason = "an expert of its own, which some ranks may not run"
             if not reason:
-                source = Source(name, managed, choice.recipe, self._plan(weight.device, config))
+                source = Source(name, managed, choice.recipe, operator_plan(weight.device, config))
                 reason = source.why_not_fp8()
             layer_of(weight, managed.slot).plain_gather = reason
             if not reason:
@@ -169,11 +167,6 @@ class _Steps:
                 source.batch = batches[gather]
                 source.batch.append(source)
         return sources
-
-    def _plan(self, device: torch.device, config: Config) -> Plan:
-        target = detect(device).configured(config.flavor, config.emulate, config.gemm)
-        plan = Plan.for_operators(target)
-        return replace(plan, flavor=config.flavor, templates=config.templates, verify=config.verify)
 
     def _objection(self, managed: fsdp.Managed, config: Config) -> str | None:
         if not config.all_gather:

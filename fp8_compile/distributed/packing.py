@@ -101,25 +101,13 @@ class OwnAmaxes(_Step):
 
 @dataclass(frozen=True)
 class Pasts:
-    """Each weight's past amax as the next forward graph will find it, from its history's state."""
+    """Each weight's or expert's past amax as the next forward graph will find it."""
 
     delayed: Delayed
 
     def __call__(self, *states: Tensor) -> Results:
         rows, pending = (torch.stack([x[_WEIGHT] for x in states[i::2]]) for i in (0, 1))
-        return [history.coming_past(rows, pending, self.delayed, _WEIGHT)]
-
-
-@dataclass(frozen=True)
-class ExpertsPasts:
-    """`Pasts`, for the experts of one stack."""
-
-    delayed: Delayed
-
-    def __call__(self, past_steps: Tensor, pending: Tensor) -> Results:
-        count = pending.shape[1]
-        rows = history.by_expert(past_steps, count)[_WEIGHT, :count]
-        return [history.coming_past(rows, pending[_WEIGHT], self.delayed, _WEIGHT)]
+        return [history.coming_past(rows, pending, history.window(self.delayed), _WEIGHT).flatten()]
 
 
 def amax_to_use(past: Tensor, current: Tensor) -> Results:

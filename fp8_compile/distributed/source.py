@@ -20,6 +20,7 @@ from fp8_compile.distributed.packing import Need, Shard, Unpack, UnpackStack
 from fp8_compile.distributed.together import Call
 from fp8_compile.ir import ops
 from fp8_compile.ir.plan import ALSO_READ_EXACTLY, NO_SMALLER, Plan
+from fp8_compile.numerics.history import window
 from fp8_compile.numerics.layouts import Layout
 from fp8_compile.numerics.recipes import Delayed, Recipe
 from fp8_compile.runtime.layers import layer_of
@@ -88,11 +89,10 @@ class Source:
         exact = len(gathers) * count * self.managed.compute_dtype.itemsize
         return NO_SMALLER if sent >= exact else None
 
-    @property
-    def state(self) -> list[Tensor]:
+    def state(self, delayed: Delayed) -> list[Tensor]:
         """Delayed scaling's history and pending amaxes."""
-        kinds = "history", "expert_pending" if len(self.shape) == 3 else "pending"
-        return [self.layer.state(kind, self.own.device, self.shape[0]) for kind in kinds]
+        sizes = self.shape[0] if len(self.shape) == 3 else 0, window(delayed)
+        return [self.layer.state(kind, self.own.device, *sizes) for kind in ("history", "pending")]
 
     def _packing(self, need: Need) -> Call:
         kind = packing.PackStack if len(self.shape) == 3 else packing.Pack
@@ -234,13 +234,13 @@ def agree(wanted: Mapping[Source, Sequence[Need]]) -> None:
             if source.shard.spans_ranks(need.layout) and need not in source.agreed:
                 batches[source.batch[0], need.delayed].append((source, need))
             elif need.delayed and need not in source.agreed:  # experts, whose pasts need no others
-                call = Call(packing.ExpertsPasts(need.delayed), source.state)
+                call = Call(packing.Pasts(need.delayed), source.state(need.delayed))
                 [source.agreed[need]] = together.run([call], source.plan)
     parts: dict[Any, tuple[Any, Tensor]] = {}
     for (first, delayed), pairs in batches.items():
         calls = [Call(packing.OwnAmaxes(each.shard, need), [each.own]) for each, need in pairs]
         if delayed:
-            states = [x for each, _ in pairs for x in each.state]
+            states = [x for each, _ in pairs for x in each.state(delayed)]
             calls.append(Call(packing.Pasts(delayed), states))
         keys = [*pairs, (first, delayed)]
         for key, [own] in zip(keys, together.run(calls, first.plan), strict=False):

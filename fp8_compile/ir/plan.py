@@ -104,17 +104,19 @@ class Plan:
         ]
 
     @property
-    def state_inputs(self) -> list[tuple[str, int]]:
-        """The added inputs that change in place and keep their address, by kind and weight."""
-        parts = [(kind, i) for i in self.delayed_weights for kind in ("history", "pending")]
-        parts += [("guesses", i) for i in self.speculative_weights]
+    def state_inputs(self) -> list[tuple[str, int, int]]:
+        """The added inputs that change in place and keep their address: kind, weight and experts.
+
+        A stack also has each without experts, as only the graph shows if it is multiplied whole.
+        """
+        parts = [(kind, i, 0) for i in self.delayed_weights for kind in ("history", "pending")]
+        parts += [("guesses", i, 0) for i in self.speculative_weights]
         stacks = dict(self.stacks)
-        return parts + [(f"expert_{k}", i) for k, i in parts if i in stacks and k != "history"]
+        return parts + [(kind, i, stacks[i]) for kind, i, _ in parts if i in stacks]
 
     @property
     def added_inputs(self) -> list[str]:
         """The inputs that we append to the graph's own, in order."""
         flags = ["new_step"] * bool(self.delayed_weights)
-        return (
-            [f"{kind}_{i}" for kind, i in self.state_inputs] + flags + ["ticket"] * self.debug_sqnr
-        )
+        states = [f"{'expert_' * bool(n)}{kind}_{i}" for kind, i, n in self.state_inputs]
+        return states + flags + ["ticket"] * self.debug_sqnr

@@ -1,24 +1,37 @@
 """Delayed scaling's state, updated in place for many layers in one launch."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
-from fp8_compile.kernels.template import Kernel, LaunchConfig, Sizes, render
-from fp8_compile.numerics.history import span
+from fp8_compile.kernels.template import Kernel, LaunchConfig, Sizes, ceil_div, render
 from fp8_compile.numerics.recipes import MAX_HISTORY, ROLES
 
 _CONFIGS = (LaunchConfig((("LENGTH", MAX_HISTORY),), warps=4),)
 
 
-def advance_kernel(windows: Sequence[int], counts: Sequence[int]) -> Kernel:
-    """Takes `new_step`, then for layer i `history_i`, `pending_i` and `past_i` (written).
+class History(NamedTuple):
+    """One layer's. It has a row of `steps` amaxes for each role and expert."""
 
-    `counts` has each layer's experts, or 1.
-    """
-    layers = [(w, count, span(count)) for w, count in zip(windows, counts, strict=True)]
+    experts: int  # one for a linear
+    steps: int
+    window: int
+
+    @property
+    def padded_steps(self) -> int:
+        return 1 << (self.steps - 1).bit_length()
+
+    @property
+    def programs(self) -> int:
+        """Each takes as many whole rows as fit in `LENGTH`, however many experts there are."""
+        return int(ceil_div(len(ROLES) * self.experts, MAX_HISTORY // self.padded_steps))
+
+
+def advance_kernel(histories: Sequence[History]) -> Kernel:
+    """Takes `new_step`, then for layer i `history_i`, `pending_i` and `past_i` (written)."""
+    programs = sum(each.programs for each in histories)
     return render(
-        "fp8_advance", Sizes(), _CONFIGS, lambda _: len(windows) * len(ROLES),
-        layers=layers, roles=len(ROLES),
-    )  # fmt: skip
+        "fp8_advance", Sizes(), _CONFIGS, lambda _: programs, histories=histories, roles=len(ROLES)
+    )
 
 
 def record_kernel(counts: Sequence[int], slots: Sequence[int]) -> Kernel:

@@ -5,8 +5,8 @@ that have not happened. Backward passes gather amaxes in `pending`, and the next
 moves them into the history. So every call between two backward passes sees the same scales,
 whether the layer is called twice or recomputed, and a call with no backward records nothing.
 
-A stack of experts has a column of `pending` for each. They share out each row of `history`, so
-the stored state has one shape whatever the weight is.
+`history` is [role, age] and `pending` is [role]. For a stack of experts both have the expert as
+their second dimension, and every rule holds for each expert alone.
 """
 
 import math
@@ -15,7 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fp8_compile.numerics.recipes import MAX_HISTORY, Delayed
+from fp8_compile.numerics.recipes import Delayed
 
 # For each role: the least and the most that an amax may be, as a multiple of the history's.
 # Weights do not vary with the batch, and e5m2 has the range to follow a gradient far down.
@@ -23,7 +23,7 @@ BOUNDS = ((2.0**-8, 2.0), (2.0**-8, 1.125), (2.0**-20, 2.0))
 # The same for a limit that was worked out in advance. Nothing above it is clipped.
 LIMIT = len(BOUNDS)
 # `TIGHT + role` is for a history that cannot learn from a peak, so that it would clip every time:
-# evaluation records nothing, and an expert gets other tokens at each step and keeps few steps.
+# evaluation records nothing, and an expert gets other tokens at each step.
 # Clipping by 1/16 errs no more than rounding to e4m3 can. A weight keeps its bounds, as FSDP2's
 # gathers scale it outside any graph.
 TIGHT = LIMIT + 1
@@ -35,47 +35,33 @@ def record(pending: Tensor, amaxes: Tensor) -> Tensor:
     return torch.where((amaxes < math.inf) & (amaxes > pending), amaxes, pending)
 
 
-def span(count: int) -> int:
-    """How many steps each of `count` experts keeps."""
-    return MAX_HISTORY >> (count - 1).bit_length()
-
-
-def by_expert(history: Tensor, count: int) -> Tensor:
-    """As [role, expert, age]. Unless `count` is a power of two, there are experts to spare."""
-    return history.unflatten(-1, (-1, span(count)))
-
-
-def advance(history: Tensor, pending: Tensor, new_step: Tensor) -> tuple[Tensor, Tensor]:
+def advance(
+    history: Tensor, pending: Tensor, new_step: Tensor, window: int
+) -> tuple[Tensor, Tensor, Tensor]:
     """History and pending amaxes after a forward pass that does, or does not, start a step.
 
-    A history that lies far above the new amax starts again.
+    The third result is what scales come from: the largest amax of the newest `window` steps, or
+    zero if there are none. A history that lies far above the new amax starts again.
     """
-    newest = pending.view(len(BOUNDS), -1)
-    own = by_expert(history, count := newest.shape[1])
-    newest, largest = F.pad(newest, (0, own.shape[1] - count)), own.amax(dim=2)
-    is_stale = torch.stack([newest[r] < largest[r] * least for r, (least, _) in enumerate(BOUNDS)])
-    shifted = torch.cat([newest[..., None], torch.where(is_stale[..., None], 0, own[..., :-1])], 2)
-    advanced = torch.where((new_step & (newest > 0))[..., None], shifted, own)
-    return advanced.flatten(1), torch.where(new_step & (pending > 0), 0.0, pending)
+    moves, largest = new_step & (pending > 0), history.amax(dim=-1)
+    is_stale = torch.stack([pending[r] < largest[r] * least for r, (least, _) in enumerate(BOUNDS)])
+    older = torch.where(is_stale[..., None], 0, history[..., :-1])
+    history = torch.where(moves[..., None], torch.cat([pending[..., None], older], -1), history)
+    return history, torch.where(moves, 0.0, pending), history[..., :window].amax(dim=-1)
 
 
-def past_amaxes(history: Tensor, delayed: Delayed, count: int | None = None) -> Tensor:
-    """The amax that each operand's scale comes from, or each expert's; zero without a history."""
-    own = history if count is None else by_expert(history, count)[:, :count]
-    return own[..., : window(delayed.history, delayed.algorithm)].amax(dim=-1)
-
-
-def coming_past(rows: Tensor, pending: Tensor, delayed: Delayed, role: int) -> Tensor:
-    """`past_amaxes` after the next `advance`, for `rows` of one role. It needs one launch."""
-    ages = torch.arange(rows.shape[1], device=rows.device)
-    reach = min(window(delayed.history, delayed.algorithm), rows.shape[1])
-    kept = torch.where(ages < reach - (pending[:, None] > 0).int(), rows, 0.0).amax(dim=1)
-    is_stale = (pending > 0) & (pending < rows.amax(dim=1) * BOUNDS[role][0])
+def coming_past(rows: Tensor, pending: Tensor, window: int, role: int) -> Tensor:
+    """The third result of the next `advance`, for `rows` of one role. It needs one launch."""
+    ages = torch.arange(rows.shape[-1], device=rows.device)
+    reach = min(window, rows.shape[-1]) - (pending[..., None] > 0).int()
+    kept = torch.where(ages < reach, rows, 0.0).amax(dim=-1)
+    is_stale = (pending > 0) & (pending < rows.amax(dim=-1) * BOUNDS[role][0])
     return torch.where(is_stale, pending, torch.maximum(kept, pending))
 
 
-def window(length: int, algorithm: str) -> int:
-    return length if algorithm == "max" else 1
+def window(delayed: Delayed) -> int:
+    """How many of the newest steps a scale comes from."""
+    return delayed.history if delayed.algorithm == "max" else 1
 
 
 def past_or_current(past: Tensor, current: Tensor, role: int) -> Tensor:

@@ -10,9 +10,8 @@ from torch import fx
 from fp8_compile._torch.nodes import tree_leaves
 from fp8_compile.compiler import Compiler, compile_operators
 from fp8_compile.config import Config
-from fp8_compile.hardware.targets import detect
-from fp8_compile.ir.plan import Plan
 from fp8_compile.ir.vendor_calls import VendorCall
+from fp8_compile.runtime.planning import operator_plan
 from fp8_compile.verify import vendor
 
 
@@ -22,14 +21,7 @@ def compile_backward(
     """Lower our operators, and convert nothing: each GEMM was decided with its forward pass."""
     devices = (x.device for x in tree_leaves(examples) if isinstance(x, torch.Tensor))
     device = max(devices, key=lambda each: each.type != "cpu", default=torch.device("cpu"))
-    target = detect(device).configured(config.flavor, config.emulate, config.gemm)
-    verify = config.verify and target.native
-    calls = filter(None, map(VendorCall.text_of, module.graph.nodes)) if verify else ()
-    plan = replace(
-        Plan.for_operators(target),
-        flavor=config.flavor,
-        templates=config.templates,
-        verify=verify,
-        failed_vendor_calls=vendor.failing(calls, device, vendor.Library()),
-    )
+    plan = operator_plan(device, config)
+    calls = filter(None, map(VendorCall.text_of, module.graph.nodes)) if plan.verify else ()
+    plan = replace(plan, failed_vendor_calls=vendor.failing(calls, device, vendor.Library()))
     return compile_operators(module, examples, plan, compiler)

@@ -14,6 +14,7 @@ from fp8_compile.analysis.findings import Finding
 from fp8_compile.config import Config
 from fp8_compile.diagnostics.choices import Chosen
 from fp8_compile.diagnostics.records import GemmRecord
+from fp8_compile.numerics.history import window
 from fp8_compile.runtime.layers import Layer, layer_of
 from fp8_compile.runtime.notices import Progress
 from fp8_compile.runtime.planning import Layers
@@ -139,13 +140,17 @@ class Instance:
         if self.plan.debug_sqnr:
             self.sampler.begin_call()
 
+    def _steps(self, weight: int) -> int:
+        """How far back the recipes of this weight look."""
+        recipes = (choice.recipe for choice in dict(self.plan.weights)[weight])
+        return max((window(recipe.delayed) for recipe in recipes if recipe.delayed), default=0)
+
     def added_inputs(self, arguments: Sequence[Any]) -> list[Tensor]:
         """What `Plan.added_inputs` names, for this call."""
         if self.states_as_of != Layer.moves and (self.delayed or self.speculative):
-            stacks = dict(self.plan.stacks)
             self.states = [
-                self.layers[i].state(kind, arguments[i].device, stacks.get(i, 0))
-                for kind, i in self.plan.state_inputs
+                self.layers[i].state(kind, arguments[i].device, experts, self._steps(i))
+                for kind, i, experts in self.plan.state_inputs
             ]
             self.states_as_of = Layer.moves
         added = self.states

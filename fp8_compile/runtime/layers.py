@@ -9,17 +9,13 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fp8_compile.numerics.recipes import MAX_HISTORY, ROLES
 from fp8_compile.runtime.names import is_expert_stack, is_linear_weight, slots
 
 _numbers = itertools.count()
-_STATES: dict[str, tuple[tuple[int, ...], torch.dtype]] = {
-    "history": ((len(ROLES), MAX_HISTORY), torch.float32),
-    "pending": ((len(ROLES),), torch.float32),
-    "guesses": ((len(ROLES), 3), torch.int32),
-}
 
 
 @dataclass(eq=False)
@@ -29,26 +25,50 @@ class Layer:
     is_compiled: bool = False  # whether the backend has been given it
     plain_gather: str | None = None  # why FSDP2 gathers it in high precision, when asked not to
     slot: tuple[weakref.ref[nn.Module], str] | None = None  # where its weight was last seen
-    # What graphs update in place, by the kinds of `Plan.state_inputs`.
-    states: dict[str, Tensor] = field(default_factory=dict)
+    # What graphs update in place, by kind and by whether it has a part for each expert.
+    states: dict[tuple[str, bool], Tensor] = field(default_factory=dict)
     counted_for: object = None  # the ledger whose casts and misses the guesses count
     moves: ClassVar[int] = 0  # how often any layer's state has been replaced
 
-    def state(self, kind: str, device: torch.device, experts: int = 0) -> Tensor:
-        """Starts as zeros. `numerics/history.py` and `ops.speculate` say what it holds."""
-        shape, dtype = _STATES[kind.removeprefix("expert_")]
-        shape += (experts,) * kind.startswith("expert_")
-        old = self.states.get(kind)
+    def state(self, kind: str, device: torch.device, experts: int = 0, steps: int = 0) -> Tensor:
+        """Its "history", "pending" or "guesses": the matrix's, or those of each of its `experts`.
+
+        Each expert keeps `steps` amaxes. A matrix keeps the most that any recipe takes, which is
+        little. `numerics/history.py` and `ops.speculate` say what the tensors hold.
+        """
+        each = [experts] if experts else []
+        ages = steps if experts else MAX_HISTORY
+        sizes = {"history": [*each, ages], "pending": each, "guesses": [3, *each]}[kind]
+        shape, old = (len(ROLES), *sizes), self.states.get((kind, bool(experts)))
         with torch.inference_mode(False):  # or a later training step could not save it
-            fits = old is not None and old.shape == shape
-            new = old.to(device) if fits else torch.zeros(shape, dtype=dtype, device=device)  # type: ignore[union-attr]
+            if old is not None and old.shape == shape:
+                new = old.to(device)
+            elif kind == "history" and experts:
+                if old is not None and old.shape[1] == experts:
+                    new = _with_steps(old, steps).to(device)
+                else:
+                    new = _with_steps(_shared_out(self.state(kind, device), experts), steps)
+            else:
+                dtype = torch.int32 if kind == "guesses" else torch.float32
+                new = torch.zeros(shape, dtype=dtype, device=device)
         Layer.moves += old is not None and new is not old
-        self.states[kind] = new
+        self.states[kind, bool(experts)] = new
         return new
+
+    def restore(self, device: torch.device, whole: Tensor, by_expert: Tensor | None = None) -> None:
+        """Take over stored histories: in place if they fit, as CUDA graphs hold addresses."""
+        # Through `data`, as a graph that awaits its backward pass has saved these tensors.
+        self.state("history", device).data.copy_(whole)
+        for pending in self.all("pending"):
+            pending.data.zero_()
+        if by_expert is None and (old := self.states.get(("history", True))) is not None:
+            by_expert = _with_steps(_shared_out(whole, old.shape[1]), old.shape[2])
+        if by_expert is not None:
+            self.state("history", device, *by_expert.shape[1:]).data.copy_(by_expert)
 
     def all(self, kind: str) -> list[Tensor]:
         """Those of this kind that it has: its own, and its experts'."""
-        return [state for name, state in self.states.items() if name.endswith(kind)]
+        return [state for (name, _), state in self.states.items() if name == kind]
 
     def misses(self, roles: Sequence[str]) -> dict[str, float]:
         """For each of these roles that it has cast, the share of wrong guesses."""
@@ -57,6 +77,20 @@ class Layer:
         return {
             role: wrong / casts for role, (_, casts, wrong) in counts if casts and role in roles
         }
+
+
+def _with_steps(history: Tensor, steps: int) -> Tensor:
+    """A copy that is cut to its newest `steps`, or is padded to that many."""
+    return F.pad(history, (0, steps - history.shape[-1])).contiguous()
+
+
+def _shared_out(history: Tensor, experts: int) -> Tensor:
+    """Each expert's run of a matrix's history, which is how stored state of version 1 has them.
+
+    It is cut only here because a sharded weight does not show how many experts a graph will get.
+    """
+    runs = 1 << (experts - 1).bit_length()
+    return history.unflatten(-1, (runs, -1))[:, :experts]
 
 
 class Attributes(dict[str, Any]):

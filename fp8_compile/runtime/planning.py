@@ -6,7 +6,7 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 import torch
-from torch import Tensor, fx
+from torch import Tensor, fx, nn
 
 from fp8_compile._torch import dynamo, fsdp
 from fp8_compile._torch.dynamo import Input
@@ -89,6 +89,13 @@ def has_a_heads_name(name: Name) -> bool:
     return f".{name.module}".endswith(_HEAD_NAMES)
 
 
+def operator_plan(device: torch.device, config: Config) -> Plan:
+    """The plan for a graph that has our operators in it already, and no weights to convert."""
+    target = detect(device).configured(config.flavor, config.emulate, config.gemm)
+    plan, verify = Plan.for_operators(target), config.verify and target.native
+    return replace(plan, flavor=config.flavor, templates=config.templates, verify=verify)
+
+
 def plan_layers(
     inputs: Sequence[Input],
     arguments: Sequence[Any],
@@ -145,7 +152,7 @@ def plan_layers(
         roofline=roofline_for(target),
         convert_convolutions=config.convert_convolutions,
         verify=config.verify and target.native,
-        stacks=tuple((i, n) for i, weight in weights.items() if (n := _experts_in(weight))),
+        stacks=tuple((i, n) for i, weight in weights.items() if (n := _experts_in(weight, models))),
     )
     if plan.delayed_weights and dynamo.in_reentrant_checkpoint():
         plan = replace(plan, is_repeated_in_backward=True)
@@ -159,8 +166,12 @@ def must_gain(choice: Choice, config: Config, target: Target) -> bool:
     return config.policy == "profitable"
 
 
-def _experts_in(weight: Tensor) -> int:
+def _experts_in(weight: Tensor, models: list[Directory]) -> int:
     """How many of them this rank has, if the weight could be a stack of experts; otherwise zero."""
+    if any(
+        type(d.slot(weight)[0]) in (nn.Conv1d, nn.ConvTranspose1d) for d in models if weight in d
+    ):
+        return 0  # or each channel would get a history
     count = fsdp.local(weight).shape[0] if weight.dim() == 3 else 0
     return count if isinstance(count, int) and count <= MOST_EXPERTS else 0
 

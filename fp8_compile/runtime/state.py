@@ -16,27 +16,36 @@ from fp8_compile.runtime.layers import Layer, layer_of
 from fp8_compile.runtime.names import require_module, slots
 from fp8_compile.runtime.optimizers import AnyOptimizer, unwrap_optimizer
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # version 1 had no pairs
 _VERSION, _SHAPES = "__version__", "__shapes__"
 _IN_OPTIMIZER = "fp8_compile"
 _HISTORY_SHAPE = (len(ROLES), MAX_HISTORY)
 
 
-def state_dict(model: nn.Module) -> dict[str, Tensor]:
+def state_dict(model: nn.Module) -> dict[str, Any]:
     """A copy of the amax history of every weight, by parameter name.
 
-    Keys and shapes depend on the model alone, not on the options or on how long it has run.
+    Each is a [role, age] tensor, whose shape does not depend on the options or on how long the
+    model has run. Experts that have histories make it a pair with their [role, expert, age] one.
+    torch.distributed.checkpoint stores a pair as one object, and loads that in place of a tensor.
     """
     weights = _weights(require_module(model, "state_dict"))
-    state = {_VERSION: torch.tensor(FORMAT_VERSION, device="cpu"), _SHAPES: _shapes(weights)}
+    state: dict[str, Any] = {_VERSION: torch.tensor(FORMAT_VERSION, device="cpu")}
+    state[_SHAPES] = _shapes(weights)
     for name, (_, layer) in weights.items():
-        history = layer.states.get("history", torch.zeros(_HISTORY_SHAPE, device="cpu").float())
-        for pending in layer.all("pending"):
-            history, _ = advance(
-                history, pending.to(history.device), torch.tensor(True, device=history.device)
-            )
-        state[name] = history.to("cpu", copy=True)
+        whole, experts = _history(layer, by_expert=False), _history(layer, by_expert=True)
+        state[name] = (whole, experts) if experts.any() else whole
     return state
+
+
+def _history(layer: Layer, by_expert: bool) -> Tensor:
+    """With the pending amaxes in it."""
+    history, pending = (layer.states.get((kind, by_expert)) for kind in ("history", "pending"))
+    if history is None:
+        return torch.zeros(_HISTORY_SHAPE, dtype=torch.float32, device="cpu")
+    if pending is not None and pending.shape == history.shape[:-1]:
+        history, *_ = advance(history.cpu(), pending.cpu(), torch.tensor(True, device="cpu"), 1)
+    return history.to("cpu", copy=True)
 
 
 def load_state_dict(model: nn.Module, state: Mapping[str, Any]) -> None:
@@ -44,13 +53,14 @@ def load_state_dict(model: nn.Module, state: Mapping[str, Any]) -> None:
     weights = _weights(require_module(model, "load_state_dict"))
     _check(state, weights)
     for name, (weight, layer) in weights.items():
-        if "history" in layer.states or state[name].any():
-            device = torch.device("cpu") if weight.is_meta else weight.device
-            # Through `data`, as a graph that awaits its backward pass has saved these tensors.
-            layer.state("history", device).data.copy_(state[name])
-            for pending in layer.all("pending"):
-                pending.data.zero_()
+        whole, *experts = _parts(state[name])
+        if layer.all("history") or experts or whole.any():
+            layer.restore(torch.device("cpu") if weight.is_meta else weight.device, whole, *experts)
     session.current.invalidate()
+
+
+def _parts(entry: Any) -> list[Any]:
+    return list(entry) if isinstance(entry, tuple | list) and len(entry) == 2 else [entry]
 
 
 def with_scaling_state(optimizer: AnyOptimizer, model: nn.Module) -> AnyOptimizer:
@@ -88,15 +98,23 @@ def _shapes(weights: Mapping[str, tuple[Tensor, Layer]]) -> Tensor:
     return torch.tensor(sizes, dtype=torch.int64, device="cpu").reshape(len(sizes), 2)
 
 
+def _fits_experts(history: object, weight: Tensor) -> bool:
+    """A rank may have only some of the experts."""
+    if not (isinstance(history, Tensor) and history.dim() == weight.dim() == 3):
+        return False
+    roles, experts, steps = history.shape
+    return roles == len(ROLES) and 0 < experts <= weight.shape[0] and 0 < steps <= MAX_HISTORY
+
+
 def _check(state: object, weights: Mapping[str, tuple[Tensor, Layer]]) -> None:
     remedy = "Pass all of what fp8_compile.state_dict() returned for this model."
     version = state.get(_VERSION) if isinstance(state, Mapping) else None
     if not isinstance(state, Mapping) or not isinstance(version, Tensor | int):
         raise StateError(f"This is not FP8 scaling state: it has no {_VERSION!r}. {remedy}")
-    if torch.as_tensor(version).flatten().tolist() != [FORMAT_VERSION]:
+    if torch.as_tensor(version).flatten().tolist() not in ([1], [FORMAT_VERSION]):
         raise StateError(
             f"This scaling state has format version {torch.as_tensor(version).tolist()}, and this "
-            f"release reads version {FORMAT_VERSION}. Upgrade fp8_compile."
+            f"release reads up to version {FORMAT_VERSION}. Upgrade fp8_compile."
         )
     expected = [_VERSION, _SHAPES, *weights]
     missing = [name for name in expected if name not in state]
@@ -107,15 +125,16 @@ def _check(state: object, weights: Mapping[str, tuple[Tensor, Layer]]) -> None:
             f"This scaling state {cause}: missing {first_few(missing)}, "
             f"unexpected {first_few(unexpected)}. {remedy}"
         )
-    for name in weights:
-        history = state[name]
-        if not isinstance(history, Tensor) or tuple(history.shape) != _HISTORY_SHAPE:
-            found = tuple(history.shape) if isinstance(history, Tensor) else type(history).__name__
+    for name, (weight, _) in weights.items():
+        parts = _parts(state[name])
+        found = [tuple(x.shape) if isinstance(x, Tensor) else type(x).__name__ for x in parts]
+        if found[0] != _HISTORY_SHAPE or not all(_fits_experts(x, weight) for x in parts[1:]):
             raise StateError(
                 f"The history of {name!r} is truncated or damaged: it should have shape "
-                f"{_HISTORY_SHAPE}, and is {found}. {remedy}"
+                f"{_HISTORY_SHAPE}, and any of its experts (3, experts, steps), and is "
+                f"{' and '.join(map(str, found))}. {remedy}"
             )
-        if history.is_meta or not (history.isfinite() & (history >= 0)).all():
+        if any(x.is_meta or not (x.isfinite() & (x >= 0)).all() for x in parts):
             raise StateError(f"The history of {name!r} holds values that are no amax. {remedy}")
     shapes = state[_SHAPES]
     if not isinstance(shapes, Tensor) or shapes.tolist() != _shapes(weights).tolist():

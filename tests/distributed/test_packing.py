@@ -104,11 +104,12 @@ def test_a_stack(run):
             assert torch.equal(ours.view(torch.uint8), wanted.view(torch.uint8)), layout
 
 
-def test_past_amaxes_are_those_of_the_next_forward_pass(run):
-    states = [(torch.rand(3, 1024), torch.rand(3) * gain) for gain in (0, 1e-4, 2)]
+@pytest.mark.parametrize(("experts", "gains"), [((), [0, 1e-4, 2]), ((5,), [2])])
+def test_past_amaxes_are_those_of_the_next_forward_pass(run, experts, gains):
+    states = [(torch.rand(3, *experts, 1024), torch.rand(3, *experts) * gain) for gain in gains]
     [[pasts]] = run([Call(packing.Pasts(Delayed(16)), [x for state in states for x in state])])
-    advanced = (history.advance(*state, torch.tensor(True))[0] for state in states)
-    assert pasts.tolist() == [history.past_amaxes(x, Delayed(16))[1].item() for x in advanced]
+    wanted = [history.advance(*state, torch.tensor(True), 16)[2][1] for state in states]
+    assert torch.equal(pasts, torch.stack(wanted).flatten())
 
 
 def test_amaxes_wait_for_the_optimizers_event_on_the_stream_that_gathers(monkeypatch):

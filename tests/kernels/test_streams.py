@@ -140,7 +140,7 @@ def test_a_cast_and_its_descale_take_one_past_while_the_history_changes(build, s
     compiled = Interpreted(model, recipe=delayed(**settings), **options)
     with torch.no_grad():
         compiled(x)
-        [steps] = states(model, "history")
+        steps = states(model, "history")[-1]  # a stack's experts come after its whole matrix
         weights = model.weight.abs().flatten(-2).amax(-1).view(-1, 1)
         gains = itertools.cycle([1, 2, 4, 8, 16])
 

@@ -6,6 +6,7 @@ import re
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -127,16 +128,51 @@ def test_an_infinity_reaches_its_own_experts_results_and_no_later_step(way, reci
         assert output.isfinite().flatten(1).all(1).tolist() == expected
 
 
-def test_the_state_resumes_exactly_and_keeps_its_stored_shape():
+def experts_history(model):
+    return fp8_compile.state_dict(model)["weight"][1]
+
+
+@pytest.mark.parametrize(
+    ("way", "count", "settings"),
+    [
+        (quick, 128, {}),
+        (Interpreted, 3, {"history": 300}),
+        (quick, 3, {"algorithm": "most_recent"}),
+    ],
+)
+def test_every_expert_keeps_the_steps_of_its_recipe(way, count, settings):
+    model, x = Experts(count, 16, 16, dtype=torch.float32), torch.rand(count, 2, 16)
+    nn.init.uniform_(model.weight)  # or the history would be too far above the smallest
+    steps = 1 if "algorithm" in settings else settings.get("history", 1024)
+    before, state = torch.rand(3, count, 1024) + 1, fp8_compile.state_dict(model)
+    fp8_compile.load_state_dict(model, state | {"weight": (state["weight"], before)})
+    compiled = way(model, recipe=delayed(**settings))
+    dense_step(model, compiled, x, x), compiled(x)
+    newest = torch.stack([each.abs().amax((1, 2)) for each in (x, model.weight.detach(), x)])
+    assert torch.equal(
+        experts_history(model), torch.cat([newest[..., None], before], 2)[..., :steps]
+    )
+
+
+@pytest.mark.core
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+@pytest.mark.parametrize("saver", ["torch", "dcp"])
+def test_the_state_resumes_exactly_in_a_model_that_has_never_run(saver, tmp_path):
     model = Experts(3)
     twin, compiled = copy.deepcopy(model), quick(model, recipe="delayed")
     step(model, compiled, *inputs(*STEPS[0], 0))
-    state = fp8_compile.state_dict(model)
-    assert state["weight"].shape == (3, 1024) and state["weight"].count_nonzero() == 2 + 3 + 2
+    assert experts_history(model).count_nonzero() == 2 + 3 + 2
+    if saver == "dcp":
+        dcp.save({"fp8": fp8_compile.state_dict(model)}, checkpoint_id=tmp_path)
+        dcp.load({"fp8": (state := fp8_compile.state_dict(twin))}, checkpoint_id=tmp_path)
+    else:
+        torch.save(fp8_compile.state_dict(model), tmp_path / "state.pt")
+        state = torch.load(tmp_path / "state.pt", weights_only=True)
     fp8_compile.load_state_dict(twin, state)
     last = inputs(*STEPS[1], 1)
     resumed = step(twin, quick(twin, recipe="delayed"), *last)
     assert all(map(torch.equal, step(model, compiled, *last), resumed))
+    assert torch.equal(experts_history(twin), experts_history(model))
 
 
 def test_misses_count_each_experts_casts():

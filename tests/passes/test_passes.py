@@ -280,17 +280,15 @@ q.weight: f32[16, 32]
 q.history: f32[3, 1024]
 q.pending: f32[3]
 q.new_step: bool[]
-advance_0: f32[3, 1024], f32[3] = advance(q.history, q.pending, q.new_step)
-past_amaxes_0: f32[3] = past_amaxes(advance_0[0], length=1024, 'max')
+advance_0: f32[3, 1024], f32[3], f32[3] = advance(q.history, q.pending, q.new_step, window=1024)
 q.history_1: f32[3, 1024]
 q.pending_1: f32[3]
-advance_1: f32[3, 1024], f32[3] = advance(q.history_1, q.pending_1, q.new_step)
-past_amaxes_1: f32[3] = past_amaxes(advance_1[0], length=1024, 'max')
-maximum_0: f32[] = maximum(past_amaxes_0[0], past_amaxes_1[0])
+advance_1: f32[3, 1024], f32[3], f32[3] = advance(q.history_1, q.pending_1, q.new_step, window=1024)
+maximum_0: f32[] = maximum(advance_0[2][0], advance_1[2][0])
 delayed_amax_0: f32[] = delayed_amax(q.input, maximum_0)
 scale_0: f32[] = scale(delayed_amax_0, 'e4m3fn', 'exact')
 cast_0: e4m3fn[8, 32] = cast(q.input, [scale_0], 'e4m3fn tensor exact N 1x1')
-delayed_amax_1: f32[] = delayed_amax(q.weight, past_amaxes_0[1])
+delayed_amax_1: f32[] = delayed_amax(q.weight, advance_0[2][1])
 scale_1: f32[] = scale(delayed_amax_1, 'e4m3fn', 'exact')
 cast_1: e4m3fn[16, 32] = cast(q.weight, [scale_1], 'e4m3fn tensor exact N 1x1')
 amax_0: f32[] = amax(q.input)
@@ -300,7 +298,7 @@ descale_1: f32[] = descale(scale_1, amax_1)
 scaled_mm_0: f32[8, 16] = scaled_mm(cast_0[0], cast_1[0], descale_0, descale_1, kernel='vendor', fast_accum=True)
 # k output
 k.weight: f32[16, 32]
-delayed_amax_2: f32[] = delayed_amax(k.weight, past_amaxes_1[1])
+delayed_amax_2: f32[] = delayed_amax(k.weight, advance_1[2][1])
 scale_2: f32[] = scale(delayed_amax_2, 'e4m3fn', 'exact')
 cast_2: e4m3fn[16, 32] = cast(k.weight, [scale_2], 'e4m3fn tensor exact N 1x1')
 amax_2: f32[] = amax(k.weight)

@@ -217,7 +217,7 @@ def test_a_model_and_its_state_are_freed():
     model = Block()
     quick(model, recipe="delayed", debug_sqnr=2)(torch.randn(8, 32)).sum().backward()
     weight = weakref.ref(model.proj.weight)
-    references = [weight, weakref.ref(layer_of(weight()).states["history"])]
+    references = [weight, weakref.ref(layer_of(weight()).all("history")[0])]
     del model
     gc.collect()
     gc.collect()

@@ -121,6 +121,20 @@ def test_layers_that_share_a_cast_each_keep_its_history():
     assert history(model, "k.weight")[0] == [amax(x)]
 
 
+def test_each_name_of_a_tied_weight_looks_as_far_back_as_its_own_recipe():
+    model, x = Projections(), torch.randn(8, 32)
+    model.k.weight = model.q.weight
+    recipes = {"q": delayed(history=1), "k": delayed(history=2)}
+    compiled = quick(lambda x, y: (model.q(x), model.k(y)), layer_recipes=recipes)
+    fp8_compile.register(model)
+    for gain in (1.7, 1.3, 1):
+        outputs = compiled(x * gain, x * gain)
+        sum(outputs).sum().backward()
+    for output, layer, gain in zip(outputs, (model.q, model.k), (1.3, 1.7), strict=True):
+        wanted = oracle.linear(x, layer.weight, output, amaxes=[amax(x * gain), None, None])
+        oracle.assert_matches(output, wanted[0] + layer.bias)
+
+
 def test_blocks_that_share_a_graph_have_their_own_state():
     model, whole, graphs = (*(nn.Sequential(mlp(0), mlp(1)) for _ in range(2)), [])
     backend, keys = quick_backend(graphs, recipe="delayed"), list(model.state_dict())
@@ -212,8 +226,9 @@ def without(key):
         (without("2.weight"), "truncated.*missing '2.weight'"),
         (without("__version__"), "not FP8 scaling state"),
         (lambda state: state | {"2.weight": state["2.weight"][:, :9]}, r"'2.weight' is truncated"),
+        (lambda state: state | {"2.weight": (state["2.weight"], torch.ones(3, 2, 8))}, "damaged"),
         (lambda state: state | {"2.weight": state["2.weight"] * torch.nan}, "no amax"),
-        (lambda state: state | {"__version__": torch.tensor(2)}, "version 2.*Upgrade"),
+        (lambda state: state | {"__version__": torch.tensor(3)}, "version 3.*Upgrade"),
         (lambda state: fp8_compile.state_dict(Projections()), "another model.*'q.weight'"),
         (lambda state: state | {"__shapes__": state["__shapes__"] * 2}, "another model.*shapes"),
         (lambda state: mlp().state_dict(), "not FP8 scaling state"),

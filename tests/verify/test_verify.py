@@ -142,7 +142,7 @@ FAULTS = {
         "delayed",
         "fp8_advance",
         r"age - moves.to\(tl.int32\)",
-        "age - 0 * expert",
+        "age - 0 * row",
     ),
     "an infinity in the history": ("delayed", "fp8_record", r'seen < float\("inf"\)', "expert < 1"),
 }

@@ -12,23 +12,20 @@ from fp8_compile._torch import lowering
 from fp8_compile._torch.lowering import Buffer
 from fp8_compile.ir.ops.launching import add_kernels
 from fp8_compile.ir.ops.registry import INLINED, READS_MATRIX, SHARED, define, first_like, no_result
-from fp8_compile.kernels.history import advance_kernel, record_kernel
+from fp8_compile.kernels.history import History, advance_kernel, record_kernel
 from fp8_compile.numerics import history as rules
 from fp8_compile.numerics import reference
 from fp8_compile.numerics.layouts import Layout
-from fp8_compile.numerics.recipes import ROLES, Delayed
+from fp8_compile.numerics.recipes import ROLES
 
 _updating = threading.Lock()  # of state on a CPU, where no kernel does it with atomics
 
 
 @define(traits=INLINED)
-def advance(history: Tensor, pending: Tensor, new_step: Tensor) -> tuple[Tensor, Tensor]:
-    return rules.advance(history, pending, new_step)
-
-
-@define(traits=INLINED)
-def past_amaxes(history: Tensor, length: int, algorithm: str, experts: int | None) -> Tensor:
-    return rules.past_amaxes(history, Delayed(length, algorithm=algorithm), experts)
+def advance(
+    history: Tensor, pending: Tensor, new_step: Tensor, window: int
+) -> tuple[Tensor, Tensor, Tensor]:
+    return rules.advance(history, pending, new_step, window)
 
 
 @define(lambda x, *_: x.new_empty([], dtype=torch.float32), INLINED | SHARED | READS_MATRIX)
@@ -91,15 +88,17 @@ def _numbered(**lists: Sequence[Buffer]) -> dict[str, Buffer]:
     return {f"{name}_{i}": each for name, items in lists.items() for i, each in enumerate(items)}
 
 
-def _lower_advance(*arguments: Any) -> list[Buffer]:
-    histories, pendings, new_step, windows = arguments
+def _lower_advance(
+    histories: Sequence[Buffer], pendings: Sequence[Buffer], new_step: Buffer, windows: list[int]
+) -> list[Buffer]:
     pasts = [lowering.empty(each, torch.float32, lowering.sizes(each)) for each in pendings]
     if lowering.has_triton(new_step):
         buffers = _numbered(history=histories, pending=pendings, past=pasts)
-        kernel = advance_kernel(windows, _counts(pendings))
+        steps = [lowering.sizes(each)[-1] for each in histories]
+        kernel = advance_kernel(list(map(History, _counts(pendings), steps, windows)))
         add_kernels([(kernel, buffers | {"new_step": new_step})], "advance", windows=list(windows))
     else:
-        lowering.call_eagerly(advance_into, *arguments, pasts)
+        lowering.call_eagerly(advance_into, histories, pendings, new_step, windows, pasts)
     return pasts
 
 
@@ -107,7 +106,7 @@ def _lower_advance(*arguments: Any) -> list[Buffer]:
 def advance_all(
     histories: list[Tensor], pendings: list[Tensor], new_step: Tensor, windows: list[int]
 ) -> list[Tensor]:
-    """`advance` in place, and then `past_amaxes`."""
+    """`advance` in place. Returns each one's past amaxes."""
     advance_into(histories, pendings, new_step, windows, pasts := _pasts_like(histories, pendings))
     return pasts
 
@@ -123,11 +122,9 @@ def advance_into(
     """The form of `advance_all` that Inductor can call."""
     for old, pending, window, past in zip(histories, pendings, windows, pasts, strict=True):
         with _updating:
-            new, left = rules.advance(old, pending, new_step)
-            # Through `data`, as a graph that awaits its backward pass has saved these tensors.
-            old.data.copy_(new)
-            pending.data.copy_(left)
-        past.copy_(rules.past_amaxes(new, Delayed(window), *pending.shape[1:]))
+            results = rules.advance(old, pending, new_step, window)
+            for state, new in zip((old, pending, past), results, strict=True):
+                state.data.copy_(new)  # a graph that awaits its backward pass has saved `state`
 
 
 def _lower_record(pendings: Sequence[Buffer], amaxes: Sequence[Buffer], slots: list[int]) -> None:

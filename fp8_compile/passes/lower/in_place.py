@@ -1,10 +1,8 @@
 """Update delayed scaling's state in place, many layers at a time.
 
-h, p = advance(history, pending);  past = past_amaxes(h)       ->   past, ... = advance_all(...)
+h, p, past = advance(history, pending, ...)      ->      past, ... = advance_all([history, ...])
 copy_(history, h);  copy_(pending, p)
 """
-
-from typing import Any
 
 from torch import fx
 
@@ -13,10 +11,10 @@ from fp8_compile.ir import ops
 from fp8_compile.ir.builder import Builder, replace
 from fp8_compile.ir.gemms import aten
 from fp8_compile.ir.plan import Plan
-from fp8_compile.numerics.history import window
 from fp8_compile.numerics.recipes import ROLES
 
 _MOST_LAYERS = 8  # the kernels have code for each
+_PAST = 2  # among the results of `advance`
 
 
 def run(graph: fx.Graph, plan: Plan) -> None:
@@ -28,20 +26,12 @@ def run(graph: fx.Graph, plan: Plan) -> None:
             fold(found[start : start + _MOST_LAYERS])
 
 
-def _results(node: fx.Node) -> list[fx.Node]:
-    return [node] if node.target is ops.record else list(node.users)
-
-
-def _uses(node: fx.Node, target: Any) -> list[fx.Node]:
-    return [user for result in _results(node) for user in result.users if user.target is target]
-
-
 def _is_written_back(node: fx.Node) -> bool:
-    """Whether only its write-back and one `past_amaxes` use it. Tied weights can have two."""
-    writes, reads = _uses(node, aten.copy_.default), _uses(node, ops.past_amaxes)
-    is_all = sum(len(result.users) for result in _results(node)) == len(writes) + len(reads)
-    counts = (1, 0) if node.target is ops.record else (2, 1)
-    return is_all and (len(writes), len(reads)) == counts and not any(w.users for w in writes)
+    """Whether nothing else reads the new state, as a tied weight's second window does."""
+    states = [node] if node.target is ops.record else [x for x in node.users if x.args[1] != _PAST]
+    users = [user for state in states for user in state.users]
+    are_writes = all(user.target is aten.copy_.default and not user.users for user in users)
+    return are_writes and len(users) == (1 if node.target is ops.record else 2)
 
 
 def _erase(node: fx.Node) -> None:
@@ -52,12 +42,11 @@ def _erase(node: fx.Node) -> None:
 
 def _advance(advances: list[fx.Node]) -> None:
     builder = Builder(advances[0])
-    reads = [_uses(node, ops.past_amaxes)[0] for node in advances]
-    windows = [window(read.length, read.algorithm) for read in map(named, reads)]
-    histories, pendings, flags = map(list, zip(*(node.args for node in advances), strict=True))
-    node = builder.call(ops.advance_all, histories, pendings, flags[0], windows)
-    for read, past, advance in zip(reads, builder.unpack(node), advances, strict=True):
-        replace(read, past)
+    histories, pendings, flags, windows = zip(*(node.args for node in advances), strict=True)
+    node = builder.call(ops.advance_all, [*histories], [*pendings], flags[0], [*windows])
+    for past, advance in zip(builder.unpack(node), advances, strict=True):
+        for read in [user for user in advance.users if user.args[1] == _PAST]:
+            replace(read, past)
         _erase(advance)
 
 

@@ -12,7 +12,7 @@ from fp8_compile.ir.gemms import aten
 from fp8_compile.ir.plan import Plan
 from fp8_compile.ir.quantized import Request
 from fp8_compile.ir.sites import GemmNode, selected
-from fp8_compile.numerics.history import TIGHT
+from fp8_compile.numerics.history import TIGHT, window
 from fp8_compile.numerics.recipes import ROLES, Delayed
 
 Uses = list[tuple[GemmNode, Request]]
@@ -24,6 +24,7 @@ class Histories:
         self.graph = graph
         self.inputs = added_inputs(graph, plan)
         self.advanced: dict[Weight, list[fx.Node]] = {}
+        self.histories: dict[Weight, fx.Node] = {}
         self.pendings: dict[Weight, fx.Node] = {}
         self.pasts: dict[tuple[Weight, Delayed], list[fx.Node]] = {}
         self.observed: dict[Weight, dict[str, dict[fx.Node, None]]] = defaultdict(
@@ -37,25 +38,25 @@ class Histories:
                 self._read(first, gemm, gemm.recipe.delayed)
 
     def _input(self, kind: str, gemm: GemmNode) -> fx.Node | None:
-        """The layer's "pending" or "guesses", if it has them."""
+        """The layer's "history", "pending" or "guesses", if it has them."""
         return self.inputs.get(
             f"{'expert_' * gemm.decision.is_grouped}{kind}_{gemm.decision.weight}"
         )
 
     def _read(self, first: fx.Node, gemm: GemmNode, delayed: Delayed) -> None:
-        weight, pending = gemm.decision.weight, self._input("pending", gemm)
+        weight, steps = gemm.decision.weight, window(delayed)
         if (weight, delayed) in self.pasts:
             return
-        assert pending
-        history, self.pendings[weight] = self.inputs[f"history_{weight}"], pending
+        history, pending = self._input("history", gemm), self._input("pending", gemm)
+        assert history and pending
         builder = Builder(first, like=history)
-        if weight not in self.advanced:
-            advance = builder.call(ops.advance, history, pending, self.inputs["new_step"])
-            self.advanced[weight] = builder.unpack(advance)
-        experts = nodes.value(pending).shape[1] if gemm.decision.is_grouped else None
-        amaxes = builder.call(
-            ops.past_amaxes, self.advanced[weight][0], delayed.history, delayed.algorithm, experts
-        )
+        if weight in self.advanced:  # a tied weight, under its other name's recipe
+            newest = builder.call(aten.slice.Tensor, self.advanced[weight][0], -1, 0, steps)
+            amaxes = builder.call(aten.amax.default, newest, [-1])
+        else:
+            advance = builder.call(ops.advance, history, pending, self.inputs["new_step"], steps)
+            *self.advanced[weight], amaxes = builder.unpack(advance)
+            self.histories[weight], self.pendings[weight] = history, pending
         nodes.save(amaxes)  # the history may have moved on by the time of the backward pass
         rows = range(len(ROLES))
         self.pasts[weight, delayed] = [builder.call(aten.select.int, amaxes, 0, r) for r in rows]
@@ -107,7 +108,7 @@ class Histories:
                 recorded[pending] = builder.call(ops.record, pending, amaxes, rows)
                 nodes.pin(recorded[pending], backward=True)
         for weight, (history, pending) in self.advanced.items():
-            write_input(self.graph, self.inputs[f"history_{weight}"], history, backward=False)
+            write_input(self.graph, self.histories[weight], history, backward=False)
             write_input(self.graph, self.pendings[weight], pending, backward=False)
         for pending, result in recorded.items():
             write_input(self.graph, pending, result, backward=True)

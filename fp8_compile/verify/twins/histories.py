@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fp8_compile.numerics import history as rules
-from fp8_compile.numerics.recipes import ROLES, Delayed
+from fp8_compile.numerics.recipes import ROLES
 from fp8_compile.verify import samples
 from fp8_compile.verify.compare import Piece
 from fp8_compile.verify.samples import Samples
@@ -38,9 +38,8 @@ class Advance(_InPlace):
     def pieces(self, before: Arguments, after: Arguments) -> Iterator[Piece]:
         for i, window in enumerate(self.windows):
             old = before[f"history_{i}"], before[f"pending_{i}"]
-            history, pending = rules.advance(*old, before["new_step"])
-            past = rules.past_amaxes(history, Delayed(window), *pending.shape[1:])
-            for kind, values in (("history", history), ("pending", pending), ("past", past)):
+            results = rules.advance(*old, before["new_step"], window)
+            for kind, values in zip(("history", "pending", "past"), results, strict=True):
                 yield Piece(f"{kind}_{i}", after[f"{kind}_{i}"], ..., values)
 
     def trials(self, arguments: Arguments, makes_up: bool = True) -> Iterator[Trial]:
