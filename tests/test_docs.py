@@ -20,8 +20,10 @@ from tests.support.llama import saved_llama
 from tests.support.turns import thorough
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*/*.md"))]
-IN_TURNS = {"post-training.md"}
+INDEX = ROOT / "docs/index.md"
+PAGES = [ROOT / "README.md", INDEX, *sorted(ROOT.glob("docs/*/*.md"))]
+# These are slow, and the tests of the libraries and of the command line do what they show.
+IN_TURNS = {"checkpoints", "command-line", "diffusion", "lora", "post-training", "trainers"}
 HUB_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 READERS_OWN = {"README.md": "import torch\nmodel, x = torch.nn.Linear(64, 64), torch.randn(8, 64)"}
 # Three trainers make some twenty graphs, which would take Inductor ten minutes.
@@ -41,7 +43,10 @@ def outcomes(field="recipe"):
 """
 CLAIMS = {
     "README.md": 'assert outcomes() == {"": "speculative"}',
-    "accuracy.md": "assert 20 < worst.worst_sqnr_db < 30 and len(rows) == 5",
+    "accuracy.md": """
+assert 20 < worst.worst_sqnr_db < 30 and len(rows) == 5
+assert '<h2>Over steps' in Path('report.html').read_text()
+""",
     "advise.md": "assert set(outcomes()) == {'0', '2'} and any(outcomes().values())",
     "checkpoints.md": """
 assert set(outcomes("storage").values()) == {"used as stored", None}
@@ -98,7 +103,6 @@ assert uncompiled_reference.state.log_history[0]["rewards/margins"] != 0
 converted = [layer for layer, recipe in outcomes().items() if recipe]
 assert converted == ["0", "2", "1.proj", "2.proj"] and "0.proj" in outcomes(), outcomes()
 """,
-    "report.md": "assert '<h2>Over steps' in Path('report.html').read_text()",
     "speed.md": "assert explained.report.modelled_speedup > 1",
     "stored-weights.md": """
 assert outcomes("storage") == {"0": "used as stored", "2": "used as stored"}
@@ -127,7 +131,7 @@ def free_port():
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "page",
-    [thorough(page) if page.name in IN_TURNS else page for page in filter(blocks, PAGES)],
+    [thorough(page) if page.stem in IN_TURNS else page for page in filter(blocks, PAGES)],
     ids=lambda page: page.name,
 )
 def test_the_code_runs(page, tmp_path):
@@ -155,7 +159,7 @@ def test_the_code_runs(page, tmp_path):
     shell(script if "train.py" in script else f"python train.py\n{script}")
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: page.name)
 def test_every_link_leads_somewhere(page):
     for path, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text()):
         target = page.parent / path if path else page
@@ -163,4 +167,21 @@ def test_every_link_leads_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.M)
             assert anchor in [re.sub(r"[^\w -]", "", text).replace(" ", "-") for text in headings]
-    assert page.name == "README.md" or f"({page.relative_to(ROOT)})" in PAGES[0].read_text()
+
+
+def test_the_index_lists_every_page():
+    listed = re.findall(r"\]\(([^)#]+)\)", INDEX.read_text())
+    pages = {str(page.relative_to(INDEX.parent)) for page in INDEX.parent.glob("*/*.md")}
+    assert set(listed) == pages - {"reference/gpu-results.md"}  # which `make gpu-tables` writes
+
+
+def test_no_claim_is_about_a_page_that_has_gone():
+    with_code = list(filter(blocks, PAGES))
+    assert CLAIMS.keys() | READERS_OWN.keys() <= {page.name for page in with_code}
+    assert IN_TURNS.issubset(page.stem for page in with_code)
+
+
+def test_the_pages_that_the_code_cites_exist():
+    sources = [ROOT / ".ci/run", *ROOT.glob("fp8_compile/**/*.py"), *ROOT.glob("tests/**/*.py")]
+    cited = {x for source in sources for x in re.findall(r"docs/[\w/-]+\.md", source.read_text())}
+    assert cited and not [path for path in cited if not (ROOT / path).exists()]

@@ -351,6 +351,7 @@ def test_the_casts_of_an_exported_program(recipe, target, monkeypatch):
 
 
 @slow
+@thorough
 def test_a_training_step_of_a_real_layer():
     model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=BF16).requires_grad_(
         False
