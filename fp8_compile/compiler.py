@@ -25,10 +25,10 @@ from fp8_compile.passes.stages import Stage, log, run_stages
 
 
 def compile_aside(module: fx.GraphModule, inputs: Sequence[Any], plan: Plan) -> Callable[..., Any]:
-    """`compile_operators`, untouched by the settings of any graph that is under way."""
+    """Compile a graph of our operators, untouched by the settings of one that is under way."""
     settings: dict[str, Any] = {"max_autotune": False, "triton.cudagraphs": False}
     settings |= dict.fromkeys(inductor.HOOKS)
-    return compile_operators(module, inputs, plan, Compiler(settings))
+    return Compiler(settings).run(module, inputs, plan)
 
 
 def time_on_device(module: fx.GraphModule, plan: Plan) -> float:
@@ -46,31 +46,30 @@ class Compiler:
     timer: Timer | None = time_on_device
     joint: list[Stage] = dataclasses.field(default_factory=lambda: pipeline.JOINT)
 
-    def lower(self, plan: Plan, graph: fx.Graph) -> None:
+    def run(
+        self,
+        module: fx.GraphModule,
+        inputs: Sequence[Any],
+        plan: Plan,
+        rewrite: inductor.GraphPass = lambda graph: None,
+        cache_key: str | None = None,
+    ) -> Callable[..., Any]:
+        """Compile `module`, with `rewrite` on its joint graph, and lower our operators in it."""
         tunes = plan.target.native and inductor.setting(self.settings, "max_autotune")
-        run_stages(pipeline.partitioned(self.timer if tunes else None), plan, graph)
-
-
-def compile_operators(
-    module: fx.GraphModule, inputs: Sequence[Any], plan: Plan, compiler: Compiler
-) -> Callable[..., Any]:
-    """Compile a graph that calls our operators itself, to test or time their kernels."""
-    return inductor.compile_graph(
-        module,
-        inputs,
-        compiler.settings,
-        joint_pass=lambda graph: None,
-        partitioned_pass=functools.partial(compiler.lower, plan),
-        cache_key=None,
-        inner_compile=compiler.inner_compile,
-    )
+        lower = functools.partial(
+            run_stages, pipeline.partitioned(self.timer if tunes else None), plan
+        )
+        return inductor.compile_graph(
+            module, inputs, self.settings, rewrite, lower, cache_key, self.inner_compile
+        )
 
 
 def operator_backend(
     target: Target, compiler: Compiler | None = None, verify: bool = False
 ) -> Callable[..., Any]:
+    """A backend for a function that calls our operators itself, to test or time their kernels."""
     plan = dataclasses.replace(Plan.for_operators(target), verify=verify)
-    return functools.partial(compile_operators, plan=plan, compiler=compiler or Compiler({}))
+    return functools.partial((compiler or Compiler({})).run, plan=plan)
 
 
 def compile_graph(
@@ -105,15 +104,8 @@ def compile_graph(
     def run_inductor() -> Callable[..., Any]:
         count = len(plan.state_inputs)
         added = [(f"fp8_{name}", i < count) for i, name in enumerate(plan.added_inputs)]
-        return inductor.compile_graph(
-            dynamo.copy_with_inputs(module, added),
-            inputs,
-            compiler.settings,
-            joint_pass=rewrite,
-            partitioned_pass=functools.partial(compiler.lower, plan),
-            cache_key=key if is_cached else None,
-            inner_compile=compiler.inner_compile,
-        )
+        copied = dynamo.copy_with_inputs(module, added)
+        return compiler.run(copied, inputs, plan, rewrite, key if is_cached else None)
 
     compiled = run_inductor()
     if not found:  # AOTAutograd's cache had the graph

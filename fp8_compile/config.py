@@ -21,94 +21,58 @@ RECIPE_CHOICES = (AUTO, *RECIPE_NAMES, "current")
 _MOST_LEVELS = 32
 
 
-@dataclass(frozen=True, init=False, eq=False)
+@dataclass(frozen=True, kw_only=True, eq=False)
 class Config:
     """Every option of `torch.compile(model, backend="fp8", options=...)`, validated.
 
     A Config unpacks like a dict, so `options=dict(config)` compiles with it.
     """
 
-    recipe: Recipe | str
-    layer_recipes: tuple[tuple[str, Recipe | str], ...]
-    flavor: str
-    emulate: bool | None
-    skip: tuple[str, ...]
-    only: tuple[str, ...]
-    convert_head: bool | str
-    all_gather: bool
-    debug_sqnr: bool | int
-    policy: str | None
-    memory: str
-    templates: bool
-    # These have defaults for a Config that an earlier release pickled.
+    recipe: Recipe | str = AUTO
+    layer_recipes: Any = ()  # patterns and their recipes, as a dict or as pairs; kept as pairs
+    flavor: str = "ocp"
+    emulate: bool | None = None
+    skip: Sequence[str] = ()
+    only: Sequence[str] = ()
+    convert_head: bool | str = False
+    all_gather: bool = True
+    debug_sqnr: bool | int = False
+    policy: str | None = None
+    memory: str = "balanced"
+    templates: bool = True
     gemm: str = "vendor"
     convert_convolutions: bool = False
     verify: bool = True
 
-    def __init__(
-        self,
-        *,
-        recipe: Recipe | str = AUTO,
-        layer_recipes: Mapping[str, Recipe | str] | Sequence[tuple[str, Recipe | str]] = (),
-        flavor: str = "ocp",
-        emulate: bool | None = None,
-        skip: str | Sequence[str] = (),
-        only: str | Sequence[str] = (),
-        convert_head: bool | str = False,
-        all_gather: bool = True,
-        debug_sqnr: bool | int = False,
-        policy: str | None = None,
-        memory: str = "balanced",
-        templates: bool = True,
-        gemm: str = "vendor",
-        convert_convolutions: bool = False,
-        verify: bool = True,
-        **unknown: object,
-    ) -> None:
-        _require_shallow([recipe, layer_recipes, flavor, emulate, skip, only, convert_head])
-        _require_shallow([all_gather, debug_sqnr, policy, memory, templates, gemm])
-        _require_shallow([convert_convolutions, verify])
-        for name in unknown:
-            require_choice("option", name, self.keys())
-        require_choice("flavor", flavor, FLAVORS)
-        if emulate is not None:
-            require_flag("emulate, if set,", emulate)
-        if not isinstance(convert_head, bool) and convert_head != "gradients":
+    def __new__(cls, **options: object) -> Config:
+        _require_shallow(options)
+        for name in options:  # `__init__` would raise a TypeError, which suggests no other name
+            require_choice("option", name, cls.keys())
+        return super().__new__(cls)
+
+    def __post_init__(self) -> None:
+        require_choice("flavor", self.flavor, FLAVORS)
+        require_choice("memory", self.memory, ("balanced", "low", "lowest"))
+        require_choice("gemm", self.gemm, ("vendor", "triton"))
+        for name in ("all_gather", "templates", "convert_convolutions", "verify"):
+            require_flag(name, self[name])
+        if self.emulate is not None:
+            require_flag("emulate, if set,", self.emulate)
+        if not isinstance(self.convert_head, bool) and self.convert_head != "gradients":
             raise ConfigError(
-                f"convert_head must be True, False or 'gradients', not {convert_head!r}."
+                f"convert_head must be True, False or 'gradients', not {self.convert_head!r}."
             )
-        require_flag("all_gather", all_gather)
-        if policy is not None:
-            require_choice("policy", policy, ("all", "profitable"))
-        require_choice("memory", memory, ("balanced", "low", "lowest"))
-        require_flag("templates", templates)
-        require_flag("convert_convolutions", convert_convolutions)
-        require_flag("verify", verify)
-        require_choice("gemm", gemm, ("vendor", "triton"))
-        if not isinstance(debug_sqnr, int) or debug_sqnr < 0:
+        if not isinstance(self.debug_sqnr, int) or self.debug_sqnr < 0:
             raise ConfigError(
-                f"debug_sqnr must be False, True or a number of steps, not {debug_sqnr!r}."
+                f"debug_sqnr must be False, True or a number of steps, not {self.debug_sqnr!r}."
             )
-        recipe, layer_recipes = _checked(recipe), _layer_recipes(layer_recipes)
-        if policy is None and AUTO not in (recipe, *(each for _, each in layer_recipes)):
-            policy = "all"  # which is the same for named recipes, so equal configs compare equal
-        self.__dict__.update(
-            recipe=recipe,
-            layer_recipes=layer_recipes,
-            flavor=flavor,
-            emulate=emulate,
-            skip=_patterns("skip", skip),
-            only=_patterns("only", only),
-            convert_head=convert_head,
-            all_gather=all_gather,
-            debug_sqnr=debug_sqnr,
-            policy=policy,
-            memory=memory,
-            templates=templates,
-            gemm=gemm,
-            convert_convolutions=convert_convolutions,
-            verify=verify,
-        )
+        recipe, by_layer = _checked(self.recipe), _layer_recipes(self.layer_recipes)
+        vars(self).update({name: _patterns(name, self[name]) for name in ("skip", "only")})
+        vars(self).update(recipe=recipe, layer_recipes=by_layer)
+        if self.policy is not None:
+            require_choice("policy", self.policy, ("all", "profitable"))
+        elif AUTO not in (recipe, *(each for _, each in by_layer)):
+            vars(self).update(policy="all")  # which named recipes imply, so that equals are equal
 
     @classmethod
     def keys(cls) -> list[str]:

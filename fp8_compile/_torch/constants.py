@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 from torch._dynamo import exc
-from torch._guards import CompileContext, TracingContext
+from torch._guards import CompileContext
 
 from fp8_compile._torch import dynamo
 from fp8_compile._torch.nodes import first_computation
@@ -53,7 +53,7 @@ def as_inputs(module: fx.GraphModule) -> tuple[fx.GraphModule, list[Tensor]]:
             with graph.inserting_before(first_computation(graph)):
                 node: Any = graph.placeholder(f"fp8_constant_{len(inputs)}")
             node._dynamo_source = sources.get(name)
-            node.meta["example_value"] = _fake(tensor)
+            [node.meta["example_value"]] = dynamo.fake_constant_shapes([tensor])
             node.meta["tensor_dict"] = {_MARK: "unguarded"}
             inputs[tensor] = node
         return inputs[tensor]
@@ -74,12 +74,6 @@ def as_inputs(module: fx.GraphModule) -> tuple[fx.GraphModule, list[Tensor]]:
                 graph.erase_node(node)
     # Copying again leaves behind the attributes that the graph no longer reads.
     return dynamo.copy_with_inputs(copied, []), list(inputs)
-
-
-def _fake(tensor: Tensor) -> Tensor:
-    context = TracingContext.try_get()
-    mode = context.fake_mode if context else None
-    return mode.from_tensor(tensor, static_shapes=True) if mode else tensor
 
 
 def _functional(layer: nn.Module) -> Callable[..., Any]:

@@ -178,22 +178,25 @@ class Retrace:
         return lambda arguments: evaluate(code, [arguments[i] for i in slots])
 
 
+def traced_code() -> list[CodeType]:
+    """The function that Dynamo is compiling, then those that it has inlined. Empty if none."""
+    context = TracingContext.try_get()
+    return context.traced_code if context else []
+
+
 def is_compiled_autograd() -> bool:
     """Whether the frame is a backward pass that it recorded, and not a forward pass run again."""
-    context = TracingContext.try_get()
-    if not (compiled_autograd.in_compiled_autograd_region and context and context.traced_code):
-        return False
-    return context.traced_code[0].co_filename.startswith("<eval_with_key>")
+    is_recorded = any(code.co_filename.startswith("<eval_with_key>") for code in traced_code()[:1])
+    return compiled_autograd.in_compiled_autograd_region and is_recorded
 
 
 def is_optimizer_update(module: fx.GraphModule) -> bool:
     """Whether the graph is part of an optimizer's step, and not of a closure that runs a model."""
-    context = TracingContext.try_get()
-    if not (context and context.traced_code):
+    if not traced_code():
         return False
     callers = (frame.f_code for frame in _callers())
     owner = InstructionTranslator.current_tx().f_locals.get("self")
-    is_in_step = isinstance(owner, Optimizer) or _STEP in (*context.traced_code, *callers)
+    is_in_step = isinstance(owner, Optimizer) or _STEP in (*traced_code(), *callers)
     return is_in_step and not any(map(_is_from_a_model, module.graph.nodes))
 
 

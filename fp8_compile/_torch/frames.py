@@ -5,7 +5,8 @@ step before: Dynamo's conversion of one frame. The settings hold for that long, 
 """
 
 import functools
-from typing import Any, Protocol
+from collections.abc import Callable
+from typing import Any
 
 from torch._dynamo import config, convert_frame, exc
 
@@ -23,15 +24,7 @@ _MOST_WRAPPERS = 8
 _MANY_GRAPHS = 48  # with the limit raised, Dynamo would be silent about a runaway for hours
 
 
-class Listener(Protocol):
-    def keeps_recompiling(self, function: str, graphs: int) -> None: ...
-
-    def past_limit(self, function: str, limit: str) -> None: ...
-
-    def checkpoints_eagerly(self, function: str) -> None: ...
-
-
-def watch(listener: Listener) -> None:
+def watch(warn_once: Callable[[str], None]) -> None:
     """Install the wrapper. Frames that have nothing to do with us pass through it unchanged."""
     convert = convert_frame.ConvertFrameAssert.__call__
 
@@ -42,8 +35,12 @@ def watch(listener: Listener) -> None:
         # All backends share a function's count of graphs, and one that hits the limit stops all.
         if not (is_ours or recompiles.has_our_graphs(code)):
             return convert(self, frame, *args, skip=skip + 1)
+        name = recompiles.name_of(code)
         if _is_default("recompile_limit") and recompiles.graph_count(code) == _MANY_GRAPHS:
-            listener.keeps_recompiling(recompiles.name_of(code), _MANY_GRAPHS)
+            warn_once(
+                f"Dynamo has compiled {name} {_MANY_GRAPHS} times. It goes on, so that these calls "
+                "stay in FP8, but that takes time. TORCH_LOGS=recompiles says what keeps changing."
+            )
         wanted = _LIMITS | _TRACING if is_ours else _LIMITS
         restore = config._make_closure_patcher(**{k: wanted[k] for k in wanted if _is_default(k)})()
         try:
@@ -51,10 +48,19 @@ def watch(listener: Listener) -> None:
         except exc.Unsupported as error:
             if "recompile limit exceeded" in error.msg:
                 recompiles.note_limit(code)
-                kind = "accumulated_" if "accumulated_recompile_limit" in error.msg else ""
-                listener.past_limit(recompiles.name_of(code), f"{kind}recompile_limit")
+                limit = "accumulated_" * ("accumulated_recompile" in error.msg) + "recompile_limit"
+                warn_once(
+                    f"Dynamo has hit its {limit} in {name}. From now on, calls that fit none of "
+                    "that function's graphs run in eager mode, in high precision. Raise "
+                    f"torch._dynamo.config.{limit}; TORCH_LOGS=recompiles says what keeps changing."
+                )
             elif is_ours and "checkpoint" in code.co_names:  # which turns Dynamo off within it
-                listener.checkpoints_eagerly(recompiles.name_of(code))
+                warn_once(
+                    f"Dynamo has given up on {name}, so whatever that checkpoints runs in eager "
+                    "mode, in high precision. TORCH_LOGS=graph_breaks says why. Remove the break, "
+                    "as by turning off transformers' offload=True, or compile the modules inside "
+                    "the checkpoint."
+                )
             raise
         finally:
             restore()

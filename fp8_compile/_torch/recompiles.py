@@ -5,8 +5,9 @@ from pathlib import Path
 from types import CodeType
 
 from torch._dynamo import eval_frame
-from torch._guards import TracingContext
 from torch.utils.weak import WeakIdKeyDictionary
+
+from fp8_compile._torch import dynamo
 
 
 @dataclass(eq=False)
@@ -27,8 +28,7 @@ def functions_past_limit() -> list[str]:
 
 
 def function_being_compiled() -> CompiledFunction | None:
-    context = TracingContext.try_get()
-    return _function(context.traced_code[0]) if context and context.traced_code else None
+    return next(map(_function, dynamo.traced_code()), None)
 
 
 def graph_count(code: CodeType) -> int:

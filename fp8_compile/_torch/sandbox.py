@@ -33,29 +33,36 @@ NEEDS_REAL_VALUES = (
 def without_storage(*objects: Any) -> tuple[fake_tensor.FakeTensorMode, tuple[Any, ...]]:
     """Deep copies in which every tensor is a fake one on the CPU, and the mode to use them in."""
     mode = fake_tensor.FakeTensorMode(allow_non_fake_inputs=True)
+    return mode, _copied(objects, _empty_like, mode)
 
-    def fake(tensor: torch.Tensor) -> torch.Tensor:
-        with mode:
-            return _in_the_role_of(tensor, _empty_like(tensor))
 
-    return mode, _copied(objects, fake)
+def with_plain_weights(mode: fake_tensor.FakeTensorMode, *objects: Any) -> tuple[Any, ...]:
+    """Copies of what `without_storage` gave, with plain tensors in place of stored weights."""
+
+    def plain(x: torch.Tensor) -> torch.Tensor:
+        return torch.empty(x.shape, dtype=x.dtype) if isinstance(x, LazyMatrix) else _empty_like(x)
+
+    return _copied(objects, plain, mode)
 
 
 def on_meta(*objects: Any) -> tuple[Any, ...]:
     """Deep copies in which every tensor is on the meta device."""
-    return _copied(objects, lambda tensor: _in_the_role_of(tensor, _empty_like(tensor, "meta")))
+    return _copied(objects, lambda tensor: _empty_like(tensor, "meta"))
 
 
 def cloned(*objects: Any) -> tuple[Any, ...]:
     """Deep copies without gradients, also of tensors that `deepcopy` refuses."""
-    return _copied(objects, lambda tensor: _in_the_role_of(tensor, tensor.detach().clone()))
+    return _copied(objects, lambda tensor: tensor.detach().clone())
 
 
-def _copied(objects: tuple[Any, ...], make: Callable[[Any], torch.Tensor]) -> tuple[Any, ...]:
+def _copied(
+    objects: tuple[Any, ...], make: Callable[[Any], torch.Tensor], mode: Any = None
+) -> tuple[Any, ...]:
     copies: dict[int, Any] = {}
-    for tensor in _tensors_in(objects, set()):
-        if id(tensor) not in copies:
-            copies[id(tensor)] = make(tensor)
+    for old in {id(tensor): tensor for tensor in _tensors_in(objects, set())}.values():
+        in_role = nn.Parameter if isinstance(old, nn.Parameter) else torch.Tensor.requires_grad_
+        with mode or contextlib.nullcontext():
+            copies[id(old)] = in_role(make(old), old.requires_grad)
     copied = copy.deepcopy(objects, copies)
     for module in (each for each in list(copies.values()) if isinstance(each, nn.Module)):
         # After `model.forward = torch.compile(model.forward)`, which is bound to the original.
@@ -63,18 +70,6 @@ def _copied(objects: tuple[Any, ...], make: Callable[[Any], torch.Tensor]) -> tu
         if inspect.isfunction(forward) and inspect.ismethod(method := innermost_fn(forward)):
             module.forward = copy.deepcopy(method, copies)
     return copied
-
-
-def with_plain_weights(mode: fake_tensor.FakeTensorMode, *objects: Any) -> tuple[Any, ...]:
-    """Copies of what `without_storage` gave, with plain tensors in place of stored weights."""
-
-    def plain(tensor: torch.Tensor) -> torch.Tensor:
-        if not isinstance(tensor, LazyMatrix):
-            return tensor
-        with mode:
-            return _in_the_role_of(tensor, torch.empty(tensor.shape, dtype=tensor.dtype))
-
-    return _copied(objects, plain)
 
 
 def _tensors_in(objects: Any, seen: set[int], is_argument: bool = True) -> Iterator[torch.Tensor]:
@@ -88,12 +83,6 @@ def _tensors_in(objects: Any, seen: set[int], is_argument: bool = True) -> Itera
                 yield from _tensors_in([vars(each) for each in leaf.modules()], seen, False)
             elif not (callable(leaf) or inspect.ismodule(leaf)):
                 yield from _tensors_in(getattr(leaf, "__dict__", {}), seen)
-
-
-def _in_the_role_of(old: torch.Tensor, new: torch.Tensor) -> torch.Tensor:
-    if isinstance(old, nn.Parameter):
-        return nn.Parameter(new, old.requires_grad)
-    return new.requires_grad_(old.requires_grad)
 
 
 def _empty_like(tensor: Any, device: str = "cpu") -> torch.Tensor:

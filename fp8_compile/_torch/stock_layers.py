@@ -13,10 +13,9 @@ from unittest import mock
 from torch import nn
 from torch._dynamo import config, convert_frame, eval_frame, trace_rules
 from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy
-from torch._guards import TracingContext
 from torch.utils.checkpoint import checkpoint_sequential
 
-from fp8_compile._torch import recompiles
+from fp8_compile._torch import dynamo, recompiles
 
 _LAYERS = (
     nn.Linear, nn.Sequential, nn.MultiheadAttention, nn.Transformer, nn.TransformerEncoder,
@@ -66,5 +65,4 @@ def _as_users_code(code: CodeType, compile_frame: Callable[[], Any]) -> Any:
 
 def is_compiled_alone() -> bool:
     """Whether the frame is such a layer's, whose graph does not show what takes its result."""
-    context = TracingContext.try_get()
-    return bool(context and context.traced_code and id(context.traced_code[0]) in _CODES)
+    return any(id(code) in _CODES for code in dynamo.traced_code()[:1])

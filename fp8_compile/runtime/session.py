@@ -44,33 +44,10 @@ class Session:
         self._had_converted = self.has_converted
         self.notices = Notices(self.is_real_run, is_whole_program=self.program_options is not None)
 
-    def keeps_recompiling(self, function: str, graphs: int) -> None:
-        self.notices.warn_once(
-            ("recompiles", function),
-            f"Dynamo has compiled {function} {graphs} times. It goes on, so that these calls stay "
-            "in FP8, but that takes time. TORCH_LOGS=recompiles says what keeps changing.",
-        )
-
-    def past_limit(self, function: str, limit: str) -> None:
-        self.notices.warn_once(
-            ("limit", function),
-            f"Dynamo has hit its {limit} in {function}. From now on, calls that fit none of that "
-            "function's graphs run in eager mode, in high precision. Raise "
-            f"torch._dynamo.config.{limit}; TORCH_LOGS=recompiles says what keeps changing.",
-        )
-
-    def checkpoints_eagerly(self, function: str) -> None:
-        self.notices.warn_once(
-            ("checkpoint", function),
-            f"Dynamo has given up on {function}, so whatever that checkpoints runs in eager mode, "
-            "in high precision. TORCH_LOGS=graph_breaks says why. Remove the break, as by "
-            "turning off transformers' offload=True, or compile the modules inside the checkpoint.",
-        )
-
     def report(self) -> Report:
         kernel_notices = verdicts.notices() if self.is_real_run else ()
         return self.ledger.report(self.notices.uncompiled(), kernel_notices)
 
 
 current = Session()
-frames.watch(current)
+frames.watch(lambda message: current.notices.warn_once(message, message))

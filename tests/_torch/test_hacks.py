@@ -36,7 +36,6 @@ from fp8_compile._torch import (
     skipping,
 )
 from fp8_compile.hardware.chips import CHIPS
-from fp8_compile.ir import ops
 from fp8_compile.runtime.layers import layer_of
 
 pytestmark = pytest.mark.core
@@ -196,7 +195,7 @@ def test_a_parameter_with_a_guarded_address_is_a_constant_until_the_frame_is_tra
 def test_the_partitioner_asks_anew_which_operators_are_costly():
     from torch._functorch import partitioners
 
-    product = next(iter(ops.PRODUCTS))
+    product = torch.ops.aten.kron.default
     with patches.costly_to_recompute([product]):
         assert product.overloadpacket in partitioners.get_default_op_list().compute_intensive_ops
     assert product.overloadpacket not in partitioners.get_default_op_list().compute_intensive_ops

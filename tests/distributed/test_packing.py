@@ -10,7 +10,7 @@ import torch
 
 from fp8_compile import Delayed
 from fp8_compile._torch import fsdp
-from fp8_compile.compiler import Compiler, compile_operators
+from fp8_compile.compiler import Compiler
 from fp8_compile.distributed import packing, together
 from fp8_compile.distributed.packing import Need, Shard
 from fp8_compile.distributed.together import Call
@@ -39,8 +39,7 @@ def run(request, monkeypatch):
         yield functools.partial(together.run, plan=None)
         return
     compiler = Compiler({"pattern_matcher": False}, Interpreted(lambda: None)._generate)
-    compile = functools.partial(compile_operators, compiler=compiler)
-    monkeypatch.setattr(together, "compile_aside", compile)
+    monkeypatch.setattr(together, "compile_aside", compiler.run)
     yield functools.partial(together.run, plan=Plan.for_operators(TARGETS["h100"]))
     together._compiled.cache_clear()
 
