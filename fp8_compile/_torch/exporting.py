@@ -1,22 +1,31 @@
 """What `torch.export` does to a model, as far as we must know it."""
 
 import contextlib
+import functools
 import inspect
-import sys
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import nn
 from torch._dynamo import eval_frame
+from torch.export import _trace
 
 from fp8_compile._torch.dynamo import backend_behind
 
 CPU_GEMM_TAKES_ROW_SCALES = torch.__version__ >= "2.14"
 
 
-def is_unwrapping() -> bool:
-    """Whether our caller was called by the code that turns a subclass's parts into parameters."""
-    return sys._getframe(2).f_code.co_filename.endswith("subclass_parametrization.py")
+def before_export(listener: Callable[[nn.Module], None]) -> None:
+    """Show `listener` each model that is given to `torch.export`, which calls no backend."""
+    export = _trace._export
+
+    @functools.wraps(export)
+    def announced(mod: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        listener(mod)
+        return export(mod, *args, **kwargs)
+
+    _trace._export = announced
 
 
 def backend_of(module: nn.Module) -> Any:

@@ -6,12 +6,10 @@ torch leaves such a tensor a null pointer, and much of its own code follows that
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
-from torch.utils import dlpack
 
 from fp8_compile.errors import NoMemoryError
 
@@ -19,10 +17,6 @@ _MESSAGE = (
     "This needs the memory behind a tensor's values, and a weight that is held in FP8 has none. "
     "Pass weight.dequantize(), or fp8_compile.dequantize_state_dict(model.state_dict())."
 )
-_STORAGE_METHODS = (
-    "data_ptr", "byteswap", "clone", "copy_", "fill_", "pin_memory", "resize_", "share_memory_",
-    "tolist",
-)  # fmt: skip
 
 
 def refuse(*args: Any, **kwargs: Any) -> NoReturn:
@@ -30,31 +24,13 @@ def refuse(*args: Any, **kwargs: Any) -> NoReturn:
 
 
 def seal(wrapper: Tensor) -> None:
-    """Have C++ code raise, with our message, where it would take the pointer of `wrapper`."""
+    """Have torch raise our message wherever it would take the pointer of `wrapper`.
+
+    That covers its storage, DLPack, and a plain tensor that has been given it as `data`.
+    """
     if not wrapper.is_meta:
         storage = torch._C.TensorBase.untyped_storage(wrapper)
         torch._C._set_storage_data_ptr_access_error_msg(storage._cdata, _MESSAGE)
-
-
-def refusing(storage: torch.UntypedStorage) -> torch.UntypedStorage:
-    """`storage`, changed so that its methods refuse to touch its contents."""
-    if storage.device.type != "meta":
-        vars(storage).update(dict.fromkeys(_STORAGE_METHODS, refuse))
-    return storage
-
-
-def refuse_in_to_dlpack(kind: type[Tensor]) -> None:
-    """Wrap `to_dlpack`, which unlike `__dlpack__` asks nothing of a subclass."""
-    theirs: Callable[..., Any] = dlpack.to_dlpack
-
-    @functools.wraps(theirs)
-    def to_dlpack(*args: Any, **kwargs: Any) -> Any:
-        if any(isinstance(each, kind) for each in (*args, *kwargs.values())):
-            refuse()
-        return theirs(*args, **kwargs)
-
-    for module in (torch, dlpack):
-        vars(module)["to_dlpack"] = to_dlpack
 
 
 @functools.total_ordering
@@ -93,3 +69,23 @@ class NullPointer:
     __radd__ = __add__
     __index__ = refuse
     _as_parameter_ = property(refuse)  # what ctypes asks for
+
+
+class CopyPointer(int):
+    """The address of a copy of a weight's values, which also equals that of its bytes.
+
+    safetensors compares a tensor's pointer with its storage's.
+    """
+
+    key: int
+
+    def __eq__(self, other: object) -> bool:
+        if isinstance(other, CopyPointer):
+            return (int(self), self.key) == (int(other), other.key)
+        return other in (int(self), self.key)
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    def __hash__(self) -> int:
+        return hash(self.key)

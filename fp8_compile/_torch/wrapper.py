@@ -8,10 +8,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._subclasses.fake_tensor import UnsupportedOperatorException
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from fp8_compile._torch import conversions, no_memory
+from fp8_compile._torch import no_memory
 
 aten = torch.ops.aten
 View = tuple[str, str, tuple[Any, ...]]  # an ATen operator, its overload and its arguments
@@ -60,6 +61,25 @@ def finish_collective(result: Any) -> None:
             torch.distributed.Work.unbox(each).wait()
 
 
+def assign_data(tensor: Tensor, new: Tensor) -> None:
+    """`tensor.data = new`, for a subclass that overrides it."""
+    descriptor: Any = torch._C.TensorBase.__dict__["data"]
+    descriptor.__set__(tensor, new)
+
+
+def swap_keeping_hooks(parameter: Tensor, new: Tensor) -> None:
+    """`swap_tensors` leaves a parameter's hooks listed, but attached to its old contents."""
+    torch.utils.swap_tensors(parameter, new)
+    for name in ("_backward_hooks", "_post_accumulate_grad_hooks"):
+        if (hooks := getattr(parameter, name)) is not None:
+            setattr(parameter, name, hooks)
+
+
+def graph_break(op: Any) -> Exception:
+    """Raised while Dynamo is tracing, it leaves `op` to eager mode."""
+    return UnsupportedOperatorException(op)
+
+
 class LazyMatrix(Tensor):
     """Views of it are lazy too, so autograd saves no copy of the matrix for the backward pass."""
 
@@ -104,9 +124,6 @@ class LazyMatrix(Tensor):
 
     # torch's own versions of these refuse a subclass, or follow its null pointer.
     storage = apply_ = map_ = map2_ = __dlpack__ = no_memory.refuse
-
-    def untyped_storage(self) -> torch.UntypedStorage:
-        return no_memory.refusing(super().untyped_storage())
 
     def data_ptr(self) -> Any:
         return no_memory.NullPointer()
@@ -164,15 +181,6 @@ class LazyMatrix(Tensor):
         if result is not NOT_HANDLED:
             return result
         return call_on_values(op, args, kwargs, LazyMatrix.dequantize)
-
-
-def _check_assignment(old: Tensor, new: Tensor) -> None:
-    if isinstance(new, LazyMatrix) and not isinstance(old, LazyMatrix):
-        no_memory.refuse()
-
-
-conversions.check_data_assignments(_check_assignment)
-no_memory.refuse_in_to_dlpack(LazyMatrix)
 
 
 def call_on_values(

@@ -4,29 +4,24 @@ When an exported program is decomposed, a GEMM on a stored weight becomes a cast
 `torch._scaled_mm`. The program is then all ATen operators, and runs without this package.
 """
 
-import dataclasses
 import warnings
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from fp8_compile._torch import exporting
 from fp8_compile._torch.wrapper import NOT_HANDLED, LazyMatrix, aten, replay
-from fp8_compile.config import Config
-from fp8_compile.errors import Fp8Warning, first_few
-from fp8_compile.hardware.targets import TARGETS, VENDOR, Route, Target, detect, route
+from fp8_compile.errors import Fp8Warning
+from fp8_compile.hardware.targets import TARGETS, VENDOR, Target, detect, route
 from fp8_compile.ir import gemms, ops
-from fp8_compile.numerics import reference
+from fp8_compile.numerics import auto, reference
+from fp8_compile.numerics.blocks import Blocks
 from fp8_compile.numerics.formats import encode_numbers, widen
 from fp8_compile.numerics.layouts import Layout, join_layouts
 from fp8_compile.numerics.stored import Stored
-from fp8_compile.runtime import names
-from fp8_compile.runtime.planning import predict_choice
-
-_OF_THE_INPUT = {"128x128": "1x128"}  # otherwise the weight's granularity
 
 
 def exported(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -58,32 +53,42 @@ def _own_strides(weight: Any) -> str | None:
     return next(found, None)
 
 
-def _linear(x: Tensor, held: Stored, bias: Tensor | None = None) -> Tensor:
-    target, own = detect(x.device), held.layout
-    granularity = _OF_THE_INPUT.get(own.granularity, own.granularity)
-    rounding = own.rounding if own.scheme.is_e8m0 or own.has_one_scale else "pow2"
-    wanted = dataclasses.replace(own, granularity=granularity, rounding=rounding)
-    chip = _chip_for(x, own)
+def _linear(x: Tensor, weight: Stored, bias: Tensor | None = None) -> Tensor:
+    """`x @ weight.T + bias`, by the route that the backend would take."""
+    own, chip = weight.layout, _chip_for(x, weight.layout)
+    wanted = _layout_of_input(own)
     how = route(chip, wanted, own, x.dtype)
     is_vendors = how.kernel == VENDOR and chip.flavor == own.format.flavor
     is_vendors &= own.granularity != "row" or not x.is_cpu or exporting.CPU_GEMM_TAKES_ROW_SCALES
-    if not is_vendors:
-        how = Route(how.kernel, wanted.padded_to_blocks(), own.padded_to_blocks(), False)
-        _warn(f"{own.granularity} scales, for which torch has no GEMM on {target.name},")
-    a, a_descales = _cast(x, how.a)
-    b = reference.orient(held.data, how.b).view(own.format.dtype)
-    b_descales = reference.arrange_descales(held.descales, how.b, b.shape)
-    rows, columns = x.shape[0], len(held.data)
-    fused = bias if how.fuses_bias and bias is not None and bias.shape == (columns,) else None
+    rows, columns = x.shape[0], len(weight.data)
     if is_vendors:
-        padded = None if fused is None else F.pad(fused, (0, len(b) - columns))
+        a, a_descales = _operand(_cast(reference.orient(x, how.a), wanted), how.a)
+        b, b_descales = _operand(weight, how.b)
+        fused = None
+        if how.fuses_bias and bias is not None and bias.shape == (columns,):
+            fused, bias = F.pad(bias, (0, len(b) - columns)), None
         layouts, is_fast = join_layouts([how.a, how.b]), not own.has_block_scales
         operands = a, b, a_descales, b_descales
-        product = ops.vendor_gemm(*operands, layouts, padded, x.dtype, is_fast, VENDOR)
+        product = ops.vendor_gemm(*operands, layouts, fused, x.dtype, is_fast, VENDOR)
+        product = product[:rows, :columns]
     else:
-        product = _values(a, a_descales, how.a) @ _values(b, b_descales, how.b).t()
-    product = product[:rows, :columns]
-    return (product if bias is None or bias is fused else product + bias).to(x.dtype).contiguous()
+        _warn(f"{own.granularity} scales, for which torch has no GEMM on {detect(x.device).name},")
+        product = _cast(x, wanted).values() @ weight.values().t()
+    return (product if bias is None else product + bias).to(x.dtype).contiguous()
+
+
+def _layout_of_input(weight: Layout) -> Layout:
+    """That of the weight's recipe."""
+    if weight.has_one_scale:
+        return weight
+    recipe = auto.for_stored(weight).recipe
+    assert recipe.output and recipe.output.first
+    return Layout.of(recipe.output.first, recipe, weight.format.flavor)
+
+
+def _operand(held: Stored, layout: Layout) -> tuple[Tensor, Tensor]:
+    data = reference.orient(held.data, layout).contiguous().view(layout.format.dtype)
+    return data, reference.arrange_descales(held.descales, layout, data.shape)
 
 
 def _chip_for(x: Tensor, layout: Layout) -> Target:
@@ -91,16 +96,11 @@ def _chip_for(x: Tensor, layout: Layout) -> Target:
     return TARGETS["l40s"] if x.is_cpu and layout.format.flavor == "ocp" else detect(x.device)
 
 
-def _cast(x: Tensor, layout: Layout) -> tuple[Tensor, Tensor]:
+def _cast(x: Tensor, layout: Layout) -> Stored:
     """In arithmetic: some compilers and chips convert wrongly, and any may get the program."""
-    if layout.has_block_scales:
-        data, descales = reference.cast_blocks(_widen(x), layout, encode_numbers)
-    else:
-        amax = reference.amax(x, None if layout.has_one_scale else 1)
-        scale = reference.scale(amax, layout.format, layout.rounding)
-        [(_, data)] = reference.cast_all(_widen(x), [scale], [layout], encode_numbers)
-        descales = reference.descale(scale, amax).reshape([] if layout.has_one_scale else [-1, 1])
-    return data.contiguous().view(layout.format.dtype), descales
+    blocks = Blocks.of(layout)
+    data, amaxes = reference.block_bytes(_widen(x), blocks, layout, None, to_bytes=encode_numbers)
+    return Stored(data, reference.descales(amaxes, layout), layout)
 
 
 def _widen(x: Tensor) -> Tensor:
@@ -110,39 +110,6 @@ def _widen(x: Tensor) -> Tensor:
     return (x.view(torch.int16).int() << 16).view(torch.float32)
 
 
-def _values(data: Tensor, descales: Tensor, layout: Layout) -> Tensor:
-    return reference.apply_descales(data.float(), descales, layout)
-
-
 def _warn(what: str) -> None:
     message = f"In this exported program, {what} stay FP8 but are multiplied in high precision."
     warnings.warn(message, Fp8Warning, stacklevel=1)
-
-
-def _warn_of_ignored_backend(parent: nn.Module, name: str, model: nn.Module | None) -> None:
-    """`torch.export` puts the model in a module of its own, which is our only sign of it."""
-    if not (torch.compiler.is_exporting() and name == "_export_root" and model is not None):
-        return
-    ours = (
-        module
-        for module in model.modules()
-        if getattr(exporting.backend_of(module), "__module__", "") == "fp8_compile.backend"
-    )
-    directory = names.Directory(model)
-    plain = [
-        path
-        for module in ours
-        for path, owner, attribute, weight in names.slots(module)
-        if names.is_linear_weight(owner, attribute, weight) and not isinstance(weight, LazyMatrix)
-        if not predict_choice(directory, weight, Config()).reason
-    ]
-    if plain:
-        warnings.warn(
-            f'torch.export ignores backend="fp8", so {first_few(plain)} are exported in high '
-            "precision. For FP8 GEMMs, call fp8_compile.quantize_parameters(model) first.",
-            Fp8Warning,
-            stacklevel=1,
-        )
-
-
-nn.modules.module.register_module_module_registration_hook(_warn_of_ignored_backend)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fp8_compile._torch import conversions, fsdp
+from fp8_compile._torch import fsdp, wrapper
 from fp8_compile.config import Config, parse_options
 from fp8_compile.errors import ConfigError, Fp8Warning
 from fp8_compile.ir.plan import HEAD
@@ -119,6 +119,9 @@ def choose_weights(
         if isinstance(fsdp.local(weight), StoredWeight):
             reasons[id(weight)] = "stored in FP8 already"
             continue
+        if "modules_to_save" in path.split("."):
+            reasons[id(weight)] = "PEFT's trainable copy, for an ordinary optimizer to update"
+            continue
         choice = predict_choice(directory, weight, config)
         recipe = auto.to_store(_is_transposed(module)) if choice.chosen_because else choice.recipe
         cast = recipe.casts("output")["weight"]
@@ -149,7 +152,7 @@ def _install(old: nn.Parameter, stored: StoredWeight) -> nn.Parameter:
     new.grad = old.grad
     vars(new).update(vars(old) | vars(new))
     try:
-        conversions.swap_keeping_hooks(old, new)
+        wrapper.swap_keeping_hooks(old, new)
     except RuntimeError:  # DDP, a view or autograd refers to it
         if old.requires_grad:
             retire(old, new)

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import sys
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fp8_compile._torch import conversions, dynamo, wrapper
+from fp8_compile._torch import callers, dynamo, wrapper
 from fp8_compile._torch.wrapper import View
 from fp8_compile.errors import Fp8Error
 from fp8_compile.numerics.layouts import Layout
@@ -40,6 +40,10 @@ class Store:
         self.draft: Callable[[], Draft | None] = lambda: None
         self.master: Any = None  # what all optimizers share; see masters.py
 
+    @staticmethod
+    def zeros(shape: Sequence[int], wanted: Layout, device: torch.device) -> Store:
+        return Store(Stored.zeros(shape, wanted, device), wanted)
+
     def _hold(self, held: Stored) -> None:
         """Take `held` as the contents, and cache the `parts` and `form` that each call reads."""
         self.held, self.parts, self.form = held, (held.data, held.descales), _form(held)
@@ -50,21 +54,25 @@ class Store:
         copy.lost_updates, self.was_read = self.lost_updates, True
         return copy
 
-    def keep_draft(self, span: tuple[int, int], values: Tensor) -> None:
-        """Until the initialiser that is running returns."""
-        if (variables := conversions.running_initializer()) is not None:
-            variables["fp8_compile_draft"] = draft = Draft(span, values)
-            self.draft = weakref.ref(draft)
+    def initialize(self, span: tuple[int, int], values: Tensor) -> Draft:
+        """Write one step of an initialiser. Reads give the exact `values` while the draft lives."""
+        self.write(*span, values)
+        draft = Draft(span, values)
+        self.draft, self.lost_updates = weakref.ref(draft), 0
+        return draft
 
-    def rounded(self, held: Stored, before: Tensor, values: Tensor, first_row: int) -> Stored:
-        """`values` in FP8, to replace the rows `held`, whose values are `before`."""
-        wanted = self.wanted
-        is_loaded_apart = self.is_shard and not held.is_stack and conversions.is_in_dcp()
-        if is_loaded_apart and wanted.rounding == "exact":
+    def update(self, span: tuple[int, int], before: Tensor, values: Tensor) -> None:
+        """Write `values` over the rows whose values are `before`. Raises at too many lost ones."""
+        held, wanted = self.held.rows(*span), self.wanted
+        is_exact_shard = self.is_shard and not held.is_stack and wanted.rounding == "exact"
+        if is_exact_shard and callers.running(callers.DCP) is not None:
             # Each rank sees only its rows. Powers of two merge later with no second rounding.
-            new = Stored.of(values, replace(wanted, rounding="pow2"), first_row)
-            return replace(new, layout=replace(new.layout, rounding="exact"))
-        return updates.edited(held, before, values) or Stored.of(values, wanted, first_row)
+            new = Stored.of(values, replace(wanted, rounding="pow2"), span[0])
+            new = replace(new, layout=replace(new.layout, rounding="exact"))
+        else:
+            new = updates.edited(held, before, values) or Stored.of(values, wanted, span[0])
+        self.lost_updates = self.lost_updates_after(held, values, new)
+        self.write(*span, new)
 
     def lost_updates_after(self, old: Stored, exact: Tensor, new: Stored) -> int:
         """The count once `new`, which is `exact` rounded, replaces `old`. Raises at too many."""
@@ -76,14 +84,20 @@ class Store:
         count = updates.count_lost(self.lost_updates, old, exact, new, self.is_trained)
         if count > updates.MOST_LOST_UPDATES:
             self.lost_updates = 0
-            raise updates.too_many_lost()
+            raise Fp8Error(
+                "Small changes to a weight that is stored in FP8 have been rounded away "
+                f"{updates.MOST_LOST_UPDATES} times, and this one would be too. {updates.REMEDY}"
+            )
         return count
 
     def replace(self, new: Stored, is_agreed: bool = False) -> None:
         """Rows beyond those of `new` are padding. Addresses stay, which CUDA graphs rely on."""
         new, old = new.padded(len(self.held.data)), self.held
-        if new.layout != old.layout:
-            self._require_private()
+        if new.layout != old.layout and self.is_shared:
+            raise Fp8Error(
+                "This write needs other scales than those that the FP8 weight shares with other "
+                "processes. Make it before share_memory(), or copy_ in a whole matrix."
+            )
         old.data.copy_(new.data)
         if new.layout == old.layout:
             old.descales.copy_(new.descales)
@@ -99,13 +113,6 @@ class Store:
     def is_shared(self) -> bool:
         """Whether its memory is shared with other processes."""
         return self.held.data.is_cpu and self.held.data.is_shared()
-
-    def _require_private(self) -> None:
-        if self.is_shared:
-            raise Fp8Error(
-                "This write needs other scales than those that the FP8 weight shares with other "
-                "processes. Make it before share_memory(), or copy_ in a whole matrix."
-            )
 
     def write(self, start: int, stop: int, source: Stored | Tensor) -> None:
         if self.held.data.is_meta or start == stop:
@@ -129,26 +136,6 @@ class Store:
             descales, loses_nothing = whole.merged_descales(self.wanted)
             whole = Stored(whole.data, descales, self.wanted) if loses_nothing else whole
         self.replace(whole)
-
-    def send(self) -> tuple[Tensor, Tensor]:
-        split = self.held.split()
-        return split.data, split.descales
-
-    def receive(self, data: Tensor, descales: Tensor, first_row: int, is_empty: bool) -> Stored:
-        """The matrix that every rank's `send` makes up. It keeps `data`, which FSDP2 manages."""
-        whole = Stored(
-            data, descales, self.wanted if self.held.is_stack else row_by_row(self.wanted)
-        )
-        if whole.layout == self.wanted:
-            return whole
-        if self.is_agreed and not is_empty:  # nothing writes to a rank with no rows
-            descales, agrees = whole.merged_descales(self.wanted)
-            # Only a write on some ranks and not on others could break this.
-            return Stored(data, torch.where(agrees, descales, torch.nan), self.wanted)
-        merged = whole.merged(self.wanted)
-        data.data.copy_(merged.data)
-        self.replace(merged.rows(first_row, first_row + len(self.held.data)), is_agreed=True)
-        return Stored(data, merged.descales, self.wanted)
 
 
 class Rows:

@@ -188,7 +188,7 @@ def test_an_exported_program_leaves_no_conversion_to_its_compiler(recipe, monkey
 @pytest.mark.parametrize("text", ["e4m3fn row exact N 1x1", "e4m3fn 1x128 pow2 N 1x128"])
 def test_an_exported_cast_has_the_bytes_of_torchs_conversion(text):
     x, layout = EVERY_BF16.nan_to_num(0, 0, 0).view(256, 256), Layout.parse(text)
-    assert torch.equal(deploy._cast(x, layout)[0].view(torch.uint8), Stored.of(x, layout).data)
+    assert torch.equal(deploy._cast(x, layout).data, Stored.of(x, layout).data)
 
 
 def test_a_cast_for_storage_leaves_none_if_it_is_traced():

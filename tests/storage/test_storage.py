@@ -500,3 +500,24 @@ def test_quantising_keeps_a_weights_hooks_and_gradient():
     layer.weight.register_post_accumulate_grad_hook(seen.append)
     quantize_parameters(layer, TENSORWISE)(torch.randn(2, 8)).sum().backward()
     assert torch.equal(layer.weight.grad, torch.ones(8, 8)) and len(seen) == 1
+
+
+@pytest.mark.parametrize("stored_first", [True, False])
+def test_pefts_trainable_copies_stay_plain_and_take_an_ordinary_optimizer(stored_first):
+    import peft
+
+    config = peft.LoraConfig(target_modules=["0"], modules_to_save=["2"])
+    if stored_first:
+        model = peft.get_peft_model(quantize_parameters(mlp()), config)
+    else:
+        with pytest.warns(Fp8Warning, match="PEFT's trainable copy"):  # it is much of this model
+            model = quantize_parameters(peft.get_peft_model(mlp(), config))
+    head = model.base_model.model[2]
+    frozen, trained = head.original_module.weight, head.modules_to_save["default"].weight
+    assert isinstance(frozen, StoredWeight) and type(trained) is nn.Parameter
+    assert torch.equal(trained, frozen.dequantize() if stored_first else mlp()[2].weight)
+    model(torch.randn(4, 40)).sum().backward()
+    expected = trained.detach().add(trained.grad, alpha=-1e-4)
+    torch.optim.SGD(model.parameters(), lr=1e-4).step()
+    assert torch.equal(trained, expected) and trained.grad.any()
+    assert isinstance(copy.deepcopy(head).original_module.weight, StoredWeight)

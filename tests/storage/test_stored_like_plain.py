@@ -593,19 +593,12 @@ def test_editing_the_largest_value_leaves_the_others():
 @pytest.mark.parametrize(
     "use",
     [
-        lambda weight: setattr(nn.Parameter(torch.zeros(8, 8)), "data", weight.data.clone()),
-        lambda weight: weight.untyped_storage().share_memory_(),
-        lambda weight: weight.untyped_storage().copy_(torch.zeros(64).untyped_storage()),
-        lambda weight: weight.untyped_storage().byteswap(torch.float32),
-        lambda weight: weight.untyped_storage().data_ptr(),
         lambda weight: int(weight.data_ptr() + 4),
         lambda weight: ctypes.c_void_p.from_param(weight.data_ptr()),
         lambda weight: torch.empty(0).set_(weight.data),
         lambda weight: weight.data.apply_(abs),
         lambda weight: weight.data.view(torch.int32).bitwise_and_(0x7FFFFFFF),
         lambda weight: torch.from_dlpack(weight.data),
-        lambda weight: torch.to_dlpack(weight.data),
-        lambda weight: torch.utils.dlpack.to_dlpack(weight.data.t()[1:]),
         lambda weight: setattr(weight, "data", torch.zeros(64)),
         lambda weight: weight.data.t_(),
     ],
@@ -619,7 +612,15 @@ def test_what_needs_plain_memory_is_refused(use):
 @pytest.mark.parametrize(
     "use",
     [
-        torch._C._to_dlpack,  # as a module has it that imported it before fp8_compile
+        torch.to_dlpack,
+        lambda weight: torch.utils.dlpack.to_dlpack(weight.t()[1:]),
+        lambda weight: weight.untyped_storage().share_memory_(),
+        lambda weight: weight.untyped_storage().copy_(torch.zeros(64).untyped_storage()),
+        lambda weight: weight.untyped_storage().byteswap(torch.float32),
+        lambda weight: weight.untyped_storage().fill_(0),
+        lambda weight: weight.untyped_storage().resize_(0),
+        lambda weight: weight.untyped_storage().tolist(),
+        lambda weight: weight.untyped_storage().data_ptr(),
         torch.Tensor.data_ptr,
         lambda weight: torch.empty(0).set_(weight.untyped_storage()).sum(),
     ],
@@ -629,9 +630,28 @@ def test_code_in_cpp_is_refused_its_pointer(use):
         use(quantize_parameters(nn.Linear(8, 8), TENSORWISE).weight.data)
 
 
-def test_a_plain_tensor_still_goes_through_dlpack():
-    x = torch.randn(4)
-    assert torch.from_dlpack(torch.to_dlpack(x)).data_ptr() == x.data_ptr()
+@pytest.mark.core
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda layer: layer(torch.ones(2, 8)),
+        lambda layer: layer.weight.sum(),
+        lambda layer: layer.weight.data.zero_(),
+        lambda layer: layer.weight.data.clone(),
+        lambda layer: layer.weight.data.numpy(),
+        lambda layer: layer.weight[0, 0].item(),
+        lambda layer: layer.bfloat16(),
+        lambda layer: reloaded(layer.state_dict()),
+        copy.deepcopy,
+    ],
+)
+def test_a_plain_weight_that_was_given_its_data_refuses_each_use_until_it_gets_values(use):
+    weight, plain = quantize_parameters(nn.Linear(8, 8), TENSORWISE).weight, nn.Linear(8, 8)
+    plain.weight.data = weight.data
+    with pytest.raises(RuntimeError, match="dequantize"):
+        use(plain)
+    plain.weight.data = weight.dequantize()
+    assert torch.equal(plain.weight, values(weight))
 
 
 @pytest.mark.core

@@ -1,0 +1,59 @@
+"""FSDP2's hooks, through which it gathers a stored weight's bytes and not its values."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from fp8_compile._torch import fsdp
+from fp8_compile.numerics.stored import Stored, row_by_row
+from fp8_compile.storage.store import Store
+
+if TYPE_CHECKING:
+    from fp8_compile.storage.weight import StoredWeight
+
+
+def send(shard: StoredWeight, mesh: Any) -> tuple[tuple[Tensor, ...], tuple[int, Tensor]]:
+    """This rank's bytes with descales for each row, and a note for `receive`."""
+    split = shard.store.held.split()
+    # On one rank FSDP2 passes on only the first tensor.
+    sent = (split.data, split.descales) if mesh.size() > 1 else (split.data,)
+    return sent, (mesh.get_local_rank() * len(split.data), split.descales)
+
+
+def receive(
+    shard: StoredWeight,
+    outputs: tuple[Tensor, ...],
+    note: tuple[int, Tensor],
+    dtype: torch.dtype,
+    *,
+    out: Tensor | None = None,
+) -> tuple[StoredWeight, tuple[Tensor]] | None:
+    """The whole weight, over the bytes that FSDP2 manages. Later gathers refresh it, as `out`."""
+    first_row, own_descales = note
+    data, descales = (*outputs, own_descales)[:2]
+    data, wanted = data.detach(), shard.store.wanted
+    if not shard.store.held.is_stack and row_by_row(wanted) != wanted:
+        descales = _merge_scales(shard, Stored(data, descales, row_by_row(wanted)), first_row)
+    if out is None:
+        held = Stored(data, descales.clone(), wanted)
+        return shard.over(Store(held, wanted), dtype), (held.descales,)
+    # Through `data`, as a graph that awaits its backward pass has saved this tensor.
+    fsdp.local(out).store.held.descales.data.copy_(descales)
+    return None
+
+
+@torch.no_grad()
+def _merge_scales(shard: StoredWeight, whole: Stored, first_row: int) -> Tensor:
+    """A descale for each block. Rows that had a smaller one round again, in the shard too."""
+    store = shard.store
+    if store.is_agreed and shard.numel():  # nothing writes to a rank with no rows
+        descales, agrees = whole.merged_descales(store.wanted)
+        # Only a write on some ranks and not on others could break this.
+        return torch.where(agrees, descales, torch.nan)
+    merged = whole.merged(store.wanted)
+    whole.data.data.copy_(merged.data)
+    store.replace(merged.rows(first_row, first_row + len(store.held.data)), is_agreed=True)
+    return merged.descales
