@@ -1,7 +1,7 @@
 """Which library is using a stored weight, read from the call stack.
 
 Each of these does to a parameter what looks like ordinary use, needs another answer than ordinary
-use gets, and has no hook. `patches.py` gives the reason for each.
+use gets, and has no hook.
 """
 
 import sys
@@ -12,10 +12,10 @@ from typing import Any
 from torch import Tensor, nn
 from torch.utils import _python_dispatch
 
-SAFETENSORS = ("safetensors.torch",)
-DCP = ("torch.distributed.checkpoint.",)
-STAGER = ("torch.distributed.checkpoint._state_dict_stager",)
-PEFT_COPIES = ("peft.utils.other", "peft.tuners.ln_tuning.")
+SAFETENSORS = ("safetensors.torch",)  # reads a tensor through its pointer
+DCP = ("torch.distributed.checkpoint.",)  # loads each shard apart, where no ranks can agree
+STAGER = ("torch.distributed.checkpoint._state_dict_stager",)  # copies by way of `new_empty`
+PEFT_COPIES = ("peft.utils.other", "peft.tuners.ln_tuning.")  # train a layer's deep copy
 
 
 def running(modules: tuple[str, ...]) -> dict[str, Any] | None:

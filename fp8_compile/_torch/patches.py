@@ -29,13 +29,11 @@ HACKS = {
     "runtime.layers.layer_of": "replaces a weight's __dict__ by one that takes weak references",
     # For stored weights and exports.
     "_torch.unpacking._guard_by_form": "swaps a subclass's slow guards for one on a string",
-    "_torch.conversions.HiddenFromModuleApply": "looks for Module._apply, so `to` keeps hooks",
-    "_torch.conversions._outermost_call": "looks for nn.init, safetensors and DCP on the stack",
-    "_torch.conversions": "overrides an ATen kernel, or `plain.data = stored` would crash",
-    "_torch.no_memory.refuse_in_to_dlpack": "wraps to_dlpack, which asks nothing of a subclass",
-    "_torch.exporting.is_unwrapping": "looks for torch.export's unwrapping of a subclass",
+    "_torch.callers.HiddenFromModuleApply": "looks for Module._apply, so `to` keeps hooks",
+    "_torch.callers._outermost": "looks for nn.init, safetensors, DCP and PEFT on the stack",
+    "_torch.callers.is_export_unwrapping": "looks for torch.export's unwrapping of a subclass",
+    "_torch.exporting.before_export": "wraps torch.export's tracer, which tells no backend",
     "_torch.exporting.backend_of": "reads a compiled function's closure for its backend",
-    "deployment.gemms": "hooks every module's registration, to learn of torch.export",
     "storage.replaced._watch_optimizers": "hooks every step, to refuse replaced parameters",
     # While `explain` or `advise` runs.
     "_torch.sandbox.isolated": "swaps Dynamo's record of sizes, or later graphs would be dynamic",

@@ -56,9 +56,10 @@ def _read_json(path: Path) -> dict[str, Any]:
     return json_object(data, path.name)
 
 
-def quantization_config(folder: Path) -> Any:
+def read_config(folder: Path) -> dict[str, Any]:
+    """Its `config.json`, if this release can read the checkpoint. One file has none."""
     if folder.is_file():
-        return {"quant_method": NO_CONFIG}
+        return {"quantization_config": {"quant_method": NO_CONFIG}}
     if is_unfinished(folder):
         raise StateError("its export did not finish, and must be run again")
     config = _read_json(folder / "config.json")
@@ -68,6 +69,10 @@ def quantization_config(folder: Path) -> Any:
     if version != FORMAT_VERSION:
         remedy = "for which fp8_compile needs an upgrade" if version > 1 else "which does not exist"
         raise StateError(f"it has format version {version}, {remedy}")
+    return config
+
+
+def quantization_config(folder: Path, config: dict[str, Any]) -> Any:
     text = config.get("text_config")
     places = [config, text] if isinstance(text, dict) else [config]
     given = (each.get(key) for each in places for key in CONFIG_KEYS)
@@ -78,17 +83,6 @@ def quantization_config(folder: Path) -> Any:
         return _read_json(own) | {"quant_method": "modelopt"}
     is_modelopts = isinstance(described, dict) and described.keys() & {"quantization", "quant_algo"}
     return described | {"quant_method": "modelopt"} if is_modelopts and described else described
-
-
-def architectures(folder: Path) -> list[str]:
-    """The names of the classes that the checkpoint was saved from, if its config has them."""
-    found = None if folder.is_file() else _read_json(folder / "config.json").get("architectures")
-    return found if isinstance(found, list) else []
-
-
-def is_export(folder: Path) -> bool:
-    """Whether fp8_compile wrote it."""
-    return folder.is_dir() and VERSION_KEY in _read_json(folder / "config.json")
 
 
 class Tensors:

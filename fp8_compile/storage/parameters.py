@@ -25,6 +25,7 @@ from fp8_compile.storage.store import Store
 from fp8_compile.storage.weight import StoredWeight
 
 Slots = list[tuple[nn.Module, str]]  # all the places that hold one weight
+Managed = dict[tuple[nn.Module, str], fsdp.Managed]  # FSDP2's parameters, by their places
 _TRANSPOSED = ("Conv1D", "GptOssExperts", "Llama4TextExperts")
 _MUCH = 0.25  # of a model's parameters
 _CUT_THROUGH = "each expert is split between ranks; shard the stack along its first dimension"
@@ -40,9 +41,7 @@ def quantize_parameters(
     """
     root = names.require_module(model, "quantize_parameters")
     config, _ = parse_options(options)
-    managed = {each.slot: each for each in fsdp.managed_parameters(root)}
-    for each in managed.values():
-        each.reshard()
+    managed = reshard(root)
     chosen, reasons = choose_weights(root, config)
     if not chosen:
         why = "; ".join(dict.fromkeys(reasons.values())) or "the model has no linear layers"
@@ -56,9 +55,8 @@ def quantize_parameters(
     weights = [(getattr(*slots[0]), layout) for slots, layout in chosen]
     quantized = quantize_each(weights)
     for index, (slots, layout) in enumerate(chosen):
-        weights[index] = store(slots, next(quantized), layout), layout  # frees the old values
-        if slots[0] in managed:
-            managed[slots[0]].adopt_shard()
+        new = store(slots, next(quantized), layout, managed)
+        weights[index] = new, layout  # frees the old values
     session.current.invalidate()
     if chosen:
         accept_saved_names(root)
@@ -91,17 +89,27 @@ def _warn_of_plain_parameters(model: nn.Module, reasons: dict[int, str]) -> None
         )
 
 
-def store(slots: Slots, held: Stored, wanted: Layout | None = None) -> nn.Parameter:
+def reshard(model: nn.Module) -> Managed:
+    """Have FSDP2 put back the shard of each parameter that it has gathered."""
+    managed = {each.slot: each for each in fsdp.managed_parameters(model)}
+    for each in managed.values():
+        each.reshard()
+    return managed
+
+
+def store(slots: Slots, held: Stored, wanted: Layout, managed: Managed) -> nn.Parameter:
     """Make the weight in `slots` a stored one, with these bytes."""
     old = getattr(*slots[0])
     was_plain = not isinstance(fsdp.local(old), StoredWeight)
     layers.layer_of(old, slots[0])  # the slot hands it on to the new weight
-    new = _install(old, StoredWeight.over(Store(held, wanted or held.layout), old.dtype))
+    new = _install(old, StoredWeight.over(Store(held, wanted), old.dtype))
     for module, attribute in slots:
         setattr(module, attribute, new)
         if was_plain:
             module.register_load_state_dict_pre_hook(functools.partial(_on_load, attribute))
             module.register_state_dict_pre_hook(functools.partial(_on_state_dict, attribute))
+    if slots[0] in managed:
+        managed[slots[0]].adopt_shard()
     return new
 
 
@@ -176,7 +184,10 @@ def _on_state_dict(attribute: str, module: nn.Module, *_: Any) -> None:
 def _on_load(
     attribute: str, module: nn.Module, state: dict[str, Any], prefix: str, *_: Any
 ) -> None:
-    """Quantise a plain weight before torch copies it, while the ranks can agree on its scales."""
+    """Quantise a plain weight before torch copies it, while the ranks can agree on its scales.
+
+    Pickled models name this function, so it must stay in this module.
+    """
     weight: Any = getattr(module, attribute, None)
     given, stored = state.get(prefix + attribute), fsdp.local(weight)
     if not (isinstance(stored, StoredWeight) and isinstance(given, Tensor)) or stored.views:

@@ -2,7 +2,6 @@
 
 import ast
 import gc
-import inspect
 import re
 import runpy
 import signal
@@ -24,8 +23,8 @@ from torch.testing._internal.two_tensor import TwoTensor
 import fp8_compile
 from fp8_compile._torch import (
     absent_gpu,
+    callers,
     constants,
-    conversions,
     dynamo,
     exporting,
     fp_fusion,
@@ -258,7 +257,7 @@ def test_a_backend_sees_the_guard_on_a_subclasss_metadata():
     assert GuardBuilder.TENSOR_SUBCLASS_METADATA_MATCH in kinds
 
 
-@relied_on_by("_torch.conversions.HiddenFromModuleApply")
+@relied_on_by("_torch.callers.HiddenFromModuleApply")
 def test_to_drops_the_attributes_of_a_subclass_unless_it_hides_its_protocol():
     plain, stored = nn.Module(), stored_layer()[0]
     plain.weight = nn.Parameter(TwoTensor(torch.ones(2), torch.ones(2)))
@@ -267,15 +266,15 @@ def test_to_drops_the_attributes_of_a_subclass_unless_it_hides_its_protocol():
         assert hasattr(module.to(torch.bfloat16).weight, "mark") == is_kept
 
 
-@relied_on_by("_torch.conversions._outermost_call")
+@relied_on_by("_torch.callers._outermost")
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 def test_initializers_and_checkpoints_reach_a_tensor_from_their_own_frames(tmp_path):
     import torch.distributed.checkpoint as dcp
 
     class Looking(torch.overrides.TorchFunctionMode):
         def __torch_function__(self, function, types, args=(), kwargs=None):
-            initializer = conversions.running_initializer() is not None
-            seen.add((initializer, conversions.is_in_dcp()))
+            initializer = callers.running_initializer() is not None
+            seen.add((initializer, callers.running(callers.DCP) is not None))
             return function(*args, **(kwargs or {}))
 
     x, seen = torch.ones(2, 2), set()
@@ -285,27 +284,13 @@ def test_initializers_and_checkpoints_reach_a_tensor_from_their_own_frames(tmp_p
     assert seen == {(True, False), (False, True)}
 
 
-@relied_on_by("_torch.conversions")
-def test_assigning_data_asks_the_dispatcher_first():
-    with pytest.raises(fp8_compile.Fp8Error, match="has none"):
-        torch.zeros(16, 32).data = stored_layer()[0].weight
-
-
-@relied_on_by("_torch.no_memory.refuse_in_to_dlpack")
-def test_both_names_of_to_dlpack_are_the_wrapped_one():
-    for function in (torch.to_dlpack, torch.utils.dlpack.to_dlpack):
-        assert inspect.isbuiltin(function.__wrapped__)
-        with pytest.raises(fp8_compile.Fp8Error, match="has none"):
-            function(stored_layer()[0].weight)
-
-
-@relied_on_by("_torch.exporting.is_unwrapping")
+@relied_on_by("_torch.callers.is_export_unwrapping")
 def test_export_flattens_a_subclass_from_its_parametrization():
     from torch._functorch._aot_autograd import subclass_parametrization
 
     class Looking(TwoTensor):
         def __tensor_flatten__(self):
-            seen.append(exporting.is_unwrapping())
+            seen.append(callers.is_export_unwrapping())
             return super().__tensor_flatten__()
 
     seen = []
@@ -323,12 +308,14 @@ def test_a_compiled_module_shows_its_backend():
         assert exporting.backend_of(module) is backend
 
 
-@relied_on_by("deployment.gemms")
-def test_export_registers_the_model_in_a_module_of_its_own():
-    model, seen = nn.ReLU(), []
-    with nn.modules.module.register_module_module_registration_hook(lambda *x: seen.append(x[1:])):
-        torch.export.export(model, (torch.ones(2),))
-    assert ("_export_root", model) in seen
+@relied_on_by("_torch.exporting.before_export")
+@pytest.mark.parametrize("strict", [False, True])
+def test_export_looks_its_tracer_up_at_each_call(strict, monkeypatch):
+    monkeypatch.setattr(exporting._trace, "_export", exporting._trace._export)  # to undo
+    model, seen = nn.Sequential(nn.ReLU()), []
+    exporting.before_export(seen.append)
+    torch.export.export(model, (torch.ones(2),), strict=strict)
+    assert seen == [model]
 
 
 @relied_on_by("storage.replaced._watch_optimizers")
@@ -420,12 +407,12 @@ def test_fsdp2_calls_its_root_hook_while_the_weights_are_still_sharded(monkeypat
     "cli.startup.sitecustomize.wrap_compile", "cli.startup.sitecustomize._is_the_programs"
 )
 def test_torchs_aliases_look_compile_up_at_each_call(monkeypatch):
-    callers = []
+    found = []
     monkeypatch.setattr(
-        torch, "compile", lambda *_, **__: callers.append(sys._getframe(1).f_globals["__name__"])
+        torch, "compile", lambda *_, **__: found.append(sys._getframe(1).f_globals["__name__"])
     )
     nn.ReLU().compile(), torch.compiler.compile(print)
-    assert callers == ["torch.nn.modules.module", "torch.compiler"]
+    assert found == ["torch.nn.modules.module", "torch.compiler"]
 
 
 @relied_on_by("cli.startup.sitecustomize", "cli.program.hide_launcher_frames")

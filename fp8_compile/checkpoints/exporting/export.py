@@ -17,6 +17,7 @@ from fp8_compile.checkpoints import schemes
 from fp8_compile.checkpoints.exporting import adapters, servable, targets, whole, writing
 from fp8_compile.checkpoints.exporting.publishing import Publisher
 from fp8_compile.checkpoints.folders import ORIGIN
+from fp8_compile.checkpoints.rearranging import convert_stored, regrouped
 from fp8_compile.checkpoints.schemes import COMPRESSED_TENSORS, FP8
 from fp8_compile.config import Config, parse_options
 from fp8_compile.errors import ConfigError, Fp8Error, Fp8Warning, optional_package, require_choice
@@ -25,7 +26,7 @@ from fp8_compile.numerics.layouts import Layout
 from fp8_compile.numerics.stored import Stored
 from fp8_compile.runtime import names
 from fp8_compile.storage import renaming
-from fp8_compile.storage.parameters import choose_weights
+from fp8_compile.storage.parameters import choose_weights, reshard
 from fp8_compile.storage.weight import StoredWeight
 
 Options = Mapping[str, Any] | Config | None
@@ -94,8 +95,7 @@ class _Export:
 
     def __init__(self, model: nn.Module, options: Options, method: str) -> None:
         require_choice("layout", method, (COMPRESSED_TENSORS, FP8))
-        for each in fsdp.managed_parameters(model):
-            each.reshard()
+        reshard(model)
         self.unwrapped = adapters.unwrap(names.unwrapped(model))
         self.model, self.method = self.unwrapped.model, method
         _check(self.model)
@@ -216,7 +216,7 @@ class _Export:
     def _in_fp8(self, group: list[str]) -> dict[str, Tensor]:
         held = {key: whole.in_fp8(self._source(key), self.layouts[key]) for key in group}
         made = {}
-        for name, x in renaming.convert_stored(self.publisher.convert, held).items():
+        for name, x in convert_stored(self.publisher.convert, held).items():
             if self.method == FP8:
                 x = self._in_blocks(name, x)
             elif x.layout.has_one_scale and self.repeats_scales:
@@ -229,7 +229,7 @@ class _Export:
 
     def _in_blocks(self, name: str, x: Stored) -> Stored:
         if x.layout.block[0] == 1:  # gate and up, once apart, each have whole blocks again
-            x = renaming.regrouped(x.data, x.descales, _BLOCKS)
+            x = regrouped(x.data, x.descales, _BLOCKS)
         if x.layout.granularity != _BLOCKS.granularity:
             raise ConfigError(
                 f"{_layer(name)} has been trained with a scale for each row, since its experts "

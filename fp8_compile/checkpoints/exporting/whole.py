@@ -4,12 +4,12 @@ import torch
 from torch import Tensor
 
 from fp8_compile._torch import fsdp
+from fp8_compile.checkpoints.rearranging import regrouped
 from fp8_compile.numerics import reference
 from fp8_compile.numerics.blocks import Blocks
 from fp8_compile.numerics.layouts import Layout, round_up
 from fp8_compile.numerics.stored import Stored
 from fp8_compile.storage.quantize import quantize_each
-from fp8_compile.storage.renaming import regrouped
 from fp8_compile.storage.weight import StoredWeight
 
 _SLICES = 8  # a cast takes float32 copies, so it goes slice by slice

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from fp8_compile.checkpoints import companions, folders
 from fp8_compile.checkpoints.loading import methods
 from fp8_compile.checkpoints.loading.scaled import FP8_FORMATS, Scaled
+from fp8_compile.checkpoints.rearranging import convert_stored
 from fp8_compile.errors import StateError
 from fp8_compile.numerics import reference
 from fp8_compile.numerics.formats import dtype_name
@@ -53,12 +54,15 @@ class Checkpoint:
         self, source: str | os.PathLike[str], model: nn.Module, own: Mapping[str, Tensor]
     ) -> None:
         """Only reads the config and the files' headers. `own` has the model's tensors."""
-        self.described = folders.quantization_config(folders.locate(source, "*config.json"))
+        place = folders.locate(source, "*config.json")  # to refuse it before any large download
+        self.config = folders.read_config(place)
+        self.described = folders.quantization_config(place, self.config)
         scheme = methods.read(self.described)
         place = folders.locate(source, "*.safetensors", "*.json", *companions.PATTERNS)
         self.tensors = folders.Tensors(place)
         self.scheme = scheme.with_metadata(self.tensors.metadata)
-        self.architectures = folders.architectures(place)
+        saved_from = self.config.get("architectures")
+        self.architectures: list[str] = saved_from if isinstance(saved_from, list) else []
         self.companions = None if place.is_file() else companions.Companions(place, model)
         like, endings = self.tensors.like, set(map(_ending, own))
         spare = {key for key in like if _ending(key) not in endings}  # under any prefix
@@ -90,7 +94,6 @@ class Checkpoint:
         for group in self.groups:
             _require_no_gaps(group.keys)
             self._require_sound_parts(group.keys, spare_by_layer)
-        self.is_export = folders.is_export(place)
         self.is_flipped: dict[str, bool] = {}  # for each FP8 weight that has been read
         # The recipe for each weight that has been read as plain values, as no layout holds it.
         self.dequantized: dict[str, str] = {}
@@ -144,7 +147,7 @@ class Checkpoint:
         if len(held) < len(scaled):
             return None
         try:
-            made = renaming.convert_stored(group.convert, held)
+            made = convert_stored(group.convert, held)
         except StateError:  # if the parts do not fit together, their values will not either
             return None
         if group.is_transposed:
@@ -195,7 +198,7 @@ class Checkpoint:
             "scale_fmt": self.described.get("scale_fmt"),
             "scale_dtype": dtype_name(self.tensors.like[scale].dtype),
             "is_called_scale": scale == key.removesuffix("weight") + "scale",
-            "is_export": self.is_export,
+            "is_export": folders.VERSION_KEY in self.config,
             "weights": list(self.is_flipped),
             "flipped": [key for key, is_flipped in self.is_flipped.items() if is_flipped],
         }

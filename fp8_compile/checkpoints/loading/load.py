@@ -24,7 +24,7 @@ from fp8_compile.numerics.formats import dtype_name
 from fp8_compile.numerics.layouts import Layout
 from fp8_compile.numerics.stored import Stored
 from fp8_compile.runtime import names, session
-from fp8_compile.storage.parameters import Slots, store
+from fp8_compile.storage.parameters import Slots, reshard, store
 from fp8_compile.storage.renaming import Group, remember_names
 from fp8_compile.storage.resume import accept_saved_names
 from fp8_compile.storage.weight import StoredWeight
@@ -133,10 +133,7 @@ class _Target:
     """The model's tensors, by their names without wrappers."""
 
     def __init__(self, model: nn.Module) -> None:
-        self.model, self.slots = model, dict[str, Slots]()
-        self.managed = {each.slot: each for each in fsdp.managed_parameters(model)}
-        for each in self.managed.values():
-            each.reshard()
+        self.model, self.slots, self.managed = model, dict[str, Slots](), reshard(model)
         sharing: dict[int, Slots] = defaultdict(list)
         for path, module, attribute, weight in names.slots(model):
             self.slots[path] = sharing[id(weight)]
@@ -207,8 +204,7 @@ class _Target:
         if is_meta:
             layouts = {key: layout for key, layout in layouts.items() if key not in self.spare}
             for key, layout in layouts.items():
-                shard = fsdp.local(getattr(*self.slots[key][0]))
-                self._store(key, Stored.zeros(shard.shape, layout, shard.device), layout)
+                self._store_zeros(key, layout)
             materialize.allocate(self.model, device)
             self.allocated = {id(self.slots[key]) for key in layouts}
         materialize.widen_buffers(
@@ -232,7 +228,7 @@ class _Target:
             whole = torch.stack([read() for read in experts]) if experts else given
             given, experts = Stored.of(whole, shard.store.wanted), ()  # the user has stored it
         if id(self.slots[key]) not in self.allocated or shard.store.wanted != given.layout:
-            self._store(key, Stored.zeros(shard.shape, given.layout, shard.device), given.layout)
+            self._store_zeros(key, given.layout)
         memory, held = fsdp.local(getattr(*self.slots[key][0])).store, _cut(given, part)
         if not experts:
             memory.replace(held)
@@ -241,11 +237,11 @@ class _Target:
         for data, read in zip(memory.held.data, experts[part[0]], strict=False):
             data.copy_(read())
 
-    def _store(self, key: str, held: Stored, wanted: Layout) -> None:
-        slots = self.slots[key]
-        store(slots, held, wanted)
-        if slots[0] in self.managed:
-            self.managed[slots[0]].adopt_shard()
+    def _store_zeros(self, key: str, layout: Layout) -> None:
+        shard = fsdp.local(getattr(*self.slots[key][0]))
+        store(
+            self.slots[key], Stored.zeros(shard.shape, layout, shard.device), layout, self.managed
+        )
 
 
 def _copy_part(

@@ -17,8 +17,8 @@ import fp8_compile
 from benchmarks.architectures import build
 from fp8_compile import Fp8Error, Fp8Warning, export_safetensors, load_safetensors
 from fp8_compile.numerics.accuracy import sqnr_db
-from tests.storage.test_export import assert_same, values
-from tests.storage.test_published import EXPERT, TOKENS, assert_same_model, change, vision_moe
+from tests.checkpoints.test_export import assert_same, values
+from tests.checkpoints.test_published import EXPERT, TOKENS, assert_same_model, change, vision_moe
 from tests.support.backends import TENSORWISE, quick
 from tests.support.llama import tiny_llama
 from tests.support.published import BLOCKS, FP8, fresh, moe_config, publish, quantized

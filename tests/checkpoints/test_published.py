@@ -15,7 +15,7 @@ from torch.distributed.fsdp import fully_shard
 import fp8_compile
 from fp8_compile import Fp8Error, Fp8Warning, export_safetensors, load_safetensors
 from fp8_compile.storage import renaming
-from tests.storage.test_export import assert_same, values
+from tests.checkpoints.test_export import assert_same, values
 from tests.support.backends import TENSORWISE, quick, quick_backend
 from tests.support.published import BLOCKS, FP8, files, fresh, moe_config, publish, quantized
 from tests.support.ranks import on_ranks
