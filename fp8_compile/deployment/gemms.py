@@ -62,7 +62,8 @@ def _linear(x: Tensor, weight: Stored, bias: Tensor | None = None) -> Tensor:
     is_vendors &= own.granularity != "row" or not x.is_cpu or exporting.CPU_GEMM_TAKES_ROW_SCALES
     rows, columns = x.shape[0], len(weight.data)
     if is_vendors:
-        a, a_descales = _operand(_cast(reference.orient(x, how.a), wanted), how.a)
+        source = reference.orient(x, how.a) if wanted.has_block_scales else x  # whole blocks
+        a, a_descales = _operand(_cast(source, wanted), how.a)
         b, b_descales = _operand(weight, how.b)
         fused = None
         if how.fuses_bias and bias is not None and bias.shape == (columns,):
