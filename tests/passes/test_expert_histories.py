@@ -12,6 +12,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import fp8_compile
+from fp8_compile.runtime.layers import layer_of
 from tests.kernels.test_kernels import assert_compiles_well
 from tests.passes.test_experts import BF16, Experts
 from tests.runtime.test_state import amax
@@ -173,6 +174,12 @@ def test_the_state_resumes_exactly_in_a_model_that_has_never_run(saver, tmp_path
     resumed = step(twin, quick(twin, recipe="delayed"), *last)
     assert all(map(torch.equal, step(model, compiled, *last), resumed))
     assert torch.equal(experts_history(twin), experts_history(model))
+
+
+def test_a_convolutions_channels_get_no_histories():
+    model = nn.Sequential(nn.Conv1d(8, 64, 3), nn.Linear(14, 16))
+    quick(model, recipe="delayed")(torch.randn(2, 8, 16))
+    assert [each.shape for each in layer_of(model[0].weight).all("history")] == [(3, 1024)]
 
 
 def test_misses_count_each_experts_casts():
