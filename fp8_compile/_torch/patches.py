@@ -49,7 +49,7 @@ HACKS = {
     "cli.startup.sitecustomize.wrap_compile": "replaces torch.compile",
     "cli.startup.sitecustomize._is_the_programs": "reads the caller, to spare torch's own compiles",
     "_torch.skipping.never_compile": "keeps Dynamo out of that wrapper, as out of torch's code",
-    "cli.program.Program": "runs the program as __main__, which it stays, unlike under runpy",
+    "cli.program.Program": "calls runpy's private functions, so that the program stays __main__",
     "cli.program.hide_launcher_frames": "replaces sys.excepthook, to cut us out of a traceback",
     "cli.sigterm._Handler": "passes for SIG_DFL, and restores that from another thread",
 }

@@ -1,17 +1,20 @@
-"""Running a script or a module in this process, as `python` would run it."""
+"""Running a script or a module in this process, as `python` would run it.
+
+The public functions of `runpy` take `__main__` away when its code returns, though threads and exit
+handlers may still pickle its classes. So this calls the private ones that `python -m` calls.
+"""
 
 import builtins
-import importlib.machinery
-import importlib.util
+import io
 import os
 import pkgutil
+import runpy
 import shutil
 import sys
 import sysconfig
 from collections.abc import Sequence
-from importlib.machinery import ModuleSpec
+from importlib.machinery import SourceFileLoader
 from types import ModuleType, TracebackType
-from typing import Any
 
 from fp8_compile.errors import ConfigError
 
@@ -27,16 +30,14 @@ class Program:
                 "`fp8-compile run train.py ARGS` or `fp8-compile run -m module ARGS`."
             )
         self.name, *self.arguments = command[self.is_module :]
-        self._spec: ModuleSpec | None = None
         if self.is_module:
             return
         if not os.path.exists(self.name):
             self.name = _installed_script(self.name) or self.name
-        if archive := pkgutil.get_importer(os.path.abspath(self.name)):  # a folder or a zip file
-            self._spec = archive.find_spec("__main__")
-            if self._spec is None:
-                raise ConfigError(f"{self.name} has no __main__.py. Give the script itself.")
-        elif not os.access(self.name, os.R_OK):
+        self._archive = pkgutil.get_importer(os.path.abspath(self.name))  # a folder or a zip file
+        if self._archive and not self._archive.find_spec("__main__"):
+            raise ConfigError(f"{self.name} has no __main__.py. Give the script itself.")
+        if not self._archive and not os.access(self.name, os.R_OK):
             raise ConfigError(
                 f"Cannot read {self.name}. Give the path of a Python script, a command that is "
                 "one, such as torchrun, or -m and a module."
@@ -49,28 +50,29 @@ class Program:
             script_folder = os.path.dirname(os.path.realpath(self.name))
             sys.path[0] = os.getcwd() if self.is_module else script_folder  # in place of our own
         if self.is_module:
-            self._spec = _runnable(self.name)
-            sys.argv[0] = str(self._spec.origin)
-        elif self._spec:
+            try:
+                runpy._get_module_details(self.name, runpy._Error)  # type: ignore[attr-defined]
+            except runpy._Error as error:  # type: ignore[attr-defined]
+                raise ConfigError(
+                    f"There is no module {self.name!r} to run ({error}). Install it, or run this "
+                    "from the folder that holds it. A script is given without -m."
+                ) from error
+        elif self._archive:
             sys.path[0] = os.path.abspath(self.name)
 
     def run(self) -> None:
-        """Execute it as `__main__`, which it stays: its threads and exit handlers may pickle."""
-        main, spec = ModuleType("__main__"), self._spec
-        path = str(spec.origin) if spec else os.path.abspath(self.name)
-        is_bytecode = path.endswith(".pyc")
-        loaders = importlib.machinery.SourceFileLoader, importlib.machinery.SourcelessFileLoader
-        loader: Any = spec.loader if spec else loaders[is_bytecode]("__main__", path)
-        vars(main).update(
-            __file__=path, __spec__=spec, __loader__=loader, __builtins__=builtins,
-            __package__=spec and spec.parent, __cached__=spec and spec.cached, __annotations__={},
-        )  # fmt: skip
-        sys.modules["__main__"] = main
-        if spec or is_bytecode:
-            code = loader.get_code(spec.name if spec else "__main__")
-        else:  # the loader would leave a __pycache__
-            code = compile(loader.get_data(path), path, "exec", dont_inherit=True)
-        exec(code, vars(main))
+        """Execute it as `__main__`, which it stays."""
+        main = sys.modules["__main__"] = ModuleType("__main__")
+        vars(main).update(__builtins__=builtins, __annotations__={})
+        if self.is_module or self._archive:
+            name = self.name if self.is_module else "__main__"
+            runpy._run_module_as_main(name, alter_argv=self.is_module)  # type: ignore[attr-defined]
+            return
+        path = os.path.abspath(self.name)
+        loader = SourceFileLoader("__main__", path)
+        vars(main).update(__file__=path, __cached__=None, __loader__=loader)
+        data = loader.get_data(path)  # the loader's own `get_code` would leave a __pycache__
+        exec(pkgutil.read_code(io.BytesIO(data)) or compile(data, path, "exec"), vars(main))
 
 
 def _installed_script(name: str) -> str | None:
@@ -81,21 +83,6 @@ def _installed_script(name: str) -> str | None:
     with open(path, "rb") as script:
         start = script.readline(4096) + script.readline(4096)  # a long path is on the second line
     return path if start.startswith(b"#!") and b"python" in start else None
-
-
-def _runnable(name: str) -> ModuleSpec:
-    try:
-        spec = importlib.util.find_spec(name) if name[:1] not in ("", ".") else None
-    except ModuleNotFoundError as error:
-        if not f"{name}.".startswith(f"{error.name}."):  # one of its packages needs another
-            raise
-        spec = None
-    if spec is None:
-        raise ConfigError(
-            f"There is no module {name!r} to run. Install it, or run this from the folder that "
-            "holds it. A script is given without -m."
-        )
-    return spec if spec.submodule_search_locations is None else _runnable(f"{name}.__main__")
 
 
 def hide_launcher_frames() -> None:

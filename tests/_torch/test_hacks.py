@@ -447,9 +447,16 @@ def test_an_import_runs_the_loader_that_the_first_finder_gives(monkeypatch):
 
 
 @relied_on_by("cli.program.Program")
-def test_runpy_takes_main_back_when_the_script_ends(tmp_path):
-    (script := tmp_path / "script.py").write_text("import sys; main = sys.modules['__main__']")
-    assert runpy.run_path(str(script), run_name="__main__")["main"] is not sys.modules["__main__"]
+def test_only_runpys_private_function_leaves_the_program_in_main(tmp_path, monkeypatch):
+    (tmp_path / "program.py").write_text("import sys; main = sys.modules['__main__']")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(sys, "argv", ["-m"])
+    monkeypatch.setitem(sys.modules, "__main__", main := type(sys)("__main__"))
+    assert runpy.run_module("program", run_name="__main__", alter_sys=True)["main"] is not main
+    runpy._run_module_as_main("program", alter_argv=True)
+    assert main.main is main is sys.modules["__main__"]
+    with pytest.raises(runpy._Error):
+        runpy._get_module_details("json.absent", runpy._Error)
 
 
 @relied_on_by("cli.sigterm._Handler")

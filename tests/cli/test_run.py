@@ -169,10 +169,11 @@ def run(forker, tmp_path):
         ("-m tools --report", "sys.exit('out of data')"),
         ("tools", "sys.exit(5)"),
         ("tools/__main__.py", "def fail():\n    1 / 0\nfail()"),
+        ("-m tools", "1 / 0"),
         ("tools/__main__.py", "raise KeyboardInterrupt"),
         ("tools/__main__.py", "def broken(:"),
     ],
-    ids=["arguments", "module", "folder", "traceback", "interrupt", "syntax"],
+    ids=["arguments", "module", "folder", "traceback", "module's traceback", "interrupt", "syntax"],
 )
 def test_the_program_behaves_as_under_python(run, tmp_path, line, ending):
     (tmp_path / "tools").mkdir()

@@ -34,7 +34,7 @@ def wrap_compile(torch: Any) -> None:
         is_redirected = _is_the_programs(sys._getframe(1), torch.compile)
 
         def decorate(model: Any) -> Any:
-            if is_redirected and (redirect := _current_redirect()):
+            if is_redirected and (redirect := getattr(_redirect_module(), "current", None)):
                 return original(model, **redirect.arguments_for(model, arguments))
             return original(model, **arguments)
 
@@ -67,10 +67,6 @@ def _redirect_module() -> Any:
             file=sys.stderr,
         )
         return None
-
-
-def _current_redirect() -> Any:
-    return getattr(_redirect_module(), "current", None)
 
 
 class _AfterImport:
