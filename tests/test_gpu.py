@@ -25,8 +25,12 @@ from benchmarks.models import FeedForward
 from fp8_compile.backend import fp8
 from fp8_compile.cli import checks
 from fp8_compile.cli.checks import SAME_FP8_VALUES_DB
+from fp8_compile.compiler import operator_backend
 from fp8_compile.hardware.targets import detect
+from fp8_compile.ir import ops
 from fp8_compile.numerics.accuracy import sqnr_db
+from fp8_compile.numerics.formats import format_for
+from fp8_compile.numerics.layouts import Layout, join_layouts
 from fp8_compile.numerics.recipes import RECIPE_NAMES
 from fp8_compile.verify import first_launch, verdicts
 from tests.support import gpu_cases, stand_in
@@ -351,9 +355,29 @@ def test_fp8_gathers_in_a_cuda_graph_that_is_captured_after_one_step(device, fak
     assert not HAS_VALUES or torch.equal(output, expected)
 
 
+@pytest.mark.parametrize("family", ["e4m3", "e5m2"])
+def test_the_chip_casts_nearly_every_bfloat16_value_as_the_reference_does(device, family):
+    """The first-launch check makes up ordinary values. These have ties, subnormals and overflow."""
+    target, scale = detect(device), torch.tensor(0.7391)
+    x = torch.arange(-(2**15), 2**15).to(torch.int16).view(torch.bfloat16).nan_to_num(0, 0, 0)
+    x, format = x.reshape(256, 256)[:250, 3:], format_for(family, target.usual_flavor)
+    scalings = ("tensor", "exact"), ("1x128", "pow2"), ("128x128", "pow2"), ("mx", "ceil")
+    layouts = [
+        join_layouts([Layout(format, *scaling, flip, (128, 128)) for flip in (False, True)])
+        for scaling in scalings
+    ]
+
+    def cast(x, scale):
+        return [y for text in layouts for y in ops.cast(x, [scale] * text.count("tensor"), text)]
+
+    kernels = torch.compile(cast, backend=operator_backend(target, verify=True), fullgraph=True)
+    for got, wanted in zip(kernels(x.to(device), scale.to(device)), cast(x, scale), strict=True):
+        assert not HAS_VALUES or torch.equal(got.cpu().view(torch.uint8), wanted.view(torch.uint8))
+
+
 def test_the_doctors_checks(device):
     *results, first_launches = checks.run(device)
-    assert len(results) == 2 + len(RECIPE_NAMES), results
+    assert len(results) == len(RECIPE_NAMES), results
     assert first_launches.passed and first_launches.name == "first launches"
     assert not HAS_VALUES or all(each.passed for each in results), results
 
