@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from fp8_compile.hardware.linears import Linear, linear_seconds
+from fp8_compile.hardware.linears import Linear, Priced
 from fp8_compile.hardware.roofline import PRESETS, Roofline
 from fp8_compile.hardware.targets import VENDOR
 from fp8_compile.numerics.recipes import GEMMS, Recipe
@@ -19,12 +19,10 @@ PUBLISHED = [
 
 
 def speedup(roofline: Roofline, recipe: str, shape: tuple[int, int, int]) -> float:
-    linear = Linear(*shape, GEMMS)
-    bf16, fp8 = (
-        sum(linear_seconds(roofline, linear, Recipe.named(recipe), kernels).values())
-        for kernels in ({}, dict.fromkeys(GEMMS, VENDOR))
+    fp8 = Priced(
+        roofline, Linear(*shape, GEMMS), Recipe.named(recipe), dict.fromkeys(GEMMS, VENDOR)
     )
-    return bf16 / fp8
+    return fp8.in_bf16().total() / fp8.total()
 
 
 class Point(NamedTuple):

@@ -5,23 +5,15 @@ import glob
 import json
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor, nn
 
 from fp8_compile.advice import choose
-from fp8_compile.advice.choose import Prices, Selection, Trials, everywhere, priced_as, recipe_of
-from fp8_compile.advice.records import as_advised
-from fp8_compile.advice.survey import (
-    CANDIDATES,
-    Survey,
-    Trial,
-    WeightGemm,
-    asked_recipe,
-    weight_gemm_of,
-)
+from fp8_compile.advice.choose import Layer, Prices
+from fp8_compile.advice.survey import CANDIDATES, Survey, WeightGemm, asked_recipe, weight_gemm_of
 from fp8_compile.config import (
     JSON_VERSION,
     Config,
@@ -29,10 +21,13 @@ from fp8_compile.config import (
     parse_options,
     recipe_option_to_data,
 )
+from fp8_compile.diagnostics.records import GemmRecord
 from fp8_compile.diagnostics.report import Report
 from fp8_compile.errors import ConfigError, require_choice
 from fp8_compile.hardware.calibration import roofline_for
+from fp8_compile.hardware.linears import Linear
 from fp8_compile.hardware.targets import TARGETS
+from fp8_compile.ir.plan import SURVEYED
 from fp8_compile.numerics.recipes import Recipe, recipe_to_data
 from fp8_compile.runtime.names import require_module
 from fp8_compile.runtime.notices import uncompiled_message
@@ -119,10 +114,7 @@ def advise(
     survey = Survey(config)
     survey.run(model, inputs, kwargs or {}, loss_fn)
     found = survey.session.report()
-    layers: dict[str, dict[str, Trial]] = defaultdict(dict)
-    for (parameter, gemm), trial in survey.trials.items():
-        layers[parameter][gemm] = trial
-    if not layers:
+    if not survey.trials:
         reasons = "; ".join(dict.fromkeys(str(each.reason) for each in found.gemms))
         raise ConfigError(
             f"There is nothing to advise on. {uncompiled_message(found.uncompiled)}"
@@ -133,34 +125,28 @@ def advise(
 
     configured = chip.configured(config.flavor, None, config.gemm)
     prices = Prices(configured, roofline_for(chip), asked_recipe(config))
-    choices = {name: choose.choose(prices, trials, floor) for name, trials in layers.items()}
-    spared = choose.spare_the_loss(prices, layers, choices, floor, survey.loss, reserve)
-    choices |= spared
-    # Only a stack that runs as one grouped GEMM has a history for each expert.
-    in_pieces = {n for n in layers if survey.stacks.get(n, 1) != layers[n]["output"].experts}
-    recipes = {name: _recipe(config, choice, name in in_pieces) for name, choice in choices.items()}
-    has_gradients = any(gemm != "output" for _, gemm in survey.trials)
-    # The report also has the GEMMs of backward graphs that never ran.
-    ran = [each for each in found.gemms if has_gradients or each.gemm == "output"]
-    records = [
-        dataclasses.replace(each, recipe=name)
-        if each.recipe
-        and (name := recipes[weight_gemm_of(each)[0]].name) in ("delayed", "speculative")
-        else each
-        for each in as_advised(ran, layers, choices, spared, prices, floor)
-    ]
-    noise = sum(choose.loss_noises(layers, choices).values())
-    advised = _options(config, recipes) | settings
+    layers = {name: Layer(trials, prices, floor) for name, trials in survey.trials.items()}
+    layers = choose.spare_the_loss(layers, survey.loss, reserve)
+    recipes = {name: _recipe(layer, survey.stacks.get(name, 1)) for name, layer in layers.items()}
+    has_gradients = any(len(trials) > 1 for trials in survey.trials.values())
+    records = []
+    for record in found.gemms:  # which include the GEMMs of backward graphs that never ran
+        name, gemm = weight_gemm_of(record)
+        if record.reason != SURVEYED and (has_gradients or gemm == "output"):
+            records.append(_unconverted(record, prices))
+        elif gemm in survey.trials.get(name, ()):
+            records.append(layers[name].as_advised(record, recipes[name]))
+    advised, chosen = _options(config, recipes) | settings, [x.priced() for x in layers.values()]
     return Advice(
         advised,
         target,
         floor,
         dataclasses.replace(found, gemms=records, options={"version": JSON_VERSION} | advised),
-        {site: trial.sqnr_db for site, trial in survey.trials.items()},
-        choose.fp8_share(layers, choices),
-        choose.loss_sqnr_db(survey.loss, noise) if has_gradients else None,
-        _totals(prices, layers, choices),
-        _too_narrow=sum(choose.loses(prices, layers[name], choices[name]) for name in layers),
+        {(name, gemm): x.sqnr_db for name in layers for gemm, x in layers[name].trials.items()},
+        choose.fp8_share(layers.values()),
+        choose.loss_sqnr_db(survey.loss, layers.values()) if has_gradients else None,
+        _totals(layers.values()),
+        _too_narrow=sum(each.total() > each.converting(()).total() for each in chosen),
     )
 
 
@@ -181,14 +167,25 @@ def _check(model: nn.Module, loss_fn: object, floor: float, reserve: float) -> N
         )
 
 
-def _recipe(config: Config, choice: Selection, has_no_history: bool) -> Recipe:
-    """The recipe for `choice`. Delayed or speculative scaling, if asked for, is its tensorwise."""
-    recipe, asked = recipe_of(choice), asked_recipe(config)
+def _recipe(layer: Layer, matrices: int) -> Recipe:
+    """Its choice as a recipe. Delayed or speculative scaling, if asked for, is its tensorwise."""
+    recipe, asked = choose.recipe_of(layer.choice), layer.prices.asked
     if recipe.name != "tensorwise":
         return recipe
     if asked.speculative:
         return Recipe.named("speculative")
-    return recipe if has_no_history else dataclasses.replace(recipe, delayed=asked.delayed)
+    # Only a stack that runs as one grouped GEMM has a history for each expert.
+    has_history = matrices == layer.as_run.experts
+    return dataclasses.replace(recipe, delayed=asked.delayed) if has_history else recipe
+
+
+def _unconverted(record: GemmRecord, prices: Prices) -> GemmRecord:
+    """The record of a GEMM that the options leave alone, with its time on the target."""
+    sizes = [size for size in record.shape if isinstance(size, int)]
+    if record.parameter is None or len(sizes) != 3:
+        return record
+    linear = Linear(sizes[0], sizes[1], sizes[2], ("output",))
+    return choose.with_price(record, prices.of(linear, {"output": None}), "output")
 
 
 def _options(config: Config, recipes: dict[str, Recipe]) -> dict[str, Any]:
@@ -199,12 +196,10 @@ def _options(config: Config, recipes: dict[str, Recipe]) -> dict[str, Any]:
     return options_from_json(config.to_json()) | {"layer_recipes": listed}
 
 
-def _totals(prices: Prices, layers: Trials, choices: dict[str, Selection]) -> dict[str, float]:
+def _totals(layers: Iterable[Layer]) -> dict[str, float]:
     totals: dict[str, float] = defaultdict(float)
-    for parameter, trials in layers.items():
-        linear = priced_as(trials)
-        ways = {"advised": choices[parameter]} | {n: everywhere(n, linear) for n in CANDIDATES}
-        priced = {name: prices.seconds(linear, choice) for name, choice in ways.items()}
-        for name, seconds in (priced | {HIGH_PRECISION: prices.bf16_seconds(linear)}).items():
-            totals[name] += trials["output"].calls * sum(seconds.values())
+    for layer in layers:
+        ways = {"advised": layer.priced()} | {name: layer.priced(name) for name in CANDIDATES}
+        for name, priced in (ways | {HIGH_PRECISION: ways["advised"].in_bf16()}).items():
+            totals[name] += layer.trials["output"].calls * priced.total()
     return dict(totals)

@@ -1,9 +1,8 @@
 """Running a copy of the model in high precision, and trying each recipe on each GEMM's operands."""
 
 import inspect
-import logging
 import math
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -24,14 +23,11 @@ from fp8_compile.runtime import names
 from fp8_compile.runtime.compiled import CompiledGraph
 from fp8_compile.runtime.planning import Layers
 from fp8_compile.runtime.session import Session
-from fp8_compile.storage.weight import StoredWeight
 
-log = logging.getLogger("fp8_compile.advice")
 # These stand in for tensorwise if the user asks for them.
 _ONE_PASS = ("delayed", "speculative")
 CANDIDATES = {name: Recipe.named(name) for name in RECIPE_NAMES if name not in _ONE_PASS}
 WeightGemm = tuple[str, str]  # a parameter's name, and one of its GEMMs
-Operands = list[tuple[Tensor, Tensor]]  # of each expert's `a @ b.T`
 
 
 @dataclass
@@ -40,7 +36,6 @@ class Trial:
 
     shape: tuple[int, int, int]  # of its largest call; rows, contraction and columns
     experts: int
-    stored_as: str | None = None  # the granularity of a weight that is stored in FP8
     in_graph: Linear | None = None  # its layer, as the report would price it
     calls: int = 0
     flops: int = 0
@@ -60,10 +55,9 @@ class Survey:
         if asked_recipe(config).speculative:  # on one batch, delayed scaling is tensorwise
             self.candidates["tensorwise"] = Recipe.named("speculative")
         self.session = Session(is_real_run=False, surveyor=self._inspect)
-        self.trials: dict[WeightGemm, Trial] = {}
+        self.trials: dict[str, dict[str, Trial]] = {}  # by parameter and GEMM
         self.loss = 0.0
         self.stacks: dict[str, int] = {}  # the weights that hold several matrices, and how many
-        self._stored: dict[str, str] = {}
         self._linears: dict[str, Linear] = {}
 
     def run(
@@ -75,11 +69,7 @@ class Survey:
     ) -> None:
         model, inputs, kwargs = sandbox.cloned(model, inputs, dict(kwargs))
         _require_own_forward(model)
-        for path, _, _, weight in names.slots(model):
-            if weight.dim() > 2:
-                self.stacks[path] = weight.shape[0]
-            if isinstance(weight, StoredWeight):
-                self._stored[path] = weight.held.layout.granularity
+        self.stacks = {path: x.shape[0] for path, _, _, x in names.slots(model) if x.dim() > 2}
         with sandbox.isolated(model, self._backend) as call:
             output = call(*inputs, **kwargs)
             loss = _checked(loss_fn(output)) if loss_fn else _own_loss(output)
@@ -116,36 +106,25 @@ class Survey:
             return
         width, depth = operands[0][1].shape
         shape = sum(len(a) for a, _ in operands), depth, width
-        site = weight_gemm_of(record)
-        new = Trial(shape, len(products), self._stored.get(site[0]), self._linears.get(site[0]))
-        trial = self.trials.setdefault(site, new)
+        name, gemm = weight_gemm_of(record)
+        new = Trial(shape, len(products), self._linears.get(name))
+        trial = self.trials.setdefault(name, {}).setdefault(gemm, new)
+        pairs = self._pairs(gemm)
         if gradient is None:
             trial.shape, trial.calls = max(trial.shape, shape, key=math.prod), trial.calls + 1
-            self._measure(record, trial, operands)
+            trial.flops += sum(2 * a.numel() * len(b) for a, b in operands)
+            sqnrs = trials.sqnrs_db(operands, set(pairs.values()), by_token=gemm == "output")
+            _require_finite(record, sqnrs.values())
+            for recipe, pair in pairs.items():
+                trial.sqnr_db[recipe] = min(sqnrs[pair], trial.sqnr_db.get(recipe, math.inf))
         # A hand-written backward pass may have been matched with another call of its layer.
         elif gradient.shape[1] == width and len(gradient) >= shape[0]:
-            self._weigh(trial, operands, gradient[: shape[0]])
-
-    def _measure(self, record: GemmRecord, trial: Trial, operands: Operands) -> None:
-        pairs = self._pairs(record.gemm)
-        distinct = list(dict.fromkeys(pairs.values()))
-        powers = [trials.powers(a, b, distinct, record.gemm == "output") for a, b in operands]
-        found = dict(zip(distinct, trials.sqnrs_db(torch.stack(powers).sum(0)), strict=True))
-        _require_finite(record, found.values())
-        trial.flops += sum(2 * a.numel() * len(b) for a, b in operands)
-        for name, pair in pairs.items():
-            trial.sqnr_db[name] = min(found[pair], trial.sqnr_db.get(name, math.inf))
-        log.debug("Measured %d GEMMs", len(self.trials))
-
-    def _weigh(self, trial: Trial, operands: Operands, gradient: Tensor) -> None:
-        pairs = self._pairs("output")
-        distinct = list(dict.fromkeys(pairs.values()))
-        parts = zip(operands, gradient.split([len(a) for a, _ in operands]), strict=True)
-        noises = torch.stack([trials.loss_noises(a, b, distinct, g) for (a, b), g in parts]).sum(0)
-        for name, pair in pairs.items():
-            # As a mean over tokens, the loss moves by a token's change over their number.
-            noise = len(gradient) * float(noises[distinct.index(pair)])
-            trial.loss_noise[name] = trial.loss_noise.get(name, 0.0) + noise
+            noises = trials.loss_noises(operands, set(pairs.values()), gradient[: shape[0]])
+            for recipe, pair in pairs.items():
+                # As a mean over tokens, the loss moves by a token's change over their number.
+                trial.loss_noise[recipe] = (
+                    trial.loss_noise.get(recipe, 0.0) + shape[0] * noises[pair]
+                )
 
     def _pairs(self, gemm: str) -> dict[str, trials.Pair]:
         pairs = {}
@@ -191,7 +170,7 @@ def _differentiate(loss: Tensor, wanted: list[Tensor]) -> None:
         raise ConfigError("The loss does not depend on the model. Compute it from its output.")
 
 
-def _require_finite(record: GemmRecord, sqnrs: Any) -> None:
+def _require_finite(record: GemmRecord, sqnrs: Iterable[float]) -> None:
     if any(map(math.isnan, sqnrs)):
         raise ConfigError(
             f"The {record.gemm} GEMM of {record.parameter!r} gets a NaN or an infinity in high "

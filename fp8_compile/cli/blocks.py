@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
+from fp8_compile.cli.hugging_face import without_weights
 from fp8_compile.errors import ConfigError
 
-Build = Callable[[Any], nn.Module]  # from a config, on the meta device
 _DEPTHS = ("num_hidden_layers", "decoder_layers", "num_decoder_layers")
 _TEXT, _VISION = "text", "vision"
 
@@ -33,15 +33,18 @@ def depth(config: Any) -> int:
     return _depth(text) if hasattr(text, "num_hidden_layers") else 0
 
 
-def cut(build: Build, config: Any, layers: int, further: Block | None = None) -> nn.Module:
+def cut(config: Any, layers: int, further: Block | None = None) -> nn.Module:
     """The model with the first `layers` of each tower, and then the block `further`."""
     kept = _kept(config, layers)
-    short = build(_with_depths(config, kept))
+    short = without_weights(_with_depths(config, kept))
     if further is None:
         return short
     position, number = kept[further.tower], further.number
     config = _with_depths(config, kept | {further.tower: number + 1})
-    model, lengths = build(config), {name: len(each) for name, each in _lists(short).items()}
+    model, lengths = (
+        without_weights(config),
+        {name: len(each) for name, each in _lists(short).items()},
+    )
     for name, blocks in _lists(model).items():
         if lengths.get(name) == position and len(blocks) > position:
             picked = _Picked(list(blocks)[:position])
@@ -54,18 +57,18 @@ def cut(build: Build, config: Any, layers: int, further: Block | None = None) ->
 
 
 def further_kinds(
-    build: Build, config: Any, layers: int, treatment: Callable[[str], Hashable]
+    config: Any, layers: int, treatment: Callable[[str], Hashable]
 ) -> dict[Block, int]:
     """The first block of each kind that `cut` leaves out, and how many there are of that kind.
 
     Blocks are alike if they are built alike, and their weights' paths have the same `treatment`.
     """
     kept, found = _kept(config, layers), dict[Block, int]()
-    listed = dict(build(_with_depths(config, kept)).named_parameters())
+    listed = dict(without_weights(_with_depths(config, kept)).named_parameters())
     for name, tower in _towers(config).items():
         types = getattr(tower, "layer_types", None)
         kinds = {n: [types[n] if types else None] for n in range(kept[name], _depth(tower))}
-        whole = build(_with_depths(config, kept | {name: _depth(tower)}))
+        whole = without_weights(_with_depths(config, kept | {name: _depth(tower)}))
         for path, weight in whole.named_parameters():
             number = re.search(r"\.(\d+)\.", f".{path}")
             if path not in listed and number and int(number[1]) in kinds:

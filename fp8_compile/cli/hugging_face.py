@@ -18,11 +18,11 @@ _SAMPLES_A_TOKEN = 320  # of a speech model that reads the waveform
 _LONGEST_TOKEN = 64  # in characters, on average
 
 
-def without_weights(config: Any, trains: bool) -> nn.Module:
+def without_weights(config: Any) -> nn.Module:
     """The model in bfloat16, on the meta device."""
     try:
         with torch.device("meta"):
-            return _class(config)(config).bfloat16().train(trains)
+            return _class(config)(config).bfloat16()
     except ValueError as error:  # such as an attention implementation that it lacks
         raise ConfigError(
             f"Cannot build {config.name_or_path}: {_briefly(error)}. Check its config, and any "

@@ -9,17 +9,15 @@ from typing import Any
 import torch
 
 import fp8_compile
-from fp8_compile.cli import factory, hugging_face
-from fp8_compile.cli.better import suggestion
+from fp8_compile.cli import better, factory, hugging_face
 from fp8_compile.cli.compare import compare
 from fp8_compile.cli.paths import check_outputs, read_options
-from fp8_compile.cli.subject import Setting, Subject
+from fp8_compile.cli.subject import TOTALS, Setting, Subject
 from fp8_compile.cli.terminal import JSON_VERSION, Outcome, as_text, report_data, working
 from fp8_compile.diagnostics.records import GemmRecord, folded
 from fp8_compile.diagnostics.report import Report, table_of
 from fp8_compile.errors import ConfigError
 from fp8_compile.hardware.targets import TARGETS
-from fp8_compile.offline.depth import TOTALS
 from fp8_compile.offline.explain import Explanation, figures, in_ms
 
 _NOTHING = "No GEMM of this model would run in FP8. The report gives the reasons."
@@ -54,11 +52,9 @@ def explain(given: Namespace) -> Outcome:
             f"Each optimizer step adds {in_ms(step.update_seconds)} ms, to cast master weights."
         )
     data |= {"optimizer_step_seconds": step.update_seconds, "caveats": subject.caveats}
-    data["faster"] = None
-    if faster := suggestion(step, given.target, subject.trains):
-        data["faster"] = {"options": faster.change.options, "saved_share": faster.saved_share}
-        data["faster"]["stored"] = given.stored or faster.change.stores
-        lines.append(str(faster))
+    data["faster"] = better.suggestion(step, given.target, subject.trains)
+    if data["faster"]:
+        lines.append(better.describe(data["faster"], setting))
     if given.html:
         given.html.write_text(whole.to_html())
     return _outcome(whole.report, data, "\n".join(lines), step.gemms)

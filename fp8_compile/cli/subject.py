@@ -22,12 +22,13 @@ from fp8_compile.diagnostics.records import GemmRecord
 from fp8_compile.errors import Fp8Warning, first_few, nearest
 from fp8_compile.hardware.calibration import roofline_for
 from fp8_compile.hardware.targets import TARGETS
-from fp8_compile.offline.depth import at_full_depth, weights_of
 from fp8_compile.offline.explain import Explanation
+from fp8_compile.offline.launches import Parts
 from fp8_compile.runtime.names import Directory, Name
 from fp8_compile.runtime.planning import first_match, recipe_option
 from fp8_compile.storage.weight import StoredWeight
 
+TOTALS = ("launches", "traffic_bytes", "saved_bytes", "modelled_seconds")  # of an Explanation
 _MASTER_BYTES = 4
 _NOTHING_CONVERTED = "Nothing in this model"
 # Warnings that would be about the blocks at hand, where the user asked about the whole model.
@@ -47,7 +48,7 @@ class Setting:
 class Sample(NamedTuple):
     """A model of some of the blocks, and how often its figures count towards the whole."""
 
-    weight: int
+    times: int
     model: nn.Module
     found: Explanation
 
@@ -81,7 +82,8 @@ class Subject:
     def __init__(self, given: Namespace, options: dict[str, Any]) -> None:
         self.given, self.trains = given, not (given.inference or given.decode)
         self.layers, self.depth, self.caveats = given.layers, 0, list[str]()
-        self._further: dict[blocks.Block, int] = {}
+        # How often the first blocks count alone, and with one more of each further kind.
+        self._counts: dict[blocks.Block | None, int] = {None: 1}
         self._baselines: dict[blocks.Block | None, Explanation] = {}
         self._generated: dict[Hashable, tuple[nn.Module, Explanation]] = {}
         self._has_made_up_images = False
@@ -94,15 +96,16 @@ class Subject:
 
     def _read_config(self, options: Config) -> None:
         self._config = config = hugging_face.config_of(self.given.model, self.given.attention)
-        self._build = functools.partial(hugging_face.without_weights, trains=self.trains)
         self.depth = blocks.depth(config)
         if self.given.compare and self.depth:
             self.layers = self.layers or 1
         if self.layers:
             treatment = functools.partial(_treatment, options)
-            self._further = blocks.further_kinds(self._build, config, self.layers, treatment)
-        if self._further:
-            _warn_of_idle_patterns(options, self._build(config))
+            further = blocks.further_kinds(config, self.layers, treatment)
+            # Each further block costs what one adds, so the embeddings and the head count once.
+            self._counts = dict([(None, 1 - sum(further.values())), *further.items()])
+        if self.is_extrapolated:
+            _warn_of_idle_patterns(options, hugging_face.without_weights(config))
         _, _, batch = self._plain(None)
         if hasattr(config, "vision_config") and not self.given.decode:
             self._has_made_up_images = "pixel_values" in batch
@@ -110,56 +113,57 @@ class Subject:
 
     @property
     def is_extrapolated(self) -> bool:
-        return bool(self._further)
+        return len(self._counts) > 1
 
     @property
     def plain_weight_bytes(self) -> int:
-        weights = zip(weights_of(list(self._further.values())), self._parts(), strict=True)
-        return sum(n * _weight_bytes(self._plain(part)[0], self.trains) for n, part in weights)
+        return sum(
+            n * _weight_bytes(self._plain(x)[0], self.trains) for x, n in self._counts.items()
+        )
 
     def step(self, setting: Setting, title: str) -> Step:
         """`title` leads its lines of progress."""
         samples = []
-        for weight, own, part in self._terms(setting):
+        for count, own, part in self._terms(setting):
             if (key := (repr(own), part)) not in self._generated:
-                which = f", with {part.tower} block {part.number}" if part else ""
                 with self._quietly():
-                    self._generated[key] = self._explained(own, part, title, which)
-            samples.append(Sample(weight, *self._generated[key]))
+                    self._generated[key] = self._explained(own, part, title)
+            samples.append(Sample(count, *self._generated[key]))
         whole = samples[0].found
-        if self._further:
-            whole = at_full_depth([(each.weight, each.found) for each in samples], self.depth)
-        size = sum(x.weight * _weight_bytes(x.model, self.trains) for x in samples)
-        moved = sum(x.weight * _update_bytes(x.model) for x in samples) if self.trains else 0
+        if self.is_extrapolated:
+            whole = _summed([(x.times, x.found) for x in samples])
+            baseline = _summed([(x.times, x.found.baseline) for x in samples])
+            whole = replace(whole, _unconverted=lambda: baseline, _extrapolated_layers=self.depth)
+        size = sum(x.times * _weight_bytes(x.model, self.trains) for x in samples)
+        moved = sum(x.times * _update_bytes(x.model) for x in samples) if self.trains else 0
         roofline = roofline_for(TARGETS[self.given.target])
         return Step(setting, samples, whole, size, roofline.moving(moved, launches=0))
 
     def _terms(self, setting: Setting) -> list[tuple[int, Setting, blocks.Block | None]]:
         """The models whose figures add up to the whole, and how often each counts."""
-        weights = weights_of(list(self._further.values()))
-        terms = [(n, setting, part) for n, part in zip(weights, self._parts(), strict=True)]
-        if not self._further or setting.options.get("convert_head") != "gradients":
-            return terms
+        counts = self._counts.items()
+        if not self.is_extrapolated or setting.options.get("convert_head") != "gradients":
+            return [(n, setting, part) for part, n in counts]
         # A block or two make room for the head's FP8 copy, and must not be taken for all of them.
         options = {key: x for key, x in setting.options.items() if key != "convert_head"}
         plain = replace(setting, options=options)
-        return [(1, setting, None), *((n - (part is None), plain, part) for n, _, part in terms)]
-
-    def _parts(self) -> list[blocks.Block | None]:
-        return [None, *self._further]
+        return [(1, setting, None), *((n - (part is None), plain, part) for part, n in counts)]
 
     def _plain(self, further: blocks.Block | None) -> factory.Workload:
         """A new model on the meta device, and its arguments."""
         if factory.is_factory(self.given.model):
             return sandbox.on_meta(*self._workload)
         config, layers = self._config, self.layers
-        model = blocks.cut(self._build, config, layers, further) if layers else self._build(config)
-        return model, (), hugging_face.made_up_batch(self.given, model, config)
+        model = (
+            blocks.cut(config, layers, further) if layers else hugging_face.without_weights(config)
+        )
+        return model.train(self.trains), (), hugging_face.made_up_batch(self.given, model, config)
 
     def _explained(
-        self, setting: Setting, part: blocks.Block | None, title: str, which: str
+        self, setting: Setting, part: blocks.Block | None, title: str
     ) -> tuple[nn.Module, Explanation]:
         model, inputs, kwargs = self._plain(part)
+        which = f", with {part.tower} block {part.number}" if part else ""
         explain = functools.partial(
             fp8_compile.explain, model, *inputs, target=self.given.target, options=setting.options,
             kwargs=kwargs,
@@ -179,11 +183,18 @@ class Subject:
         unchecked = {"TRANSFORMERS_DISABLE_TORCH_CHECK": "1"} if self._has_made_up_images else {}
         with warnings.catch_warnings(), mock.patch.dict(os.environ, unchecked):
             warnings.filterwarnings("ignore", "Dynamo detected a call to a `functools.lru_cache`")
-            if self._further:
+            if self.is_extrapolated:
                 warnings.filterwarnings("ignore", _OF_A_PART, Fp8Warning)
             if self.given.compare:  # whose table says so
                 warnings.filterwarnings("ignore", _NOTHING_CONVERTED, Fp8Warning)
             yield
+
+
+def _summed(terms: list[tuple[int, Explanation]]) -> Explanation:
+    """The first of the explanations, with the figures of all, each taken as often as it says."""
+    totals: dict[str, Any] = {name: sum(n * getattr(x, name) for n, x in terms) for name in TOTALS}
+    parts = (sum(n * getattr(x.modelled_parts, name) for n, x in terms) for name in Parts._fields)
+    return replace(terms[0][1], **totals, modelled_parts=Parts(*parts))
 
 
 def _treatment(options: Config, path: str) -> Hashable:

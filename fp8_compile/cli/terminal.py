@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import logging
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -52,25 +51,13 @@ def as_text(*renderables: Any) -> str:
 
 @contextlib.contextmanager
 def working(task: str) -> Iterator[None]:
-    """A spinner with the time so far and `advise`'s count, or one line if there is no terminal."""
+    """A spinner with the time so far, or one line if there is no terminal."""
     console = Console(stderr=True)
     if not console.is_terminal:
         console.out(f"{task}...")
         yield
         return
     columns = SpinnerColumn(), "{task.description}", TimeElapsedColumn()
-    log = logging.getLogger("fp8_compile.advice")
     with Progress(*columns, console=console, transient=True) as progress:
-        line = progress.add_task(escape(task))
-
-        def show(record: logging.LogRecord) -> bool:
-            progress.update(line, description=escape(record.getMessage()))
-            return False
-
-        log.setLevel(logging.DEBUG)
-        log.addFilter(show)
-        try:
-            yield
-        finally:
-            log.removeFilter(show)
-            log.setLevel(logging.NOTSET)
+        progress.add_task(escape(task))
+        yield

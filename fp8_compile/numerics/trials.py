@@ -1,7 +1,7 @@
 """What one GEMM would lose under each of several pairs of casts."""
 
 import functools
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterator
 
 import torch
 from torch import Tensor
@@ -11,6 +11,7 @@ from fp8_compile.numerics.layouts import Layout
 from fp8_compile.numerics.stored import Stored
 
 Pair = tuple[Layout, Layout]
+Operands = list[tuple[Tensor, Tensor]]  # of each expert's `a @ b.T`
 
 
 def products(left: Tensor, right: Tensor, ends: Tensor | None) -> Iterator[tuple[Tensor, Tensor]]:
@@ -33,7 +34,34 @@ def rounded(x: Tensor, layout: Layout) -> Tensor:
     return Stored.of(x, layout).values().contiguous()
 
 
-def _errors(a: Tensor, b: Tensor, pairs: Iterable[Pair]) -> tuple[Tensor, Iterator[Tensor]]:
+def sqnrs_db(operands: Operands, pairs: Collection[Pair], by_token: bool) -> dict[Pair, float]:
+    """The SQNR of the products together, under each pair.
+
+    With `by_token` it is the lower of that, and the same with each row of `a` scaled to unit
+    length. A few huge tokens can otherwise drown the error in all the rest.
+    """
+    powers = []  # of each product and then of each pair's error in it, as they are and by token
+    for a, b in operands:
+        exact, errors = _errors(a, b, pairs)
+        by_row = torch.stack([_row_powers(exact), *map(_row_powers, errors)])
+        lengths = _row_powers(a)
+        weights = torch.where(lengths > 0, 1 / lengths, 0) if by_token else 1
+        powers.append(torch.stack([by_row.sum(1), (by_row * weights).sum(1)], 1))
+    signal, noise = torch.stack(powers).sum(0).tensor_split([1])
+    sqnrs = torch.where(noise == 0, torch.inf, 10 * torch.log10(signal / noise)).amin(1)
+    return dict(zip(pairs, sqnrs.tolist(), strict=True))
+
+
+def loss_noises(operands: Operands, pairs: Collection[Pair], gradient: Tensor) -> dict[Pair, float]:
+    """For each pair, the summed squares of how far each row's error moves the loss."""
+    noises = []
+    for (a, b), rows in zip(operands, gradient.split([len(a) for a, _ in operands]), strict=True):
+        moves = [(error * rows).sum(1) for error in _errors(a, b, pairs)[1]]
+        noises.append(_row_powers(torch.stack(moves)))
+    return dict(zip(pairs, torch.stack(noises).sum(0).tolist(), strict=True))
+
+
+def _errors(a: Tensor, b: Tensor, pairs: Collection[Pair]) -> tuple[Tensor, Iterator[Tensor]]:
     """`a @ b.T`, and what each pair of casts adds to it."""
     operands = [x.float().contiguous() for x in (a, b)]
     cast = functools.cache(lambda side, layout: rounded(operands[side], layout))
@@ -41,30 +69,5 @@ def _errors(a: Tensor, b: Tensor, pairs: Iterable[Pair]) -> tuple[Tensor, Iterat
     return exact, (blas.linear(cast(0, x), cast(1, y)).sub_(exact) for x, y in pairs)
 
 
-def loss_noises(a: Tensor, b: Tensor, pairs: Iterable[Pair], gradient: Tensor) -> Tensor:
-    """For each pair, the summed squares of how far each row's error moves the loss."""
-    moves = [(error * gradient).sum(1) for error in _errors(a, b, pairs)[1]]
-    return _row_powers(torch.stack(moves))
-
-
-def powers(a: Tensor, b: Tensor, pairs: Iterable[Pair], by_token: bool) -> Tensor:
-    """The power of `a @ b.T`, and then that of each pair's error.
-
-    A second column has the same with each row of `a` scaled to unit length, if `by_token`. A few
-    huge tokens can otherwise drown the error in all the rest.
-    """
-    exact, errors = _errors(a, b, pairs)
-    by_row = torch.stack([_row_powers(exact), *map(_row_powers, errors)])
-    lengths = _row_powers(a)
-    weights = torch.where(lengths > 0, 1 / lengths, 0) if by_token else torch.ones_like(lengths)
-    return torch.stack([by_row.sum(1), (by_row * weights).sum(1)], 1)
-
-
 def _row_powers(x: Tensor) -> Tensor:
     return torch.linalg.vector_norm(x, dim=1, dtype=torch.float64).square()
-
-
-def sqnrs_db(summed_powers: Tensor) -> list[float]:
-    """For each pair, the lower of the two that `powers` allows."""
-    signal, noise = summed_powers[0], summed_powers[1:]
-    return torch.where(noise == 0, torch.inf, 10 * torch.log10(signal / noise)).amin(1).tolist()

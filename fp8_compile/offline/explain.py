@@ -164,9 +164,11 @@ def explain(
 
 
 @dataclass
-class _Code:
-    text: str
-    is_backward: bool
+class _Call:
+    """What a call launches and saves, with its backward pass."""
+
+    launches: list[Launch] = field(default_factory=list)
+    saved_bytes: int = 0
 
 
 class _Recorder:
@@ -177,9 +179,8 @@ class _Recorder:
         self.session = Session(is_real_run=False)
         self.graphs: list[str] = []
         self.linears: dict[str, Linear] = {}
-        self.codes: list[_Code] = []
-        self.launches: list[Launch] = []
-        self.saved_bytes = 0
+        self.code: dict[bool, list[str]] = {False: [], True: []}  # by whether it is backward
+        self.total = _Call()
 
     def backend(self, module: fx.GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
         inputs = dynamo.describe_inputs(module)
@@ -202,16 +203,16 @@ class _Recorder:
 
     def explanation(self) -> Explanation:
         roofline = roofline_for(TARGETS[self.target])
-        counted = [launch for launch in self.launches if launch.part == REST]
-        parts = Parts.of(self.launches, roofline)
+        launches = self.total.launches
+        parts = Parts.of(launches, roofline)
         return Explanation(
             self.target,
             graph="\n\n".join(filter(None, self.graphs)),
-            forward_code="\n\n".join(code.text for code in self.codes if not code.is_backward),
-            backward_code="\n\n".join(code.text for code in self.codes if code.is_backward),
-            launches=len(counted),
-            traffic_bytes=sum(launch.traffic_bytes for launch in self.launches),
-            saved_bytes=self.saved_bytes,
+            forward_code="\n\n".join(self.code[False]),
+            backward_code="\n\n".join(self.code[True]),
+            launches=sum(launch.part == REST for launch in launches),
+            traffic_bytes=sum(launch.traffic_bytes for launch in launches),
+            saved_bytes=self.total.saved_bytes,
             report=self.session.report(),
             modelled_seconds=sum(parts),
             modelled_parts=parts,
@@ -225,7 +226,7 @@ class _Generator:
     def __init__(self, recorder: _Recorder, parameters: set[int]) -> None:
         self.recorder, self.parameters = recorder, parameters
         self.parameter_memory: set[tuple[int, int]] = set()
-        self.step = _Step()
+        self.call = _Call()
 
     def __call__(self, module: fx.GraphModule, examples: list[Any], **options: Any) -> Any:
         placeholders = module.graph.find_nodes(op="placeholder")
@@ -234,13 +235,13 @@ class _Generator:
         is_backward = options.get("is_backward", False)
         if is_backward:
             saved = {memory[node] for node in tensors if not nodes.is_gradient_input(node)}
-            self.step.saved_bytes = sum(size for _, size in saved - self.parameter_memory)
+            self.call.saved_bytes = sum(size for _, size in saved - self.parameter_memory)
         else:
-            self.step = _Step()
+            self.call = _Call()
             self.parameter_memory = {
                 memory[node] for node in tensors if nodes.input_index(node) in self.parameters
             }
-        step = self.step
+        call = self.call
         results = [nodes.value(node) for node in nodes.tree_leaves(module.graph.output_node().args)]
 
         code, constants = absent_gpu.generate(
@@ -248,21 +249,15 @@ class _Generator:
         )
         with wrapper.untraced():
             inputs = [_empty_like(x, "meta") for x in (*map(nodes.value, placeholders), *constants)]
-            step.launches += replay(code, inputs) if code else []
-        self.recorder.codes.append(_Code(code, is_backward))
+            call.launches += replay(code, inputs) if code else []
+        self.recorder.code[is_backward].append(code)
 
         def run(arguments: list[Any]) -> Any:
-            self.recorder.launches += step.launches
-            self.recorder.saved_bytes += step.saved_bytes
+            self.recorder.total.launches += call.launches
+            self.recorder.total.saved_bytes += call.saved_bytes
             return [_empty_like(result, "cpu") for result in results]
 
         return sandbox.boxed(run)
-
-
-@dataclass
-class _Step:
-    launches: list[Launch] = field(default_factory=list)
-    saved_bytes: int = 0
 
 
 def _empty_like(x: Any, device: str) -> Any:

@@ -7,7 +7,7 @@ import pytest
 import transformers
 
 import fp8_compile
-from fp8_compile.cli import blocks, hugging_face
+from fp8_compile.cli import blocks
 from tests.cli.test_cli import run  # noqa: F401
 
 pytestmark = pytest.mark.filterwarnings("error:.*matches no layer")
@@ -148,15 +148,11 @@ def test_a_pattern_that_matches_nothing_in_the_whole_model_still_warns(explain, 
 
 def test_each_kind_of_block_is_built_once_under_its_own_path():
     config = transformers.DeepseekV3Config()  # three dense blocks, and then 58 of experts
-
-    def build(config):
-        return hugging_face.without_weights(config, trains=True)
-
-    kinds = blocks.further_kinds(build, config, 1, treatment=lambda path: None)
+    kinds = blocks.further_kinds(config, 1, treatment=lambda path: None)
     assert kinds == {blocks.Block("text", 1): 2, blocks.Block("text", 3): 58}
-    kinds = blocks.further_kinds(build, config, 3, treatment=lambda path: ".7." in path)
+    kinds = blocks.further_kinds(config, 3, treatment=lambda path: ".7." in path)
     assert kinds == {blocks.Block("text", 3): 57, blocks.Block("text", 7): 1}
-    layers = blocks.cut(build, config, 1, blocks.Block("text", 3)).model.layers
+    layers = blocks.cut(config, 1, blocks.Block("text", 3)).model.layers
     experts = {name: hasattr(layer.mlp, "experts") for name, layer in layers.named_children()}
     assert experts == {"0": False, "3": True}
 
