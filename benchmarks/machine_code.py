@@ -25,10 +25,9 @@ FEWEST_RESIDENT_BLOCKS = 2
 
 
 def _both_layouts(x: Tensor, format: str) -> list[Tensor]:
-    amax = ops.amax(x, None)
-    scale = ops.scale(amax, format, "exact", 0)
+    amax = ops.amax(x, None, None, "")
     layouts = f"{format} tensor exact N 1x1, {format} tensor exact T 1x1"
-    return [*ops.cast(x, [scale, scale], layouts), ops.descale(scale, amax, 1)]
+    return ops.cast(x, [amax, amax], layouts, None)
 
 
 def forward(gate: Tensor, up: Tensor, grad: Tensor) -> list[Tensor]:

@@ -100,7 +100,7 @@ def compile_graph(
             for gemm in all_gemms(each):
                 gemm.detach()
 
-    @patches.costly_to_recompute(ops.PRODUCTS)
+    @patches.costly_to_recompute([ops.matmul])
     def run_inductor() -> Callable[..., Any]:
         count = len(plan.state_inputs)
         added = [(f"fp8_{name}", i < count) for i, name in enumerate(plan.added_inputs)]

@@ -55,7 +55,7 @@ def test_found_with_no_import_and_logged_pass_by_pass(tmp_path):
     assert "inline:" in passes
     code = [line for line in log.splitlines() if "output_code" in line and "#" not in line]
     assert any("empty_strided_cpu" in line and "torch.float8_e4m3fn" in line for line in code)
-    assert any("= torch.ops.fp8.scaled_mm" in line for line in code)
+    assert any("= torch.ops.fp8.matmul" in line for line in code)
 
 
 def test_the_cpu_path_needs_no_triton(tmp_path):

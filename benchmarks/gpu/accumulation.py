@@ -33,7 +33,7 @@ def _quantized(x: Tensor, layout: Layout) -> tuple[Tensor, Tensor]:
     amax = reference.amax(x, 1)[:, None] if layout.granularity == "row" else reference.amax(x, None)
     scale = reference.scale(amax, layout.format, layout.rounding)
     data = reference.convert(x.float() * scale, layout.format).view(layout.format.dtype)
-    return data, reference.descale(scale, amax)
+    return data, reference.descales(amax, layout)
 
 
 def main(name: str) -> None:

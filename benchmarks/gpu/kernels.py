@@ -17,9 +17,8 @@ from fp8_compile.hardware.calibrate import seconds
 from fp8_compile.hardware.targets import BF16, TRITON, detect
 from fp8_compile.ir import ops
 from fp8_compile.numerics.formats import format_for
-from fp8_compile.numerics.granularities import SCALE_SCHEMES
-from fp8_compile.numerics.groups import STACKED
-from fp8_compile.numerics.layouts import Layout, join_layouts
+from fp8_compile.numerics.granularities import GRANULARITIES
+from fp8_compile.numerics.layouts import Groups, Layout, join_layouts
 from fp8_compile.numerics.recipes import MAX_HISTORY, ROLES
 
 TOKENS, DEPTH, WIDTH = (size // job.SHRINK for size in (8192, 4096, 14336))
@@ -51,15 +50,14 @@ def _against_a_copy(taken: float, x: Tensor, bytes_an_element: float) -> None:
 def cast(granularity: str) -> None:
     """Both layouts from one read."""
     [x], layout = _matrices(1, WIDTH, WIDTH), _layout(granularity)
-    scale = torch.ones([WIDTH] if granularity == "row" else [], device=DEVICE)
-    scales = [] if layout.has_block_scales else [scale, scale]
+    amaxes = [torch.ones([WIDTH] if granularity == "row" else [], device=DEVICE)] * 2
     layouts = join_layouts([layout, replace(layout, transposed=True)])
-    _against_a_copy(_seconds(ops.cast, x, scales, layouts), x, 2 + 2)
+    _against_a_copy(_seconds(ops.cast, x, amaxes * layout.takes_amax, layouts, None), x, 2 + 2)
 
 
 def amax(*dims: int | None) -> None:
     [x] = _matrices(1, WIDTH, WIDTH)
-    _against_a_copy(_seconds(lambda x: [ops.amax(x, dim) for dim in dims], x), x, 2)
+    _against_a_copy(_seconds(lambda x: [ops.amax(x, dim, None, "") for dim in dims], x), x, 2)
 
 
 def swiglu(function: Callable[..., Any], operands: int, copies: int) -> None:
@@ -85,13 +83,11 @@ def history() -> None:
     job.publish(us=1e6 * _seconds(both, histories, pendings, flag))
 
 
-def _operand(rows: int, granularity: str) -> tuple[Tensor, Tensor]:
+def _operand(rows: int, granularity: str) -> tuple[Tensor, list[Tensor]]:
     layout, [x] = _layout(granularity), _matrices(1, rows, DEPTH)
-    if layout.has_block_scales:
-        descales = torch.full([layout.scale_count(rows, DEPTH)], 127, dtype=layout.descale_dtype)
-    else:
-        descales = torch.ones([] if layout.has_one_scale else [rows, 1])
-    return x.to(layout.format.dtype), descales.to(DEVICE)
+    _, (shape, dtype) = layout.results(rows, DEPTH)
+    descales = torch.full(shape, 127 if layout.scheme.is_e8m0 else 1, dtype=dtype, device=DEVICE)
+    return x.to(layout.format.dtype), [descales]
 
 
 def gemm(granularities: tuple[str, str], kernel: str, is_fast: bool = False) -> None:
@@ -99,7 +95,7 @@ def gemm(granularities: tuple[str, str], kernel: str, is_fast: bool = False) -> 
     (a, a_descales), (b, b_descales) = map(_operand, (TOKENS, WIDTH), granularities)
     layouts, one = join_layouts(list(map(_layout, granularities))), torch.ones([], device=DEVICE)
     how = layouts, None, torch.bfloat16, is_fast, kernel
-    taken = _seconds(ops.scaled_mm, a, b, a_descales, b_descales, *how)
+    taken = _seconds(ops.matmul, a, b, a_descales, b_descales, None, *how)
     theirs = partial(torch._scaled_mm, out_dtype=torch.bfloat16, use_fast_accum=is_fast)
     vendor = seconds(lambda: theirs(a, b.t(), one, one), DEVICE)
     job.publish(us=1e6 * taken, against="the vendor's FP8 GEMM", share=vendor / taken)
@@ -109,8 +105,12 @@ def grouped_gemm(granularities: tuple[str, str]) -> None:
     """Against torch's grouped GEMM in bfloat16, which FP8 experts must beat."""
     (a, a_descales), (b, b_descales) = map(_operand, (TOKENS, EXPERTS * WIDTH), granularities)
     ends = (torch.arange(1, EXPERTS + 1, dtype=torch.int32) * (TOKENS // EXPERTS)).to(DEVICE)
-    how = join_layouts(list(map(_layout, granularities))), STACKED, torch.bfloat16, False, TRITON
-    taken = _seconds(ops.scaled_grouped_mm, a, b, a_descales, b_descales, ends, *how)
+    groups = [Groups(EXPERTS, 128, is_even) for is_even in (False, True)]
+    layouts = [
+        replace(_layout(x), groups=own) for x, own in zip(granularities, groups, strict=True)
+    ]
+    how = join_layouts(layouts), None, torch.bfloat16, False, TRITON
+    taken = _seconds(ops.matmul, a, b, a_descales, b_descales, ends, *how)
     x, stack = a.bfloat16(), b.bfloat16().view(EXPERTS, WIDTH, DEPTH).mT
     vendor = seconds(lambda: torch._grouped_mm(x, stack, ends), DEVICE)
     job.publish(us=1e6 * taken, against="torch's bfloat16 grouped GEMM", share=vendor / taken)
@@ -119,7 +119,7 @@ def grouped_gemm(granularities: tuple[str, str]) -> None:
 KERNELS: dict[str, Callable[[], None]] = {
     "SwiGLU forward, amax and cast": partial(swiglu, machine_code.forward, 2, 2),
     "SwiGLU backward, amax and cast": partial(swiglu, machine_code.backward, 3, 4),
-    **{f"cast, {granularity} scales": partial(cast, granularity) for granularity in SCALE_SCHEMES},
+    **{f"cast, {granularity} scales": partial(cast, granularity) for granularity in GRANULARITIES},
     "amax of the tensor": partial(amax, None),
     "amax of rows and columns": partial(amax, 0, 1),
     "GEMM, tensor scales, fast": partial(gemm, ("tensor", "tensor"), TRITON, True),

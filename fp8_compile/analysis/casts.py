@@ -1,7 +1,6 @@
 """Finding the amaxes, casts and bias gradients that read one matrix."""
 
 from collections import defaultdict
-from typing import Any
 
 from torch import fx
 
@@ -10,10 +9,9 @@ from fp8_compile._torch.nodes import named, value
 from fp8_compile.analysis import pointwise
 from fp8_compile.ir import ops
 from fp8_compile.ir.gemms import CONVERT, argument, aten, family
-from fp8_compile.ir.quantized import Groups
 from fp8_compile.ir.walks import depth_first
 
-READERS = (*ops.AMAXES, ops.delayed_amax, *ops.CASTS)
+READERS = (ops.amax, ops.cast)
 BY_INDUCTOR = "fp8_by_inductor"  # marks a reader whose own kernel was timed, and lost to Inductor's
 _MOST_LAYOUTS = 2  # more would spill registers
 
@@ -33,25 +31,17 @@ def picks_beside(source: fx.Node) -> list[fx.Node]:
 
 
 def passes_over(source: fx.Node) -> int:
-    """How often the cast kernel reads it."""
-    casts = sum(user.target in ops.CASTS for user in source.users)
-    return casts + any(map(feeds_a_scale, source.users))
+    """How often the cast kernel reads it. A cast does not wait for an amax that it guesses."""
+    casts = sum(user.target is ops.cast for user in source.users)
+    amaxes = (user for user in source.users if user.target is ops.amax)
+    return casts + any(user.target is ops.cast for amax in amaxes for user in amax.users)
 
 
-def feeds_a_scale(amax: fx.Node) -> bool:
-    """Whether a cast has to wait for `amax`. One whose scale is guessed does not."""
-    waiting = (ops.scale, ops.group_cast)
-    return amax.target in ops.AMAXES and any(user.target in waiting for user in amax.users)
-
-
-def amax_behind(cast: fx.Node) -> fx.Node | None:
-    """The one amax from which all of a cast's scales follow, if there is one."""
-    given: Any = cast.args[1]  # scales, or for groups amaxes
-    if len(given) != len(ops.layouts_of(cast)) or len(set(given)) != 1:
-        return None
-    if cast.target is ops.group_cast:
-        return given[0]
-    return named(given[0]).amax if given[0].target is ops.scale else None
+def chosen_amax(cast: fx.Node) -> fx.Node | None:
+    """The one `choose_amax` from which all of a cast's scales follow, if there is one."""
+    amaxes = named(cast).amaxes
+    is_alone = len(amaxes) == len(ops.layouts_of(cast)) and len(set(amaxes)) == 1
+    return amaxes[0] if is_alone and amaxes[0].target is ops.choose_amax else None
 
 
 def sums_rows(node: fx.Node) -> bool:
@@ -75,10 +65,10 @@ def _is_only_returned(node: fx.Node) -> bool:
 def mergeable_casts(graph: fx.Graph, is_partitioned: bool) -> list[list[fx.Node]]:
     """The groups of casts that each could be one."""
     siblings = defaultdict(list)
-    for cast in (node for node in graph.nodes if node.target in ops.CASTS):
+    for cast in (node for node in graph.nodes if node.target is ops.cast):
         if len(ops.layouts_of(cast)) == 1 and (is_partitioned or not nodes.is_recomputed(cast)):
             is_late = not is_partitioned and nodes.is_pinned_backward(cast)
-            siblings[named(cast).x, Groups.of(cast), is_late].append(cast)
+            siblings[named(cast).x, ops.groups_of(cast), is_late].append(cast)
     return [
         casts[start : start + _MOST_LAYOUTS]
         for casts in siblings.values()

@@ -16,14 +16,24 @@ from torch import fx
 from fp8_compile._torch import nodes
 from fp8_compile._torch.nodes import value
 from fp8_compile.analysis import uses
-from fp8_compile.analysis.indices import Index, Shape
+from fp8_compile.analysis.indices import Shape, for_a_step
 from fp8_compile.analysis.uses import Guard, RowStatistic, Use
 from fp8_compile.ir import ops
 from fp8_compile.ir.gemms import CONVERT, RESHAPES, argument, aten, family
 from fp8_compile.ir.plan import CONVERTIBLE
 from fp8_compile.kernels import formulas
-from fp8_compile.kernels.program import Constant, Pointwise, Round, RowSum, Step, Within
-from fp8_compile.numerics.formats import dtype_name, round_number
+from fp8_compile.kernels.indices import Index, Symbolic
+from fp8_compile.kernels.steps import (
+    Constant,
+    Extent,
+    Pointwise,
+    Round,
+    RowSum,
+    Step,
+    Value,
+    Within,
+)
+from fp8_compile.numerics.formats import round_number
 
 _CONSTANTS = (aten.full, aten.scalar_tensor)
 _LOADABLE = (*CONVERTIBLE, torch.bool, torch.float8_e4m3fn, torch.float8_e4m3fnuz)
@@ -54,9 +64,8 @@ def operands(use: Use, takes_rows: bool) -> list[Use] | None:
     return found if is_loadable else None
 
 
-def guard_text(guard: Guard, matrix: Shape) -> tuple[str, str]:
-    """Its index and its size, as steps hold them."""
-    return guard.at.text(matrix), Index((), guard.size).text(matrix)
+def guard_of_a_step(guard: Guard, axes: Shape) -> tuple[Index, Extent]:
+    return for_a_step(guard.at, axes), Symbolic.of(guard.size)
 
 
 def _is_tensor(node: fx.Node) -> bool:
@@ -90,12 +99,12 @@ class Expressions:
     What is `stored` is rounded, so that this kernel sees what later ones will load.
     """
 
-    def __init__(self, leaves: dict[Use, str], stored: Container[Use] = ()) -> None:
+    def __init__(self, leaves: dict[Use, Value], stored: Container[Use] = ()) -> None:
         self._names = {(leaf, how): name for leaf, name in leaves.items() for how in (False, True)}
         self._stored = stored
         self._steps: dict[str, Step] = {}  # by their text, which tells 0.0 from -0.0
 
-    def name(self, use: Use, is_compared: bool = False) -> str:
+    def name(self, use: Use, is_compared: bool = False) -> Value:
         """The step that holds `use`, once those up to it have been added."""
         is_stored = use in self._stored
         is_compared = is_compared and not is_stored  # it has one value, whoever reads it
@@ -109,17 +118,18 @@ class Expressions:
     def in_order(self) -> list[Step]:
         return list(self._steps.values())
 
-    def _add(self, step: Step) -> str:
-        return self._steps.setdefault(str(step), replace(step, name=f"v{len(self._steps)}")).name
+    def _add(self, step: Step) -> Value:
+        named = replace(step, name=f"v{len(self._steps)}")
+        return Value(self._steps.setdefault(str(step), named).name)
 
-    def _rounded(self, name: str, dtype: torch.dtype) -> str:
+    def _rounded(self, name: Value, dtype: torch.dtype) -> Value:
         is_narrow = dtype in (torch.bfloat16, torch.float16)
-        return self._add(Round("", name, dtype_name(dtype))) if is_narrow else name
+        return self._add(Round("", name, dtype)) if is_narrow else name
 
-    def _apply(self, operator: str, *arguments: str | float) -> str:
+    def _apply(self, operator: str, *arguments: Value | float) -> Value:
         return self._add(Pointwise("", operator, arguments))
 
-    def _compute(self, use: Use, is_compared: bool) -> str:
+    def _compute(self, use: Use, is_compared: bool) -> Value:
         node = use.node
         if shown := uses.viewed(use):
             return self.name(shown, is_compared)
@@ -133,7 +143,7 @@ class Expressions:
         if pieces := uses.joined(use):
             result = self.name(pieces[0], is_compared)
             for piece in pieces[1:]:
-                is_picked = self._add(Within("", *guard_text(piece.guards[-1], use.matrix)))
+                is_picked = self._add(Within("", *guard_of_a_step(piece.guards[-1], use.matrix)))
                 result = self._apply("where", is_picked, self.name(piece, is_compared), result)
             return result
         if terms := uses.summed(use):
@@ -142,7 +152,7 @@ class Expressions:
         arguments = (self._operand(use, each, is_compared) for each in node.args)
         return self._apply(family(node).__name__, *arguments)
 
-    def _of_rows(self, statistic: RowStatistic, is_compared: bool) -> str:
+    def _of_rows(self, statistic: RowStatistic, is_compared: bool) -> Value:
         x, count = self.name(statistic.of, is_compared), statistic.of.matrix[1]
         total = self._add(RowSum("", x))
         if statistic.kind == "sum":
@@ -153,7 +163,7 @@ class Expressions:
         squares = self._add(RowSum("", self._apply("pow", self._apply("sub", x, mean), 2)))
         return self._apply("div", squares, max(count - statistic.correction, 0))
 
-    def _operand(self, use: Use, given: Any, is_compared: bool) -> str | float:
+    def _operand(self, use: Use, given: Any, is_compared: bool) -> Value | float:
         """One argument of a node, rounded if ATen rounds it to the operands' common dtype."""
         node = use.node
         operator, operand = family(node).__name__, value(given)

@@ -44,12 +44,8 @@ def findings(graph: fx.Graph, overlaps: bool = False) -> list[Finding]:
 
 def _finding(gemm: GemmNode, overlaps: bool) -> Finding:
     site, decision, taken = gemm.site, gemm.decision, operands(gemm)
-    kernel = named(gemm.node).kernel if gemm.node.target in ops.PRODUCTS else EMULATED
-    gathers = {
-        x.role: "FP8"
-        for x in taken
-        if x.maker.target in (ops.unpack, ops.gathered_cast, ops.gathered_stack)
-    }
+    kernel = named(gemm.node).kernel if gemm.node.target is ops.matmul else EMULATED
+    gathers = {x.role: "FP8" for x in taken if x.maker.target in (ops.unpack, ops.gathered)}
     gathers |= {role: f"high precision: {why}" for role, why in decision.exact_gathers}
     weights = (x for x in taken if x.role == "weight")
     return Finding(
@@ -66,7 +62,7 @@ def _finding(gemm: GemmNode, overlaps: bool) -> Finding:
 
 def _storage(weight: Operand) -> str | None:
     """How a weight that is stored in FP8 is used."""
-    if weight.maker.target in (ops.stored_operand, ops.stored_stack):
+    if weight.maker.target is ops.arrange:
         return "used as stored"
     held = weight.source and (find_held(weight.source) or stack_behind(weight.source))
     if weight.quantized and held and held.is_stored:

@@ -1,51 +1,34 @@
 """Index arithmetic: which element of a tensor a kernel needs at each row and column of a matrix.
 
-An index is a sum of digits of the row and the column, such as `column // 128 * 4 + 2`. In that
-form a reshape has an exact answer or none, and equal indices compare equal.
+Here every digit has its modulus, and digits are joined and sorted, so equal indices compare equal.
 """
 
 import functools
 import itertools
 import math
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
 
 import sympy
 
+from fp8_compile.kernels.indices import AXES, Digit, Index, Symbolic
 from fp8_compile.numerics.layouts import Size
 
-AXES = ("row", "column", "lookup")  # the last is what a vector of indices holds at the row
 Shape = tuple[Size, ...]  # of ints and sympy expressions
-
-
-class Digit(NamedTuple):
-    """`axis // divisor % count * factor`"""
-
-    axis: str
-    divisor: Size
-    count: Size
-    factor: Size
-
-
-class Index(NamedTuple):
-    digits: tuple[Digit, ...] = ()
-    offset: Size = 0
-
-    def plus(self, offset: Size) -> "Index":
-        return Index(self.digits, _plain(self.offset + offset))
-
-    def text(self, sizes: Shape) -> str:
-        """As Python, with each symbolic size in braces. `sizes` are those of the `AXES`."""
-        terms = []
-        for axis, divisor, count, factor in self.digits:
-            term = axis if divisor == 1 else f"{axis} // {_text(divisor)}"
-            if _plain(divisor * count) != sizes[AXES.index(axis)]:
-                term += f" % {_text(count)}"
-            terms.append(term if factor == 1 else f"{term} * {_text(factor)}")
-        return " + ".join(terms + [_text(self.offset)] * (self.offset != 0 or not terms))
-
-
 Indices = tuple[Index, ...]  # one for each dimension of a tensor
+
+
+def shifted(index: Index, offset: Size) -> Index:
+    return Index(index.digits, _plain(index.offset + offset))
+
+
+def for_a_step(index: Index, sizes: Shape) -> Index:
+    """With sizes as text, and no modulus that changes nothing. `sizes` are those of the `AXES`."""
+    digits = []
+    for axis, divisor, modulus, factor in index.digits:
+        is_highest = _plain(divisor * modulus) == sizes[AXES.index(axis)]
+        modulus = None if is_highest else Symbolic.of(modulus)
+        digits.append(Digit(axis, Symbolic.of(divisor), modulus, Symbolic.of(factor)))
+    return Index(tuple(digits), Symbolic.of(index.offset))
 
 
 @functools.cache
@@ -83,7 +66,7 @@ def reshaped(indices: Indices, shape: Shape, new_shape: Shape) -> Indices | None
 
 def element_count(indices: Sequence[Index]) -> Size:
     """How many different elements they reach."""
-    return _plain(math.prod(digit.count for index in indices for digit in index.digits))
+    return _plain(math.prod(digit.modulus for index in indices for digit in index.digits))
 
 
 def _divided(index: Index, size: Size) -> tuple[Index, Index] | None:
@@ -94,7 +77,7 @@ def _divided(index: Index, size: Size) -> tuple[Index, Index] | None:
         if (whole := _ratio(factor, size)) is not None:
             high.append(digit._replace(factor=whole))
         elif (cut := _ratio(size, factor)) is not None and (above := _ratio(count, cut)):
-            low.append(digit._replace(count=cut))
+            low.append(digit._replace(modulus=cut))
             high.append(Digit(axis, _plain(divisor * cut), above, 1))
         else:
             low.append(digit)
@@ -103,18 +86,18 @@ def _divided(index: Index, size: Size) -> tuple[Index, Index] | None:
     else:
         carried = _ratio(index.offset, size) or 0
         left = _plain(index.offset - carried * size)
-    room = size - 1 - left - sum(digit.factor * (digit.count - 1) for digit in low)
+    room = size - 1 - left - sum(digit.factor * (digit.modulus - 1) for digit in low)
     fits = all(sympy.expand(each).is_nonnegative for each in (room, left))
     return (_sum(high, carried), _sum(low, left)) if fits else None
 
 
 def _sum(digits: Iterable[Digit], offset: Size) -> Index:
     """With neighbouring digits joined, and in a fixed order."""
-    kept = [digit for digit in digits if digit.count != 1]
+    kept = [digit for digit in digits if digit.modulus != 1]
     for low, high in itertools.permutations(kept, 2):
-        following = low.axis, _plain(low.divisor * low.count), _plain(low.factor * low.count)
+        following = low.axis, _plain(low.divisor * low.modulus), _plain(low.factor * low.modulus)
         if following == (high.axis, high.divisor, high.factor):
-            joined = low._replace(count=_plain(low.count * high.count))
+            joined = low._replace(modulus=_plain(low.modulus * high.modulus))
             return _sum([joined, *(each for each in kept if each not in (low, high))], offset)
     return Index(tuple(sorted(kept, key=str)), _plain(offset))
 
@@ -131,7 +114,3 @@ def _plain(size: Size) -> Size:
     if isinstance(size, int):
         return size
     return int(size) if (size := sympy.expand(size)).is_number else size
-
-
-def _text(size: Size) -> str:
-    return str(size) if isinstance(size, int) else f"{{{size}}}"

@@ -7,7 +7,7 @@ from torch import fx
 from fp8_compile._torch import nodes
 from fp8_compile._torch.nodes import value
 from fp8_compile.analysis.casts import mergeable_casts
-from fp8_compile.analysis.product_rules import grouped_product_problems, product_problems
+from fp8_compile.analysis.product_rules import product_problems
 from fp8_compile.errors import GraphError
 from fp8_compile.ir import gemms, ops
 from fp8_compile.ir.operands import operands
@@ -36,9 +36,8 @@ def quantized(graph: fx.Graph, plan: Plan) -> None:
 
 def instrumented(graph: fx.Graph, plan: Plan) -> None:
     """With `debug_sqnr` every FP8 GEMM has a probe, and without it none has."""
-    probes = (ops.probe, ops.probe_grouped)
     for gemm in selected(graph):
-        if any(user.target in probes for user in gemm.node.users) != plan.debug_sqnr:
+        if any(user.target is ops.probe for user in gemm.node.users) != plan.debug_sqnr:
             _refuse([gemm.node], "is not probed as the options ask")
 
 
@@ -67,7 +66,6 @@ def _refuse(offenders: Iterable[fx.Node], problem: str) -> None:
 
 def verify_products(graph: fx.Graph, plan: Plan) -> None:
     """Hold each product to its target's rules. On a CPU nothing else would check them."""
-    for node in (each for each in graph.nodes if each.target in ops.PRODUCTS):
-        check = product_problems if node.target is ops.scaled_mm else grouped_product_problems
-        for problem in check(plan, *fx.node.map_arg(node.args, value)):
+    for node in graph.find_nodes(op="call_function", target=ops.matmul):
+        for problem in product_problems(plan, ops.Matmul._make(fx.node.map_arg(node.args, value))):
             _refuse([node], f"cannot run on {plan.target.name}: {problem}")

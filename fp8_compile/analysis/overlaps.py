@@ -34,7 +34,7 @@ class Overlap(NamedTuple):
 
 def overlaps_of(gemm: fx.Node) -> list[Overlap]:
     """The gather of its left operand and the scatter of its result, on symmetric memory."""
-    if gemm.target is not ops.scaled_mm:
+    if gemm.target is not ops.matmul or named(gemm).ends:
         return []
     found: list[Overlap] = []
     for each in (_gather(gemm), _scatter(gemm)):
@@ -68,7 +68,7 @@ def _gather(gemm: fx.Node) -> Overlap | None:
         return None
     sharding, objection = Sharding.parse(given.sharding), None
     outer, _, columns = sharding.shape(value(given.shard))
-    others = (x for x in gemm.all_input_nodes if x not in (data, named(gemm).a_descales))
+    others = (x for x in gemm.all_input_nodes if x not in (data, *named(gemm).a_descales))
     if collectives.name(source[0]) != "all_gather_into_tensor":
         objection = "it is coalesced with others"
     elif sharding.by_columns or sharding.dropped or not known(columns == value(data).shape[1]):

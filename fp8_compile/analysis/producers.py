@@ -134,7 +134,7 @@ def _by_halves(source: fx.Node) -> Producer | None:
 
 
 def _layouts(source: fx.Node) -> list[Layout]:
-    return [x for each in source.users if each.target in ops.CASTS for x in ops.layouts_of(each)]
+    return [x for each in source.users if each.target is ops.cast for x in ops.layouts_of(each)]
 
 
 def is_read_anyway(producer: Producer) -> bool:
@@ -261,4 +261,4 @@ def _is_coalesced(leaf: Use) -> bool:
         for digit in index.digits
         if nodes.known(stride == 1) and digit.divisor == digit.factor == 1
     ]
-    return any(not isinstance(d.count, int) or d.count >= _SHORTEST_RUN for d in position)
+    return any(not isinstance(d.modulus, int) or d.modulus >= _SHORTEST_RUN for d in position)

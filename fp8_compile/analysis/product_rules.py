@@ -1,119 +1,82 @@
 """What is wrong with the arguments of an FP8 product, by the rules of the kernel that runs it."""
 
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 import torch
+from torch import Tensor
 
 from fp8_compile._torch import nodes
 from fp8_compile._torch.nodes import known
-from fp8_compile.hardware.targets import (
-    BF16,
-    EMULATED,
-    VENDOR,
-    alignments,
-    contraction_multiple,
-    grouped_kernel,
-    takes_bias,
-    takes_views,
-    vendor_objection,
-)
+from fp8_compile.hardware import targets
+from fp8_compile.hardware.targets import BF16, EMULATED, VENDOR
+from fp8_compile.ir.ops import Matmul
 from fp8_compile.ir.plan import Plan
-from fp8_compile.numerics.groups import SIDE_BY_SIDE, STACKED, SUMMED
-from fp8_compile.numerics.layouts import Layout, parse_layouts
+from fp8_compile.numerics.layouts import Layout, Size
 
 
-def product_problems(plan: Plan, *arguments: Any) -> Iterator[str]:
-    a, b, a_descales, b_descales, layouts, bias, out_dtype, _, kernel = arguments
-    a_layout, b_layout = parse_layouts(layouts)
-    if kernel != BF16 and (kernel == EMULATED) == plan.target.native:
+def product_problems(plan: Plan, call: Matmul) -> Iterator[str]:
+    """`call` holds fake tensors."""
+    target, kernel, layouts = plan.target, call.kernel, (call.left, call.right)
+    if kernel != BF16 and (kernel == EMULATED) == target.native:
         yield f"its kernel is {kernel}"
-    a_rows, b_rows, contraction = alignments(kernel, a_layout, b_layout)
-    for side, data, descales, layout, rows in (
-        ("left", a, a_descales, a_layout, a_rows),
-        ("right", b, b_descales, b_layout, b_rows),
-    ):
-        for problem in _operand_problems(plan, data, layout, (rows, contraction)):
-            yield f"the {side} operand {problem}"
-        lines = [] if layout.has_one_scale else [data.shape[0], 1]
-        if not _descales_fit(data, descales, layout, lines):
-            yield f"the {side} operand's scales are not laid out for {layout.granularity} scaling"
-        if layout.is_viewed and not takes_views(plan.target, kernel, a_layout, b_layout):
-            yield f"the {side} operand is a transposed view"
-        wants_swizzle = kernel == VENDOR and layout.scheme.is_e8m0 and not plan.target.is_amd
-        if layout.swizzled != wants_swizzle:
-            yield f"the {side} operand's scales are {'' if layout.swizzled else 'not '}swizzled"
-    if _differ(a.shape[1], b.shape[1]):
-        yield f"the operands contract over {a.shape[1]} and {b.shape[1]} elements"
-    if kernel == VENDOR and (why := vendor_objection(plan.target, a_layout, b_layout, out_dtype)):
+    if kernel == VENDOR and (why := targets.vendor_objection(target, *layouts, call.out_dtype)):
         yield why
-    adds_bias = takes_bias(plan.target, kernel, a_layout, out_dtype)
-    if bias is not None and not (adds_bias and bias.dtype == out_dtype):
-        yield f"it adds a {bias.dtype} bias to a {out_dtype} result"
-    if bias is not None and _differ(bias.shape[0], b.shape[0]):
-        yield f"its bias has {bias.shape[0]} elements for {b.shape[0]} columns"
-
-
-def grouped_product_problems(plan: Plan, *arguments: Any) -> Iterator[str]:
-    a, b, a_descales, b_descales, ends, layouts, form, out_dtype, _, kernel = arguments
-    (a_layout, b_layout), count = parse_layouts(layouts), ends.shape[0]
-    if kernel != BF16 and (kernel == EMULATED) == plan.target.native:
-        yield f"its kernel is {kernel}"
-    if kernel == VENDOR != grouped_kernel(plan.target, a_layout, b_layout, out_dtype, count):
-        yield "torch has no grouped GEMM for these operands"
-    if ends.dtype != torch.int32 or ends.dim() != 1:
-        yield f"its ends are {ends.dtype} in {ends.dim()} dimensions"
-    step = contraction_multiple(a_layout, b_layout)
-    each = {STACKED: (count, 1), SIDE_BY_SIDE: (1, count), SUMMED: (1, 1)}[form]
-    for side, data, descales, layout, multiples, lies_along in (
-        ("left", a, a_descales, a_layout, (1, step), form == SUMMED),
-        ("right", b, b_descales, b_layout, (16 * each[0], step * each[1]), form != STACKED),
+    if call.ends is not None and (call.ends.dtype, call.ends.dim()) != (torch.int32, 1):
+        yield f"its ends are {call.ends.dtype} in {call.ends.dim()} dimensions"
+    # How many matrices the right operand has, below and beside each other.
+    count = 1 if call.ends is None or call.left.transposed else len(call.ends)
+    below, beside = (1, count) if call.right.transposed else (count, 1)
+    a_rows, b_rows, step = targets.alignments(kernel, *layouts)
+    wanted = (a_rows, step), (b_rows * below, step * beside)
+    for side, operand, multiples in zip(("left", "right"), call.sides, wanted, strict=True):
+        layout = operand[2]
+        problems = list(_operand_problems(plan, *operand, multiples))
+        if layout.has_groups_along and layout.multiples[1] % step:
+            problems.append(f"has groups that are not padded to {step}")
+        if layout.is_viewed and not targets.takes_views(target, kernel, *layouts):
+            problems.append("is a transposed view")
+        if layout.swizzled != targets.swizzles(target, kernel, layout):
+            problems.append(f"has scales that are {'' if layout.swizzled else 'not '}swizzled")
+        yield from (f"the {side} operand {problem}" for problem in problems)
+    if _differ(depth := call.a.shape[1] * beside, call.b.shape[1]):
+        yield f"the operands contract over {depth} and {call.b.shape[1]} elements"
+    if (bias := call.bias) is None:
+        return
+    if bias.dtype != call.out_dtype or not targets.takes_bias(
+        target, kernel, call.left, bias.dtype
     ):
-        for problem in _operand_problems(plan, data, layout, multiples):
-            yield f"the {side} operand {problem}"
-        if lies_along and layout.multiples[1] % step:
-            yield f"the {side} operand's groups are not padded to {step}"
-        lines = [count, data.shape[0]] if lies_along else [data.shape[0], 1]
-        if layout.swizzled or not _descales_fit(data, descales, layout, lines):
-            yield f"the {side} operand's scales are not laid out for {layout.granularity} scaling"
-    if _differ(a.shape[1] * each[1], b.shape[1]):
-        yield f"the operands contract over {a.shape[1] * each[1]} and {b.shape[1]} elements"
+        yield f"it adds a {bias.dtype} bias to a {call.out_dtype} result"
+    if _differ(bias.shape[0], call.b.shape[0]):
+        yield f"its bias has {bias.shape[0]} elements for {call.b.shape[0]} columns"
 
 
-def _differ(size: Any, other: Any) -> bool:
+def _differ(size: Size, other: Size) -> bool:
     """Equal sizes can be spelled differently: after `view(3, -1)`, n rows are 3 * (n // 3)."""
     hints = nodes.size_hint(size), nodes.size_hint(other)
     return known(size != other) or (all(hints) and hints[0] != hints[1])
 
 
 def _operand_problems(
-    plan: Plan, data: torch.Tensor, layout: Layout, multiples: tuple[int, int]
+    plan: Plan, data: Tensor, descales: Sequence[Tensor], layout: Layout, multiples: tuple[int, int]
 ) -> Iterator[str]:
     if data.dim() != 2:
         yield f"has {data.dim()} dimensions"
     if data.dtype != layout.format.dtype or layout.format.flavor != plan.flavor:
         yield f"is {data.dtype}, where the flavour is {plan.flavor} and the layout {layout}"
-    if layout.is_viewed:
-        multiples = 16, 16
-        if not _has_strides(data, [1, data.shape[0]]):
-            yield f"has strides {data.stride()}, and must be dense across the contraction"
-    elif not _has_strides(data, [data.shape[1], 1]):
-        yield f"has strides {data.stride()}, and must be dense along the contraction"
-    if not all(known(size % m == 0) for size, m in zip(data.shape, multiples, strict=True)):
-        yield f"has shape {tuple(data.shape)}, and must have multiples of {multiples}"
+    if not _is_dense(data.t() if layout.is_viewed else data):
+        way = "across" if layout.is_viewed else "along"
+        yield f"has strides {data.stride()}, and must be dense {way} the contraction"
+    shape = data.shape[0], data.shape[1] * layout.format.per_byte
+    multiples = (16, 16) if layout.is_viewed else multiples
+    if not all(known(size % m == 0) for size, m in zip(shape, multiples, strict=True)):
+        yield f"has shape {shape}, and must have multiples of {multiples}"
+    for level, own in zip(layout.levels, descales, strict=True):
+        wanted = layout.descale_shape(level, *shape)
+        fits = (own.dtype, own.dim()) == (level.dtype, len(wanted)) and _is_dense(own)
+        if not (fits and all(known(x == y) for x, y in zip(own.shape, wanted, strict=True))):
+            yield f"has scales that are not laid out for {layout.granularity} scaling"
 
 
-def _descales_fit(data: torch.Tensor, descales: torch.Tensor, layout: Layout, lines: Any) -> bool:
-    """`lines` is their shape unless they are those of blocks."""
-    shape = [layout.scale_count(*data.shape)] if layout.has_block_scales else lines
-    return (
-        descales.dtype == layout.descale_dtype
-        and descales.dim() == len(shape)
-        and all(known(x == y) for x, y in zip(descales.shape, shape, strict=True))
-        and _has_strides(descales, [*shape[1:], 1][: len(shape)])
-    )
-
-
-def _has_strides(tensor: torch.Tensor, strides: list[Any]) -> bool:
-    dims = zip(tensor.shape, tensor.stride(), strides, strict=True)
+def _is_dense(x: Tensor) -> bool:
+    dims = zip(x.shape, x.stride(), [*x.shape[1:], 1], strict=False)
     return all(known(size == 1) or known(stride == wanted) for size, stride, wanted in dims)

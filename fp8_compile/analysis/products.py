@@ -18,7 +18,7 @@ def own_product(node: fx.Node) -> fx.Node | None:
     """The GEMM of ours that `node` is the result of, but for its shape, if it has large tiles."""
     while family(node) in RESHAPES:
         node = argument(node)
-    if node.target is not ops.scaled_mm or named(node).kernel != TRITON:
+    if node.target is not ops.matmul or named(node).kernel != TRITON or named(node).ends:
         return None
     steps = {layout.scheme.along or TMA_STEP for layout in ops.layouts_of(node)}
     return node if steps == {TMA_STEP} and not known(value(node).shape[0] <= FEW_TOKENS) else None

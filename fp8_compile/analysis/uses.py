@@ -55,7 +55,7 @@ class Use(NamedTuple):
         if not self.lookup:
             return self._reaches(FULL)
         digits = [digit for index in self.at for digit in index.digits]
-        columns = math.prod(digit.count for digit in digits if digit.axis == "column")
+        columns = math.prod(digit.modulus for digit in digits if digit.axis == "column")
         return any(x.axis == "lookup" for x in digits) and nodes.same_size(columns, self.matrix[1])
 
     @property
@@ -110,7 +110,7 @@ def viewed(use: Use) -> Use | None:
     if op is operator.getitem and family(split := argument(node)) in _SPLITS:
         dim = _argument(split, 2, 0)
         start = sum(nodes.size_expression(x.shape[dim]) for x in value(split)[: _argument(node, 1)])
-        return use.along(argument(split), dim, use.at[dim].plus(start))
+        return use.along(argument(split), dim, indices.shifted(use.at[dim], start))
     if op in RESHAPES:
         at = indices.reshaped(use.at, shape(node), shape(argument(node)))
         return None if at is None else use.moved(argument(node), *at)
@@ -121,7 +121,7 @@ def viewed(use: Use) -> Use | None:
         return use.moved(argument(node), *(use.at[dims.index(dim)] for dim in range(len(dims))))
     if op is aten.slice and (start := _start(node, 1)) is not None:
         dim = _argument(node, 1, 0)
-        return use.along(argument(node), dim, use.at[dim].plus(start))
+        return use.along(argument(node), dim, indices.shifted(use.at[dim], start))
     if op is aten.select and isinstance(position := node.args[2], int) and position >= 0:
         dim = _argument(node, 1) % (len(use.at) + 1)
         return use.moved(argument(node), *use.at[:dim], Index((), position), *use.at[dim:])
@@ -228,7 +228,7 @@ def has_even_rows(tensor: torch.Tensor) -> bool:
 
 
 def _piece(whole: Use, piece: fx.Node, dim: int, start: Size) -> Use:
-    index = whole.at[dim].plus(-start)
+    index = indices.shifted(whole.at[dim], -start)
     guards = (*whole.guards, Guard(index, shape(piece)[dim]))
     at = Index() if shape(piece)[dim] == 1 else index
     return whole.along(piece, dim, at)._replace(guards=guards)

@@ -17,7 +17,7 @@ from fp8_compile._torch.wrapper import NOT_HANDLED, LazyMatrix, aten, replay
 from fp8_compile.errors import Fp8Warning
 from fp8_compile.hardware.targets import TARGETS, VENDOR, Target, detect, route
 from fp8_compile.ir import gemms, ops
-from fp8_compile.numerics import auto, reference
+from fp8_compile.numerics import auto, casting, reference
 from fp8_compile.numerics.blocks import Blocks
 from fp8_compile.numerics.formats import encode_numbers, widen
 from fp8_compile.numerics.layouts import Layout, join_layouts
@@ -69,7 +69,7 @@ def _linear(x: Tensor, weight: Stored, bias: Tensor | None = None) -> Tensor:
         if how.fuses_bias and bias is not None and bias.shape == (columns,):
             fused, bias = F.pad(bias, (0, len(b) - columns)), None
         layouts, is_fast = join_layouts([how.a, how.b]), not own.has_block_scales
-        operands = a, b, a_descales, b_descales
+        operands = a, b, [a_descales], [b_descales], None
         product = ops.vendor_gemm(*operands, layouts, fused, x.dtype, is_fast, VENDOR)
         product = product[:rows, :columns]
     else:
@@ -88,8 +88,8 @@ def _layout_of_input(weight: Layout) -> Layout:
 
 
 def _operand(held: Stored, layout: Layout) -> tuple[Tensor, Tensor]:
-    data = reference.orient(held.data, layout).contiguous().view(layout.format.dtype)
-    return data, reference.arrange_descales(held.descales, layout, data.shape)
+    data, descales = casting.arrange(held.data, held.descales, layout)
+    return data.contiguous().view(layout.format.dtype), descales
 
 
 def _chip_for(x: Tensor, layout: Layout) -> Target:

@@ -4,7 +4,7 @@ A rank sends its rows' bytes as the layout orients them, and then their descales
 spans ranks, its amaxes are agreed first, and so every rank can work out the descales itself.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -14,7 +14,8 @@ from torch import Tensor
 from fp8_compile._torch.wrapper import is_traced
 from fp8_compile.distributed.together import Copied
 from fp8_compile.ir import ops
-from fp8_compile.numerics import history, reference
+from fp8_compile.numerics import casting, history, reference
+from fp8_compile.numerics.amaxes import HISTORY, AmaxSource
 from fp8_compile.numerics.blocks import Blocks
 from fp8_compile.numerics.formats import encode, widen
 from fp8_compile.numerics.layouts import Layout
@@ -31,6 +32,9 @@ class Need(NamedTuple):
     layout: Layout  # a canonical one
     dtype: torch.dtype  # that the weight is rounded to first
     delayed: Delayed | None
+
+    def choose_amax(self, current: Tensor, past: Tensor) -> Results:
+        return [Copied(AmaxSource(HISTORY, "weight", self.delayed).choose(current, past))]
 
 
 class Shard(NamedTuple):
@@ -64,10 +68,6 @@ class _Step:
     need: Need
 
     @property
-    def margin(self) -> int:
-        return self.need.delayed.margin if self.need.delayed else 0
-
-    @property
     def blocks(self) -> Blocks:
         return Blocks.of(self.need.layout, self.shard.first_row)
 
@@ -81,12 +81,7 @@ class _Step:
         return widen(widen(self.shard.padded(own)).to(self.need.dtype))
 
     def amax(self, x: Tensor) -> Tensor:
-        layout = self.need.layout
-        return ops.amax(x, None if layout.has_one_scale else int(not layout.transposed))
-
-    def scale(self, amax: Tensor) -> Tensor:
-        layout = self.need.layout
-        return ops.scale(amax, layout.format.name, layout.rounding, self.margin)
+        return ops.amax(x, self.need.layout.amax_dim, None, "")
 
 
 class OwnAmaxes(_Step):
@@ -110,24 +105,21 @@ class Pasts:
         return [history.coming_past(rows, pending, history.window(self.delayed), _WEIGHT).flatten()]
 
 
-def amax_to_use(past: Tensor, current: Tensor) -> Results:
-    return [Copied(history.past_or_current(past, current, _WEIGHT))]
-
-
 class Pack(_Step):
     """What is sent. It takes the amaxes to scale by, if they span ranks."""
 
     def __call__(self, own: Tensor, used: Tensor | None = None) -> Results:
         layout, x = self.need.layout, self.values(own)
         if not layout.has_block_scales:
-            scale = self.scale(amax := self.amax(x) if used is None else used)
-            [data] = ops.cast(x, [scale], str(layout))
-            return [data, ops.descale(scale, amax, 1)] if used is None else [data]
+            data, descales = ops.cast(
+                x, [self.amax(x) if used is None else used], str(layout), None
+            )
+            return [data, descales] if used is None else [data]
         if used is not None:
             wide, used = self.wide_values(own), self.blocks.within(used, len(x))
             data, _ = reference.block_bytes(wide, self.blocks, layout, used, to_bytes=encode)
             return [Copied(reference.orient(data, layout))]
-        data, descales = ops.cast(x, [], str(layout.padded_to_blocks()))
+        data, descales = ops.cast(x, [], str(layout.padded_to_blocks()), None)
         _, width = layout.shape(*x.shape)
         return [data if data.shape[1] == width else Copied(data[:, :width]), descales]
 
@@ -140,8 +132,8 @@ class PackStack(_Step):
         used = current = reference.block_amaxes(blocks.split(x), layout)
         if past is not None:
             past = past[self.shard.first_row :][: len(x)]
-            used = history.amax_of_groups(past, current.flatten(), _WEIGHT, self.margin)
-            used = used.view_as(current)
+            source = AmaxSource(HISTORY, "weight", self.need.delayed)
+            used = source.choose(current.flatten(), past).view_as(current)
         if is_traced(own):
             data, _ = reference.block_bytes(x, blocks, layout, used, to_bytes=encode)
         else:  # one by one, as each element takes a float32 on the way
@@ -154,7 +146,7 @@ class PackStack(_Step):
 
 @dataclass(frozen=True)
 class Unpack(_Step):
-    """`ops.gathered_cast`'s results, in the layout `wanted`.
+    """`ops.gathered`'s results, in the layout `wanted`.
 
     It takes all ranks' data; then their descales, or the used and the current amaxes.
     """
@@ -170,8 +162,7 @@ class Unpack(_Step):
         if self.need.layout.transposed:
             whole = data.view(torch.uint8).unflatten(0, (self.shard.world, -1)).mT.flatten(0, 1)
             return Copied(reference.orient(whole[:rows], self.wanted))
-        unscaled = replace(self.wanted, granularity="tensor", rounding="exact", swizzled=False)
-        return ops.cast(data[:rows], [], str(unscaled))[0]
+        return ops.cast(data[:rows], [], str(self.wanted.unscaled()), None)[0]
 
     def _descales(self, first: Tensor, current: Tensor | None = None) -> Tensor:
         layout, wanted = self.need.layout, self.wanted
@@ -180,11 +171,10 @@ class Unpack(_Step):
         elif layout.has_block_scales:
             grid = reference.descales(first, layout)
         else:
-            grid = reference.descale(reference.factors(first, layout, self.margin), current)
-            grid = grid.reshape(1, -1)
+            grid = reference.descales(first, layout).reshape(1, -1)
         grid = grid[: Blocks.of(layout).grid(*self.shard.shape)[0]]
         shape = wanted.shape(*self.shard.shape)
-        return reference.arrange_descales(grid.t() if wanted.transposed else grid, wanted, shape)
+        return casting.arrange_descales(grid.t() if wanted.transposed else grid, wanted, shape)
 
     def _joined(self, descales: Tensor) -> Tensor:
         """The grid of the whole matrix, from each rank's as its cast arranged them."""
@@ -197,12 +187,11 @@ class Unpack(_Step):
 
 @dataclass(frozen=True)
 class UnpackStack(_Step):
-    """`ops.gathered_stack`'s results, from all ranks' data and descales."""
+    """`ops.gathered`'s results, from all ranks' data and descales."""
 
     wanted: Layout
-    multiple: int
 
     def __call__(self, data: Tensor, descales: Tensor, *current: Tensor) -> Results:
         count = self.shard.shape[0]
-        results = ops.stored_stack(data[:count], descales[:count], str(self.wanted), self.multiple)
+        results = ops.arrange(data[:count], descales[:count], str(self.wanted))
         return [*results, *(Copied(each[:count].flatten()) for each in current)]

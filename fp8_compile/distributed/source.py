@@ -163,14 +163,9 @@ class Source:
             return self.gathered_exactly.clone()
         return self._gather_now(self.shard.padded(self.own))[: self.shape[0]]
 
-    def cast(self, layout: Layout, dtype: torch.dtype, delayed: Delayed | None) -> list[Tensor]:
-        return self._operand(Unpack(self.shard, Need(layout.canonical(), dtype, delayed), layout))
-
-    def stack(
-        self, layout: Layout, dtype: torch.dtype, delayed: Delayed | None, multiple: int
-    ) -> list[Tensor]:
-        need = Need(layout.canonical(), dtype, delayed)
-        return self._operand(UnpackStack(self.shard, need, layout, multiple))
+    def operand(self, layout: Layout, dtype: torch.dtype, delayed: Delayed | None) -> list[Tensor]:
+        kind = UnpackStack if layout.groups else Unpack
+        return self._operand(kind(self.shard, Need(layout.canonical(), dtype, delayed), layout))
 
     def drop_unpacked(self) -> None:
         """Free the operands that were made ahead and not taken, and stop making them."""
@@ -249,8 +244,8 @@ def agree(wanted: Mapping[Source, Sequence[Need]]) -> None:
     for (first, delayed), pairs in batches.items():
         used = currents = [agreed[pair] for pair in pairs]
         if delayed:
-            both = zip(agreed[first, delayed], currents, strict=True)
-            calls = [Call(packing.amax_to_use, each) for each in both]
+            each_of = zip(pairs, currents, agreed[first, delayed], strict=True)
+            calls = [Call(need.choose_amax, amaxes) for (_, need), *amaxes in each_of]
             used = [amax for [amax] in together.run(calls, first.plan)]
         for (source, need), *amaxes_of_it in zip(pairs, used, currents, strict=True):
             source.agreed[need] = amaxes_of_it

@@ -9,7 +9,7 @@ from fp8_compile.hardware.targets import (
     VENDOR,
     Target,
 )
-from fp8_compile.numerics.granularities import SCALE_SCHEMES
+from fp8_compile.numerics.granularities import GRANULARITIES
 
 RATES = ("bf16_rate", "fp8_rate", "bandwidth", "launch_seconds")  # what `calibrate` times
 
@@ -108,7 +108,7 @@ class Roofline:
         gemms = self.gemms
         if work.itemsize > 1:
             return gemms.bf16._replace(share=_GROUPED_BF16) if work.is_grouped else gemms.bf16
-        if SCALE_SCHEMES[work.granularity].along:
+        if GRANULARITIES[work.granularity][0].along:
             share = _TRITON_GROUPED_BLOCKS if work.is_grouped else _TRITON_BLOCKS
             return gemms.row._replace(share=share) if work.kernel == TRITON else gemms.block
         cost = gemms.tensor if work.granularity == "tensor" else gemms.row

@@ -11,7 +11,7 @@ import torch
 
 from fp8_compile._torch.nodes import known
 from fp8_compile.errors import ConfigError
-from fp8_compile.numerics.layouts import Layout
+from fp8_compile.numerics.layouts import Groups, Layout
 from fp8_compile.numerics.recipes import GEMMS, Recipe
 
 # Which GEMM runs. BF16 is the chip's bfloat16 GEMM, on FP8 values that are widened exactly.
@@ -119,8 +119,12 @@ class Route:
 
 
 def vendor_objection(target: Target, a: Layout, b: Layout, out_dtype: torch.dtype) -> str | None:
-    """Why `torch._scaled_mm` cannot multiply these operands on `target`, if it cannot."""
+    """Why torch has no GEMM of the vendor's for these operands on `target`, if it has none."""
     pair = {a.granularity, b.granularity}
+    if a.groups:  # every build has it only on sm90, for e4m3 with row scales
+        fits = not any(side.format.is_wide or side.has_block_scales for side in (a, b))
+        is_there = target.arch == "sm90" and has_grouped_gemm(target, out_dtype, a.groups.number)
+        return None if fits and is_there else "torch has no grouped GEMM for these operands"
     if a.format.is_wide and b.format.is_wide and not target.is_amd:
         return "cuBLAS has no e5m2 x e5m2 GEMM"
     if pair == {"tensor"}:
@@ -149,17 +153,24 @@ def takes_views(target: Target, kernel: str, a: Layout, b: Layout) -> bool:
     cuBLAS does on sm100 and sm103, and on sm120 only from 13.6 (pytorch#198126). Each supported
     torch passes such a call on (pytorch#170693), but none can trace it.
     """
-    is_per_tensor = a.has_one_scale and b.has_one_scale
+    is_per_tensor = a.has_one_scale and b.has_one_scale and not a.groups
     return kernel == VENDOR and target.arch in ("sm100", "sm103") and is_per_tensor
 
 
-def _kernel_besides_the_vendors(target: Target, a: Layout, b: Layout) -> str:
-    if target.native:
-        # Scaling every 32 products in float32 would hold our GEMM far below bfloat16's speed.
-        return BF16 if a.scheme.is_e8m0 and b.scheme.is_e8m0 else TRITON
-    # Tensor and row scales follow the product; a block's is exact only as a power of two.
-    is_exact = not any(side.has_block_scales and side.rounding == "exact" for side in (a, b))
-    return BF16 if target.has_bf16_units and is_exact else EMULATED
+def _kernel(
+    target: Target, a: Layout, b: Layout, out_dtype: torch.dtype, depends_on_data: bool = False
+) -> str:
+    """The GEMM that multiplies these. `_scaled_mm` cannot be traced if a size `depends_on_data`."""
+    if not target.native:
+        # Tensor and row scales follow the product; a block's is exact only as a power of two.
+        is_exact = not any(side.has_block_scales and side.rounding == "exact" for side in (a, b))
+        return BF16 if target.has_bf16_units and is_exact else EMULATED
+    is_traceable = a.has_block_scales or a.groups or not depends_on_data
+    is_wanted = target.gemm == VENDOR or a.scheme.is_e8m0  # ours has no use for MX units
+    if is_wanted and is_traceable and not vendor_objection(target, a, b, out_dtype):
+        return VENDOR
+    # Scaling every 32 products in float32 would hold our GEMM far below bfloat16's speed.
+    return BF16 if a.scheme.is_e8m0 and b.scheme.is_e8m0 else TRITON
 
 
 def for_fp8_weight(kernel: str, target: Target, tokens: Any) -> str:
@@ -169,17 +180,6 @@ def for_fp8_weight(kernel: str, target: Target, tokens: Any) -> str:
     the bytes.
     """
     return TRITON if kernel == BF16 and target.native and known(tokens <= FEW_TOKENS) else kernel
-
-
-def grouped_kernel(
-    target: Target, a: Layout, b: Layout, out_dtype: torch.dtype, groups: int
-) -> str:
-    """The kernel for experts. Every build has torch's only on sm90, for e4m3 with row scales."""
-    fits = not any(side.format.is_wide or side.has_block_scales for side in (a, b))
-    is_hopper = target.native and target.arch == "sm90"
-    if fits and is_hopper and target.gemm == VENDOR and has_grouped_gemm(target, out_dtype, groups):
-        return VENDOR
-    return _kernel_besides_the_vendors(target, a, b)
 
 
 def has_grouped_gemm(target: Target, out_dtype: torch.dtype, groups: int) -> bool:
@@ -197,7 +197,7 @@ def alignments(kernel: str, a: Layout, b: Layout) -> tuple[int, int, int]:
         # cuBLAS reads float32 scales 16 bytes at a time, and torch allows no gaps between them.
         # Transformer Engine found that it also needs 8 rows at a time under 1x128 scales.
         return 8, 16, 512 if "128x128" in pair else 128
-    return 1, 16, contraction_multiple(a, b)
+    return 16 if a.has_groups_along else 1, 16, contraction_multiple(a, b)
 
 
 def contraction_multiple(a: Layout, b: Layout) -> int:
@@ -218,15 +218,19 @@ def group_multiple(
     they can share their casts.
     """
     converted = [each for each in GEMMS if all(recipe.casts(each).values())]
-    layouts = {each: _layouts(target, recipe, each) for each in converted}
-    kernels = [grouped_kernel(target, *pair, out_dtype, experts) for pair in layouts.values()]
+    layouts = {each: _layouts(target, recipe, each, experts) for each in converted}
+    kernels = [_kernel(target, *pair, out_dtype) for pair in layouts.values()]
     return (
         TMA_STEP if target.has_tma and TRITON in kernels else contraction_multiple(*layouts[gemm])
     )
 
 
-def _layouts(target: Target, recipe: Recipe, gemm: str) -> tuple[Layout, Layout]:
-    a, b = (Layout.of(x, recipe, target.usual_flavor) for x in recipe.casts(gemm).values() if x)
+def _layouts(
+    target: Target, recipe: Recipe, gemm: str, experts: int | None = None
+) -> tuple[Layout, Layout]:
+    groups = Groups(experts, 1, is_even=False) if experts else None
+    found = (Layout.of(x, recipe, target.usual_flavor) for x in recipe.casts(gemm).values() if x)
+    a, b = (dataclasses.replace(layout, groups=groups) for layout in found)
     return a, b
 
 
@@ -236,7 +240,7 @@ def shares_copies(target: Target, recipe: Recipe, out_dtype: torch.dtype) -> boo
     if not all(cast for gemm in backward for cast in recipe.casts(gemm).values()):
         return False
     pairs = (_layouts(target, recipe, gemm) for gemm in backward)
-    return all(takes_views(target, route(target, *x, out_dtype).kernel, *x) for x in pairs)
+    return all(takes_views(target, _kernel(target, *x, out_dtype), *x) for x in pairs)
 
 
 def takes_bias(target: Target, kernel: str, a: Layout, out_dtype: torch.dtype) -> bool:
@@ -245,22 +249,22 @@ def takes_bias(target: Target, kernel: str, a: Layout, out_dtype: torch.dtype) -
     return kernel != VENDOR or not (out_dtype == torch.float32 or is_mx_on_rocm)
 
 
+def swizzles(target: Target, kernel: str, layout: Layout) -> bool:
+    return kernel == VENDOR and layout.scheme.is_e8m0 and not target.is_amd
+
+
 def route(
     target: Target, a: Layout, b: Layout, out_dtype: torch.dtype, depends_on_data: bool = False
 ) -> Route:
-    """The kernel and its layouts. `_scaled_mm` cannot be traced if a size `depends_on_data`."""
-    is_vendors = target.native and not vendor_objection(target, a, b, out_dtype)
-    is_vendors &= a.has_block_scales or not depends_on_data
-    is_vendors &= target.gemm == VENDOR or a.scheme.is_e8m0  # ours has no use for MX units
-    kernel = VENDOR if is_vendors else _kernel_besides_the_vendors(target, a, b)
-    a_rows, b_rows, contraction = alignments(kernel, a, b)
-    swizzled = kernel == VENDOR and a.granularity == "mx" and not target.is_amd
-    return Route(
-        kernel,
-        dataclasses.replace(a, multiples=(a_rows, contraction), swizzled=swizzled),
-        dataclasses.replace(b, multiples=(b_rows, contraction), swizzled=swizzled),
-        fuses_bias=takes_bias(target, kernel, a, out_dtype),
+    """The kernel for these operands, and the padding and order of scales that it needs."""
+    kernel = _kernel(target, a, b, out_dtype, depends_on_data)
+    *rows, contraction = alignments(kernel, a, b)
+    contraction = a.groups.multiple if a.groups else contraction
+    a, b = (
+        dataclasses.replace(x, multiples=(n, contraction), swizzled=swizzles(target, kernel, x))
+        for x, n in zip((a, b), rows, strict=True)
     )
+    return Route(kernel, a, b, fuses_bias=takes_bias(target, kernel, a, out_dtype))
 
 
 def kernel_for(
@@ -273,7 +277,5 @@ def kernel_for(
 ) -> str:
     if not all(recipe.casts(gemm).values()):
         return EMULATED
-    a, b = _layouts(target, recipe, gemm)
-    if experts > 1:
-        return grouped_kernel(target, a, b, out_dtype, experts)
-    return route(target, a, b, out_dtype, depends_on_data).kernel
+    layouts = _layouts(target, recipe, gemm, experts if experts > 1 else None)
+    return _kernel(target, *layouts, out_dtype, depends_on_data)

@@ -31,15 +31,11 @@ class Operand(NamedTuple):
 def operands(gemm: GemmNode) -> list[Operand]:
     """Both sides of `a @ b.T`. Empty unless one of them has been through FP8."""
     node, roles = gemm.node, gemm.site.roles
-    if node.target is ops.scaled_grouped_mm and roles[0] == "weight":
-        roles = roles[::-1]
-    if node.target in ops.PRODUCTS:
-        given = named(node)
-        sides = zip((given.a, given.b), (given.a_descales, given.b_descales), strict=True)
-        cast = (
-            Quantized(*s, layout) for s, layout in zip(sides, ops.layouts_of(node), strict=True)
-        )
-        return [Operand(role, q, _maker(q.data)) for role, q in zip(roles, cast, strict=True)]
+    if node.target is ops.matmul:
+        call = ops.Matmul.of(node)
+        roles = roles[::-1] if call.ends and roles[0] == "weight" else roles
+        sides = zip(roles, call.sides, strict=True)
+        return [Operand(role, Quantized(*side), _maker(side[0])) for role, side in sides]
     if not gemm.is_selected:
         return []
     found = [_widened(role, factor) for role, factor in zip(roles, factors(node), strict=True)]
@@ -48,7 +44,7 @@ def operands(gemm: GemmNode) -> list[Operand]:
 
 def bias_of(gemm: GemmNode) -> fx.Node | None:
     """The bias that a converted GEMM adds itself."""
-    if gemm.node.target is ops.scaled_mm:
+    if gemm.node.target is ops.matmul:
         return named(gemm.node).bias
     return argument(gemm.node) if family(gemm.node) is aten.addmm else None
 

@@ -19,20 +19,13 @@ from fp8_compile.ir import gemms, ops
 from fp8_compile.ir.held import find_held
 from fp8_compile.ir.operands import Operand, bias_of, operands
 from fp8_compile.ir.sites import GemmNode, by_index
+from fp8_compile.numerics.amaxes import GUESS, AmaxSource
 from fp8_compile.numerics.formats import dtype_name
 from fp8_compile.numerics.layouts import Layout
 
 _DTYPES = {"float8_": "", "bfloat": "bf", "float": "f", "uint": "u", "int": "i"}
-_IMPLIED = {
-    ("dim", None),
-    ("margin", 0),
-    ("multiple", 1),
-    ("amaxes", None),
-    ("ends", None),
-    ("experts", None),
-}
-_LEFT_OUT = ("group", "group_name", "config", "device", "key", "role", "guesses")
-_OF_STORED_WEIGHTS = (ops.stored_values, ops.stored_operand, ops.stored_stack)
+_LEFT_OUT = ("group", "group_name", "config", "device", "key")
+_OF_STORED_WEIGHTS = (ops.stored_values, ops.arrange)
 _STATE = (gemms.aten.select.int, gemms.aten.maximum.default)
 
 
@@ -60,7 +53,7 @@ def _is_inserted(node: fx.Node) -> bool:
         return _is_inserted(gemms.argument(node))
     if collectives.name(node):
         return all(map(_is_inserted, collectives.inputs(node)))
-    return node.target in ops.OPERATORS and node.target not in (*ops.PRODUCTS, ops.grouped_mm)
+    return node.target in ops.OPERATORS and node.target not in (ops.matmul, ops.grouped_mm)
 
 
 class _Printer:
@@ -80,12 +73,11 @@ class _Printer:
             self._operand(operand, value(node).dtype)
         if bias := bias_of(gemm) if taken else None:
             self._outside(bias, "bias")
-        if node.target in ops.PRODUCTS:
-            given = named(node)
-            last = [given.ends, given.form] if self.is_grouped else [bias] * bool(bias)
-            arguments = [*map(self._text, (*node.args[:4], *last)), f"kernel={given.kernel!r}"]
-            arguments += ["fast_accum=True"] * (given.fast_accum and not self.is_grouped)
-            self._define(node, gemms.family(node).__name__, arguments)
+        if node.target is ops.matmul:
+            call = ops.Matmul.of(node)
+            tensors = call.a, call.b, *call.a_descales, *call.b_descales, call.ends, call.bias
+            arguments = [*map(self._text, filter(None, tensors)), f"kernel={call.kernel!r}"]
+            self._define(node, "matmul", arguments + ["fast_accum=True"] * call.fast_accum)
         elif gemms.is_gemm(node):
             self._define(node, "mm", [self._factor(each) for each in gemms.factors(node)])
 
@@ -154,12 +146,12 @@ class _Printer:
         return self.names[argument]
 
     def _arguments(self, node: fx.Node) -> list[str]:
-        arguments = []
-        for name, argument in vars(named(node)).items():
-            if name in _LEFT_OUT:
-                continue
-            if argument is not None and not isinstance(argument, int):
-                arguments += [self._text(argument)] if argument != [] else []
-            elif (name, argument) not in _IMPLIED:
-                arguments.append(f"{name}={argument}")
-        return arguments
+        given = vars(named(node))
+        if node.target is ops.choose_amax:  # a guess is only a cache
+            is_guess = AmaxSource.parse(given["source"]).kind == GUESS
+            given = given | {"layout": None, "earlier": None if is_guess else given["earlier"]}
+        return [
+            f"{name}={argument}" if isinstance(argument, int) else self._text(argument)
+            for name, argument in given.items()
+            if name not in _LEFT_OUT and argument not in (None, [], "")
+        ]

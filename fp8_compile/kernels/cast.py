@@ -1,15 +1,14 @@
 """The cast kernel: it runs several tile programs, each over the tiles of a matrix of its own."""
 
-import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from fp8_compile.kernels import program as steps
-from fp8_compile.kernels import template
+from fp8_compile.kernels import steps, template
 from fp8_compile.kernels.program import Program
-from fp8_compile.kernels.tile import Strided, Tile
+from fp8_compile.kernels.template import Kernel, LaunchConfig, ceil_div
+from fp8_compile.kernels.tile import Scope, Strided, Style
 from fp8_compile.numerics.layouts import Size, round_up_from_one
 
 # Enough to keep a GPU's memory busy after a wrong guess, and few enough to exit at once otherwise.
@@ -20,20 +19,42 @@ _ROW_TILE_ELEMENTS, _ROWS_FOR_AN_ATOMIC = 4096, 32
 
 class _Job(NamedTuple):
     program: Program
-    tile: Tile
-    covered: list[Size]  # how far the tiles must reach, to write the padding too
+    scope: Scope
+    covered: list[Size]  # how far tiles must reach, to write the padding too; in each even group
     is_wide: bool  # whether its offsets need 64 bits
-    guesses: Sequence[steps.GuessScale]
-    repeats: int = 1  # of the covered rows, for groups of one size
-    spares: int = 0  # how often tiles must cover a group's padding, for groups that end anywhere
 
-    def tiles(self, config: template.LaunchConfig) -> Size:
-        sides = config["TILE_ROWS"], config["TILE_COLUMNS"]
-        down, across = map(template.ceil_div, self.covered, sides)
-        padding = (
-            template.ceil_div(self.tile.grouping.multiple, sides[0]) if self.tile.grouping else 0
-        )
-        return (down * self.repeats + self.spares * padding) * across
+    @property
+    def guesses(self) -> list[steps.GuessAmax]:
+        return self.program.all(steps.GuessAmax)
+
+    def tiles(self, config: LaunchConfig) -> Size:
+        height, groups = config["TILE_ROWS"], self.program.groups
+        down, across = map(ceil_div, self.covered, (height, config["TILE_COLUMNS"]))
+        if groups and not groups.is_even:  # each group has spare bands, for its padding
+            return (down + (groups.number + 1) * ceil_div(groups.multiple, height)) * across
+        return down * (groups.number if groups else 1) * across
+
+    def count_tiles(self) -> list[str]:
+        """`tiles` in Triton."""
+        j, groups = self.scope.suffix, self.program.groups
+        rows, columns = map(self.scope.size, ("covered_rows", "covered_columns"), self.covered)
+        down = f"({rows} + TILE_ROWS - 1) // TILE_ROWS"
+        if groups and not groups.is_even:
+            spare = f"(({groups.multiple} + TILE_ROWS - 1) // TILE_ROWS)"
+            down = f"({down} + {groups.number + 1} * {spare})"
+        elif groups:
+            down += f" * {groups.number}"
+        across = f"across{j} = ({columns} + TILE_COLUMNS - 1) // TILE_COLUMNS"
+        return [across, f"tiles{j} = {down} * across{j}"]
+
+    def one_tile(self) -> list[str]:
+        across = f"across{self.scope.suffix}"
+        return [
+            f"first_row = tile // {across} * TILE_ROWS",
+            f"first_column = tile % {across} * TILE_COLUMNS",
+            *(() if self.program.groups else self.program.read_caches(self.scope)),
+            *self.program.triton(self.scope),
+        ]
 
 
 def cast_kernels(
@@ -41,91 +62,86 @@ def cast_kernels(
     inputs: Sequence[Strided],
     simplify: Callable[[Size], Size],
     architecture: int | str,
-) -> list[template.Kernel]:
-    """The kernel that runs `programs`; then, if any guesses a scale, the one that checks them.
+) -> list[Kernel]:
+    """The kernel that runs `programs`; then, if any guesses an amax, the one that checks them.
 
     Each takes input i as `X{i}`, and then the outputs of program j, each as `{name}_j{j}`.
     """
-    sizes, shapes = template.Sizes(simplify), [each.shape for each in inputs]
-    layouts = [step.layout for program in programs for step in program.all(steps.Quantize)]
+    sizes, pointers = template.Sizes(simplify), [f"X{index}" for index in range(len(inputs))]
+    casts = any(program.all(steps.Quantize) for program in programs)
     has_large_tiles = any(program.has_large_blocks for program in programs)
-    jobs, rechecks, pointers = [], [], [f"X{index}" for index in range(len(inputs))]
+    style, jobs = Style(reloads=has_large_tiles, widens_by_shift=casts and not has_large_tiles), []
     for j, program in enumerate(programs):
-        shape, outputs = program.shape(shapes, simplify), program.outputs(shapes, simplify)
-        covered = _covered(program, shape)
-        is_ragged = not _is_whole_tiles(shape, covered)
-        covered[1] = max(step.shift for step in program.all(steps.Matrix)) or covered[1]
-        tile = Tile(shape, inputs, sizes, f"_j{j}", is_ragged, architecture=architecture)
-        extents = [_extent(inputs[load.input]) for load in program.all(steps.Load)]
-        extents += [math.prod(output.shape) for output in outputs]
-        is_wide = template.needs_64_bits(*map(simplify, extents))
-        guesses, shifts = program.all(steps.GuessScale), bool(layouts) and not has_large_tiles
-        first = replace(tile, reloads=has_large_tiles, widens_by_shift=shifts)
-        jobs.append(_by_groups(_Job(program, first, covered, is_wide, guesses), simplify))
-        if guesses:
-            second = replace(tile, reloads=True, recasts=True)
-            again = _Job(program.for_recasting(), second, covered, is_wide, guesses)
-            rechecks.append(_by_groups(again, simplify))
-        pointers += [output.name + tile.suffix for output in outputs]
+        job = _job(program, inputs, sizes, f"_j{j}")
+        jobs.append(job._replace(scope=replace(job.scope, architecture=architecture, style=style)))
+        pointers += [f"{x.name}_j{j}" for x in program.outputs(job.scope.tile.shape, simplify)]
 
-    def all_tiles(config: template.LaunchConfig) -> Size:
+    def all_tiles(config: LaunchConfig) -> Size:
         return sum(job.tiles(config) for job in jobs)
 
-    def a_few(config: template.LaunchConfig) -> Size:
+    def a_few(config: LaunchConfig) -> Size:
         count = simplify(all_tiles(config))
         return min(count, _RECAST_PROGRAMS) if isinstance(count, int) else _RECAST_PROGRAMS
 
-    render = functools.partial(template.render, template_name="fp8_cast", pointers=pointers)
-    name, configs = "fp8_cast" if layouts else "fp8_amax", _configs(programs, has_large_tiles)
+    name = "fp8_cast" if casts else "fp8_amax"
     if programs[0].all(steps.RowSum):
-        kernels = [_row_kernel(name, sizes, pointers, *jobs)]
+        kernels = [_row_kernel(name, pointers, *jobs)]
     else:
-        kernels = [render(name, sizes, configs, all_tiles, jobs=jobs)]
-    if rechecks:  # one config, as timing it would count casts that never were
-        # Blackwell's assembler spills a long producer's registers, at 32 elements a thread.
+        body, configs = template.render("fp8_cast", jobs=jobs), _configs(programs, has_large_tiles)
+        kernels = [Kernel(name, pointers, sizes.used_in(body), body, configs, all_tiles)]
+    if rechecks := [_for_recasting(job) for job in jobs if job.guesses]:
+        # One config, as timing it would count casts that never were. Blackwell's assembler spills
+        # a long producer's registers, at 32 elements a thread.
         is_blackwell = isinstance(architecture, int) and architecture >= 100
-        config = template.tiles((64, 64, 8 if is_blackwell else 4))
-        kernels.append(render("fp8_recast", sizes, config, a_few, jobs=rechecks))
+        configs = template.tiles((64, 64, 8 if is_blackwell else 4))
+        body = template.render("fp8_recast", jobs=rechecks)
+        kernels.append(Kernel("fp8_recast", pointers, sizes.used_in(body), body, configs, a_few))
     return kernels
 
 
-def _by_groups(job: _Job, simplify: Callable[[Size], Size]) -> _Job:
-    """With tiles of their own for each group of rows, if it has any."""
-    if (grouping := job.program.grouping) is None:
-        return job
-    rows, width = job.tile.shape[0], job.covered[1]
-    tile = replace(job.tile, grouping=grouping, last_row="last_row", is_ragged=True)
-    if not grouping.is_even:
-        return job._replace(tile=tile, covered=[rows, width], spares=grouping.groups + 1)
-    own = [simplify(rows // grouping.groups), width]
-    covered = [simplify(round_up_from_one(own[0], grouping.multiple)), width]
-    tile = replace(tile, is_ragged=job.tile.is_ragged or not _is_whole_tiles(own, covered))
-    return job._replace(tile=tile, covered=covered, repeats=grouping.groups)
+def _job(program: Program, inputs: Sequence[Strided], sizes: template.Sizes, suffix: str) -> _Job:
+    simplify = sizes.simplify
+    shape = program.shape([each.shape for each in inputs], simplify)
+    covered = _covered(program, shape)
+    scope = Scope.of(shape, inputs, sizes, suffix, not _is_whole_tiles(shape, covered))
+    covered[1] = max(step.shift for step in program.all(steps.Matrix)) or covered[1]
+    if groups := program.groups:
+        own = simplify(shape[0] // groups.number)
+        covered[0] = (
+            simplify(round_up_from_one(own, groups.multiple)) if groups.is_even else shape[0]
+        )
+        is_whole = groups.is_even and _is_whole_tiles([own, covered[1]], covered)
+        scope = replace(
+            scope, tile=scope.tile.in_group(groups, scope.tile.is_ragged or not is_whole)
+        )
+    extents = [_extent(inputs[load.input]) for load in program.all(steps.Load)]
+    extents += [math.prod(output.shape) for output in program.outputs(shape, simplify)]
+    return _Job(program, scope, covered, template.needs_64_bits(*map(simplify, extents)))
 
 
-def _row_kernel(
-    name: str, sizes: template.Sizes, pointers: list[str], job: _Job
-) -> template.Kernel:
+def _for_recasting(job: _Job) -> _Job:
+    scope = replace(job.scope, style=Style(reloads=True), recasts=True)
+    return job._replace(program=job.program.for_recasting(), scope=scope)
+
+
+def _row_kernel(name: str, pointers: list[str], job: _Job) -> Kernel:
     """The kernel for a program that sums rows. It holds each in registers, and reads it once."""
-    program, columns = job.program, job.covered[1]
+    program, scope, columns = job.program, job.scope, job.covered[1]
     sums, amaxes = program.all(steps.ColumnSums), [x for x in program.all(steps.Amax) if x.dim == 0]
     width = max(1 << (columns - 1).bit_length(), _LARGEST_TILE_SIDE)
     height = max(_ROW_TILE_ELEMENTS // width, 1)
     strip = sums[0].height if sums else _ROWS_FOR_AN_ATOMIC if amaxes else height
     height = min(height, strip)
-    is_ragged = job.tile.is_ragged or width != columns
-    job = job._replace(tile=replace(job.tile, is_ragged=is_ragged, strip=strip))
-    lanes = 64 if isinstance(job.tile.architecture, str) else 32  # of a warp: AMD's, or NVIDIA's
-    config = template.tiles((height, width, max(height * width // (16 * lanes), 1)))
-    return template.render(
-        name, sizes, config, lambda _: template.ceil_div(job.covered[0], strip), "fp8_row_cast",
-        job=job, pointers=pointers, sums=sums, amaxes=amaxes,
-    )  # fmt: skip
+    tile = scope.tile._replace(is_ragged=scope.tile.is_ragged or width != columns)
+    scope = replace(scope, tile=tile, style=scope.style._replace(strip=strip))
+    lanes = 64 if isinstance(scope.architecture, str) else 32  # of a warp: AMD's, or NVIDIA's
+    configs = template.tiles((height, width, max(height * width // (16 * lanes), 1)))
+    body = template.render("fp8_row_cast", job=job, scope=scope, sums=sums, amaxes=amaxes)
+    strips = ceil_div(job.covered[0], strip)
+    return Kernel(name, pointers, scope.sizes.used_in(body), body, configs, lambda _: strips)
 
 
-def _configs(
-    programs: Sequence[Program], has_large_tiles: bool
-) -> tuple[template.LaunchConfig, ...]:
+def _configs(programs: Sequence[Program], has_large_tiles: bool) -> tuple[LaunchConfig, ...]:
     """The tile shapes to try. A thread holds at least 16 elements, for 16-byte FP8 stores.
 
     A producer of several values, or from many, leaves registers for no more than 32. Many loads by
@@ -140,7 +156,7 @@ def _configs(
         return template.tiles((128, 128, 16))
     if has_large_tiles:
         return template.tiles((128, 128, 8), (128, 128, 16))
-    if any(load.at for program in programs for load in program.all(steps.Load)[4:]):
+    if any(type(x) is steps.Gather for each in programs for x in each.all(steps.Load)[4:]):
         return template.tiles((64, 64, 8))
     is_amax_of_a_producer = has_producer and not most(steps.Quantize)
     if most(steps.Matrix) > 1 or most(steps.Load) > 2 or is_amax_of_a_producer:

@@ -50,11 +50,17 @@ def constant(number: float | str) -> str:
     return f"tl.full((1, 1), {literal}, tl.float32)"
 
 
+def as_on_a_gpu(operator: str, arguments: Sequence[Argument]) -> tuple[str, Sequence[Argument]]:
+    """There ATen divides by a number by multiplying with its inverse."""
+    last = arguments[-1]
+    if operator == "div" and not isinstance(last, str) and last:
+        return "mul", [arguments[0], 1 / last]
+    return operator, arguments
+
+
 def expression(operator: str, arguments: Sequence[Argument]) -> str | None:
     """`operator` applied to `arguments`. None if it has no formula, and is left to Inductor."""
-    last = arguments[-1]
-    if operator == "div" and not isinstance(last, str) and last:  # as ATen does on a GPU
-        operator, arguments = "mul", [arguments[0], 1 / last]
+    (operator, arguments), last = as_on_a_gpu(operator, arguments), arguments[-1]
     operands = [x if isinstance(x, str) else constant(x) for x in arguments]
     if operator == "pow":
         return _POWERS[last].format(*operands) if last in _POWERS else None

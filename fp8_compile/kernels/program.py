@@ -1,263 +1,45 @@
 """The tile program: what a kernel does with each tile of a matrix, as a list of typed steps.
 
 The cast kernel runs a program on the tiles that it loads. A GEMM runs one, its epilogue, on each
-tile of its `PRODUCT`. A string names an earlier step, and an integer is the position of one of the
-kernel's inputs. Values are float32. A symbolic size is text, such as "2*s0". Graphs and the
-output code hold a program as text:
+tile of its `PRODUCT`. Graphs and the output code hold a program as text:
 
-    x0 = Load(input=0)
-    v0 = Pointwise(operator='sigmoid', operands=('x0',))
-    m0 = Matrix(value='v0', dtype='bfloat16')
-    amax_0_0 = Amax(matrix='m0')
+    x0 = Load(input=X0)
+    v0 = Pointwise(operator='sigmoid', arguments=(x0,))
+    m0 = Matrix(value=v0, dtype=torch.bfloat16)
+    amax_0_0 = Amax(matrix=m0)
 """
 
 import ast
 import functools
-import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, fields
-from typing import Any, ClassVar, NamedTuple
+import re
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 
-from fp8_compile.numerics.groups import Grouping
-from fp8_compile.numerics.layouts import Layout, Size, round_up
+from fp8_compile.kernels.indices import Index, Symbolic
+from fp8_compile.kernels.steps import (
+    GroupTiles,
+    GuessAmax,
+    Input,
+    Kind,
+    Load,
+    Matrix,
+    Output,
+    Quantize,
+    Reload,
+    Step,
+    Store,
+    Value,
+)
+from fp8_compile.kernels.tile import Scope
+from fp8_compile.kernels.windows import Launch, Piece
+from fp8_compile.numerics.amaxes import AmaxSource
+from fp8_compile.numerics.layouts import Groups, Layout, Size
 
-PRODUCT = "product"
-SUMMED_ROWS = 64  # for each partial column sum, unless tiles are whole rows
 Shapes = Sequence[Sequence[Size]]
 ParseSize = Callable[[str], Size]
-
-
-class Output(NamedTuple):
-    """A row-major tensor that a step writes."""
-
-    name: str
-    shape: Sequence[Size]
-    dtype: torch.dtype
-    starts_at_zero: bool = False  # as a maximum that is taken with atomics must
-
-    @property
-    def strides(self) -> list[Size]:
-        return [math.prod(self.shape[dim + 1 :]) for dim in range(len(self.shape))]
-
-
-@dataclass(frozen=True)
-class Step:
-    """One statement of a program. Each kind has a macro of its name in `steps.py.jinja`."""
-
-    name: str
-    kinds: ClassVar[dict[str, type["Step"]]] = {}
-
-    def __init_subclass__(cls) -> None:
-        Step.kinds[cls.__name__] = cls
-
-    def outputs(self, rows: Size, columns: Size) -> list[Output]:
-        """What it writes, for a matrix of this shape."""
-        return []
-
-    def grouped_outputs(self, rows: Size, columns: Size, grouping: Grouping) -> list[Output]:
-        """The same in a program that has `Bands`."""
-        return self.outputs(rows, columns)
-
-    @property
-    def reads(self) -> list[Any]:
-        """The steps that it takes, and any numbers among its operands."""
-        named = (getattr(self, field, None) for field in ("value", "matrix"))
-        return [*filter(None, named), *getattr(self, "operands", ())]
-
-    def __str__(self) -> str:
-        given = ((field, getattr(self, field.name)) for field in fields(self)[1:])
-        arguments = (
-            f"{field.name}={str(value) if isinstance(value, Layout) else value!r}"
-            for field, value in given
-            if value != field.default
-        )
-        return f"{self.name} = {type(self).__name__}({', '.join(arguments)})"
-
-
-@dataclass(frozen=True)
-class Bands(Step):
-    """Keeps each tile within one of `count` groups of rows, which have scales of their own.
-
-    It comes first. A transposed copy then has each group padded to a `multiple` of rows.
-    """
-
-    count: int
-    multiple: int
-    ends: int | None = None  # without it the groups have one size
-
-    @property
-    def grouping(self) -> Grouping:
-        return Grouping(self.count, self.multiple, self.ends is None)
-
-
-@dataclass(frozen=True)
-class Load(Step):
-    """A matrix, or a row, column or number that is broadcast. The first gives the shape."""
-
-    input: int
-    # Or a tensor of any shape, at indices such as "column // 128", with symbolic sizes in braces.
-    at: tuple[str, ...] | None = None
-    guards: tuple[tuple[str, str], ...] = ()  # it loads only where each is `Within`
-    shape: tuple[int | str, ...] = ()  # of the matrix, if the input does not show it
-    lookup: int | None = None  # a vector with an index for each row, which `at` calls "lookup"
-    lookup_size: int | str = 0  # of the dimension that it indexes
-
-
-@dataclass(frozen=True)
-class Reload(Step):
-    """What a `Store` of the kernel before has written."""
-
-    output: str
-    by_row: bool = False
-
-
-@dataclass(frozen=True)
-class Within(Step):
-    """Whether `0 <= at < size`, which picks a piece of a concatenation."""
-
-    at: str
-    size: str
-
-
-@dataclass(frozen=True)
-class Constant(Step):
-    number: str  # as text, which can spell a NaN
-
-
-@dataclass(frozen=True)
-class Pointwise(Step):
-    operator: str  # one of `formulas.OPERATORS`
-    operands: tuple[str | float, ...]
-
-
-@dataclass(frozen=True)
-class Round(Step):
-    value: str
-    dtype: str
-
-
-@dataclass(frozen=True)
-class RowSum(Step):
-    """The sum of each row, as a norm needs. It makes a tile whole rows, as no epilogue's is."""
-
-    value: str
-
-
-@dataclass(frozen=True)
-class Matrix(Step):
-    """`value` as a tensor of `dtype` would hold it, and zero beyond its edges."""
-
-    value: str
-    dtype: str
-    shift: int = 0  # the tiles cover only so many columns, and this lies that far to their right
-
-
-@dataclass(frozen=True)
-class Amax(Step):
-    matrix: str
-    dim: int | None = None
-
-    def outputs(self, rows: Size, columns: Size) -> list[Output]:
-        shape = [] if self.dim is None else [(columns, rows)[self.dim]]
-        return [Output(self.name, shape, torch.float32, starts_at_zero=True)]
-
-    def grouped_outputs(self, rows: Size, columns: Size, grouping: Grouping) -> list[Output]:
-        return [
-            Output(self.name, [grouping.amax_count(rows, columns, self.dim)], torch.float32, True)
-        ]
-
-
-@dataclass(frozen=True)
-class ColumnSums(Step):
-    """Partial sums, each of `height` rows, for the gradient of a bias or of a norm's weight."""
-
-    matrix: str
-    height: int = SUMMED_ROWS
-
-    def outputs(self, rows: Size, columns: Size) -> list[Output]:
-        # In pairs: a symbolic count that could be 1 would cost a recompile.
-        count = 2 * (round_up(rows, 2 * self.height) // (2 * self.height))
-        return [Output(self.name, [count, columns], torch.float32)]
-
-
-@dataclass(frozen=True)
-class Pick(Step):
-    """Writes the one element of each row at which `where` holds."""
-
-    value: str
-    where: str
-
-    def outputs(self, rows: Size, columns: Size) -> list[Output]:
-        return [Output(self.name, [rows], torch.float32)]
-
-
-@dataclass(frozen=True)
-class GuessScale(Step):
-    """A tensor's scale from earlier calls, so that its cast need not wait for its amax.
-
-    A second launch works out the right scale and writes it. It casts again only if that differs.
-    """
-
-    amax: str
-    layout: Layout
-    role: int
-    pasts: tuple[int, ...] = ()  # delayed scaling's amaxes, which stand unless they are far off
-    cache: int | None = None  # or the speculative recipe's guesses, which never stand
-    margin: int = 0
-
-    def outputs(self, rows: Size, columns: Size) -> list[Output]:
-        kinds = "guess", "used", "scale", "descale"  # scratch for a cached guess; then an amax
-        return [Output(f"{kind}_{self.name}", [], torch.float32, True) for kind in kinds]
-
-    def grouped_outputs(self, rows: Size, columns: Size, grouping: Grouping) -> list[Output]:
-        shape = [grouping.amax_count(rows, columns, None)]
-        return [output._replace(shape=shape) for output in self.outputs(rows, columns)[:2]]
-
-
-@dataclass(frozen=True)
-class Quantize(Step):
-    """One FP8 copy. It finds block scales itself. Any other it is given, or else it is 1."""
-
-    matrix: str
-    layout: Layout
-    scale: int | None = None
-    guessed: str | None = None  # a `GuessScale`
-    amax: int | None = None
-    margin: int = 0
-    writes_scale: bool = False
-    writes_descale: bool = False
-    mirrors: str | None = None  # an earlier copy that has the same bytes, transposed
-
-    def outputs(self, rows: Size, columns: Size) -> list[Output]:
-        layout, shape = self.layout, self.layout.shape(rows, columns)
-        results = zip(("data", "descale"), layout.results(rows, columns), strict=False)
-        found = [Output(f"{kind}_{self.name}", *result) for kind, result in results]
-        if self.writes_scale:
-            size = [] if layout.has_one_scale else [columns if layout.transposed else rows]
-            found.append(Output(f"scale_{self.name}", size, torch.float32))
-        if self.writes_descale:
-            size = [] if layout.has_one_scale else [shape[0], 1]
-            found.append(Output(f"descale_{self.name}", size, torch.float32))
-        return found
-
-    def grouped_outputs(self, rows: Size, columns: Size, grouping: Grouping) -> list[Output]:
-        results = zip(
-            ("data", "descale"), grouping.results(self.layout, rows, columns), strict=True
-        )
-        return [Output(f"{kind}_{self.name}", *result) for kind, result in results]
-
-
-@dataclass(frozen=True)
-class Store(Step):
-    value: str
-    dtype: str
-    shape: tuple[int | str, ...] = ()  # if not the matrix's
-    by_row: bool = False  # one number for each row
-
-    def outputs(self, rows: Size, columns: Size) -> list[Output]:
-        return [Output(self.name, self.shape or [rows, columns], getattr(torch, self.dtype))]
 
 
 @dataclass(frozen=True)
@@ -267,9 +49,12 @@ class Program:
     def __str__(self) -> str:
         return "; ".join(map(str, self.steps))  # on one line, as Inductor quotes it in a comment
 
+    def all(self, *kinds: type[Kind]) -> list[Kind]:
+        return [step for step in self.steps if isinstance(step, kinds)]
+
     @property
-    def grouping(self) -> Grouping | None:
-        return next((bands.grouping for bands in self.all(Bands)), None)
+    def groups(self) -> Groups | None:
+        return next((step.groups for step in self.all(GroupTiles)), None)
 
     @property
     def has_large_blocks(self) -> bool:
@@ -278,25 +63,18 @@ class Program:
         return any(x.has_block_scales and max(x.block) > 64 for x in layouts)
 
     @property
-    def inputs(self) -> set[int]:
-        """The positions of those that it reads."""
-        named = ("input", "lookup", "ends", "cache", "scale", "amax")
-        given = [getattr(step, field, None) for step in self.steps for field in named]
-        pasts = (past for step in self.all(GuessScale) for past in step.pasts)
-        return {*pasts, *(position for position in given if isinstance(position, int))}
-
-    def all(self, *kinds: type[Step]) -> list[Any]:
-        return [step for step in self.steps if isinstance(step, kinds)]
+    def inputs(self) -> set[Input]:
+        return {position for step in self.steps for position in step.operands(Input)}
 
     def for_recasting(self) -> "Program":
         """The steps that a wrong guess repeats. What has been stored is not computed again."""
-        stored = {x.value: Reload(x.value, x.name, x.by_row) for x in self.all(Store)}
-        needed = {step.name for step in self.all(Quantize) if step.guessed}
+        stored = {str(x.value): Reload(x.value, x.name, x.by_row) for x in self.all(Store)}
+        needed = {step.name for step in self.all(Quantize) if isinstance(step.amax, Value)}
         kept = []
         for step in (stored.get(each.name, each) for each in reversed(self.steps)):
-            if step.name in needed or isinstance(step, GuessScale | Bands):
+            if step.name in needed or isinstance(step, GroupTiles):
                 kept.append(step)
-                needed.update(step.reads)
+                needed.update(step.operands(Value))
         return Program(tuple(kept[::-1]))
 
     def shape(self, inputs: Shapes, parse: ParseSize = int) -> tuple[Size, Size]:
@@ -305,15 +83,40 @@ class Program:
         rows, columns = _parsed(first.shape, parse) or inputs[first.input]
         return rows, columns
 
-    def outputs(self, inputs: Shapes, parse: ParseSize = int) -> list[Output]:
-        shape = self.shape(inputs, parse)
-        if grouping := self.grouping:
-            found = [x for step in self.steps for x in step.grouped_outputs(*shape, grouping)]
-        else:
-            found = [x for step in self.steps for x in step.outputs(*shape)]
-        return [
-            x._replace(shape=_parsed(x.shape, parse)) for x in {x.name: x for x in found}.values()
-        ]
+    def outputs(self, shape: Sequence[Size], parse: ParseSize = int) -> list[Output]:
+        """For a matrix of this `shape`. Its two halves have theirs between them."""
+        groups = self.groups
+        found = {x.name: x for step in self.steps for x in step.outputs(shape[0], shape[1], groups)}
+        return [x._replace(shape=_parsed(x.shape, parse)) for x in found.values()]
+
+    def written(self, launch: Launch, kind: type[Step] = Step) -> Iterator[Piece]:
+        """What its steps of this `kind` write, in plain torch."""
+        for step in {step.name: step for step in self.all(kind)}.values():
+            yield from step.written(launch)
+
+    def read_caches(self, scope: Scope) -> list[str]:
+        """The statements that settle its cached guesses. Without groups they precede all tiles."""
+        cached = (step for step in self.all(GuessAmax) if step.is_cached and not scope.recasts)
+        return [line for step in cached for line in step.read_cache(scope)]
+
+    def triton(self, scope: Scope) -> list[str]:
+        """The statements that run it on one tile, after its steps as comments."""
+        scope = replace(scope, steps={step.name: step for step in self.steps})
+        start = [line for step in self.all(GroupTiles) for line in step.triton(scope)]
+        work, values = scope.tile.positions(), list[str]()
+        for step in self.steps[bool(start) :]:
+            lines = list(step.triton(scope))
+            if isinstance(step, Matrix):
+                work += values if scope.style.reloads and step is not self.all(Matrix)[0] else []
+            elif not step.outputs(*scope.tile.shape, self.groups):
+                values += lines
+            work += lines
+        if self.groups and scope.recasts:
+            checks = (line for step in self.all(GuessAmax) for line in step.check_own_group(scope))
+            work = ["misses = 0", *checks, "if misses > 0:", *(f"    {line}" for line in work)]
+        elif self.groups:
+            work = self.read_caches(scope) + work
+        return [*(f"# {step}" for step in self.steps), *start, *work]
 
 
 def _parsed(shape: Sequence[Size], parse: ParseSize) -> list[Size]:
@@ -326,7 +129,22 @@ def parse_programs(text: str) -> list[Program]:
     return [Program(tuple(map(_parse_step, ast.parse(part).body))) for part in text.split(" | ")]
 
 
+_TEXTS: dict[str, Any] = {x.__name__: x for x in (AmaxSource, Groups, Index, Layout, Symbolic)}
+
+
 def _parse_step(line: Any) -> Step:
-    given = {each.arg: ast.literal_eval(each.value) for each in line.value.keywords}
-    given |= {"layout": Layout.parse(given["layout"])} if "layout" in given else {}
+    given = {each.arg: _parse_operand(each.value) for each in line.value.keywords}
     return Step.kinds[line.value.func.id](line.targets[0].id, **given)
+
+
+def _parse_operand(node: ast.expr) -> Any:
+    match node:
+        case ast.Name(name):
+            return Input(name[1:]) if re.fullmatch(r"X\d+", name) else Value(name)
+        case ast.Tuple(items):
+            return tuple(map(_parse_operand, items))
+        case ast.Call(ast.Name(kind), [ast.Constant(text)]):
+            return _TEXTS[kind].parse(text)
+        case ast.Attribute(attr=name):
+            return getattr(torch, name)
+    return ast.literal_eval(node)

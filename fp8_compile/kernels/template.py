@@ -1,28 +1,25 @@
 """A kernel's source, rendered for one set of sizes, with the launch configs to choose from."""
 
+import functools
 import re
+import textwrap
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import jinja2
-import torch
 
-from fp8_compile.kernels import formulas
-from fp8_compile.kernels.program import SUMMED_ROWS
-from fp8_compile.numerics.formats import round_number
-from fp8_compile.numerics.history import ALL_BOUNDS
 from fp8_compile.numerics.layouts import Size
-from fp8_compile.numerics.reference import MIN_AMAX
 
 _HEADER = """import triton
 import triton.language as tl
 from triton.language import math as tl_math
 from triton.language.extra import libdevice
 
+from fp8_compile.kernels.grouping import *
+from fp8_compile.kernels.scaling import *
 
 """
-_SYMBOLIC_SIZES = "<symbolic sizes>"
 # The argument that holds a kernel's single numbers, 16 bytes apart as the vendor's GEMM wants them.
 SCALARS, SCALAR_STRIDE = "SCALARS", 4
 
@@ -58,43 +55,34 @@ class Sizes:
         self.symbolic[name] = size
         return name
 
+    def used_in(self, body: str) -> dict[str, Size]:
+        return {key: size for key, size in self.symbolic.items() if re.search(rf"\b{key}\b", body)}
+
 
 @dataclass(frozen=True)
 class Kernel:
     name: str
-    source: str
+    pointers: Sequence[str]
     sizes: Mapping[str, Size]  # the symbolic ones, which are arguments
+    body: str
     configs: tuple[LaunchConfig, ...]
     grid: Callable[[LaunchConfig], Size]
+    # The pointers that it finds in one argument. Each costs the host a view, at every launch.
+    scalars: Sequence[str] = ()
 
     @property
     def parameters(self) -> list[str]:
         """What a launch gives it, in order."""
-        return self._signature[1].split(", ")
+        apart = (name for name in self.pointers if name not in self.scalars)
+        return [*[SCALARS] * bool(self.scalars), *apart, *self.sizes]
 
-    @property
-    def _signature(self) -> re.Match[str]:
-        found = re.search(rf"def {self.name}\((.*?), \w+: tl.constexpr", self.source)
-        assert found
-        return found
-
-    def taking(self, sizes: Mapping[str, Size]) -> "Kernel":
-        """The same kernel, which is also given those of the `sizes` that it has no use for."""
-        end, more = self._signature.end(1), [f", {n}" for n in sizes if n not in self.sizes]
-        source = self.source[:end] + "".join(more) + self.source[end:]
-        return replace(self, source=source, sizes={**self.sizes, **sizes})
-
-    def packing(self, scalars: Sequence[str]) -> "Kernel":
-        """The same kernel, which finds the pointers that are named `scalars` in one argument.
-
-        Each argument costs the host a view and a check of its pointer, at every launch.
-        """
-        start, end = self._signature.span(1)
-        body = self.source.index("\n", end) + 1
-        parameters = [SCALARS, *(name for name in self.parameters if name not in scalars)]
-        found = (f"    {x} = {SCALARS} + {SCALAR_STRIDE * i}\n" for i, x in enumerate(scalars))
-        parts = self.source[:start], ", ".join(parameters), self.source[end:body], *found
-        return replace(self, source="".join(parts) + self.source[body:])
+    @functools.cached_property
+    def source(self) -> str:
+        constants = (f"{name}: tl.constexpr" for name, _ in self.configs[0].blocks)
+        signature = f"@triton.jit\ndef {self.name}({', '.join([*self.parameters, *constants])}):"
+        found = (f"{x} = {SCALARS} + {SCALAR_STRIDE * i}" for i, x in enumerate(self.scalars))
+        body = textwrap.indent("\n".join([*found, self.body]), "    ")
+        return f"{_HEADER}\n{signature}\n{body}\n"
 
 
 def ceil_div(size: Size, divisor: int) -> Size:
@@ -113,30 +101,9 @@ _environment = jinja2.Environment(
     lstrip_blocks=True,
     auto_reload=False,
 )
-_environment.globals.update(
-    formulas=formulas,
-    float32=lambda number: round_number(number, torch.float32),
-    bounds=ALL_BOUNDS,
-    MIN_AMAX=MIN_AMAX,
-    SUMMED_ROWS=SUMMED_ROWS,
-)
+_environment.filters["lines"] = lambda lines, width=0: ("\n" + " " * width).join(lines)
 
 
-def template(name: str) -> jinja2.Template:
-    return _environment.get_template(f"{name}.py.jinja")
-
-
-def render(
-    name: str,
-    sizes: Sizes,
-    configs: tuple[LaunchConfig, ...],
-    grid: Callable[[LaunchConfig], Size],
-    template_name: str | None = None,
-    **context: Any,
-) -> Kernel:
-    """The kernel `name`. The symbolic `sizes` that it uses become its last arguments."""
-    context |= {"name": name, "symbolic_sizes": _SYMBOLIC_SIZES}
-    body = template(template_name or name).render(context).strip()
-    used = {key: size for key, size in sizes.symbolic.items() if re.search(rf"\b{key}\b", body)}
-    body = body.replace(_SYMBOLIC_SIZES, "".join(f"{key}, " for key in used))
-    return Kernel(name, f"{_HEADER}@triton.jit\n{body}\n", used, configs, grid)
+def render(name: str, **context: Any) -> str:
+    """The body of a kernel, from the template of this name."""
+    return _environment.get_template(f"{name}.py.jinja").render(context).strip()

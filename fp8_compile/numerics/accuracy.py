@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 
 from fp8_compile._torch import blas
-from fp8_compile.numerics import groups
+from fp8_compile.numerics import products
+from fp8_compile.numerics.groups import spans
 from fp8_compile.numerics.layouts import Layout
-from fp8_compile.numerics.reference import apply_descales, factored
+from fp8_compile.numerics.products import Factored
 
-CastOperand = tuple[Tensor, Tensor, Layout]  # data, descales and their layout
+CastOperand = tuple[Tensor, Sequence[Tensor], Layout]  # data, descales and their layout
 # The amax itself can land an ulp or two above the limit, having been scaled and descaled.
 _ROUNDING_SLACK = 1 + 2.0**-20
 
@@ -31,68 +32,53 @@ def sqnr_db(reference: Tensor, result: Tensor) -> float:
     return float(torch.where(noise == 0, torch.inf, 20 * torch.log10(signal / noise)))
 
 
-def _lost_shares(exact: Tensor, quantized: CastOperand) -> tuple[float, float]:
-    data, descales, layout = quantized
-    rows, columns = exact.shape
-    sign = 0x80 if layout.format.flavor == "ocp" else 0  # in fnuz that byte is NaN
-    is_zero = (data.view(torch.uint8)[:rows, :columns] | sign) == sign
-    largest = torch.full_like(data, layout.format.max * _ROUNDING_SLACK, dtype=torch.float32)
-    saturated = exact.float().abs() > apply_descales(largest, descales, layout)[:rows, :columns]
-    return int((is_zero & (exact != 0)).sum()) / exact.numel(), int(saturated.sum()) / exact.numel()
-
-
 def measure(
     result: Tensor,
     bias: Tensor | None,
-    operands: Sequence[Tensor],
-    quantized: Sequence[CastOperand | None],
-) -> Measurement:
-    """Compare `result`, which may be padded and include `bias`, with `a @ b.T` in float32."""
-    a, b = operands
-    reference = blas.linear(a.float().contiguous(), b.float().contiguous())
-    product = result.float() if bias is None else result.float() - bias
-    shares = [
-        _lost_shares(exact, cast) if cast else (None, None)
-        for exact, cast in zip(operands, quantized, strict=True)
-    ]
-    underflow, saturation = zip(*shares, strict=True)
-    return Measurement(sqnr_db(reference, product[: len(a), : len(b)]), underflow, saturation)
-
-
-def measure_groups(
-    result: Tensor,
     exact: Sequence[Tensor],
-    quantized: Sequence[CastOperand],
-    ends: Tensor,
-    form: str,
+    quantized: Sequence[CastOperand | None],
+    exact_ends: Tensor | None = None,
+    ends: Tensor | None = None,
 ) -> Measurement:
-    """`measure` for experts. `exact` has the arguments of torch's `bmm` or `_grouped_mm`."""
-    a, b = (x.float() for x in exact[:2])
-    wanted = groups.product(a, b, exact[2]) if exact[2:] else a @ b
-    padded = result.view(*wanted.shape[:-2], -1, result.shape[-1]) if wanted.numel() else result
-    result = padded[..., : wanted.shape[-2], : wanted.shape[-1]]
-    rows = int(exact[2][-1]) if wanted.dim() == 2 else None  # torch leaves the rest undefined
-    if exact[2:]:
+    """Compare `result`, which may be padded and include `bias`, with `a @ b.mT` in float32.
+
+    With groups, the `exact` operands are those of torch's `bmm`, or of its `_grouped_mm`.
+    """
+    a, b = (x.float().contiguous() for x in exact)
+    if exact_ends is not None:
+        wanted = products.grouped_mm(a, b.mT, exact_ends)
         parts = [
-            (a[:, span], b[span].T) if form == groups.SUMMED else (a[span], b[group].T)
-            for group, span in groups.spans(exact[2])
+            (a[:, span], b[:, span]) if b.dim() == 2 else (a[span], b[group])
+            for group, span in spans(exact_ends)
         ]
+    elif a.dim() == 3:
+        wanted, parts = a @ b.mT, list(zip(a, b, strict=True))
     else:
-        parts = list(zip(a, b.mT, strict=True))
-    counts = torch.zeros(3, 2, dtype=torch.int64, device=a.device)  # zeroed, saturated, all
-    cast = groups.pairs(factored(*quantized[0]), factored(*quantized[1]), ends, form)
-    limits = groups.pairs(_largest(*quantized[0]), _largest(*quantized[1]), ends, form)
-    for group in zip(parts, cast, limits, strict=True):
-        for side, (x, (values, _), (limit, descales)) in enumerate(zip(*group, strict=True)):
-            own = slice(len(x)), slice(x.shape[1])
-            limit = limit if descales is None else limit * descales
-            counts[0, side] += ((values[own] == 0) & (x != 0)).sum()
-            counts[1, side] += (x.abs() > limit[own] * _ROUNDING_SLACK).sum()
-            counts[2, side] += x.numel()
-    underflow, saturation = map(tuple, (counts[:2] / counts[2].clamp(min=1).double()).tolist())
-    return Measurement(sqnr_db(wanted[:rows], result[:rows].float()), underflow, saturation)
+        wanted, parts = blas.linear(a, b), [(a, b)]
+    result = result.float() if bias is None else result.float() - bias
+    result = result.view(*wanted.shape[:-2], -1, result.shape[-1]) if wanted.numel() else result
+    result = result[..., : wanted.shape[-2], : wanted.shape[-1]]
+    # torch leaves the rows after the last group undefined.
+    rows = int(exact_ends[-1]) if exact_ends is not None and wanted.dim() == 2 else None
+    shares = (
+        _lost_shares([part[side] for part in parts], cast, ends) if cast else (None, None)
+        for side, cast in enumerate(quantized)
+    )
+    underflow, saturation = zip(*shares, strict=True)
+    return Measurement(sqnr_db(wanted[:rows], result[:rows]), underflow, saturation)
 
 
-def _largest(data: Tensor, descales: Tensor, layout: Layout) -> tuple[Tensor, Tensor | None]:
-    full = torch.full_like(data, layout.format.max, dtype=torch.float32)
-    return factored(full.to(data.dtype), descales, layout)
+def _lost_shares(exact: list[Tensor], cast: CastOperand, ends: Tensor | None) -> list[float]:
+    """Of the elements of all groups: those that became zero, and those that were clipped."""
+    data, descales, layout = cast
+    largest = torch.full_like(data, layout.format.max, dtype=torch.float32).to(data.dtype)
+    values, limits = (
+        Factored.of(x, descales, layout).groups(layout, ends) for x in (data, largest)
+    )
+    counts = torch.zeros(2, dtype=torch.float64, device=data.device)
+    for x, own, (limit, descale) in zip(exact, values, limits, strict=True):
+        inside = slice(len(x)), slice(x.shape[1])
+        limit = limit if descale is None else limit * descale
+        counts[0] += ((own.values[inside] == 0) & (x != 0)).sum()
+        counts[1] += (x.abs() > limit[inside] * _ROUNDING_SLACK).sum()
+    return (counts / max(sum(x.numel() for x in exact), 1)).tolist()

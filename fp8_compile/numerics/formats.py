@@ -23,6 +23,11 @@ class Format:
     bias: int
     max: float
     flavor: str
+    bits: int = 8  # narrower elements are packed along the contraction
+
+    @property
+    def per_byte(self) -> int:
+        return 8 // self.bits
 
     @property
     def max_exponent(self) -> int:

@@ -12,7 +12,6 @@ their second dimension, and every rule holds for each expert alone.
 import math
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from fp8_compile.numerics.recipes import Delayed
@@ -20,14 +19,6 @@ from fp8_compile.numerics.recipes import Delayed
 # For each role: the least and the most that an amax may be, as a multiple of the history's.
 # Weights do not vary with the batch, and e5m2 has the range to follow a gradient far down.
 BOUNDS = ((2.0**-8, 2.0), (2.0**-8, 1.125), (2.0**-20, 2.0))
-# The same for a limit that was worked out in advance. Nothing above it is clipped.
-LIMIT = len(BOUNDS)
-# `TIGHT + role` is for a history that cannot learn from a peak, so that it would clip every time:
-# evaluation records nothing, and an expert gets other tokens at each step.
-# Clipping by 1/16 errs no more than rounding to e4m3 can. A weight keeps its bounds, as FSDP2's
-# gathers scale it outside any graph.
-TIGHT = LIMIT + 1
-ALL_BOUNDS = (*BOUNDS, (2.0**-20, 1.0), (2.0**-8, 1.0625), BOUNDS[1], (2.0**-20, 1.0625))
 
 
 def record(pending: Tensor, amaxes: Tensor) -> Tensor:
@@ -62,23 +53,3 @@ def coming_past(rows: Tensor, pending: Tensor, window: int, role: int) -> Tensor
 def window(delayed: Delayed) -> int:
     """How many of the newest steps a scale comes from."""
     return delayed.history if delayed.algorithm == "max" else 1
-
-
-def past_or_current(past: Tensor, current: Tensor, role: int) -> Tensor:
-    """The amax to scale by: `past`, unless there is none or `current` is out of its bounds.
-
-    `role` is a position in `ALL_BOUNDS`.
-    """
-    least, most = ALL_BOUNDS[role]
-    is_too_small = (current > 0) & (current < past * least)
-    is_too_large = (current > past * most) & (current < math.inf)
-    return torch.where((past > 0) & ~is_too_small & ~is_too_large, past, current)
-
-
-def amax_of_groups(past: Tensor, current: Tensor, role: int, margin: int) -> Tensor:
-    """`past_or_current` for experts, whose scales and descales follow from this one number.
-
-    So it holds the margin, and is not finite if `current` is not.
-    """
-    used = past_or_current(F.pad(past, (0, len(current) - len(past))), current, role)
-    return torch.where(current < math.inf, used * 2.0**margin, current)

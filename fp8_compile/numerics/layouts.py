@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+import math
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import sympy
 import torch
 
 from fp8_compile._torch.nodes import known
 from fp8_compile.numerics.formats import FORMATS, Format, format_for
-from fp8_compile.numerics.granularities import SCALE_SCHEMES, ScaleScheme
+from fp8_compile.numerics.granularities import GRANULARITIES, ScaleLevel
 from fp8_compile.numerics.recipes import Cast, Recipe
 
 Size = Any  # an int, a torch.SymInt or a sympy expression
+_UNSCALED = "unscaled"
 
 
 def round_up(size: Size, multiple: int) -> Size:
@@ -28,9 +31,43 @@ def round_up_from_one(size: Size, multiple: int) -> Size:
     return round_up(size if known(size > 0) else torch.sym_max(size, 1), multiple)
 
 
+class Groups(NamedTuple):
+    """Runs of a matrix's rows, one for each expert, which share no scale.
+
+    Unless they are even, a tensor of `ends` says where each stops. Rows after the last belong to
+    none, but have amaxes like one more group.
+    """
+
+    number: int
+    multiple: int  # of rows, to which each is padded where they lie along the contraction
+    is_even: bool
+
+    def __str__(self) -> str:
+        return f"{'even' if self.is_even else 'ragged'}:{self.number}x{self.multiple}"
+
+    @staticmethod
+    def parse(text: str) -> Groups | None:
+        """Those that `text` names, if it names any."""
+        found = re.search(r"(even|ragged):(\d+)x(\d+)", text)
+        return Groups(int(found[2]), int(found[3]), found[1] == "even") if found else None
+
+    def aligned_rows(self, rows: Size) -> Size:
+        """Enough for the padded groups, however the rows are routed. An empty one has rows too."""
+        if self.is_even:
+            return self.number * round_up_from_one(rows // self.number, self.multiple)
+        return round_up(rows, self.multiple) + self.number * self.multiple
+
+
+def amax_shape(rows: Size, columns: Size, dim: int | None, groups: Groups | None) -> list[Size]:
+    """Of a matrix's amaxes along `dim`, or along both. Each group's follow the last group's."""
+    if dim == 1 or groups is None:
+        return [] if dim is None else [(columns, rows)[dim]]
+    return [(groups.number + 1) * (1 if dim is None else columns)]
+
+
 @dataclass(frozen=True)
 class Layout:
-    """An element format, a scale scheme and an arrangement in memory.
+    """An element format, levels of scales, any groups, and an arrangement in memory.
 
     Graphs and checkpoints hold it as text, such as "e4m3fn tensor exact T 1x16".
     """
@@ -40,26 +77,23 @@ class Layout:
     rounding: str  # of the scale: "exact", "pow2", "pow16", or for MX "ceil" or "floor"
     transposed: bool = False
     multiples: tuple[int, int] = (1, 1)  # the result is padded with zeros to these
-    swizzled: bool = False  # MX scales in cuBLAS's 128x4 tiles
+    swizzled: bool = False  # block scales in cuBLAS's 128x4 tiles
     is_viewed: bool = False  # the GEMM takes a transposed view of it, in place of a copy
+    groups: Groups | None = None  # of the source's rows; so transposed, of the contraction
 
     def __str__(self) -> str:
         rows, columns = self.multiples
         orientation = "T" if self.transposed else "N"
-        text = f"{self.format.name} {self.granularity} {self.rounding} {orientation}"
-        return f"{text} {rows}x{columns}" + self.flags
-
-    @property
-    def flags(self) -> str:
-        return " swizzled" * self.swizzled + " viewed" * self.is_viewed
+        words = [self.format.name, self.granularity, self.rounding, orientation]
+        words += [f"{rows}x{columns}", *["swizzled"] * self.swizzled, *["viewed"] * self.is_viewed]
+        return " ".join([*words, str(self.groups)] if self.groups else words)
 
     @staticmethod
     def parse(text: str) -> Layout:
         format, granularity, rounding, orientation, multiples, *flags = text.split()
         rows, columns = map(int, multiples.split("x"))
-        transposed = orientation == "T"
-        arrangement = transposed, (rows, columns), "swizzled" in flags, "viewed" in flags
-        return Layout(FORMATS[format], granularity, rounding, *arrangement)
+        arrangement = orientation == "T", (rows, columns), "swizzled" in flags, "viewed" in flags
+        return Layout(FORMATS[format], granularity, rounding, *arrangement, Groups.parse(text))
 
     @staticmethod
     def of(cast: Cast, recipe: Recipe, flavor: str, transposed: bool = False) -> Layout:
@@ -71,17 +105,38 @@ class Layout:
         return Layout(format_for(cast.format, flavor), cast.granularity, rounding, transposed)
 
     @property
-    def scheme(self) -> ScaleScheme:
-        return SCALE_SCHEMES[self.granularity]
+    def levels(self) -> tuple[ScaleLevel, ...]:
+        return () if self.granularity == _UNSCALED else GRANULARITIES[self.granularity]
+
+    @property
+    def scheme(self) -> ScaleLevel:
+        """The finest level."""
+        return self.levels[0] if self.levels else ScaleLevel(None, None)
 
     @property
     def has_one_scale(self) -> bool:
+        """For the matrix, or for each of its groups."""
         return self.scheme.across is None
 
     @property
     def has_block_scales(self) -> bool:
-        """Whether the cast finds the scales itself. A tensor's or a row's need an amax first."""
+        """Whether it has scales that the cast finds by itself, in each tile."""
         return self.scheme.along is not None
+
+    @property
+    def takes_amax(self) -> bool:
+        """Whether it has scales that span tiles, so that the cast must be given their amaxes."""
+        return any(level.along is None for level in self.levels)
+
+    @property
+    def amax_dim(self) -> int | None:
+        """The source's dimension along which those are taken. None is both."""
+        return None if self.levels[-1].across is None else int(not self.transposed)
+
+    @property
+    def has_groups_along(self) -> bool:
+        """Whether groups divide its contraction, as they do for the gradient of experts."""
+        return self.groups is not None and self.transposed
 
     @property
     def is_symmetric(self) -> bool:
@@ -95,21 +150,27 @@ class Layout:
 
     @property
     def descale_dtype(self) -> torch.dtype:
-        # E8M0 is held as uint8, which every version of Inductor and Triton can store.
-        return torch.uint8 if self.scheme.is_e8m0 else torch.float32
+        return self.scheme.dtype
 
     def shape(self, rows: Size, columns: Size) -> tuple[Size, Size]:
-        """The padded shape of the result, for a source of `rows` by `columns`."""
+        """The padded shape of the result in elements, for a source of `rows` by `columns`."""
         if self.transposed:
-            rows, columns = columns, rows
+            rows, columns = columns, self.groups.aligned_rows(rows) if self.groups else rows
         return round_up(rows, self.multiples[0]), round_up(columns, self.multiples[1])
 
     def results(self, rows: Size, columns: Size) -> list[tuple[Sequence[Size], torch.dtype]]:
-        """The shape and dtype of what a cast gives: the data, and then any block descales."""
-        data = self.shape(rows, columns), self.format.dtype
-        if not self.has_block_scales:
-            return [data]
-        return [data, ([self.scale_count(*data[0])], self.descale_dtype)]
+        """The shape and dtype of what a cast gives: the data, and then each level's descales."""
+        height, width = self.shape(rows, columns)
+        descales = [(self.descale_shape(x, height, width), x.dtype) for x in self.levels]
+        return [((height, width // self.format.per_byte), self.format.dtype), *descales]
+
+    def descale_shape(self, level: ScaleLevel, rows: Size, columns: Size) -> list[Size]:
+        """For a result of `rows` by `columns`. A group's one scale is repeated for its rows."""
+        if level.along:
+            return [math.prod(self.scale_geometry(rows, columns)[0])]
+        if self.groups:
+            return [self.groups.number, rows] if self.transposed else [rows, 1]
+        return [rows, 1] if level.across else []
 
     def canonical(self) -> Layout:
         """The one layout for all that differ only in how the same bytes and scales are arranged."""
@@ -119,6 +180,14 @@ class Layout:
     def unviewed(self) -> Layout:
         """The same bytes, for a GEMM that takes them as they lie."""
         return replace(self, is_viewed=False)
+
+    def ungrouped(self) -> Layout:
+        """For one group, or for a source whose groups have been padded."""
+        return replace(self, groups=None)
+
+    def unscaled(self) -> Layout:
+        """For a source that is FP8 already: its bytes are only transposed and padded."""
+        return replace(self, granularity=_UNSCALED, rounding="exact", swizzled=False)
 
     def padded_to_blocks(self) -> Layout:
         return replace(self, multiples=(1, self.scheme.along or 1))
@@ -142,14 +211,10 @@ class Layout:
         across, along = round_up(rows, self.block[0]) // self.block[0], columns // self.block[1]
         return [across, along], [1, across] if self.scheme.has_rows_adjacent else [along, 1]
 
-    def scale_count(self, rows: Size, columns: Size) -> Size:
-        (across, along), _ = self.scale_geometry(rows, columns)
-        return across * along
-
 
 def parse_layouts(text: str) -> list[Layout]:
     return [Layout.parse(part) for part in text.split(",")]
 
 
-def join_layouts(layouts: list[Layout]) -> str:
+def join_layouts(layouts: Sequence[Layout]) -> str:
     return ", ".join(map(str, layouts))

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from fp8_compile.errors import ConfigError, require_choice, require_flag, require_int
-from fp8_compile.numerics.granularities import SCALE_SCHEMES, ScaleScheme
+from fp8_compile.numerics.granularities import GRANULARITIES, ScaleLevel
 
 GEMMS = ("output", "grad_input", "grad_weight")
 ROLES = ("input", "weight", "grad_output")
@@ -30,12 +30,12 @@ class Cast:
 
     def __post_init__(self) -> None:
         require_choice("format", self.format, ("e4m3", "e5m2"))
-        require_choice("granularity", self.granularity, SCALE_SCHEMES)
+        require_choice("granularity", self.granularity, GRANULARITIES)
         require_flag("power_of_two", self.power_of_two)
 
     @property
-    def scheme(self) -> ScaleScheme:
-        return SCALE_SCHEMES[self.granularity]
+    def scheme(self) -> ScaleLevel:
+        return GRANULARITIES[self.granularity][0]
 
 
 @dataclass(frozen=True)

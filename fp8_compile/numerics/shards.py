@@ -15,7 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fp8_compile.numerics import reference
+from fp8_compile.numerics import casting, reference
 from fp8_compile.numerics.blocks import Blocks, largest
 from fp8_compile.numerics.formats import encode, magnitude_bits, widen
 from fp8_compile.numerics.layouts import Layout, Size
@@ -106,7 +106,6 @@ def pack(
     amaxes: Tensor | None,
     sharding: Sharding,
     layout: Layout,
-    margin: int,
 ) -> Tensor:
     """What a rank sends: its blocks' amaxes unless the whole matrix's are given, then its bytes."""
     (values, positions), blocks = _values(shard, rank, sharding), sharding.blocks(layout)
@@ -114,7 +113,7 @@ def pack(
         amaxes, blocks = amaxes[positions // blocks.height], Blocks(1, blocks.width)
     elif amaxes is not None:
         amaxes = amaxes.reshape(1, -1)
-    data, used = reference.block_bytes(values, blocks, layout, amaxes, margin, encode)
+    data, used = reference.block_bytes(values, blocks, layout, amaxes, encode)
     header = [used.flatten().view(torch.uint8)] if amaxes is None else []
     return torch.cat([*header, data.flatten()]) if header else data.flatten()
 
@@ -136,7 +135,7 @@ def _interleave(parts: Tensor, outer: Size, columns: Size, extent: Size) -> Tens
 def unpack(
     gathered: Tensor, shard: Tensor, amaxes: Tensor | None, sharding: Sharding, layout: Layout
 ) -> tuple[Tensor, Tensor]:
-    """The bytes that `layout` asks for; and their descales if it has blocks, else their amaxes."""
+    """The bytes that `layout` asks for; and their descales."""
     outer, _, columns = sharding.shape(shard)
     extent, oriented = sharding.extent(shard), sharding.orient(layout)
     parts = gathered.view(sharding.world, -1)
@@ -146,9 +145,10 @@ def unpack(
         blocks, width = sharding.amax_shape(layout, shard, extent)
         own = parts[:, :header].clone(memory_format=torch.contiguous_format)
         amaxes = _interleave(own.view(layout.descale_dtype), outer, width, blocks)
-    if not layout.has_block_scales:
-        return data, amaxes.flatten().clone()
-    amaxes = amaxes.t() if oriented.transposed else amaxes
-    (across, along), _ = layout.scale_geometry(*data.shape)
-    amaxes = F.pad(amaxes, (0, along - amaxes.shape[1], 0, across - amaxes.shape[0]))
-    return data, reference.arrange_descales(reference.descales(amaxes, layout), layout, data.shape)
+    if layout.has_block_scales:
+        amaxes = amaxes.t() if oriented.transposed else amaxes
+        (across, along), _ = layout.scale_geometry(*data.shape)
+        amaxes = F.pad(amaxes, (0, along - amaxes.shape[1], 0, across - amaxes.shape[0]))
+    descales = reference.descales(amaxes, layout)
+    descales = descales if layout.has_block_scales else descales.reshape(-1, 1)
+    return data, casting.arrange_descales(descales, layout, data.shape)

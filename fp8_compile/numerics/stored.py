@@ -14,7 +14,7 @@ from torch import Tensor
 
 from fp8_compile.numerics import reference
 from fp8_compile.numerics.blocks import Blocks
-from fp8_compile.numerics.granularities import SCALE_SCHEMES
+from fp8_compile.numerics.granularities import GRANULARITIES
 from fp8_compile.numerics.layouts import Layout
 
 _MOST_AT_ONCE = 2**26  # elements of a stack, each of which takes a float32 while it is cast
@@ -22,8 +22,10 @@ _MOST_AT_ONCE = 2**26  # elements of a stack, each of which takes a float32 whil
 
 def row_by_row(layout: Layout) -> Layout:
     """`layout` with blocks one row high. Each takes a copy of its descale, which loses nothing."""
-    wanted = 1, layout.scheme.along, layout.scheme.is_e8m0
-    names = (name for name, s in SCALE_SCHEMES.items() if (s.across, s.along, s.is_e8m0) == wanted)
+    wanted = 1, layout.scheme.along, layout.scheme.dtype
+    names = (
+        name for name, (x, *_) in GRANULARITIES.items() if (x.across, x.along, x.dtype) == wanted
+    )
     return replace(layout, granularity=next(names))
 
 

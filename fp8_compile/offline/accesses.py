@@ -11,11 +11,11 @@ import torch
 
 from fp8_compile._torch.nodes import tree_leaves
 from fp8_compile.hardware.roofline import MISSES, Recast
-from fp8_compile.kernels.program import GuessScale, Load, Program, Step, parse_programs
-from fp8_compile.numerics.recipes import ROLES
+from fp8_compile.kernels.program import Program, parse_programs
+from fp8_compile.kernels.steps import Gather, GuessAmax, Step
 
 READS, WRITES = "load", r"store|atomic_\w+"
-# As `Tile.render` lists one.
+# As `Program.triton` lists one.
 _STEP = re.compile(rf"^ *# (\w+ = (?:{'|'.join(Step.kinds)})\(.*\))$", re.MULTILINE)
 # In Inductor's kernels: `x1 = ((xindex // 128) % 32)`, and `tl.load(in_ptr0 + (x0 + 64*tmp4), `.
 _DIGIT = re.compile(r"\(*([xyz]|r\d+_)index(?: // (\w+))?\)*(?: % (\w+))?\)*$")
@@ -53,7 +53,10 @@ def accessed(source: str, verbs: str, arguments: Arguments) -> dict[str, int]:
 
 @functools.lru_cache(maxsize=1024)
 def _has_access(source: str, verbs: str, name: str) -> bool:
-    return bool(re.search(rf"tl\.({verbs})\({name}\b|\b{name}_tiles\.({verbs})\(", source))
+    is_ends = verbs == READS and f"ragged_group({name}," in source
+    return is_ends or bool(
+        re.search(rf"tl\.({verbs})\({name}\b|\b{name}_tiles\.({verbs})\(", source)
+    )
 
 
 def _steps(source: str) -> Program:
@@ -62,12 +65,14 @@ def _steps(source: str) -> Program:
 
 
 def _picked_by_us(source: str, arguments: Arguments) -> Counter[str]:
-    loads = (load for load in _steps(source).all(Load) if load.lookup is not None)
+    loads = (load for load in _steps(source).all(Gather) if load.lookup is not None)
     picked: Counter[str] = Counter()
     for load in {(load.input, load.lookup): load for load in loads}.values():
-        table, indices = arguments[f"X{load.input}"], arguments[f"X{load.lookup}"]
-        rows = math.prod(n for n, at in zip(table.shape, load.at, strict=True) if "lookup" in at)
-        picked[f"X{load.input}"] += indices.numel() * _span(table) // max(rows, 1)
+        table, indices = arguments[str(load.input)], arguments[str(load.lookup)]
+        rows = math.prod(
+            n for n, at in zip(table.shape, load.at, strict=True) if "lookup" in at.axes
+        )
+        picked[str(load.input)] += indices.numel() * _span(table) // max(rows, 1)
     return picked
 
 
@@ -122,13 +127,13 @@ def recasts(source: str, arguments: Arguments) -> Iterator[Recast]:
     """What each program of an `fp8_recast` kernel repeats, if it guesses from the last call."""
     for job in re.split(r"\bacross_j\d+ = ", source)[1:]:
         program = _steps(job)
-        guesses = [step for step in program.all(GuessScale) if step.cache is not None]
+        guesses = [step for step in program.all(GuessAmax) if step.is_cached]
         if not guesses:
             continue
         read, written = (accessed(job, verbs, arguments) for verbs in (READS, WRITES))
         yield Recast(
-            share=1 - math.prod(1 - MISSES[ROLES[step.role]] for step in guesses),
+            share=1 - math.prod(1 - MISSES[step.source.role] for step in guesses),
             size=sum(read.values()) + sum(written.values()),
             elements=max(size for name, size in written.items() if name.startswith("data_")),
-            groups=program.grouping.groups if program.grouping else 1,
+            groups=program.groups.number if program.groups else 1,
         )

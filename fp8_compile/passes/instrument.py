@@ -36,19 +36,16 @@ def probe(graph: fx.Graph, plan: Plan) -> None:
             tickets.last[False], kept[node] = builder.unpack(keep)
             for each in (keep, tickets.last[False], kept[node]):
                 nodes.save(each)
-        gemm = GemmNode(node)
-        if node in sides:
-            sources = [kept.get(x, x) if backward else x for x, _ in sides[node]]
-            shown = _shown(gemm, sources, [int(transposed) for _, transposed in sides[node]])
-            tickets.append(builder, ops.probe, gemm.site.index, backward, *shown)
-        elif node in exact:
-            factors, ends = list(gemms.factors(exact[node])), gemms.group_ends(exact[node])
-            if is_flipped := gemm.site.roles[0] == "weight":
-                factors = [builder.transpose(factor) for factor in factors[::-1]]
-            shown = node, factors + ([ends] if ends else []), list(node.args[:5]), *node.args[5:7]
-            tickets.append(
-                builder, ops.probe_grouped, gemm.site.index, backward, *shown, is_flipped
+        if node in exact:
+            gemm, (left, right) = GemmNode(node), gemms.factors(exact[node])
+            is_flipped = gemm.decision.is_grouped and gemm.site.roles[0] == "weight"
+            factors = (
+                [(right, True), (left, False)] if is_flipped else [(left, False), (right, True)]
             )
+            sources = [(kept.get(x, x) if backward else x, t) for x, t in sides.get(node, factors)]
+            ends = [gemms.group_ends(exact[node]), getattr(nodes.named(node), "ends", None)]
+            shown = *_shown(gemm, sources), ends, is_flipped
+            tickets.append(builder, ops.probe, gemm.site.index, backward, *shown)
     tickets.write_back()
 
 
@@ -57,11 +54,13 @@ def _needs_a_copy(x: fx.Node) -> bool:
     return not (x.op == "placeholder" or nodes.is_backward(x) or nodes.is_recomputed(x))
 
 
-def _shown(gemm: GemmNode, sources: list[fx.Node], transposed: list[int]) -> tuple[Any, ...]:
+def _shown(gemm: GemmNode, sources: list[tuple[fx.Node, bool]]) -> tuple[Any, ...]:
+    """Each of `sources` is an exact operand, or if it says so that operand's transpose."""
     cast = [operand.quantized for operand in operands(gemm)]
-    parts = [node for each in cast if each for node in (each.data, each.descales)]
+    parts = [node for each in cast if each for node in (each.data, *each.descales)]
     layouts = ",".join(str(each.layout) if each else "" for each in cast)
-    return gemm.node, bias_of(gemm), sources, transposed, parts, layouts
+    exact, transposed = [x for x, _ in sources], [int(flag) for _, flag in sources]
+    return gemm.node, bias_of(gemm), exact, transposed, parts, layouts
 
 
 def survey(graph: fx.Graph, plan: Plan) -> None:

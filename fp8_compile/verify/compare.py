@@ -2,40 +2,16 @@
 
 import math
 from collections.abc import Iterable
-from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from fp8_compile.numerics.reference import as_float32
+from fp8_compile.kernels.windows import Piece, as_numbers, is_close
 
 # Terms that cancel leave the rounding of the largest in a small result.
 _OF_THE_LARGEST = 2.0**-6
-_FLOAT32_NOISE = 2.0**-18
 _RELATIVE_NORM = 0.01  # 40 dB. Tensor cores accumulate in fewer bits than float32.
 _FEW = 4
-
-
-class Tolerance(NamedTuple):
-    """What a fused producer's last bit, or the order of a sum, may change."""
-
-    one_step_share: float  # of FP8 values, which may round to a neighbour
-    outlier_share: float = 0.0  # of all values, which may fall on the other side of a comparison
-
-
-class Piece(NamedTuple):
-    """Part of one output: `buffer[index]` should hold `values`."""
-
-    name: str
-    buffer: Tensor
-    index: Any
-    values: Tensor
-    tolerance: Tolerance | None = None  # without one they must be equal
-    step: float = 0.0  # if the values are coarse: how far a neighbour lies, as a share of one
-    is_defined: Tensor | None = None  # elsewhere the buffer may hold anything
-
-    def write(self) -> None:
-        self.buffer.data[self.index] = self.values  # a graph may have saved a history
 
 
 def counter(device: torch.device) -> Tensor:
@@ -56,18 +32,9 @@ def mismatch(pieces: Iterable[Piece]) -> str | None:
     return " and ".join(found[:2]) + " are wrong" if found else None
 
 
-def is_close(written: Tensor, expected: Tensor) -> Tensor:
-    """Whether they are equal but for the last bits of a float32."""
-    return torch.isclose(_numbers(written), _numbers(expected), _FLOAT32_NOISE, 0, equal_nan=True)
-
-
-def _numbers(x: Tensor) -> Tensor:
-    return as_float32(x) if x.dtype == torch.uint8 else x.float()
-
-
 def _wrong_values(piece: Piece) -> Tensor:
     """How many values differ; or zero, if the tolerance allows all of them."""
-    written, expected = _numbers(piece.buffer[piece.index]), _numbers(piece.values)
+    written, expected = as_numbers(piece.buffer[piece.index]), as_numbers(piece.values)
     if piece.is_defined is not None:
         written, expected = (torch.where(piece.is_defined, x, 0.0) for x in (written, expected))
     if piece.tolerance is None:

@@ -8,24 +8,24 @@ from torch import Tensor
 
 from fp8_compile._torch import gpus, side_graphs
 from fp8_compile.hardware.targets import VENDOR, alignments
+from fp8_compile.ir import ops
 from fp8_compile.ir.vendor_calls import VendorCall
 from fp8_compile.kernels.gemm import plain_epilogue
-from fp8_compile.numerics.formats import dtype_name
-from fp8_compile.numerics.groups import SIDE_BY_SIDE, STACKED, SUMMED
-from fp8_compile.numerics.layouts import Layout, join_layouts, round_up
+from fp8_compile.numerics.layouts import join_layouts, round_up
+from fp8_compile.numerics.products import product_shape
 from fp8_compile.verify import verdicts
 from fp8_compile.verify.trials import find_fault, first_line, is_lack_of_memory
 from fp8_compile.verify.twins import Product
 from fp8_compile.verify.twins.base import Arguments
 
 # Before padding. They differ, and take several tiles and scale blocks each, the last a part.
-_ROWS, _COLUMNS, _DEPTH, _GROUPS = 197, 267, 650, 3
+_ROWS, _COLUMNS, _DEPTH = 197, 267, 650
 
 
 class Library(NamedTuple):
     """The vendor's GEMMs."""
 
-    multiply: Callable[..., Tensor] = VendorCall.run
+    multiply: Callable[..., Tensor] = ops.vendor_gemm  # takes the arguments of `ops.matmul`
     version: Callable[[], str] = gpus.blas_version
 
 
@@ -66,56 +66,42 @@ class _Refused(Exception):
 
 
 def _fault(call: VendorCall, device: torch.device, library: Library) -> str | None:
-    epilogue = plain_epilogue(dtype_name(call.out_dtype), 0 if call.has_bias else None)
-    twin = Product(str(epilogue), layouts=join_layouts([call.a, call.b]), form=call.form)
+    epilogue = plain_epilogue(call.out_dtype, 0 if call.has_bias else None)
+    layouts = join_layouts([call.a, call.b])
 
     def run(given: Arguments) -> None:
-        operands = (given[name] for name in ("A", "B", "a_descales", "b_descales"))
+        operands = given["A"], given["B"], [given["a_descales"]], [given["b_descales"]]
+        how = layouts, given.get("X0"), call.out_dtype, call.fast_accum, VENDOR
         try:
-            product = library.multiply(call, *operands, given.get("X0"), given.get("ends"))
+            product = library.multiply(*operands, given.get("ends"), *how)
         except Exception as error:
             if is_lack_of_memory(error):  # which says nothing of the call, and differs by rank
                 raise
             raise _Refused(first_line(error)) from None
-        if call.form in (STACKED, SIDE_BY_SIDE):  # it need not write the rows of no group
+        if call.a.groups and not call.a.transposed:  # it need not write the rows of no group
             rows = torch.arange(len(product), device=device)[:, None]
             product = product.where(rows < given["ends"][-1], 0.0)
         given["OUT"].copy_(product)
 
-    return find_fault(run, twin, _arguments(call, device))
+    return find_fault(run, Product(str(epilogue), layouts=layouts), _arguments(call, device))
 
 
 def _arguments(call: VendorCall, device: torch.device) -> Arguments:
     """Of the right shapes, with no values yet."""
     sizes = zip((_ROWS, _COLUMNS, _DEPTH), alignments(VENDOR, call.a, call.b), strict=True)
     rows, columns, depth = (round_up(size, multiple) for size, multiple in sizes)
-    if call.form == SUMMED or call.a.is_viewed:  # the width of a weight, or a stride
-        rows = round_up(rows, 16)
-
-    def empty(*shape: int, dtype: torch.dtype) -> Tensor:
-        return torch.empty(shape, dtype=dtype, device=device)
-
-    def descales(data: Tensor, layout: Layout, has_groups_along: bool) -> Tensor:
-        shape: list[int] = [] if layout.has_one_scale and not call.form else [len(data), 1]
-        shape = [layout.scale_count(*data.shape)] if layout.has_block_scales else shape
-        shape = [_GROUPS, len(data)] if has_groups_along else shape
-        return empty(*shape, dtype=layout.descale_dtype)
-
-    a = empty(rows, depth, dtype=call.a.format.dtype)
-    b_rows, b_depth = (_GROUPS if call.form == form else 1 for form in (STACKED, SIDE_BY_SIDE))
-    b = empty(b_rows * columns, b_depth * depth, dtype=call.b.format.dtype)
-    a, b = (
-        x.view(x.shape[::-1]).t() if own.is_viewed else x for x, own in ((a, call.a), (b, call.b))
-    )
-    found = {
-        "A": a,
-        "B": b,
-        "a_descales": descales(a, call.a, call.form == SUMMED),
-        "b_descales": descales(b, call.b, call.form in (SUMMED, SIDE_BY_SIDE)),
-        "OUT": empty(*[_GROUPS] * (call.form == SUMMED), rows, columns, dtype=call.out_dtype),
-    }
+    rows = round_up(rows, 16) if call.a.is_viewed else rows  # as it is a stride
+    count = call.a.groups.number if call.a.groups and not call.a.transposed else 1
+    b_shape = (columns, depth * count) if call.b.transposed else (columns * count, depth)
+    out_shape = product_shape((rows, depth), b_shape, (call.a, call.b))
+    found = {"OUT": torch.empty(out_shape, dtype=call.out_dtype, device=device)}
+    for side, shape, layout in (("a", (rows, depth), call.a), ("b", b_shape, call.b)):
+        data = torch.empty(shape, dtype=layout.format.dtype, device=device)
+        found[side.upper()] = data.view(shape[::-1]).t() if layout.is_viewed else data
+        lines = layout.descale_shape(layout.scheme, *shape)
+        found[f"{side}_descales"] = data.new_empty(lines, dtype=layout.descale_dtype)
     if call.has_bias:
-        found["X0"] = empty(columns, dtype=call.out_dtype)
-    if call.form:
-        found["ends"] = torch.tensor([16] * _GROUPS, dtype=torch.int32, device=device)
+        found["X0"] = found["OUT"].new_empty(columns)
+    if call.a.groups:
+        found["ends"] = torch.tensor([16] * call.a.groups.number, dtype=torch.int32, device=device)
     return found

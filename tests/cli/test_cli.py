@@ -10,7 +10,7 @@ import transformers
 
 import fp8_compile
 from fp8_compile import cli
-from fp8_compile.numerics import reference
+from fp8_compile.numerics import products
 from tests.support.backends import quick
 from tests.support.llama import saved_llama, tiny_llama, tokens
 
@@ -81,8 +81,8 @@ def test_doctor_checks_each_recipe(run):
 
 @slow
 def test_doctor_finds_a_wrong_result(run, monkeypatch):
-    right = reference.scaled_mm
-    monkeypatch.setattr(reference, "scaled_mm", lambda *a, **k: right(*a, **k) * 1.02)
+    right = products.matmul
+    monkeypatch.setattr(products, "matmul", lambda *a, **k: right(*a, **k) * 1.02)
     code, out, errors = run("doctor")
     assert code == 1 and "FAILED" in out and "checks failed" in errors[-1]
 

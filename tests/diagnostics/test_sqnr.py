@@ -78,7 +78,7 @@ def test_off_it_adds_no_node():
     layer, graphs = nn.Linear(32, 32), []
     quick(layer, graphs=graphs)(torch.randn(8, 32)).sum().backward()
     targets = {node.target for graph in graphs for node in graph.graph.nodes}
-    assert ops.scaled_mm in targets
+    assert ops.matmul in targets
     assert not targets & {probes.probe, probes.keep_for_probe, torch.ops.aten.mm.default}
 
 

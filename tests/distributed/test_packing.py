@@ -18,8 +18,9 @@ from fp8_compile.hardware.targets import TARGETS
 from fp8_compile.ir import ops
 from fp8_compile.ir.plan import Plan
 from fp8_compile.numerics import history, reference
-from fp8_compile.numerics.layouts import Layout
+from fp8_compile.numerics.layouts import Groups, Layout
 from fp8_compile.numerics.stored import Stored
+from tests.numerics.test_casts import cast
 from tests.support.backends import Interpreted
 
 WORLD = 2
@@ -65,19 +66,11 @@ def gathered_operands(run, weight, layouts):
         assert sum(x.nbytes for x in parts[0]) == ranks[0][0].sent_bytes(need.layout)
         data, *descales = map(torch.cat, zip(*parts, strict=True))
         if weight.dim() == 3:
-            step = packing.UnpackStack(ranks[0][0], need, layout, 128)
+            step = packing.UnpackStack(ranks[0][0], need, layout)
         else:
             step, data = packing.Unpack(ranks[0][0], need, layout), data.view(layout.format.dtype)
         calls.append(Call(step, [data, *(descales or agreed[need] * 2)]))
     return run(calls)
-
-
-def cast_whole(weight, layout):
-    if layout.has_block_scales:
-        return ops.cast(weight, [], str(layout))
-    amax = ops.amax(weight, None if layout.has_one_scale else int(not layout.transposed))
-    scale = ops.scale(amax, layout.format.name, layout.rounding, 0)
-    return *ops.cast(weight, [scale], str(layout)), ops.descale(scale, amax, layout.multiples[0])
 
 
 @pytest.mark.parametrize("shape", [(256, 256), (149, 200)], ids=["whole blocks", "uneven"])
@@ -86,7 +79,7 @@ def test_a_matrix(run, shape):
     for layout, (data, descales) in zip(
         LAYOUTS, gathered_operands(run, weight, LAYOUTS), strict=True
     ):
-        expected = cast_whole(weight.bfloat16(), layout)
+        expected = cast(weight.bfloat16(), layout)
         assert torch.equal(data.view(torch.uint8), expected[0].view(torch.uint8)), layout
         assert data.is_contiguous() and descales.shape == expected[1].shape, layout
         values = reference.dequantize(data.view(layout.format.dtype), descales, layout)
@@ -95,10 +88,12 @@ def test_a_matrix(run, shape):
 
 def test_a_stack(run):
     weight = torch.randn(3, 128, 256) * torch.logspace(-3, 1, 3)[:, None, None]
-    layouts = [replace(LAYOUTS[i], multiples=(1, 128)) for i in (1, 2, 6)]
+    layouts = [
+        replace(LAYOUTS[i], multiples=(1, 128), groups=Groups(3, 128, True)) for i in (1, 2, 6)
+    ]
     for layout, results in zip(layouts, gathered_operands(run, weight, layouts), strict=True):
         held = Stored.of(weight.bfloat16(), layout.canonical())
-        expected = ops.stored_stack(held.data, held.descales, str(layout), 128)
+        expected = ops.arrange(held.data, held.descales, str(layout))
         for ours, wanted in zip(results, expected, strict=True):
             assert torch.equal(ours.view(torch.uint8), wanted.view(torch.uint8)), layout
 

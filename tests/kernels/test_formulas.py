@@ -59,9 +59,8 @@ def fused(functions, *inputs):
         found = []
         for function in functions:
             value = function(*inputs)
-            amax = ops.amax(value, 1)
-            scale = ops.scale(amax, "e4m3fn", "pow2", 0)
-            found.append((amax, *ops.cast(value, [scale], "e4m3fn row pow2 N 1x1")))
+            amax = ops.amax(value, 1, None, "")
+            found.append((amax, ops.cast(value, [amax], "e4m3fn row pow2 N 1x1", None)[0]))
         return found
 
     def generate(module, examples, **options):

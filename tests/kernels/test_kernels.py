@@ -46,18 +46,13 @@ SCALINGS = [
 
 def generated_cast(x, layouts, target):
     """Amaxes, casts and descales by their plain-torch twins, and under each launch config."""
-    given = torch.tensor(0.7391)
+    given = torch.tensor(606.1)
 
     def cast(x, given):
-        scales, rest = [], [ops.amax(x, None)]
-        for layout in layouts:
-            if layout.granularity == "row":
-                amax = ops.amax(x, int(not layout.transposed))
-                scales.append(ops.scale(amax, layout.format.name, layout.rounding, 0))
-                rest += [amax, scales[-1], ops.descale(scales[-1], amax, layout.multiples[0])]
-            elif layout.granularity == "tensor":
-                scales.append(given)
-        return *ops.cast(x, scales, join_layouts(layouts)), *rest, given + 1
+        rows = [ops.amax(x, own.amax_dim, None, "") for own in layouts if own.granularity == "row"]
+        amaxes = rows or [given for own in layouts if own.takes_amax]
+        results = ops.cast(x, amaxes, join_layouts(layouts), None)
+        return *results, *rows, ops.amax(x, None, None, ""), given + 1
 
     codes = []
 
@@ -266,6 +261,6 @@ def test_emulation_compiles_for_a_gpu_without_fp8(monkeypatch):
     layer, x = nn.Linear(40, 24).bfloat16(), torch.randn(21, 40).bfloat16().requires_grad_()
     explained = fp8_compile.explain(layer, x, options=TENSORWISE | {"emulate": True})
     kernels = ahead_of_time.kernels(explained.forward_code + explained.backward_code)
-    assert kernels and "fp8.scaled_mm" in explained.forward_code
+    assert kernels and "fp8.matmul" in explained.forward_code
     for name, source in kernels:
         assert_fits(next(ahead_of_time.compile_all(name, source, a100)), a100)

@@ -71,7 +71,7 @@ MODELS = {
         ("linear", {}, "fp8_cast"),
         pytest.param("norm", {}, " = RowSum(", marks=thorough),
         pytest.param("swiglu", {"gemm": "triton"}, "fp8_gemm", marks=thorough),
-        pytest.param("experts", {}, " = Bands(", marks=thorough),
+        pytest.param("experts", {}, " = GroupTiles(", marks=thorough),
     ],
 )
 def test_guesses_that_keep_changing_change_no_result(build, options, reader):

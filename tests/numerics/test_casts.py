@@ -64,12 +64,8 @@ def test_a_fused_producer_is_rounded_to_its_dtype(dtype):
 
 
 def cast(x, layout):
-    scales = []
-    if not layout.has_block_scales:
-        amax = ops.amax(x, None if layout.granularity == "tensor" else 1)
-        scales = [ops.scale(amax, layout.format.name, layout.rounding, 0)]
-    data, *descales = ops.cast(x, scales, str(layout))
-    return data, descales[0] if descales else ops.descale(*scales, amax, 1)
+    amaxes = [ops.amax(x, layout.amax_dim, None, "")] if layout.takes_amax else []
+    return ops.cast(x, amaxes, str(layout), None)
 
 
 @pytest.mark.parametrize("format", FORMATS.values(), ids=FORMATS)

@@ -138,7 +138,7 @@ def test_the_kernels_compile_well(recipe, target):
         x = torch.empty(8192, 2048, dtype=BF16, requires_grad=True)
     options = {"recipe": recipe, "flavor": TARGETS[target].flavor}
     explained = fp8_compile.explain(model, x, ends, target=target, options=options)
-    assert "scaled_grouped_mm(" in explained.graph
+    assert "matmul(" in explained.graph
     assert_compiles_well(explained.forward_code + explained.backward_code, target)
 
 

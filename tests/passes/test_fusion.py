@@ -163,7 +163,7 @@ def test_max_autotune_keeps_whichever_was_timed_faster(winner):
     timed = []
 
     def timer(module, plan):
-        gemms = module.graph.find_nodes(op="call_function", target=ops.scaled_mm)
+        gemms = module.graph.find_nodes(op="call_function", target=ops.matmul)
         is_ours = gemms[0].args[-1] == "triton" if gemms else plan.templates
         timed.append(module)
         # What would be timed must compile, and take only its own inputs.
@@ -205,7 +205,7 @@ def test_the_timer_runs_in_the_middle_of_a_compile():
     seconds = []
 
     def measure(graph):
-        module = torch.fx.symbolic_trace(lambda x: (ops.amax(x, 1),))
+        module = torch.fx.symbolic_trace(lambda x: (ops.amax(x, 1, None, ""),))
         [placeholder] = module.graph.find_nodes(op="placeholder")
         placeholder.meta["val"] = graph.find_nodes(op="placeholder")[-1].meta["val"]
         plan = Plan.for_operators(TARGETS["h100"].configured("ocp", emulate=True))

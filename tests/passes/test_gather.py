@@ -24,6 +24,7 @@ from fp8_compile.ir import ops
 from fp8_compile.numerics.formats import FORMATS
 from fp8_compile.numerics.layouts import Layout
 from fp8_compile.numerics.shards import Sharding
+from tests.numerics.test_casts import cast
 from tests.support.backends import TENSORWISE, Interpreted, quick, real
 from tests.support.ranks import collectives_in, fake_ranks, on_ranks
 from tests.support.turns import in_turns
@@ -56,21 +57,18 @@ def test_shards_cast_to_the_bytes_of_the_whole(shape, dim, world, scaling):
     matrix, ranks = whole.flatten(0, -2), torch.arange(world)
     for transposed in (False, True):
         layout = Layout(FORMATS["e4m3fn"], *scaling, transposed, (128, 512), scaling[0] == "mx")
-        texts, amaxes, scales = (sharding, str(layout)), None, []
+        texts, amaxes = (sharding, str(layout)), None
         if Sharding.parse(sharding).spans_ranks(layout, shards[0]):
             amaxes = torch.stack(
                 [ops.shard_amaxes(*each, *texts) for each in zip(shards, ranks, strict=True)]
             ).amax(0)
         gathered = torch.cat(
-            [ops.pack(*each, amaxes, *texts, 0) for each in zip(shards, ranks, strict=True)]
+            [ops.pack(*each, amaxes, *texts) for each in zip(shards, ranks, strict=True)]
         )
         got = ops.unpack(gathered, shards[0], amaxes, *texts)
-        if not layout.has_block_scales:
-            amax = ops.amax(matrix, None if scaling[0] == "tensor" else int(not transposed))
-            scales = [ops.scale(amax, "e4m3fn", scaling[1], 0)]
-        expected = ops.cast(matrix, scales, str(layout))
+        expected = cast(matrix, layout)
         assert torch.equal(got[0].view(torch.uint8), expected[0].view(torch.uint8))
-        assert torch.equal(got[1], amax.flatten() if scales else expected[1])
+        assert torch.equal(got[1], expected[1])
 
 
 def regather(context, op, *args, **kwargs):

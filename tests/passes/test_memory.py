@@ -151,9 +151,7 @@ def test_a_memory_budget_recomputes_gemms_last(recipe):
         with torch._functorch.config.patch(activation_memory_budget=budget):
             results = step(twin, quick(twin, graphs=graphs, recipe=recipe), x, grad)
         saved = [node.meta["val"] for node in graphs[1].graph.find_nodes(op="placeholder")]
-        gemms = graphs[1].graph.find_nodes(
-            op="call_function", target=torch.ops.fp8.scaled_mm.default
-        )
+        gemms = graphs[1].graph.find_nodes(op="call_function", target=torch.ops.fp8.matmul.default)
         found.append((len(gemms), sum(each.nbytes for each in saved), results))
     counts, sizes, results = zip(*found, strict=True)
     assert counts[0] == counts[1] == 8 < counts[2] and sizes[0] > sizes[1] > sizes[2]

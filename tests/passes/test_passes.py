@@ -157,25 +157,17 @@ def test_insert_then_simplify(after):
 q.input: f32[8, 32]
 q.weight: f32[16, 32]
 amax_0: f32[] = amax(q.input)
-scale_0: f32[] = scale(amax_0, 'e4m3fn', 'exact')
-cast_0: e4m3fn[8, 32] = cast(q.input, [scale_0], 'e4m3fn tensor exact N 1x1')
+cast_0: e4m3fn[8, 32], f32[] = cast(q.input, [amax_0], 'e4m3fn tensor exact N 1x1')
 amax_1: f32[] = amax(q.weight)
-scale_1: f32[] = scale(amax_1, 'e4m3fn', 'exact')
-cast_1: e4m3fn[16, 32] = cast(q.weight, [scale_1], 'e4m3fn tensor exact N 1x1')
-descale_0: f32[] = descale(scale_0, amax_0)
-descale_1: f32[] = descale(scale_1, amax_1)
-scaled_mm_0: f32[8, 16] = scaled_mm(cast_0[0], cast_1[0], descale_0, descale_1, kernel='vendor', fast_accum=True)
+cast_1: e4m3fn[16, 32], f32[] = cast(q.weight, [amax_1], 'e4m3fn tensor exact N 1x1')
+matmul_0: f32[8, 16] = matmul(cast_0[0], cast_1[0], cast_0[1], cast_1[1], kernel='vendor', fast_accum=True)
 # k output
 k.weight: f32[16, 32]
 amax_2: f32[] = amax(q.input)
-scale_2: f32[] = scale(amax_2, 'e4m3fn', 'exact')
-cast_2: e4m3fn[8, 32] = cast(q.input, [scale_2], 'e4m3fn tensor exact N 1x1')
+cast_2: e4m3fn[8, 32], f32[] = cast(q.input, [amax_2], 'e4m3fn tensor exact N 1x1')
 amax_3: f32[] = amax(k.weight)
-scale_3: f32[] = scale(amax_3, 'e4m3fn', 'exact')
-cast_3: e4m3fn[16, 32] = cast(k.weight, [scale_3], 'e4m3fn tensor exact N 1x1')
-descale_2: f32[] = descale(scale_2, amax_2)
-descale_3: f32[] = descale(scale_3, amax_3)
-scaled_mm_1: f32[8, 16] = scaled_mm(cast_2[0], cast_3[0], descale_2, descale_3, kernel='vendor', fast_accum=True)
+cast_3: e4m3fn[16, 32], f32[] = cast(k.weight, [amax_3], 'e4m3fn tensor exact N 1x1')
+matmul_1: f32[8, 16] = matmul(cast_2[0], cast_3[0], cast_2[1], cast_3[1], kernel='vendor', fast_accum=True)
 # model output: not converted (a product of two activations: neither operand is a weight matrix)
 mm_0: f32[8, 8] = mm(f32[8, 16], f32[16, 8])""",
     )
@@ -186,21 +178,15 @@ mm_0: f32[8, 8] = mm(f32[8, 16], f32[16, 8])""",
 q.input: f32[8, 32]
 q.weight: f32[16, 32]
 amax_0: f32[] = amax(q.input)
-scale_0: f32[] = scale(amax_0, 'e4m3fn', 'exact')
-cast_0: e4m3fn[8, 32] = cast(q.input, [scale_0], 'e4m3fn tensor exact N 1x1')
+cast_0: e4m3fn[8, 32], f32[] = cast(q.input, [amax_0], 'e4m3fn tensor exact N 1x1')
 amax_1: f32[] = amax(q.weight)
-scale_1: f32[] = scale(amax_1, 'e4m3fn', 'exact')
-cast_1: e4m3fn[16, 32] = cast(q.weight, [scale_1], 'e4m3fn tensor exact N 1x1')
-descale_0: f32[] = descale(scale_0, amax_0)
-descale_1: f32[] = descale(scale_1, amax_1)
-scaled_mm_0: f32[8, 16] = scaled_mm(cast_0[0], cast_1[0], descale_0, descale_1, kernel='vendor', fast_accum=True)
+cast_1: e4m3fn[16, 32], f32[] = cast(q.weight, [amax_1], 'e4m3fn tensor exact N 1x1')
+matmul_0: f32[8, 16] = matmul(cast_0[0], cast_1[0], cast_0[1], cast_1[1], kernel='vendor', fast_accum=True)
 # k output
 k.weight: f32[16, 32]
 amax_2: f32[] = amax(k.weight)
-scale_2: f32[] = scale(amax_2, 'e4m3fn', 'exact')
-cast_2: e4m3fn[16, 32] = cast(k.weight, [scale_2], 'e4m3fn tensor exact N 1x1')
-descale_2: f32[] = descale(scale_2, amax_2)
-scaled_mm_1: f32[8, 16] = scaled_mm(cast_0[0], cast_2[0], descale_0, descale_2, kernel='vendor', fast_accum=True)
+cast_2: e4m3fn[16, 32], f32[] = cast(k.weight, [amax_2], 'e4m3fn tensor exact N 1x1')
+matmul_1: f32[8, 16] = matmul(cast_0[0], cast_2[0], cast_0[1], cast_2[1], kernel='vendor', fast_accum=True)
 # model output: not converted (a product of two activations: neither operand is a weight matrix)
 mm_0: f32[8, 8] = mm(f32[8, 16], f32[16, 8])""",
     )
@@ -218,24 +204,18 @@ fc.input: bf16[21, 17]
 fc.weight: bf16[48, 17]
 fc.bias: bf16[48]
 amax_0: f32[] = amax(fc.input)
-scale_0: f32[] = scale(amax_0, 'e4m3fn', 'exact')
-cast_0: e4m3fn[21, 32], e4m3fn[32, 32] = cast(fc.input, [scale_0, scale_0], 'e4m3fn tensor exact N 1x16, e4m3fn tensor exact T 16x16')
+cast_0: e4m3fn[21, 32], f32[], e4m3fn[32, 32], f32[] = cast(fc.input, [amax_0, amax_0], 'e4m3fn tensor exact N 1x16, e4m3fn tensor exact T 16x16')
 amax_1: f32[] = amax(fc.weight)
-scale_1: f32[] = scale(amax_1, 'e4m3fn', 'exact')
-cast_1: e4m3fn[48, 32] = cast(fc.weight, [scale_1], 'e4m3fn tensor exact N 1x16')
-descale_0: f32[] = descale(scale_0, amax_0)
-descale_1: f32[] = descale(scale_1, amax_1)
-scaled_mm_0: bf16[21, 48] = scaled_mm(cast_0[0], cast_1[0], descale_0, descale_1, fc.bias, kernel='vendor', fast_accum=True)
+cast_1: e4m3fn[48, 32], f32[] = cast(fc.weight, [amax_1], 'e4m3fn tensor exact N 1x16')
+matmul_0: bf16[21, 48] = matmul(cast_0[0], cast_1[0], cast_0[1], cast_1[1], fc.bias, kernel='vendor', fast_accum=True)
 # fc grad_input
 fc.grad_output: bf16[21, 48]
 amax_2: f32[] = amax(fc.grad_output)
-scale_2: f32[] = scale(amax_2, 'e5m2', 'exact')
-cast_2: e5m2[21, 48], e5m2[48, 32] = cast(fc.grad_output, [scale_2, scale_2], 'e5m2 tensor exact N 1x1, e5m2 tensor exact T 1x16')
-cast_3: e4m3fn[32, 48] = cast(fc.weight, [scale_1], 'e4m3fn tensor exact T 16x1')
-descale_2: f32[] = descale(scale_2, amax_2)
-scaled_mm_1: bf16[21, 32] = scaled_mm(cast_2[0], cast_3[0], descale_2, descale_1, kernel='vendor')
+cast_2: e5m2[21, 48], f32[], e5m2[48, 32], f32[] = cast(fc.grad_output, [amax_2, amax_2], 'e5m2 tensor exact N 1x1, e5m2 tensor exact T 1x16')
+cast_3: e4m3fn[32, 48], f32[] = cast(fc.weight, [amax_1], 'e4m3fn tensor exact T 16x1')
+matmul_1: bf16[21, 32] = matmul(cast_2[0], cast_3[0], cast_2[1], cast_3[1], kernel='vendor')
 # fc grad_weight
-scaled_mm_2: bf16[48, 32] = scaled_mm(cast_2[1], cast_0[1], descale_2, descale_0, kernel='vendor')""",
+matmul_2: bf16[48, 32] = matmul(cast_2[2], cast_0[2], cast_2[3], cast_0[3], kernel='vendor')""",
     )
 
 
@@ -256,15 +236,15 @@ fc.input: f32[16, 32]
 fc.weight: f32[16, 32]
 cast_0: e4m3fn[128, 128], u8[512] = cast(fc.input, 'e4m3fn mx ceil N 128x128 swizzled')
 cast_1: e4m3fn[128, 128], u8[512] = cast(fc.weight, 'e4m3fn mx ceil N 128x128 swizzled')
-scaled_mm_0: f32[128, 128] = scaled_mm(cast_0[0], cast_1[0], cast_0[1], cast_1[1], kernel='vendor')
+matmul_0: f32[128, 128] = matmul(cast_0[0], cast_1[0], cast_0[1], cast_1[1], kernel='vendor')
 # fc grad_input
 fc.grad_output: f32[16, 16]
 cast_2: e4m3fn[128, 128], u8[512], e4m3fn[128, 128], u8[512] = cast(fc.grad_output, 'e4m3fn mx ceil T 128x128 swizzled, e4m3fn mx ceil N 128x128 swizzled')
 cast_3: e4m3fn[128, 128], u8[512] = cast(fc.weight, 'e4m3fn mx ceil T 128x128 swizzled')
-scaled_mm_1: f32[128, 128] = scaled_mm(cast_2[2], cast_3[0], cast_2[3], cast_3[1], kernel='vendor')
+matmul_1: f32[128, 128] = matmul(cast_2[2], cast_3[0], cast_2[3], cast_3[1], kernel='vendor')
 # fc grad_weight
 cast_4: e4m3fn[128, 128], u8[512] = cast(fc.input, 'e4m3fn mx ceil T 128x128 swizzled')
-scaled_mm_2: f32[128, 128] = scaled_mm(cast_2[0], cast_4[0], cast_2[1], cast_4[1], kernel='vendor')""",
+matmul_2: f32[128, 128] = matmul(cast_2[0], cast_4[0], cast_2[1], cast_4[1], kernel='vendor')""",
     )
 
 
@@ -277,6 +257,7 @@ def test_delayed_scaling(after):
 # q output
 q.input: f32[8, 32]
 q.weight: f32[16, 32]
+amax_0: f32[] = amax(q.input)
 q.history: f32[3, 1024]
 q.pending: f32[3]
 q.new_step: bool[]
@@ -285,25 +266,18 @@ q.history_1: f32[3, 1024]
 q.pending_1: f32[3]
 advance_1: f32[3, 1024], f32[3], f32[3] = advance(q.history_1, q.pending_1, q.new_step, window=1024)
 maximum_0: f32[] = maximum(advance_0[2][0], advance_1[2][0])
-delayed_amax_0: f32[] = delayed_amax(q.input, maximum_0)
-scale_0: f32[] = scale(delayed_amax_0, 'e4m3fn', 'exact')
-cast_0: e4m3fn[8, 32] = cast(q.input, [scale_0], 'e4m3fn tensor exact N 1x1')
-delayed_amax_1: f32[] = delayed_amax(q.weight, advance_0[2][1])
-scale_1: f32[] = scale(delayed_amax_1, 'e4m3fn', 'exact')
-cast_1: e4m3fn[16, 32] = cast(q.weight, [scale_1], 'e4m3fn tensor exact N 1x1')
-amax_0: f32[] = amax(q.input)
-descale_0: f32[] = descale(scale_0, amax_0)
+choose_amax_0: f32[] = choose_amax(amax_0, maximum_0, 'history input 1024 max 0 tight')
+cast_0: e4m3fn[8, 32], f32[] = cast(q.input, [choose_amax_0], 'e4m3fn tensor exact N 1x1')
 amax_1: f32[] = amax(q.weight)
-descale_1: f32[] = descale(scale_1, amax_1)
-scaled_mm_0: f32[8, 16] = scaled_mm(cast_0[0], cast_1[0], descale_0, descale_1, kernel='vendor', fast_accum=True)
+choose_amax_1: f32[] = choose_amax(amax_1, advance_0[2][1], 'history weight 1024 max 0 tight')
+cast_1: e4m3fn[16, 32], f32[] = cast(q.weight, [choose_amax_1], 'e4m3fn tensor exact N 1x1')
+matmul_0: f32[8, 16] = matmul(cast_0[0], cast_1[0], cast_0[1], cast_1[1], kernel='vendor', fast_accum=True)
 # k output
 k.weight: f32[16, 32]
-delayed_amax_2: f32[] = delayed_amax(k.weight, advance_1[2][1])
-scale_2: f32[] = scale(delayed_amax_2, 'e4m3fn', 'exact')
-cast_2: e4m3fn[16, 32] = cast(k.weight, [scale_2], 'e4m3fn tensor exact N 1x1')
 amax_2: f32[] = amax(k.weight)
-descale_2: f32[] = descale(scale_2, amax_2)
-scaled_mm_1: f32[8, 16] = scaled_mm(cast_0[0], cast_2[0], descale_0, descale_2, kernel='vendor', fast_accum=True)
+choose_amax_2: f32[] = choose_amax(amax_2, advance_1[2][1], 'history weight 1024 max 0 tight')
+cast_2: e4m3fn[16, 32], f32[] = cast(k.weight, [choose_amax_2], 'e4m3fn tensor exact N 1x1')
+matmul_1: f32[8, 16] = matmul(cast_0[0], cast_2[0], cast_0[1], cast_2[1], kernel='vendor', fast_accum=True)
 # model output: not converted (a product of two activations: neither operand is a weight matrix)
 mm_0: f32[8, 8] = mm(f32[8, 16], f32[16, 8])""",
     )
@@ -313,7 +287,7 @@ def test_probe(after):
     def placed(graph):
         found = [n for n in graph.nodes if n.target in (ops.probe, ops.keep_for_probe)]
         return "\n".join(
-            f"{n.target.__name__} {n.meta['partitioner_tag']} {n.args[-1] if len(n.args) > 2 else ''}".strip()
+            f"{n.target.__name__} {n.meta['partitioner_tag']} {n.args[-3] if len(n.args) > 2 else ''}".strip()
             for n in found
         )
 
@@ -322,8 +296,8 @@ def test_probe(after):
         after("probe", model, torch.randn(16, 32), placed, debug_sqnr=True),
         """\
 keep_for_probe.default is_forward
-probe.default must_be_in_forward e4m3fn tensor exact N 1x1,e4m3fn tensor exact N 1x1
-probe.default must_be_in_backward e5m2 tensor exact T 1x1,e4m3fn tensor exact T 1x1""",
+probe.default must_be_in_forward False
+probe.default must_be_in_backward False""",
     )
 
 
@@ -344,10 +318,10 @@ def test_launch_and_lower(after, monkeypatch):
     for options, expected in [
         ({}, f"fp8.launch fp8.launch {gemm}"),
         ({"recipe": "delayed"}, f"fp8.advance_all fp8.launch {gemm}"),
-        ({"recipe": "blockwise"}, "fp8.launch fp8.scaled_mm"),
+        ({"recipe": "blockwise"}, "fp8.launch fp8.matmul"),
         ({"recipe": "mxfp8"}, "fp8.launch aten.mm"),
         ({"templates": False}, f"{inductors_cast} {inductors_cast} {gemm}"),
-        ({"emulate": True, "recipe": "mxfp8"}, "fp8.cast fp8.cast fp8.scaled_mm"),
+        ({"emulate": True, "recipe": "mxfp8"}, "fp8.cast fp8.cast fp8.matmul"),
     ]:
         assert after("fuse", model, x, lowered, **options) == expected
 
@@ -419,14 +393,14 @@ E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
         ({1: torch.empty(15, 32, dtype=E4M3)}, r"right operand has shape \(15, 32\)"),
         ({1: torch.empty(16, 48, dtype=E4M3)}, "contract over 32 and 48"),
         ({0: torch.empty(8, 32, dtype=torch.float8_e4m3fnuz)}, "flavour is ocp"),
-        ({2: torch.empty(8, 1)}, "scales are not laid out for tensor"),
-        ({5: torch.empty(16)}, "bias to a torch.float32 result"),
-        ({8: "emulated"}, "its kernel is emulated"),
+        ({2: [torch.empty(8, 1)]}, "scales that are not laid out for tensor"),
+        ({6: torch.empty(16)}, "bias to a torch.float32 result"),
+        ({9: "emulated"}, "its kernel is emulated"),
         (
             {
                 0: torch.empty(8, 32, dtype=E5M2),
                 1: torch.empty(16, 32, dtype=E5M2),
-                4: "e5m2 tensor exact N 1x1, e5m2 tensor exact N 1x1",
+                5: "e5m2 tensor exact N 1x1, e5m2 tensor exact N 1x1",
             },
             "no e5m2 x e5m2",
         ),
@@ -435,7 +409,7 @@ E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 @torch.no_grad()
 def test_verify_names_the_rule_and_the_line(after, changes, message):
     def damage(graph, plan):
-        [node] = graph.find_nodes(op="call_function", target=ops.scaled_mm)
+        [node] = graph.find_nodes(op="call_function", target=ops.matmul)
         sound = node.args
         node.args = tuple(changes.get(index, each) for index, each in enumerate(sound))
         with pytest.raises(Fp8Error, match=rf"test_passes.py:\d+ cannot run on h100: .*{message}"):
@@ -453,7 +427,7 @@ def test_verify_names_the_rule_and_the_line(after, changes, message):
     [
         ({1: torch.empty(24, 128, dtype=E4M3)}, r"right operand has shape \(24, 128\)"),
         ({1: torch.empty(32, 64, dtype=E4M3)}, "contract over 128 and 64"),
-        ({2: torch.empty([])}, "left operand's scales are not laid out"),
+        ({2: [torch.empty([])]}, "left operand has scales that are not laid out"),
         ({4: torch.empty(2, dtype=torch.int64)}, "its ends are torch.int64"),
         ({7: torch.float32}, "torch has no grouped GEMM"),
     ],
@@ -461,7 +435,7 @@ def test_verify_names_the_rule_and_the_line(after, changes, message):
 @torch.no_grad()
 def test_verify_checks_experts_too(after, changes, message):
     def damage(graph, plan):
-        [node] = graph.find_nodes(op="call_function", target=ops.scaled_grouped_mm)
+        [node] = graph.find_nodes(op="call_function", target=ops.matmul)
         sound = node.args
         node.args = tuple(changes.get(index, each) for index, each in enumerate(sound))
         with pytest.raises(Fp8Error, match=f"cannot run on h100: .*{message}"):

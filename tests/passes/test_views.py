@@ -74,7 +74,7 @@ def test_an_mlp_writes_each_operand_once():
         for target in ("b200", "rtx5090")
     )
     assert " T " in copied.graph and " T " not in viewed.graph
-    assert re.search(r"scaled_mm\(cast_\d+\[0\]\.T, cast_\d+\[0\]\.T", viewed.graph)
+    assert re.search(r"matmul\(cast_\d+\[0\]\.T, cast_\d+\[0\]\.T", viewed.graph)
     # Of three weights, three gradients and the activation. The norm's result is cast again.
     copies = 3 * 4096 * 14336 + 8192 * 4096 + 3 * 8192 * 14336
     assert viewed.traffic_bytes == copied.traffic_bytes - copies

@@ -51,7 +51,11 @@ def no_tokens():
             for x in RECIPE_NAMES
             if x != "speculative"
         ),
-        *(thorough(experts, {"recipe": x}, ["Bands("]) for x in RECIPE_NAMES if x != "delayed"),
+        *(
+            thorough(experts, {"recipe": x}, ["GroupTiles("])
+            for x in RECIPE_NAMES
+            if x != "delayed"
+        ),
         *(thorough(norm, {"recipe": x}, ["RowSum("]) for x in ("speculative", "rowwise")),
         thorough(swiglu, {"recipe": "speculative", "gemm": "triton"}, ["fp8_gemm", "_tiles.store"]),
         thorough(swiglu, {"recipe": "blockwise", "target": "l40s"}, ["fp8_gemm"]),

@@ -64,7 +64,7 @@ def test_no_work_for_a_gradient_that_nobody_needs(missing):
         n.args[2] for g in graphs for n in g.graph.find_nodes(op="call_function", target=ops.cast)
     ]
     assert sum(len(layouts.split(",")) for layouts in casts) == 4
-    assert [count(graph, ops.scaled_mm) for graph in graphs] == [1, 1]
+    assert [count(graph, ops.matmul) for graph in graphs] == [1, 1]
     assert missing not in [record.gemm for record in fp8_compile.report().gemms]
 
 
@@ -86,7 +86,7 @@ def test_checkpointing_saves_the_amax_and_no_fp8_copy(selective):
     forward, backward = graphs
     assert count(forward, ops.amax) == 5  # two activations and three weights
     assert count(backward, ops.amax) == 3  # the three gradients alone
-    assert count(backward, ops.scaled_mm) == (6 if selective else 8)
+    assert count(backward, ops.matmul) == (6 if selective else 8)
     saved = [node.meta["val"] for node in backward.graph.find_nodes(op="placeholder")]
     assert {tensor.dtype for tensor in saved} == {torch.float32}
 

@@ -125,7 +125,7 @@ def test_explain_sees_stored_weights():
         )
     with torch.no_grad():
         graph = fp8_compile.explain(layer, x, options=TENSORWISE).graph
-    assert "stored_operand" in graph and graph.count("cast(") == 1
+    assert "arrange(" in graph and graph.count("cast(") == 1
 
 
 def test_eager_autograd_keeps_no_plain_copy():

@@ -4,7 +4,7 @@ import functools
 import hashlib
 
 from fp8_compile import verify
-from fp8_compile.ir.vendor_calls import VendorCall
+from fp8_compile.ir import ops
 from fp8_compile.verify.vendor import Library
 from tests.support.interpreter import load_kernel
 from tests.support.vendor import Vendor
@@ -46,6 +46,6 @@ def checked(launcher, chip, identity, config_index):
 def library(target, identity):
     def multiply(*arguments):
         with Vendor(target, []):
-            return VendorCall.run(*arguments)
+            return ops.vendor_gemm(*arguments)
 
     return Library(multiply, lambda: identity)

@@ -60,18 +60,18 @@ class Vendor(TorchDispatchMode):
         own = {
             aten._scaled_mm: self.scaled_mm,
             aten._scaled_grouped_mm: self.scaled_grouped_mm,
-            torch.ops.fp8.scaled_mm: self.emulated_mm,
+            torch.ops.fp8.matmul: self.emulated_mm,
             **attention.ON_THE_CPU,
         }
         return own.get(op.overloadpacket, op)(*args, **(kwargs or {}))
 
-    def emulated_mm(self, a, b, a_descales, b_descales, layouts, bias, out_dtype, *how):
+    def emulated_mm(self, a, b, a_descales, b_descales, ends, layouts, bias, out_dtype, *how):
         """In float64 like `scaled_mm`, so that the same operands give the same bits."""
         sides = zip((a, b), (a_descales, b_descales), parse_layouts(layouts), strict=True)
         left, right = (
             dequantize(x, descales, layout).double() if layout.has_block_scales
             else x.double() * descales
-            for x, descales, layout in sides
+            for x, [descales], layout in sides
         )  # fmt: skip
         return (left @ right.T + (0 if bias is None else bias)).to(out_dtype)
 

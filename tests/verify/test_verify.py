@@ -15,9 +15,9 @@ from torch import nn
 import fp8_compile
 from fp8_compile import Fp8Error, Fp8Warning
 from fp8_compile._torch import gpus
+from fp8_compile.kernels.program import Program
 from fp8_compile.verify import first_launch, samples, verdicts
 from fp8_compile.verify.compare import Piece, Tolerance, mismatch
-from fp8_compile.verify.twins.outputs import Outputs
 from tests.support import gpu_cases, interpreter, oracle, producers, sass
 from tests.support.backends import Interpreted, step
 from tests.support.gpu_cases import CASES
@@ -380,7 +380,7 @@ def test_a_check_that_cannot_run_says_so_and_ends_no_job(monkeypatch):
 
     layer, x, grad = linear()
     run = Interpreted(layer, recipe="speculative", gemm="triton", verify=True)
-    monkeypatch.setattr(Outputs, "pieces", out_of_memory)
+    monkeypatch.setattr(Program, "written", out_of_memory)
     with pytest.warns(Fp8Warning, match="ran unchecked: there was no memory for the check"):
         for _ in range(2):
             assert_right(layer, run, x, grad, "speculative")

@@ -3,7 +3,6 @@
 from fp8_compile.ir.ops.casts import *
 from fp8_compile.ir.ops.epilogues import *
 from fp8_compile.ir.ops.gathers import *
-from fp8_compile.ir.ops.groups import *
 from fp8_compile.ir.ops.histories import *
 from fp8_compile.ir.ops.launching import *
 from fp8_compile.ir.ops.probes import *

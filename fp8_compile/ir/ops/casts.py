@@ -1,11 +1,10 @@
-"""The operators between high precision and FP8. `numerics/reference.py` has their arithmetic."""
+"""The operators between high precision and FP8. `numerics/casting.py` has their arithmetic."""
 
 import functools
 from collections.abc import Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, fx
 
 from fp8_compile._torch import inline_ptx, lowering
@@ -13,9 +12,12 @@ from fp8_compile._torch.lowering import Buffer
 from fp8_compile._torch.nodes import named
 from fp8_compile.ir.ops.registry import INLINED, READS_MATRIX, SHARED, define, first_like, no_result
 from fp8_compile.kernels import formulas
-from fp8_compile.numerics import reference
+from fp8_compile.numerics import casting, reference
+from fp8_compile.numerics.amaxes import GUESS, AmaxSource
 from fp8_compile.numerics.formats import FORMATS, widen
-from fp8_compile.numerics.layouts import Layout, parse_layouts, round_up
+from fp8_compile.numerics.groups import aligned_ends as padded_ends
+from fp8_compile.numerics.layouts import Groups, Layout, Size, amax_shape, parse_layouts
+from fp8_compile.numerics.recipes import ROLES
 
 
 def layouts_of(node: fx.Node) -> list[Layout]:
@@ -43,71 +45,109 @@ def with_conversion(function: Any) -> Any:
     return lambda node, target: target.native and (on_amd if target.is_amd else on_nvidia)
 
 
-def _amax_like(x: Tensor, dim: int | None) -> Tensor:
-    return x.new_empty([] if dim is None else [x.shape[1 - dim]], dtype=torch.float32)
+def groups_of(node: fx.Node) -> tuple[fx.Node | None, Groups | None]:
+    """The ends and the groups of an amax or a cast."""
+    given = named(node)
+    return given.ends, Groups.parse(given.groups if node.target is amax else given.layouts)
+
+
+def _amax_like(x: Tensor, dim: int | None, ends: Tensor | None, groups: str) -> Tensor:
+    shape = amax_shape(x.shape[0], x.shape[1], dim, Groups.parse(groups))
+    return x.new_empty(shape, dtype=torch.float32)
 
 
 @define(_amax_like, INLINED | SHARED | READS_MATRIX)
-def amax(x: Tensor, dim: int | None) -> Tensor:
-    return reference.amax(x, dim)
+def amax(x: Tensor, dim: int | None, ends: Tensor | None, groups: str) -> Tensor:
+    """The largest magnitudes along `dim`, or along both; of each group, if `groups` names any."""
+    return casting.amax(x, dim, ends, Groups.parse(groups))
 
 
-@define(first_like, INLINED | SHARED)
-def scale(amax: Tensor, format: str, rounding: str, margin: int) -> Tensor:
-    return reference.scale(amax, FORMATS[format], rounding, margin)
+def _chosen(current: Tensor, earlier: Tensor, source: str, layout: str) -> Tensor:
+    return AmaxSource.parse(source).choose(current, earlier)
 
 
-def _descale_like(scale: Tensor, amax: Tensor, multiple: int) -> Tensor:
-    return scale.new_empty([round_up(scale.shape[0], multiple), 1] if scale.dim() else [])
+@define(first_like, SHARED, expand=lambda node, target: _chosen if target.native else None)
+def choose_amax(current: Tensor, earlier: Tensor, source: str, layout: str) -> Tensor:
+    """The amax to scale by, as its `AmaxSource` says. The cast kernel starts from `earlier`.
+
+    For a guess, `earlier` is only a cache. A role has its last amaxes' bits, and counts of casts
+    and of misses, which are those that gave `layout` another scale.
+    """
+    if (given := AmaxSource.parse(source)).kind == GUESS:
+        rows = earlier.data[ROLES.index(given.role)].view(3, -1)
+        own = current.view(-1)[: rows.shape[1]]
+        amaxes = torch.stack([rows[0].view(torch.float32), own])
+        guessed, right = reference.factors(amaxes, Layout.parse(layout))
+        rows.copy_(torch.stack([own.view(torch.int32), rows[1] + 1, rows[2] + (guessed != right)]))
+    return given.choose(current, earlier)
 
 
-@define(_descale_like, INLINED | SHARED)
-def descale(scale: Tensor, amax: Tensor, multiple: int) -> Tensor:
-    """One number, or a column padded to a `multiple` of rows."""
-    inverse = reference.descale(scale, amax)
-    if not inverse.dim():
-        return inverse
-    rows = inverse.shape[0]
-    return F.pad(inverse, (0, round_up(rows, multiple) - rows), value=1.0)[:, None]
-
-
-def empty_results(like: Tensor, layout: Layout, rows: Any, columns: Any) -> list[Tensor]:
+def empty_results(like: Tensor, layout: Layout, rows: Size, columns: Size) -> list[Tensor]:
     """Row-major stand-ins for `layout.results`."""
     return [
-        like.new_empty_strided(shape, [*shape[1:], 1], dtype=dtype)
+        like.new_empty_strided(shape, [*shape[1:], 1][: len(shape)], dtype=dtype)
         for shape, dtype in layout.results(rows, columns)
     ]
 
 
-def _cast_like(x: Tensor, scales: list[Tensor], layouts: str) -> list[Tensor]:
+def _cast_like(x: Tensor, amaxes: list[Tensor], layouts: str, ends: Tensor | None) -> list[Tensor]:
     return [y for layout in parse_layouts(layouts) for y in empty_results(x, layout, *x.shape)]
 
 
-def _cast(x: Tensor, scales: list[Tensor], layouts: str, **conversion: Any) -> list[Tensor]:
-    cast = reference.cast_all(x, scales, parse_layouts(layouts), **conversion)
-    return [
-        y for layout, data, *rest in cast for y in (as_float8(data, layout.format.dtype), *rest)
-    ]
+def _cast(
+    x: Tensor,
+    amaxes: list[Tensor],
+    layouts: str,
+    ends: Tensor | None,
+    to_bytes: reference.ToBytes = reference.convert,
+) -> list[Tensor]:
+    wanted = parse_layouts(layouts)
+    made = zip(wanted, casting.cast(x, amaxes, wanted, ends, to_bytes), strict=True)
+    return [y for own, (data, *rest) in made for y in (as_float8(data, own.format.dtype), *rest)]
 
 
-def _lower_cast(x: Buffer, scales: Sequence[Buffer], layouts: str) -> list[Buffer]:
+def _lower_cast(x: Buffer, amaxes: Sequence[Buffer], layouts: str, ends: Buffer) -> list[Buffer]:
     wanted = (y for layout in parse_layouts(layouts) for y in layout.results(*lowering.sizes(x)))
     results = [lowering.empty(x, dtype, shape) for shape, dtype in wanted]
-    lowering.call_eagerly(cast_into, x, scales, layouts, results)
+    lowering.call_eagerly(cast_into, x, amaxes, layouts, ends, results)
     return results
 
 
 @define(_cast_like, SHARED | READS_MATRIX, with_conversion(_cast), _lower_cast)
-def cast(x: Tensor, scales: list[Tensor], layouts: str) -> list[Tensor]:
-    """Each layout's `results`. `scales` has an entry for each layout that has no blocks."""
-    return _cast(x, scales, layouts)
+def cast(x: Tensor, amaxes: list[Tensor], layouts: str, ends: Tensor | None) -> list[Tensor]:
+    """Each layout's data and descales. `amaxes` has an entry for each that takes one."""
+    return _cast(x, amaxes, layouts, ends)
 
 
 @define(no_result, writes=("results",))
-def cast_into(x: Tensor, scales: list[Tensor], layouts: str, results: list[Tensor]) -> None:
+def cast_into(
+    x: Tensor, amaxes: list[Tensor], layouts: str, ends: Tensor | None, results: list[Tensor]
+) -> None:
     """`cast`, into buffers that the output code shows."""
-    for result, computed in zip(results, _cast(x, scales, layouts), strict=True):
-        result.view(torch.uint8).copy_(computed.view(torch.uint8))
+    for result, computed in zip(results, _cast(x, amaxes, layouts, ends), strict=True):
+        as_bytes = torch.uint8 if result.itemsize == 1 else result.dtype
+        result.view(as_bytes).copy_(computed.view(as_bytes))
+
+
+@define(traits=INLINED)
+def arrange(data: Tensor, descales: Tensor, layout: str) -> list[Tensor]:
+    """What `cast` would give, for a matrix or a stack that is in FP8 already."""
+    wanted = Layout.parse(layout)
+    data, descales = casting.arrange(data, descales, wanted)
+    descales = descales.clone(memory_format=torch.contiguous_format)
+    return [as_float8(data, wanted.format.dtype), descales]
+
+
+@define(first_like, INLINED | SHARED)
+def aligned_ends(ends: Tensor, multiple: int) -> Tensor:
+    """The ends of groups that are each padded to a `multiple`."""
+    return padded_ends(ends, multiple)
+
+
+@define(first_like)
+def depend_on(x: Tensor, other: Tensor) -> Tensor:
+    """`x`. The partitioner keeps `other` in the forward pass only if a result depends on it."""
+    return x.clone()
 
 
 @define(first_like, INLINED)
@@ -154,5 +194,5 @@ def copy_as(x: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 @define(lambda data, *rest: torch.empty_like(data, dtype=torch.float32))
-def dequantize(data: Tensor, descales: Tensor, layout: str) -> Tensor:
-    return reference.dequantize(data, descales, Layout.parse(layout))
+def dequantize(data: Tensor, descales: list[Tensor], layout: str) -> Tensor:
+    return reference.dequantize(data, descales[0], Layout.parse(layout))

@@ -54,31 +54,27 @@ def separate(joined: Tensor, like: list[Tensor]) -> list[Tensor]:
     return [part.reshape(each.shape).clone() for part, each in zip(parts, like, strict=True)]
 
 
-def _packed_like(shard: Tensor, rank: Any, amaxes: Any, sharding: str, layout: str, _: int) -> Any:
+def _packed_like(shard: Tensor, rank: Any, amaxes: Any, sharding: str, layout: str) -> Any:
     size = shards.packed_size(shard, *_parse(sharding, layout))
     return shard.new_empty([size], dtype=torch.uint8)
 
 
 @define(_packed_like, INLINED | READS_MATRIX)
-def pack(
-    shard: Tensor, rank: Tensor, amaxes: Tensor | None, sharding: str, layout: str, margin: int
-) -> Tensor:
-    return shards.pack(shard, rank, amaxes, *_parse(sharding, layout), margin)
+def pack(shard: Tensor, rank: Tensor, amaxes: Tensor | None, sharding: str, layout: str) -> Tensor:
+    return shards.pack(shard, rank, amaxes, *_parse(sharding, layout))
 
 
 def _unpacked_like(gathered: Tensor, shard: Tensor, amaxes: Any, *texts: str) -> list[Tensor]:
     sharding, layout = _parse(*texts)
     outer, _, columns = sharding.shape(shard)
     rows = outer * sharding.extent(shard)
-    data, *descales = empty_results(shard, sharding.orient(layout), rows, columns)
-    count = rows if amaxes is None else amaxes.numel()
-    return [data, *(descales or [shard.new_empty([count], dtype=torch.float32)])]
+    return empty_results(shard, sharding.orient(layout), rows, columns)
 
 
 @define(_unpacked_like, INLINED)
 def unpack(
     gathered: Tensor, shard: Tensor, amaxes: Tensor | None, sharding: str, layout: str
 ) -> list[Tensor]:
-    """FP8 data, then block descales or the amaxes of its scales. `shard` gives only a shape."""
+    """What `cast` gives for the whole matrix. `shard` gives only a shape."""
     data, scales = shards.unpack(gathered, shard, amaxes, *_parse(sharding, layout))
     return [as_float8(data, Layout.parse(layout).format.dtype), scales]

@@ -1,4 +1,4 @@
-"""The operators that take a scale from earlier calls. `numerics/history.py` has the rules."""
+"""The operators that update delayed scaling's state. `numerics/history.py` has the rules."""
 
 import math
 import threading
@@ -11,11 +11,9 @@ from torch import Tensor
 from fp8_compile._torch import lowering
 from fp8_compile._torch.lowering import Buffer
 from fp8_compile.ir.ops.launching import add_kernels
-from fp8_compile.ir.ops.registry import INLINED, READS_MATRIX, SHARED, define, first_like, no_result
+from fp8_compile.ir.ops.registry import INLINED, define, first_like, no_result
 from fp8_compile.kernels.history import History, advance_kernel, record_kernel
 from fp8_compile.numerics import history as rules
-from fp8_compile.numerics import reference
-from fp8_compile.numerics.layouts import Layout
 from fp8_compile.numerics.recipes import ROLES
 
 _updating = threading.Lock()  # of state on a CPU, where no kernel does it with atomics
@@ -26,41 +24,6 @@ def advance(
     history: Tensor, pending: Tensor, new_step: Tensor, window: int
 ) -> tuple[Tensor, Tensor, Tensor]:
     return rules.advance(history, pending, new_step, window)
-
-
-@define(lambda x, *_: x.new_empty([], dtype=torch.float32), INLINED | SHARED | READS_MATRIX)
-def delayed_amax(x: Tensor, past: Tensor, role: int) -> Tensor:
-    """`past_or_current`, with the amax of `x`."""
-    return rules.past_or_current(past, reference.amax(x, None), role)
-
-
-@define(first_like, INLINED)
-def past_or_current(past: Tensor, current: Tensor, role: int) -> Tensor:
-    return rules.past_or_current(past, current, role)
-
-
-@define(lambda past, current, *_: torch.empty_like(current), INLINED | SHARED)
-def delayed_group_amax(past: Tensor, current: Tensor, role: int, margin: int) -> Tensor:
-    return rules.amax_of_groups(past, current, role, margin)
-
-
-def _unchanged(current: Tensor, *rest: Any) -> Tensor:
-    return current.clone()
-
-
-@define(first_like, SHARED, expand=lambda node, target: _unchanged if target.native else None)
-def speculate(current: Tensor, guesses: Tensor, role: int, layout: str) -> Tensor:
-    """The amax `current`, marked so that the cast kernel starts from the last call's.
-
-    `guesses` is only a cache. A role has that amax's bits, and counts of casts and misses; for
-    experts, a row of each.
-    """
-    wanted, rows = Layout.parse(layout), guesses.data[role].view(3, -1)
-    own = current.view(-1)[: rows.shape[1]]
-    amaxes = torch.stack([rows[0].view(torch.float32), own])
-    guessed, right = reference.scale(amaxes, wanted.format, wanted.rounding)
-    rows.copy_(torch.stack([own.view(torch.int32), rows[1] + 1, rows[2] + (guessed != right)]))
-    return current.clone()
 
 
 def _own(amax: Tensor, pending: Tensor) -> Tensor:

@@ -1,12 +1,14 @@
 """Adding our kernels to the output code, with the line that has them checked."""
 
-import re
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from fp8_compile._torch import lowering
 from fp8_compile._torch.lowering import Buffer
-from fp8_compile.kernels.program import Load, parse_programs
+from fp8_compile.kernels.indices import Symbolic
+from fp8_compile.kernels.program import parse_programs
+from fp8_compile.kernels.steps import Store
 from fp8_compile.kernels.template import Kernel
 from fp8_compile.numerics.layouts import Size
 
@@ -34,7 +36,7 @@ def add_kernels(
         sizes[name] = size
         return name
 
-    if texts := _symbolic_sizes(work.get("programs")):
+    if texts := "programs" in work and _symbolic_sizes(work["programs"]):
         work["sizes"] = {text: argument(text) for text in texts}
     for recast, its_buffers in recasts:
         names = {id(buffers[name]): name for name in kernel.parameters if name in buffers}
@@ -47,13 +49,11 @@ def add_kernels(
     def check(names: str) -> list[str]:
         return [_IMPORT, f"{names} = checked({names}, {twin!r}{told})"]
 
-    lowering.launch([(kernel.taking(sizes), buffers), *recasts], check)
+    lowering.launch([(replace(kernel, sizes=sizes), buffers), *recasts], check)
 
 
-def _symbolic_sizes(programs: str | None) -> list[str]:
+def _symbolic_sizes(programs: str) -> list[str]:
     """Those that the values of these programs depend on."""
-    if programs is None:
-        return []
-    loads = [load for program in parse_programs(programs) for load in program.all(Load)]
-    sizes = [n for load in loads for n in (*load.shape, load.lookup_size) if isinstance(n, str)]
-    return list(dict.fromkeys(sizes + re.findall(r"[{](.*?)[}]", programs)))
+    steps = (step for program in parse_programs(programs) for step in program.steps)
+    sizes = (x for step in steps if not isinstance(step, Store) for x in step.operands(Symbolic))
+    return list(dict.fromkeys(map(str, sizes)))

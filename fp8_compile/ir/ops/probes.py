@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from fp8_compile.ir.ops.registry import ON_HOST, define, first_like
-from fp8_compile.numerics.accuracy import Measurement, measure, measure_groups
-from fp8_compile.numerics.layouts import Layout, parse_layouts
+from fp8_compile.numerics.accuracy import CastOperand, Measurement, measure
+from fp8_compile.numerics.layouts import Layout
 
 
 class Listener(Protocol):
@@ -49,13 +49,26 @@ def probe(
     transposed: list[int],
     quantized: list[Tensor],
     layouts: str,
+    ends: list[Tensor | None],
+    is_flipped: bool,
 ) -> Tensor:
-    """Measure GEMM number `index` if the ticket asks for it. Hands the ticket on."""
+    """Measure GEMM number `index` if the ticket asks for it. Hands the ticket on.
+
+    `ends` are those of any groups in the exact operands, and then in the quantised ones. If it
+    `is_flipped`, the model has its operands in the other order.
+    """
     if listener := listening(ticket, backward):
-        exact = [x.t() if flip else x for x, flip in zip(operands, transposed, strict=True)]
-        parts, texts = iter(quantized), layouts.split(",")
-        cast = [(next(parts), next(parts), Layout.parse(t)) if t else None for t in texts]
-        listener.receive(index, measure(result, bias, exact, cast))
+        exact = [x.mT if flip else x for x, flip in zip(operands, transposed, strict=True)]
+        parts, cast = iter(quantized), list[CastOperand | None]()
+        for layout in (text and Layout.parse(text) for text in layouts.split(",")):
+            cast.append(
+                (next(parts), [next(parts) for _ in layout.levels], layout) if layout else None
+            )
+        with torch.autocast(result.device.type, enabled=False):
+            found = measure(result, bias, exact, cast, *ends)
+        if is_flipped:
+            found = Measurement(found.sqnr_db, found.underflow[::-1], found.saturation[::-1])
+        listener.receive(index, found)
     return ticket.clone()
 
 
@@ -64,27 +77,4 @@ def survey(ticket: Tensor, index: int, backward: bool, tensors: list[Tensor | No
     """Show the operands of GEMM number `index`, if the ticket asks for it. Hands the ticket on."""
     if listener := listening(ticket, backward):
         listener.inspect(index, *tensors)
-    return ticket.clone()
-
-
-@define(first_like, ON_HOST)
-def probe_grouped(
-    ticket: Tensor,
-    index: int,
-    backward: bool,
-    result: Tensor,
-    exact: list[Tensor],
-    quantized: list[Tensor],
-    layouts: str,
-    form: str,
-    is_flipped: bool,
-) -> Tensor:
-    """`probe` for experts. `quantized` has the tensors that their FP8 product takes."""
-    if listener := listening(ticket, backward):
-        cast = list(zip(quantized[:2], quantized[2:4], parse_layouts(layouts), strict=True))
-        with torch.autocast(result.device.type, enabled=False):
-            found = measure_groups(result, exact, cast, quantized[4], form)
-        if is_flipped:
-            found = Measurement(found.sqnr_db, found.underflow[::-1], found.saturation[::-1])
-        listener.receive(index, found)
     return ticket.clone()

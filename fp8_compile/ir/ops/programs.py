@@ -1,6 +1,7 @@
 """The operator that stands for one launch of the cast kernel. It appears after partitioning."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
@@ -11,7 +12,8 @@ from fp8_compile._torch.nodes import fake_size
 from fp8_compile.ir.ops.launching import add_kernels
 from fp8_compile.ir.ops.registry import define
 from fp8_compile.kernels.cast import cast_kernels
-from fp8_compile.kernels.program import Output, ParseSize, Shapes, parse_programs
+from fp8_compile.kernels.program import ParseSize, Shapes, parse_programs
+from fp8_compile.kernels.steps import Output
 from fp8_compile.kernels.template import SCALAR_STRIDE, SCALARS
 from fp8_compile.kernels.tile import Strided
 from fp8_compile.numerics.layouts import Size, round_up
@@ -19,8 +21,11 @@ from fp8_compile.numerics.layouts import Size, round_up
 
 def launch_outputs(programs: str, shapes: Shapes, parse: ParseSize) -> list[tuple[int, Output]]:
     """Each result of a launch on inputs of these `shapes`, with the position of its program."""
-    parsed = enumerate(parse_programs(programs))
-    return [(index, each) for index, program in parsed for each in program.outputs(shapes, parse)]
+    return [
+        (index, each)
+        for index, program in enumerate(parse_programs(programs))
+        for each in program.outputs(program.shape(shapes, parse), parse)
+    ]
 
 
 def zeros_taken(output: Output) -> Size:
@@ -75,7 +80,7 @@ def _lower(given: Sequence[Buffer], zeros: Buffer, first_zero: int, text: str) -
     outputs, buffers = _named_outputs(text, described), inputs | results
     scalars = [name for name, x in outputs.items() if x.starts_at_zero and not x.shape]
     if scalars:
-        kernels = [kernel.packing(scalars) for kernel in kernels]
+        kernels = [replace(kernel, scalars=scalars) for kernel in kernels]
         buffers = {name: x for name, x in buffers.items() if name not in scalars}
         buffers[SCALARS] = lowering.reinterpret(zeros, [len(scalars)], [SCALAR_STRIDE], first_zero)
     add_kernels([(kernel, buffers) for kernel in kernels], "casts", programs=text, scalars=scalars)

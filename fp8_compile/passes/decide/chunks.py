@@ -33,7 +33,7 @@ def _cast_the_weight_once(body: fx.Graph, calls: list[fx.Node]) -> None:
     given = zip(inputs, *(call.args[2:] for call in calls), strict=True)
     outside = {node: arguments[0] for node, *arguments in given if len(set(arguments)) == 1}
     for node in body.nodes:
-        is_ours = node.target in (ops.amax, ops.scale, ops.descale, ops.cast, operator.getitem)
+        is_ours = node.target in (ops.amax, ops.cast, operator.getitem)
         if (is_ours or pointwise.is_view(node)) and outside.keys() >= {*node.all_input_nodes}:
             with first.graph.inserting_before(first):
                 outside[node] = first.graph.node_copy(node, outside.__getitem__)

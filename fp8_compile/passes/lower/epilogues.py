@@ -1,6 +1,6 @@
 """Run the first reader of a product inside the GEMM, where that GEMM is our own.
 
-    u = scaled_mm(x8, w8)
+    u = matmul(x8, w8)
     h8 = launch(cast of silu(g) * u)     ->     h8, u = launch_in_gemm(x8, w8, cast of silu(g) * u)
 
 The product is rounded as if it had been stored, and is stored only if something else reads it.
@@ -19,9 +19,9 @@ from fp8_compile.ir.builder import Builder, Order, erase_unused, replace
 from fp8_compile.ir.gemms import aten
 from fp8_compile.ir.plan import Plan
 from fp8_compile.ir.walks import depth_first
-from fp8_compile.kernels import program as steps
-from fp8_compile.kernels.program import Load, Pointwise, Program, Store, parse_programs
-from fp8_compile.numerics.formats import dtype_name
+from fp8_compile.kernels import steps
+from fp8_compile.kernels.program import Program, parse_programs
+from fp8_compile.kernels.steps import Gather, Load
 
 
 def add_residuals(graph: fx.Graph, plan: Plan) -> None:
@@ -48,13 +48,14 @@ def _is_dense(node: fx.Node) -> bool:
 
 
 def _add_in_gemm(gemm: fx.Node, other: fx.Node, total: fx.Node) -> None:
-    builder, dtype = Builder(total), dtype_name(value(total).dtype)
-    adding = Load("x0", 0), Load("x1", 1), Pointwise("v0", "add", ("x0", "x1"))
-    program = Program((*adding, Store("out_0", "v0", dtype)))
+    builder, dtype = Builder(total), value(total).dtype
+    loads = [Load(f"x{i}", steps.Input(i)) for i in range(2)]
+    adding = steps.Pointwise("v0", "add", tuple(steps.Value(load.name) for load in loads))
+    program = str(Program((*loads, adding, steps.Store("out_0", steps.Value("v0"), dtype))))
     matrix = builder.inline(lambda x, like: x.reshape(like.shape), other, gemm)
     no_zeros = named(gemm).a  # it takes no maximum, so this only names the device
     fused = builder.call(
-        ops.launch_in_gemm, *gemm.args[:-1], [None, matrix], no_zeros, 0, str(program), False
+        ops.launch_in_gemm, *gemm.args, [None, matrix], no_zeros, 0, program, False
     )
     [result] = builder.unpack(fused)
     total.replace_all_uses_with(builder.inline(lambda x, like: x.view(like.shape), result, other))
@@ -73,7 +74,7 @@ def run(graph: fx.Graph, plan: Plan) -> None:
 def _suits_a_gemm(program: Program) -> bool:
     """Whether a product's tiles cover all that it reads and writes, with registers to spare."""
     paddings = (n for step in program.all(steps.Quantize) for n in step.layout.multiples)
-    is_plain = not program.all(steps.RowSum, steps.Bands)
+    is_plain = not program.all(steps.RowSum, steps.GroupTiles)
     is_plain &= not any(step.shift for step in program.all(steps.Matrix))
     spills = program.has_large_blocks and len(program.all(steps.Matrix)) > 1
     return is_plain and not spills and all(TMA_STEP % multiple == 0 for multiple in paddings)
@@ -87,10 +88,10 @@ def _absorb(launch: fx.Node, program: Program, order: Order) -> bool:
         shapes, lambda size: nodes.size_expression(nodes.fake_size(size, value(given.zeros)))
     )
     loaded = {
-        load.input: gemm
+        int(load.input): gemm
         for load in program.all(Load)
         if (gemm := own_product(given.inputs[load.input]))
-        and load.at is None
+        and not isinstance(load, Gather)
         and uses.shape(gemm) == shapes[load.input] == matrix
     }
     if not loaded:
@@ -101,17 +102,15 @@ def _absorb(launch: fx.Node, program: Program, order: Order) -> bool:
     def later_inputs(node: fx.Node) -> list[fx.Node]:
         return [each for each in node.all_input_nodes if order[each] >= order[gemm]]
 
-    is_indexed = any(
-        load.at is not None and inputs[load.input] is None for load in program.all(Load)
-    )
+    is_indexed = any(inputs[load.input] is None for load in program.all(Gather))
     if is_indexed or any(gemm in depth_first(x, later_inputs) for x in inputs if x):
         return False
-    has_scales = any(x.writes_scale or x.writes_descale for x in program.all(steps.Quantize))
+    has_scales = any(x.layout.takes_amax for x in program.all(steps.Quantize))
     if has_scales and not all(nodes.known(size > 0) for size in value(gemm).shape):
         return False  # an empty product has no tile to write them
-    keeps = bool(program.all(steps.GuessScale)) or _is_read_besides(gemm, launch)
+    keeps = bool(program.all(steps.GuessAmax)) or _is_read_besides(gemm, launch)
     builder = Builder(launch)
-    fused = builder.call(ops.launch_in_gemm, *gemm.args[:-1], inputs, *launch.args[1:], keeps)
+    fused = builder.call(ops.launch_in_gemm, *gemm.args, inputs, *launch.args[1:], keeps)
     results = builder.unpack(fused)
     replace(launch, results)
     if keeps:

@@ -7,13 +7,14 @@ import torch
 from torch import Tensor, fx
 
 from fp8_compile._torch import blas
-from fp8_compile._torch.nodes import named, value
-from fp8_compile.hardware.targets import BF16, has_grouped_gemm
+from fp8_compile._torch.nodes import value
+from fp8_compile.hardware.targets import BF16, TRITON, has_grouped_gemm
 from fp8_compile.ir import ops
 from fp8_compile.ir.builder import Builder, Traces, replace
 from fp8_compile.ir.gemms import argument, aten, strip_transposes
 from fp8_compile.ir.plan import Plan
 from fp8_compile.numerics import reference
+from fp8_compile.numerics.layouts import Layout, join_layouts
 
 
 def run(graph: fx.Graph, plan: Plan) -> None:
@@ -51,20 +52,24 @@ def widen(graph: fx.Graph, plan: Plan) -> None:
     """Run each MX GEMM that the chip has no units for in bfloat16, on the exact FP8 values."""
     traces: Traces = {}
     widened: dict[fx.Node, fx.Node] = {}  # once for all the GEMMs that take an operand
-    for node in [n for n in graph.nodes if n.target in ops.PRODUCTS and plan.target.native]:
-        given, builder = named(node), Builder(node, traces)
-        if given.kernel != BF16:
+    for node in graph.find_nodes(op="call_function", target=ops.matmul):
+        call, builder = ops.Matmul.of(node), Builder(node, traces)
+        if call.kernel != BF16 or not plan.target.native:
             continue
-        for data, descales in ((given.a, given.a_descales), (given.b, given.b_descales)):
+        for data, descales, _ in call.sides:
             if data not in widened:
-                widened[data] = builder.inline(reference.mx_as_bfloat16, data, descales)
-        a, b, dtype = widened[given.a], widened[given.b], given.out_dtype
-        if node.target is ops.scaled_mm:
-            replace(node, builder.inline(_gemm, a, b, given.bias, dtype))
-        elif has_grouped_gemm(plan.target, dtype, value(given.ends).shape[0]):
-            replace(node, builder.inline(_grouped_gemm, a, b, given.ends, given.form))
+                widened[data] = builder.inline(reference.mx_as_bfloat16, data, *descales)
+        a, b, groups = widened[call.a], widened[call.b], call.left.groups
+        if groups is None:
+            replace(node, builder.inline(_gemm, a, b, call.bias, call.out_dtype))
+        elif has_grouped_gemm(plan.target, call.out_dtype, groups.number):
+            replace(node, builder.inline(_grouped_gemm, a, b, call.ends, call.left, call.right))
         else:
-            replace(node, builder.call(ops.widened_grouped_mm, a, b, given.ends, given.form, dtype))
+            layouts = join_layouts([call.left.unscaled(), call.right.unscaled()])
+            plain = ops.Matmul(
+                a, b, [], [], call.ends, layouts, None, call.out_dtype, False, TRITON
+            )
+            replace(node, builder.call(ops.matmul, *plain))
 
 
 def _gemm(a: Tensor, b: Tensor, bias: Tensor | None, out_dtype: torch.dtype) -> Tensor:
@@ -74,5 +79,5 @@ def _gemm(a: Tensor, b: Tensor, bias: Tensor | None, out_dtype: torch.dtype) -> 
     return (product if bias is None else product + bias).to(out_dtype)
 
 
-def _grouped_gemm(a: Tensor, b: Tensor, ends: Tensor, form: str) -> Tensor:
-    return torch._grouped_mm(a, ops.right_of_groups(b, ends.shape[0], form), ends)
+def _grouped_gemm(a: Tensor, b: Tensor, ends: Tensor, left: Layout, right: Layout) -> Tensor:
+    return torch._grouped_mm(a, ops.right_of_groups(b, left, right), ends)

@@ -1,8 +1,8 @@
 """Group the amaxes and casts of a partitioned graph into launches of the cast kernel.
 
     h = silu(g) * u                    a, b = launch(amax of silu(g) * u; amax of w)
-    cast(h, scale(amax(h)))     ->     launch(cast of silu(g) * u by a; cast of w by b)
-    cast(w, scale(amax(w)))
+    cast(h, amax(h))            ->     launch(cast of silu(g) * u by a; cast of w by b)
+    cast(w, amax(w))
 
 `h` is never written. A task joins the launch before it if its inputs are ready by then, as weights
 always are, and shares a pass with a task that reads the same matrices.
@@ -17,7 +17,7 @@ from torch import fx
 from fp8_compile._torch import nodes
 from fp8_compile._torch.nodes import named, value
 from fp8_compile.analysis import pointwise
-from fp8_compile.analysis.casts import BY_INDUCTOR, READERS, amax_behind, passes_over, sums_rows
+from fp8_compile.analysis.casts import BY_INDUCTOR, READERS, chosen_amax, passes_over, sums_rows
 from fp8_compile.analysis.producers import Producer, extent_of, find_producer
 from fp8_compile.analysis.products import own_product, takes_epilogues
 from fp8_compile.analysis.writers import find_writer
@@ -25,7 +25,6 @@ from fp8_compile.ir import ops
 from fp8_compile.ir.builder import Builder, Order, Traces, erase_unused, replace
 from fp8_compile.ir.gemms import argument, aten
 from fp8_compile.ir.plan import Plan
-from fp8_compile.ir.quantized import Groups
 from fp8_compile.numerics.layouts import Layout
 from fp8_compile.passes.lower.programs import LaunchBuilder, Task
 
@@ -36,7 +35,6 @@ _MOST_PROGRAMS, _MOST_VALUES = 8, 2
 def run(graph: fx.Graph, plan: Plan) -> None:
     if not (plan.target.native and plan.templates):
         return
-    _split_delayed_amaxes(graph)
     launcher = _Launcher(graph)
     _launch_writers(graph, launcher)
     sources = dict.fromkeys(map(argument, _readers(graph)))
@@ -46,7 +44,7 @@ def run(graph: fx.Graph, plan: Plan) -> None:
             replacements += launcher.add(anchor, groups)
         for old, new in replacements:
             old.replace_all_uses_with(new)
-        if replacements:  # a scale now comes with its cast, which may be later
+        if replacements:  # a chosen amax now comes with its cast, which may be later
             nodes.sort_topologically(graph)
     launcher.size_zeros()
     graph.eliminate_dead_code()
@@ -126,7 +124,7 @@ def _can_transpose_later(cast: fx.Node | None) -> bool:
         return False
     (plain, other), shape = layouts, value(argument(cast)).shape
     sizes = zip(other.shape(*plain.shape(*shape)), other.shape(*shape), strict=True)
-    return len(set(named(cast).scales)) == 1 and all(nodes.known(a == b) for a, b in sizes)
+    return len(set(named(cast).amaxes)) == 1 and all(nodes.known(a == b) for a, b in sizes)
 
 
 def _transpose_later(cast: fx.Node) -> fx.Node:
@@ -136,27 +134,19 @@ def _transpose_later(cast: fx.Node) -> fx.Node:
     """
     builder, given, layouts = Builder(cast), named(cast), ops.layouts_of(cast)
     plain, other = sorted(layouts, key=lambda layout: layout.transposed)
-    first = builder.call(ops.cast, given.x, given.scales[:1], str(plain))
-    [data] = builder.unpack(first)
-    [transposed] = builder.unpack(builder.call(ops.cast, data, [], str(other)))
-    replace(cast, [transposed if layout.transposed else data for layout in layouts])
+    first = builder.call(ops.cast, given.x, given.amaxes[:1], str(plain), None)
+    data, descales = builder.unpack(first)
+    [transposed] = builder.unpack(builder.call(ops.cast, data, [], str(other.unscaled()), None))
+    replace(
+        cast, [x for own in layouts for x in (transposed if own.transposed else data, descales)]
+    )
     return first
 
 
-def _split_delayed_amaxes(graph: fx.Graph) -> None:
-    """Choose between the past and the current amax apart from finding the latter."""
-    for node in graph.find_nodes(op="call_function", target=ops.delayed_amax):
-        given, builder = named(node), Builder(node)
-        amaxes = (n for n in given.x.users if n.target is ops.amax and named(n).dim is None)
-        current = next(amaxes, None) or builder.call(ops.amax, given.x, None)
-        replace(node, builder.call(ops.past_or_current, given.past, current, given.role))
-
-
 def _guessed_amax(cast: fx.Node) -> fx.Node | None:
-    """The amax that `cast` need not wait for, as its one scale can be guessed."""
-    used = amax_behind(cast)
-    guessing = (ops.past_or_current, ops.delayed_group_amax, ops.speculate)
-    return named(used).current if used and used.target in guessing else None
+    """The amax that `cast` need not wait for, as it can start from an earlier one."""
+    chosen = chosen_amax(cast)
+    return named(chosen).current if chosen else None
 
 
 def _phases(found: Iterable[Producer]) -> tuple[list[Task], ...]:
@@ -164,8 +154,8 @@ def _phases(found: Iterable[Producer]) -> tuple[list[Task], ...]:
     amaxes, casts, after_guesses = list[Task](), list[Task](), list[Task]()
     for producer in found:
         users = list(producer.source.users)
-        own = [Task(producer, cast=user) for user in users if user.target in ops.CASTS]
-        waited_for = [user for user in users if user.target in ops.AMAXES]
+        own = [Task(producer, cast=user) for user in users if user.target is ops.cast]
+        waited_for = [user for user in users if user.target is ops.amax]
         if whole := next((task for task in own if not task.groups), None):
             whole.sums, whole.picks = list(filter(sums_rows, users)), True
         for task in own:
@@ -174,8 +164,10 @@ def _phases(found: Iterable[Producer]) -> tuple[list[Task], ...]:
                 after_guesses += [other for other in own if other is not task]
                 own = [task]
                 break
-        for groups in dict.fromkeys(map(Groups.of, waited_for)):
-            amaxes.append(Task(producer, amaxes=[x for x in waited_for if Groups.of(x) == groups]))
+        for groups in dict.fromkeys(map(ops.groups_of, waited_for)):
+            amaxes.append(
+                Task(producer, amaxes=[x for x in waited_for if ops.groups_of(x) == groups])
+            )
         casts += own
     return amaxes, casts, after_guesses
 
@@ -224,9 +216,9 @@ def _can_join(task: Task, first: Task, order: Order, anchor: fx.Node) -> bool:
 
 def _shares_a_pass(task: Task, group: list[Task]) -> bool:
     ours, theirs = task.producer, group[0].producer
-    if len(group) >= _MOST_VALUES or ours.source is theirs.source or task.groups != group[0].groups:
+    if len(group) >= _MOST_VALUES or ours.source is theirs.source or task.ends != group[0].ends:
         return False
-    if ours.halves or theirs.halves:
+    if ours.halves or theirs.halves or task.groups != group[0].groups:
         return False
     if any(leaf.is_full and not extent_of(leaf) for leaf in (*ours.leaves, *theirs.leaves)):
         return False  # each would load other elements of the same tensors

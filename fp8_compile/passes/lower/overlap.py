@@ -1,7 +1,7 @@
 """Under async tensor parallelism, call torch's operators that overlap a GEMM with its collective.
 
-    y = scaled_mm(unpack(all_gather(x8)), w8)   ->   y = fused_all_gather_scaled_matmul(x8, w8)
-    z = reduce_scatter(scaled_mm(h8, w8))       ->   z = fused_scaled_matmul_reduce_scatter(h8, w8)
+    y = matmul(unpack(all_gather(x8)), w8)   ->   y = fused_all_gather_scaled_matmul(x8, w8)
+    z = reduce_scatter(matmul(h8, w8))       ->   z = fused_scaled_matmul_reduce_scatter(h8, w8)
 
 They are given plain matrices, with one rank's rows after another's.
 """
@@ -26,7 +26,7 @@ def run(graph: fx.Graph, plan: Plan) -> None:
     if not plan.overlaps:
         return
     by_collective = defaultdict(list)
-    for gemm in graph.find_nodes(op="call_function", target=ops.scaled_mm):
+    for gemm in graph.find_nodes(op="call_function", target=ops.matmul):
         for overlap in overlaps_of(gemm):
             if not overlap.objection:
                 by_collective[overlap.collective].append((gemm, overlap))
@@ -44,16 +44,17 @@ def _gather(gemms: list[fx.Node], overlap: Overlap) -> None:
     packed, world, group = gather.input, gather.group_size, gather.group_name
     builder, given = Builder(gemms[0]), [named(gemm) for gemm in gemms]
     layout = ops.layouts_of(gemms[0])[0]
-    shard = named(argument(given[0].a)).shard
-    data, header = builder.inline(_opened, packed, shard, given[0].a, layout)
-    descales = builder.inline(_as_column, given[0].a_descales) if layout.has_one_scale else header
+    unpack = named(argument(given[0].a))
+    data, descales = builder.inline(
+        _opened, packed, unpack.shard, unpack.amaxes, given[0].a, layout
+    )
     call = collectives.fused(
         "all_gather_scaled_matmul",
         has_row_scales=not layout.has_one_scale,
         A=data,
         Bs=[builder.transpose(each.b) for each in given],
         A_scale=descales,
-        B_scales=[builder.inline(_as_row, each.b_descales) for each in given],
+        B_scales=[builder.inline(_as_row, *each.b_descales) for each in given],
         gather_dim=0,
         group_name=group,
         biases=[each.bias for each in given],
@@ -77,14 +78,14 @@ def _scatter(gemm: fx.Node, overlap: Overlap) -> None:
     scatter = named(overlap.collective)
     operation, world, group = scatter.reduce_op, scatter.group_size, scatter.group_name
     builder, given = Builder(overlap.collective), named(gemm)
-    data, descales = builder.inline(_by_rank, given.a, given.a_descales, overlap.outer, world)
+    data, descales = builder.inline(_by_rank, given.a, *given.a_descales, overlap.outer, world)
     call = collectives.fused(
         "scaled_matmul_reduce_scatter",
         has_row_scales=not ops.layouts_of(gemm)[0].has_one_scale,
         A=data,
         B=builder.transpose(given.b),
         A_scale=descales,
-        B_scale=builder.inline(_as_row, given.b_descales),
+        B_scale=builder.inline(_as_row, *given.b_descales),
         reduce_op=operation,
         orig_scatter_dim=0,
         scatter_dim_after_maybe_reshape=0,
@@ -104,13 +105,14 @@ def _scatter(gemm: fx.Node, overlap: Overlap) -> None:
     erase_unused([scattered])
 
 
-def _opened(packed: Tensor, shard: Tensor, whole: Tensor, layout: Layout) -> tuple[Tensor, Tensor]:
-    """This rank's FP8 rows, and the descales of any amaxes that were to travel with them."""
+def _opened(
+    packed: Tensor, shard: Tensor, amax: Tensor | None, whole: Tensor, layout: Layout
+) -> tuple[Tensor, Tensor]:
+    """This rank's FP8 rows and their descales: of the agreed `amax`, or of those in the header."""
     header, data = packed.split_with_sizes([packed.numel() - shard.numel(), shard.numel()])
     data = ops.as_float8(data.view(-1, whole.shape[1]), layout.format.dtype)
-    if layout.has_one_scale:
-        return data, header
-    return data, reference.descales(header.view(torch.float32), layout)[:, None]
+    amaxes = header.view(torch.float32) if amax is None else amax
+    return data, _as_column(reference.descales(amaxes, layout))
 
 
 def _swapped(x: Tensor, first: Size, second: Size) -> Tensor:

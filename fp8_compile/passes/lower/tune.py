@@ -17,11 +17,9 @@ from fp8_compile.hardware.targets import TRITON, VENDOR
 from fp8_compile.ir import ops
 from fp8_compile.ir.gemms import argument, aten
 from fp8_compile.ir.plan import Plan
-from fp8_compile.numerics.groups import SUMMED
 
 Timer = Callable[[fx.GraphModule, Plan], float]
-_SCALING = (ops.speculate, ops.delayed_group_amax, ops.scale, ops.descale)
-_DERIVED = (*READERS, *_SCALING)
+_DERIVED = (*READERS, ops.choose_amax)
 
 
 def run(graph: fx.Graph, plan: Plan, timer: Timer | None) -> None:
@@ -46,7 +44,7 @@ def run(graph: fx.Graph, plan: Plan, timer: Timer | None) -> None:
         if plan.templates and seconds(members, without_templates) < seconds(members, plan):
             for reader in readers:
                 reader.meta[BY_INDUCTOR] = True
-    for gemm in (x for x in graph.nodes if x.target in ops.PRODUCTS and named(x).kernel == VENDOR):
+    for gemm in (x for x in graph.nodes if x.target is ops.matmul and named(x).kernel == VENDOR):
         if any(layout.is_viewed for layout in ops.layouts_of(gemm)):
             continue  # ours would first need a transposed copy
         vendor = seconds([gemm], plan)
@@ -57,11 +55,11 @@ def run(graph: fx.Graph, plan: Plan, timer: Timer | None) -> None:
 
 def _even_ends(part: fx.Graph, gemm: fx.Node) -> fx.Node:
     """For timing a grouped GEMM, whose ends cannot be made up like other inputs."""
-    given = named(gemm)
-    (count,), multiple = value(given.ends).shape, ops.layouts_of(gemm)[0].multiples[1]
-    extent = size_hint(value(given.a).shape[given.form == SUMMED])
-    size = extent // count // multiple * multiple if given.form == SUMMED else extent // count
-    like = {"dtype": torch.int32, "device": value(given.ends).device}
+    call = ops.Matmul.of(gemm)
+    (count,), is_along = value(call.ends).shape, call.left.transposed
+    multiple = call.left.multiples[1] if is_along else 1
+    size = size_hint(value(call.a).shape[is_along]) // count // multiple * multiple
+    like = {"dtype": torch.int32, "device": value(call.ends).device}
     numbers = part.call_function(aten.arange.start, (1, count + 1), like)
     return part.call_function(aten.mul.Tensor, (numbers, size))
 
@@ -69,8 +67,8 @@ def _even_ends(part: fx.Graph, gemm: fx.Node) -> fx.Node:
 def _with_derived(readers: list[fx.Node]) -> set[fx.Node]:
     found = set(readers)
     for node in readers:
-        is_cast = node.target in ops.CASTS
-        users = [user for user in node.users if is_cast or user.target in _SCALING]
+        is_cast = node.target is ops.cast
+        users = [user for user in node.users if is_cast or user.target is ops.choose_amax]
         found |= set(users) if is_cast else _with_derived(users)
     return found
 
@@ -86,14 +84,14 @@ def _extract(graph: fx.Graph, members: set[fx.Node]) -> fx.GraphModule:
         copies[outside] = part.placeholder(f"input_{len(copies)}")
         copies[outside].meta["val"] = value(outside)
     for node in ordered:
-        if node.target is ops.scaled_grouped_mm:
+        if node.target is ops.matmul and named(node).ends:
             copies[named(node).ends] = _even_ends(part, node)
         arguments, keywords = fx.node.map_arg((node.args, node.kwargs), copies.__getitem__)
         copies[node] = part.create_node("call_function", node.target, arguments, keywords)
-    ours = [n for n in ordered if n.target in (*_DERIVED, *ops.PRODUCTS) or _unpacks_a_cast(n)]
+    ours = [n for n in ordered if n.target in (*_DERIVED, ops.matmul) or _unpacks_a_cast(n)]
     part.output(tuple(copies[node] for node in ours if not set(node.users) <= members))
     return fx.GraphModule({}, part)
 
 
 def _unpacks_a_cast(node: fx.Node) -> bool:
-    return any(each.target in ops.CASTS for each in node.all_input_nodes)
+    return any(each.target is ops.cast for each in node.all_input_nodes)

@@ -19,7 +19,7 @@ from fp8_compile.analysis.tolerance import Origins
 from fp8_compile.ir import gemms, ops
 from fp8_compile.ir.builder import Builder, Traces, replace
 from fp8_compile.ir.plan import CONVERTIBLE, Plan
-from fp8_compile.ir.quantized import quantize
+from fp8_compile.ir.quantized import Request, quantize
 from fp8_compile.ir.sites import selected
 from fp8_compile.numerics.formats import format_for
 from fp8_compile.numerics.layouts import Layout
@@ -118,8 +118,8 @@ def _unconverted(node: Any) -> Any:
     return node
 
 
-def _dequantize(data: Tensor, descales: Tensor) -> Tensor:
-    return data.float() * descales
+def _dequantize(data: Tensor, descales: list[Tensor]) -> Tensor:
+    return data.float() * descales[0]
 
 
 def _is_worth_it(root: fx.Node, converted: Container[fx.Node]) -> bool:
@@ -170,7 +170,7 @@ class _Rewriter:
         anchor = first_use if root.op == "placeholder" else root.next
         early, layout = Builder(anchor, self.traces, like=first_use), self.layout
         x = early.inline(_as_rows, root)
-        rows = quantize(early, x, layout)
+        rows = quantize(early, Request("input", x, layout))
         values = late.call(ops.dequantize, rows.data, rows.descales, str(layout))
         nodes.pin(values, backward=True)
         narrow = late.call(gemms.CONVERT.default, values, value(root).dtype)

@@ -1,6 +1,6 @@
 """The simplify and fuse passes: one read of a matrix serves all its casts.
 
-    a = cast(x, [s], "N");  b = cast(x, [s], "T")   ->   a, b = cast(x, [s, s], "N, T")
+    a = cast(x, [m], "N");  b = cast(x, [m], "T")   ->   a, b = cast(x, [m, m], "N, T")
 
 Merging runs on the joint graph, where it makes the forward pass write the transposed copy that the
 backward pass needs. It runs again after partitioning, for the casts that checkpointing
@@ -28,7 +28,7 @@ def run(graph: fx.Graph, plan: Plan) -> None:
 
 
 def run_partitioned(graph: fx.Graph, plan: Plan) -> None:
-    for node in graph.find_nodes(op="call_function", target=ops.after):
+    for node in graph.find_nodes(op="call_function", target=ops.depend_on):
         replace(node, argument(node))
     _merge(graph, mergeable_casts(graph, is_partitioned=True))
 
@@ -43,23 +43,22 @@ def _take_late_amaxes_early(graph: fx.Graph) -> None:
             for amax in (x for x in named(late).amaxes if x not in named(cast).amaxes):
                 order.hoist(amax, before=cast)
                 own, *rest = named(cast).amaxes
-                cast.update_arg(1, [Builder(cast).call(ops.after, own, amax), *rest])
+                cast.update_arg(1, [Builder(cast).call(ops.depend_on, own, amax), *rest])
                 nodes.save(amax)
 
 
 def _group_casts(found: Iterable[fx.Node]) -> list[fx.Node]:
-    return [node for node in found if node.target is ops.group_cast]
+    return [node for node in found if node.target is ops.cast and ops.groups_of(node)[1]]
 
 
 def _merge(graph: fx.Graph, groups: list[list[fx.Node]]) -> None:
     order = Order(graph)
     for group in groups:
-        (x, _, _, *grouping), given = group[0].args, [cast.args[1] for cast in group]
-        scales = nodes.tree_leaves(given)
-        for scale in scales:
-            order.hoist(scale, before=group[0])
+        first, amaxes = named(group[0]), [x for cast in group for x in named(cast).amaxes]
+        for amax in amaxes:
+            order.hoist(amax, before=group[0])
         builder, layouts = Builder(group[0]), join_layouts([ops.layouts_of(c)[0] for c in group])
-        results = builder.unpack(builder.call(group[0].target, x, scales, layouts, *grouping))
+        results = builder.unpack(builder.call(ops.cast, first.x, amaxes, layouts, first.ends))
         for cast in group:
             count = len(nodes.value(cast))
             replace(cast, results[:count])
@@ -67,7 +66,7 @@ def _merge(graph: fx.Graph, groups: list[list[fx.Node]]) -> None:
 
 
 def simplify(graph: fx.Graph, plan: Plan) -> None:
-    """Do each amax, scale and cast once: q, k and v share the cast of their input."""
+    """Do each amax and cast once: q, k and v share the cast of their input."""
     first: dict[Hashable, fx.Node] = {}
     for node in list(graph.nodes):
         if _is_shared(node):

@@ -1,7 +1,7 @@
 """Cast each shard before it is gathered, and gather bytes.
 
     x = all_gather(shard)        amax = all_reduce(shard_amaxes(shard))
-    q = cast(x, scale(amax(x)))  ->   q = unpack(all_gather(pack(shard, amax)))
+    q = cast(x, amax(x))         ->   q = unpack(all_gather(pack(shard, amax)))
 
 The bytes and scales are those of casting after the gather. The amaxes of all the weights that a
 process group gathers share one all-reduce.
@@ -24,6 +24,7 @@ from fp8_compile.ir.operands import operands
 from fp8_compile.ir.plan import ALSO_READ_EXACTLY, GATHER_IS_OFF, NO_SMALLER, Plan
 from fp8_compile.ir.sites import GemmNode, selected_linears
 from fp8_compile.ir.walks import between
+from fp8_compile.numerics.amaxes import GUESS, AmaxSource
 from fp8_compile.numerics.layouts import Layout
 from fp8_compile.numerics.shards import Sharding
 
@@ -39,7 +40,7 @@ class ByteGather:
     """One all-gather of FP8 data. It serves both orientations if they have the same scales."""
 
     layout: Layout
-    scale: fx.Node | None  # None for block scales
+    used: fx.Node | None  # the amax that scales it; None for block scales
     casts: list[fx.Node] = field(default_factory=list)
     passes: set[str] = field(default_factory=set)  # that need it, if the gather is repeated
     amaxes: fx.Node | None = None  # agreed between the ranks
@@ -88,7 +89,7 @@ def _keep_resharding(gather: Gather) -> None:
 
 def _consider(gather: Gather, uses: list[Use]) -> Rewrite | str:
     """The rewrite, or the reason to leave the gather alone."""
-    movable = ops.amax, ops.delayed_amax, ops.cast
+    movable = ops.amax, ops.cast
     if any(n.target not in movable or argument(n) is not gather.matrix for n in readers(gather)):
         return ALSO_READ_EXACTLY
     sharding = sharding_of(gather)
@@ -96,8 +97,8 @@ def _consider(gather: Gather, uses: list[Use]) -> Rewrite | str:
         return "its shards are not whole rows or columns of the operand"
     payloads: dict[Hashable, ByteGather] = {}
     for cast in _casts(gather):
-        layout, scale = ops.layouts_of(cast)[0], next(iter(named(cast).scales), None)
-        payload = payloads.setdefault((layout.canonical(), scale), ByteGather(layout, scale))
+        layout, used = ops.layouts_of(cast)[0], next(iter(named(cast).amaxes), None)
+        payload = payloads.setdefault((layout.canonical(), used), ByteGather(layout, used))
         payload.casts.append(cast)
         takers = [use.gemm.node for use in uses if layout in (use.layout, use.layout.unviewed())]
         payload.passes |= _passes(gather, takers)
@@ -142,12 +143,12 @@ def _rewrite(graph: fx.Graph, rewrites: list[Rewrite]) -> None:
     graph.eliminate_dead_code()
 
 
-def _amax_nodes(payload: ByteGather) -> tuple[fx.Node, fx.Node | None]:
-    """The current amax behind a payload's scale, and the node that puts history in its place."""
-    assert payload.scale
-    used = named(payload.scale).amax
-    descale = next(user for user in payload.scale.users if user.target is ops.descale)
-    return named(descale).amax, used if used.target is ops.delayed_amax else None
+def _amax_nodes(payload: ByteGather) -> tuple[Any, fx.Node | None]:
+    """The current amax behind a payload's scale, and any node that chooses another."""
+    used = payload.used
+    if used and used.target is ops.choose_amax:
+        return named(used).current, used
+    return used or payload, None
 
 
 def _agree_on_amaxes(rewrites: list[Rewrite], order: Order) -> None:
@@ -160,12 +161,13 @@ def _agree_on_amaxes(rewrites: list[Rewrite], order: Order) -> None:
     for rewrite in rewrites:
         for payload in rewrite.payloads:
             if rewrite.sharding.spans_ranks(payload.layout, value(rewrite.shard)):
-                current, delayed = _amax_nodes(payload) if payload.scale else (payload, None)
+                current, chosen = _amax_nodes(payload)
                 texts = str(rewrite.sharding), str(payload.layout)
                 local[current] = builder.call(ops.shard_amaxes, rewrite.shard, rewrite.rank, *texts)
-                if delayed:  # equal on all ranks, unless they loaded different states
-                    order.hoist(named(delayed).past, before=anchor)
-                    local[delayed] = named(delayed).past
+                # A history is equal on all ranks, unless they loaded different states.
+                if chosen and AmaxSource.parse(named(chosen).source).kind != GUESS:
+                    order.hoist(named(chosen).earlier, before=anchor)
+                    local[chosen] = named(chosen).earlier
     agreed: dict[Any, fx.Node] = {}
     for dtype in dict.fromkeys(value(node).dtype for node in local.values()):
         part = {key: node for key, node in local.items() if value(node).dtype == dtype}
@@ -175,11 +177,13 @@ def _agree_on_amaxes(rewrites: list[Rewrite], order: Order) -> None:
         parts = builder.unpack(builder.call(ops.separate, finished, list(part.values())))
         agreed |= dict(zip(part, parts, strict=True))
     for payload in (payload for rewrite in rewrites for payload in rewrite.payloads):
-        current, delayed = _amax_nodes(payload) if payload.scale else (payload, None)
-        if delayed:
-            both = agreed[delayed], agreed[current]
-            agreed[delayed] = builder.call(ops.past_or_current, *both, named(delayed).role)
-        payload.amaxes = agreed.get(delayed or current)
+        current, chosen = _amax_nodes(payload)
+        if chosen:
+            earlier = agreed.get(chosen, named(chosen).earlier)
+            agreed[chosen] = builder.call(
+                ops.choose_amax, agreed[current], earlier, *chosen.args[2:]
+            )
+        payload.amaxes = agreed.get(chosen or current)
     for old, new in agreed.items():
         if isinstance(old, fx.Node):
             replace(old, new)
@@ -229,19 +233,15 @@ def _gather_bytes(collective: fx.Node, rewrites: list[Rewrite]) -> None:
 
 
 def _pack(builder: Builder, rewrite: Rewrite, payload: ByteGather) -> fx.Node:
-    margin = named(payload.scale).margin if payload.scale else 0
     texts = str(rewrite.sharding), str(payload.layout)
-    return builder.call(ops.pack, rewrite.shard, rewrite.rank, payload.amaxes, *texts, margin)
+    return builder.call(ops.pack, rewrite.shard, rewrite.rank, payload.amaxes, *texts)
 
 
 def _unpack(builder: Builder, gathered: fx.Node, rewrite: Rewrite, payload: ByteGather) -> None:
     for cast in payload.casts:
         texts = str(rewrite.sharding), named(cast).layouts
         node = builder.call(ops.unpack, gathered, rewrite.shard, payload.amaxes, *texts)
-        data, scales = builder.unpack(node)
-        replace(cast, [data, scales])
-    if payload.scale and not payload.amaxes:  # each row's amax came with its bytes
-        replace(named(payload.scale).amax, scales)
+        replace(cast, builder.unpack(node))
 
 
 def _shaped_as_gathered(shard: Tensor, world: int) -> Tensor:

@@ -12,7 +12,8 @@ from fp8_compile.ir.gemms import aten
 from fp8_compile.ir.plan import Plan
 from fp8_compile.ir.quantized import Request
 from fp8_compile.ir.sites import GemmNode, selected
-from fp8_compile.numerics.history import TIGHT, window
+from fp8_compile.numerics.amaxes import CURRENT, GUESS, HISTORY, AmaxSource
+from fp8_compile.numerics.history import window
 from fp8_compile.numerics.recipes import ROLES, Delayed
 
 Uses = list[tuple[GemmNode, Request]]
@@ -61,28 +62,22 @@ class Histories:
         rows = range(len(ROLES))
         self.pasts[weight, delayed] = [builder.call(aten.select.int, amaxes, 0, r) for r in rows]
 
-    def choose_amax(
-        self, builder: Builder, gemm: GemmNode, request: Request, uses: Uses, current: fx.Node
-    ) -> fx.Node:
-        """The amax that scales one operand. `uses` are all those of the same value."""
-        role = ROLES.index(request.role)
+    def earlier_amax(
+        self, builder: Builder, gemm: GemmNode, request: Request, uses: Uses
+    ) -> tuple[AmaxSource, fx.Node | None]:
+        """Where one operand's amax comes from, and the node that earlier calls have left for that.
+
+        `uses` are all those of the same value.
+        """
         uses = [(each, x) for each, x in uses if _count(x) == _count(request)]
-        if gemm.recipe.delayed and request.groups:
-            past, margin = self._past(builder, uses), gemm.recipe.delayed.margin
-            return builder.call(ops.delayed_group_amax, past, current, TIGHT + role, margin)
-        if gemm.recipe.delayed:
-            bounds = role if self.is_training else TIGHT + role
-            return builder.call(ops.delayed_amax, request.source, self._past(builder, uses), bounds)
-        if not gemm.recipe.speculative:
-            return current
+        if delayed := gemm.recipe.delayed:
+            is_tight = gemm.decision.is_grouped or not self.is_training
+            return AmaxSource(HISTORY, request.role, delayed, is_tight), self._past(builder, uses)
         # Layers that share a value share its cast, and so use the first one's guess.
         found = (self._input("guesses", each) for each, _ in uses if each.recipe.speculative)
-        guesses = next(
-            (x for x in found if x and nodes.value(x).shape[2:] == _count(request)), None
-        )
-        assert request.layout
-        layout = str(request.layout.canonical())
-        return builder.call(ops.speculate, current, guesses, role, layout) if guesses else current
+        fitting = (x for x in found if x and nodes.value(x).shape[2:] == _count(request))
+        guesses = next(fitting, None) if gemm.recipe.speculative else None
+        return AmaxSource(GUESS if guesses else CURRENT, request.role), guesses
 
     def _past(self, builder: Builder, uses: Uses) -> fx.Node:
         """One amax for a value that several layers take: the largest that any of them has seen."""
@@ -116,4 +111,4 @@ class Histories:
 
 def _count(request: Request) -> tuple[int, ...]:
     """The shape of its amaxes in the state."""
-    return (request.groups.number,) if request.groups else ()
+    return (request.layout.groups.number,) if request.layout and request.layout.groups else ()

@@ -9,7 +9,6 @@ No scale spans two experts, and no size depends on how the tokens were routed.
 
 from collections.abc import Hashable
 from dataclasses import replace
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -18,16 +17,16 @@ from torch import Tensor, fx
 from fp8_compile._torch import nodes
 from fp8_compile._torch.nodes import known, value
 from fp8_compile.analysis.values import Values
-from fp8_compile.hardware.targets import VENDOR, group_multiple, grouped_kernel
+from fp8_compile.hardware.targets import VENDOR, group_multiple, route
 from fp8_compile.ir import gemms, ops
 from fp8_compile.ir.builder import Builder, Traces
 from fp8_compile.ir.gemms import CONVERT, argument, aten, family
 from fp8_compile.ir.held import as_stored, find_held
 from fp8_compile.ir.plan import Plan
-from fp8_compile.ir.quantized import Groups, Quantized, Request
+from fp8_compile.ir.quantized import Quantized, Request
 from fp8_compile.ir.sites import GemmNode
-from fp8_compile.numerics.groups import SIDE_BY_SIDE, STACKED, SUMMED, even_ends
-from fp8_compile.numerics.layouts import Layout, join_layouts, round_up
+from fp8_compile.numerics.groups import even_ends
+from fp8_compile.numerics.layouts import Groups, Layout, join_layouts, round_up
 
 
 class Stacks:
@@ -65,53 +64,63 @@ class ExpertsProduct:
             right, left = self.factors
             self.factors = builder.transpose(left), builder.transpose(right)
             self.roles = self.roles[::-1]
-        casts: Any = gemm.casts
-        layouts = (Layout.of(casts[role], gemm.recipe, plan.flavor) for role in self.roles)
-        self.layouts = a, b = list(map(as_stored, layouts, self.factors))
-        self.dtype = value(node).dtype
-        count = gemms.group_count(node)
-        self.kernel = grouped_kernel(plan.target, a, b, self.dtype, count)
-        self.multiple = group_multiple(plan.target, gemm.recipe, gemm.site.gemm, self.dtype, count)
+        self.dtype, count = value(node).dtype, gemms.group_count(node)
+        is_batch = all(value(factor).dim() == 3 for factor in self.factors)
+        self.ends = stacks.ends(builder, None if is_batch else gemms.group_ends(node))
+        multiple = group_multiple(plan.target, gemm.recipe, gemm.site.gemm, self.dtype, count)
+        # The weight is cast as it lies in memory.
+        is_summed, (left, right) = gemm.site.gemm == "grad_weight", self.factors
+        is_across = is_summed or known(value(right).stride(2) == 1)
+
+        def layout(side: int, transposed: bool) -> Layout:
+            cast, role = gemm.casts[self.roles[side]], self.roles[side]
+            assert cast
+            own = as_stored(
+                Layout.of(cast, gemm.recipe, plan.flavor, transposed), self.factors[side]
+            )
+            return replace(own, groups=Groups(count, multiple, is_batch or role == "weight"))
+
+        chosen = route(plan.target, layout(0, is_summed), layout(1, is_across), self.dtype)
+        self.kernel = chosen.kernel
         if family(node) is aten.baddbmm and self.kernel != VENDOR:
             self.dtype = torch.float32  # so that the bias is added before rounding
-        is_batch = all(value(factor).dim() == 3 for factor in self.factors)
-        ends = stacks.ends(builder, None if is_batch else gemms.group_ends(node))
-        self.groups = Groups(ends, count, self.multiple)
-        self.form, self.requests = self._arrange(stacks, *self.factors)
-
-    def _arrange(self, stacks: Stacks, left: fx.Node, right: fx.Node) -> tuple[str, list[Request]]:
-        builder, is_summed = self.builder, self.gemm.site.gemm == "grad_weight"
-        tokens = self._request(0, stacks.matrix(builder, left, is_summed), is_summed)
+        tokens = Request(
+            self.roles[0], stacks.matrix(builder, left, is_summed), chosen.a, self.ends
+        )
         if is_summed:
-            return SUMMED, [tokens, self._request(1, stacks.matrix(builder, right, False), True)]
-        # The weight is cast as it lies in memory.
-        builder = Builder(builder.anchor, builder.traces, pins=nodes.is_backward(builder.anchor))
-        is_across = known(value(right).stride(2) == 1)
-        height = 1 if is_across else max(16, self.layouts[1].scheme.across or 1)
-        weight = self._request(1, stacks.matrix(builder, right, not is_across, height), is_across)
-        if (held := find_held(right)) and held.transposed != is_across:
-            weight = weight._replace(stack=replace(held, transposed=False))
-        return SIDE_BY_SIDE if is_across else STACKED, [tokens, weight]
+            other = Request(
+                self.roles[1], stacks.matrix(builder, right, False), chosen.b, self.ends
+            )
+        else:
+            other = self._weight(stacks, right, chosen.b)
+        self.requests = [tokens, other]
 
-    def _request(self, side: int, x: fx.Node, transposed: bool) -> Request:
-        role, multiples = self.roles[side], (16 if transposed else 1, self.multiple)
-        layout = replace(self.layouts[side], transposed=transposed, multiples=multiples)
-        groups = self.groups._replace(ends=None) if role == "weight" else self.groups
-        return Request(role, x, layout, groups)
+    def _weight(self, stacks: Stacks, stack: fx.Node, layout: Layout) -> Request:
+        anchor, held = self.builder.anchor, find_held(stack)
+        builder = Builder(anchor, self.builder.traces, pins=nodes.is_backward(anchor))
+        height = 1 if layout.transposed else max(layout.multiples[0], layout.scheme.across or 1)
+        layout = replace(layout, multiples=(max(layout.multiples[0], height), layout.multiples[1]))
+        matrix = stacks.matrix(builder, stack, not layout.transposed, height)
+        if held and held.transposed != layout.transposed:
+            return Request("weight", matrix, layout, held=replace(held, transposed=False))
+        return Request("weight", matrix, layout)
 
     def _ends(self, a: Quantized) -> fx.Node:
         """Of the groups in the FP8 data."""
-        ends, count, multiple = self.groups
-        if ends is None:
-            return self.builder.inline(_even_ends, a.data, count, int(self.form == SUMMED))
-        return self.builder.call(ops.aligned_ends, ends, multiple) if self.form == SUMMED else ends
+        groups, is_along = a.layout.groups, a.layout.transposed
+        assert groups
+        if self.ends is None:
+            return self.builder.inline(even_ends, a.data, groups.number, int(is_along))
+        if is_along:
+            return self.builder.call(ops.aligned_ends, self.ends, groups.multiple)
+        return self.ends
 
     def multiply(self, a: Quantized | None, b: Quantized | None) -> tuple[fx.Node, fx.Node]:
         assert a and b
         node, builder = self.gemm.node, self.builder
         product = builder.call(
-            ops.scaled_grouped_mm, a.data, b.data, a.descales, b.descales, self._ends(a),
-            join_layouts([a.layout, b.layout]), self.form, self.dtype,
+            ops.matmul, a.data, b.data, a.descales, b.descales, self._ends(a),
+            join_layouts([a.layout, b.layout]), None, self.dtype,
             self.gemm.fast_accum, self.kernel,
         )  # fmt: skip
         result = builder.inline(_unpad, product, *self.factors)
@@ -131,10 +140,6 @@ def _stacked(x: Tensor, transposed: bool, multiple: int) -> Tensor:
     if multiple > 1:
         x = F.pad(x, (0, 0, 0, round_up(x.shape[1], multiple) - x.shape[1]))
     return x.flatten(0, -2)
-
-
-def _even_ends(data: Tensor, count: int, dim: int) -> Tensor:
-    return even_ends(data, count, data.shape[dim] // count)
 
 
 def _unpad(product: Tensor, left: Tensor, right: Tensor) -> Tensor:

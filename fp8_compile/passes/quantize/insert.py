@@ -1,8 +1,8 @@
 """Replace each selected GEMM with casts and an FP8 product.
 
-    y = mm(x, w.T)   ->   amax_x = amax(x);  scale_x = scale(amax_x);  x8 = cast(x, scale_x)
-                          ... the same for w ...
-                          y = scaled_mm(x8, w8, descale(scale_x), descale(scale_w))
+    y = mm(x, w.T)   ->   x8, x_descales = cast(x, amax(x))
+                          w8, w_descales = cast(w, amax(w))
+                          y = matmul(x8, w8, x_descales, w_descales)
 
 Every GEMM gets casts of its own here; `simplify` and `fuse` merge them. The old GEMM stays until
 `simplify`, unused, for probes to read their exact operands from.
@@ -11,23 +11,23 @@ Every GEMM gets casts of its own here; `simplify` and `fuse` merge them. The old
 places the casts.
 """
 
+import itertools
 from collections import defaultdict
 from collections.abc import Hashable
-from functools import partial
 
 from torch import fx
 
 from fp8_compile._torch import nodes
+from fp8_compile._torch.nodes import named
 from fp8_compile.analysis.values import Values
 from fp8_compile.ir import ops
 from fp8_compile.ir.builder import Builder, Traces
 from fp8_compile.ir.gemms import CONVERT, argument
-from fp8_compile.ir.held import find_held
 from fp8_compile.ir.plan import Plan
 from fp8_compile.ir.quantized import Quantized, Request, quantize
 from fp8_compile.ir.sites import REPLACED, GemmNode, selected
 from fp8_compile.ir.walks import between
-from fp8_compile.numerics.history import LIMIT
+from fp8_compile.numerics.amaxes import BOUND, AmaxSource
 from fp8_compile.passes.quantize.delayed import Histories
 from fp8_compile.passes.quantize.experts import ExpertsProduct, Stacks
 from fp8_compile.passes.quantize.linears import LinearProduct
@@ -48,9 +48,7 @@ def run(graph: fx.Graph, plan: Plan) -> None:
     for product in products:
         for request in product.requests:
             # A group's scales depend on its ends, which need not exist yet at an earlier GEMM.
-            uses[request.source, request.groups and request.groups.ends].append(
-                (product.gemm, request)
-            )
+            uses[request.source, request.ends].append((product.gemm, request))
 
     histories = Histories(graph, plan)
     quantized = {
@@ -76,11 +74,10 @@ def _quantize(
     gemm: GemmNode, request: Request, same_value: list[Use], histories: Histories
 ) -> Quantized | None:
     """Decide where in the graph one operand is quantised, and emit it there."""
-    role, source, layout, groups, stack = request
+    role, x, layout, _, held = request
     if layout is None:
         return None
-    held = find_held(source) if role == "weight" and not groups else stack
-    is_stack = role == "weight" and groups is not None  # too large to keep a second copy of
+    is_stack = role == "weight" and layout.groups is not None  # too large to keep a second copy of
     recasts = is_stack or gemm.decision.recasts or held is not None
     is_late = recasts and role != "grad_output" and nodes.is_backward(gemm.node)
     if not is_late:  # a late cast must differ from the forward pass's, or that would be saved
@@ -89,36 +86,25 @@ def _quantize(
         held = None
     # All casts of a value go before its first GEMM, so that one read can serve them.
     anchor = gemm.node if held else same_value[0][0].node
-    builder = Builder(anchor)
-    before, delayed = anchor.prev, gemm.recipe.delayed
-    choose_amax = partial(histories.choose_amax, builder, gemm, request, same_value)
-    if source.target is ops.bounded:
-        source, limit, delayed = *source.all_input_nodes, None
-        choose_amax = partial(_within_limit, builder, source, limit)
-    result = quantize(
-        builder, source, layout, groups=groups, held=held, delayed=delayed, choose_amax=choose_amax,
-        late=Builder(gemm.node, pins=True) if is_late else None,
-    )  # fmt: skip
+    builder, before = Builder(anchor), anchor.prev
+    if x.target is ops.bounded:
+        x, source, earlier = argument(x), AmaxSource(BOUND, role), named(x).limit
+    else:
+        source, earlier = histories.earlier_amax(builder, gemm, request, same_value)
+    late = Builder(gemm.node, pins=True) if is_late else None
+    request = request._replace(source=x, layout=layout, held=held)
+    result = quantize(builder, request, source, earlier, late)
     if is_late and role == "weight" and not held:
-        _recompute_rearrangements(source)
-    scaling = result.scaling
-    if delayed and scaling:
-        histories.observe(gemm, role, scaling[0])
+        _recompute_rearrangements(x)
+    if source.delayed and result.amaxes:
+        histories.observe(gemm, role, result.amaxes[0])
     if nodes.is_checkpointed(anchor):
         # Even where the policy saves the GEMM: it did not ask to save FP8 copies as well.
-        added = list(between(before, anchor))
-        for node in added:
+        for node in between(before, anchor):
             nodes.recompute(node)
-        kept = scaling if result.layout.has_one_scale else scaling[:1]
-        of_groups = (ops.group_amax, ops.delayed_group_amax, ops.speculate)
-        kept += tuple(node for node in added if node.target in of_groups)
-        for node in () if kept and nodes.is_pinned_backward(kept[0]) else kept:
+        for node in itertools.filterfalse(nodes.is_pinned_backward, result.amaxes):
             nodes.save(node)  # four bytes for each scale, against reading the tensor again
     return result
-
-
-def _within_limit(builder: Builder, x: fx.Node, limit: fx.Node, current: fx.Node) -> fx.Node:
-    return builder.call(ops.delayed_amax, x, limit, LIMIT)
 
 
 def _recompute_rearrangements(weight: fx.Node) -> None:

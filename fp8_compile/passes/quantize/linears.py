@@ -46,9 +46,12 @@ class LinearProduct:
             self.kernel, self.fuses_bias = EMULATED, True
             a, b = (layout and layout.padded_to_blocks() for layout in (a, b))
         self.requests = [
-            Request(role, x, layout and layout.without_idle_padding(value(x).shape, _divides))
+            Request(
+                role, x, layout and layout.without_idle_padding(value(x).shape, _divides),
+                held=find_held(x) if role == "weight" else None,
+            )
             for role, (x, _), layout in zip(gemm.site.roles, self.sides, (a, b), strict=True)
-        ]
+        ]  # fmt: skip
 
     def multiply(self, a: Quantized | None, b: Quantized | None) -> tuple[fx.Node, fx.Node]:
         """Emit the new GEMM. Returns it, and the node that replaces the old GEMM's result."""
@@ -60,7 +63,7 @@ class LinearProduct:
             if bias and not known(value(bias).shape[0] == value(b.data).shape[0]):
                 bias = builder.inline(_padded_bias, bias, b.data)
             result = product = builder.call(
-                ops.scaled_mm, a.data, b.data, a.descales, b.descales,
+                ops.matmul, a.data, b.data, a.descales, b.descales, None,
                 join_layouts([a.layout, b.layout]), bias, self.dtype,
                 self.gemm.fast_accum, self.kernel,
             )  # fmt: skip

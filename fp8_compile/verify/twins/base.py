@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fp8_compile.verify.compare import Piece
+from fp8_compile.kernels.windows import Piece
 
 Arguments = dict[str, Any]  # of a launch, by their names in the kernel: tensors and sizes
 

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from fp8_compile.kernels.windows import Piece
 from fp8_compile.numerics import history as rules
 from fp8_compile.numerics.recipes import ROLES
 from fp8_compile.verify import samples
-from fp8_compile.verify.compare import Piece
 from fp8_compile.verify.samples import Samples
 from fp8_compile.verify.twins.base import Arguments, Trial, Twin, device_of
 

@@ -9,17 +9,18 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fp8_compile._torch import blas, gpus
-from fp8_compile.kernels.program import parse_programs
+from fp8_compile._torch import gpus
+from fp8_compile.kernels.gemm import Factor, Gemm
+from fp8_compile.kernels.program import Program, parse_programs
+from fp8_compile.kernels.steps import scale_slots
+from fp8_compile.kernels.windows import Launch, as_slice
 from fp8_compile.numerics import reference
-from fp8_compile.numerics.groups import SIDE_BY_SIDE, STACKED, SUMMED
 from fp8_compile.numerics.layouts import Layout, parse_layouts
+from fp8_compile.numerics.products import Factored, product
 from fp8_compile.verify import samples
 from fp8_compile.verify.samples import Samples
 from fp8_compile.verify.twins.base import Arguments
 from fp8_compile.verify.twins.casts import Casts, tolerance_for
-from fp8_compile.verify.twins.outputs import Outputs, as_slice, scale_slots
-from fp8_compile.verify.twins.values import Values
 
 _DEPTH, _MOST_ROWS = 2048, 2048  # of an operand, in float32 at a time
 _ONE_STEP_SHARE = 0.25  # if the operands are the launch's own, their sums round in another order
@@ -28,17 +29,16 @@ _LONGEST_BLOCK = 128
 
 @dataclass(frozen=True)
 class Product(Casts):
-    """`A @ B.T`, with `programs` as its epilogue. With no `layouts` the operands are bfloat16."""
+    """`A @ B.T`, with `programs` as its epilogue."""
 
     layouts: str = ""
-    form: str | None = None
     suffix: str = ""
 
-    def outputs(self, arguments: Arguments) -> list[Outputs]:
-        [program], product = parse_programs(self.programs), _Windows(self, arguments)
-        sizes, device = self.known_sizes(arguments), arguments["A"].device
-        values = Values(program, arguments, product.shape, sizes, device, product)
-        return [Outputs(values, self.suffix, tolerance_for(program, _ONE_STEP_SHARE))]
+    def launches(self, arguments: Arguments) -> list[tuple[Program, Launch]]:
+        [program], windows = parse_programs(self.programs), _Windows(self, arguments)
+        known = arguments, windows.gemm.shape, self.known_sizes(arguments), arguments["A"].device
+        tolerance = tolerance_for(program, _ONE_STEP_SHARE)
+        return [(program, Launch(program.steps, *known, self.suffix, tolerance, windows))]
 
     def has_work(self, arguments: Arguments) -> bool:
         return bool(arguments["A"].numel() and arguments["B"].numel())
@@ -48,11 +48,11 @@ class Product(Casts):
         if samples.pool_bytes(operands) + samples.pool_bytes(loaded) > samples.MOST_BYTES:
             return None
         found = made.like(operands, Samples.coarse) | made.like(loaded, draw)
-        rows, depth = operands["A"].shape
-        if self.form == SUMMED:  # the real ends show what the kernel may assume of them
+        (rows, depth), left = operands["A"].shape, parse_layouts(self.layouts)[0]
+        if left.has_groups_along:  # the real ends show what the kernel may assume of them
             ends = arguments["ends"].tolist()
             found["ends"] = made.aligned_ends(len(ends), depth, math.gcd(_LONGEST_BLOCK, *ends))
-        elif self.form:
+        elif left.groups:
             found["ends"] = made.ends(len(arguments["ends"]), rows)
         windows = _Windows(self, arguments | found)
         for name, operand in (("a_descales", windows.a), ("b_descales", windows.b)):
@@ -65,54 +65,44 @@ class Product(Casts):
 class _Operand(NamedTuple):
     data: Tensor
     descales: Tensor | None
-    layout: Layout | None
-    has_groups_along: bool  # its contraction, each with descales of its own
+    layout: Layout
 
-    def factored(self, rows: range, depth: range, group: int) -> reference.Factored:
+    def factored(self, rows: range, depth: range, group: int) -> Factored:
         values = self.data[as_slice(rows), as_slice(depth)].float().contiguous()
-        if self.descales is None or self.layout is None:
-            return values, None
+        if self.descales is None:
+            return Factored(values, None)
         if self.layout.has_block_scales:
             (height, width), device = self.layout.block, values.device
             lines = torch.arange(rows.start, rows.stop, device=device)[:, None] // height
             blocks = torch.arange(depth.start, depth.stop, width, device=device)[None] // width
             slots = scale_slots(self.layout, self.data.shape, lines, blocks)
-            descales = reference.as_float32(
-                self.descales.as_strided([self.descales.numel()], [1])[slots]
-            )
-            values.unflatten(1, (-1, width)).mul_(descales[:, :, None])
-            return values, None
-        if self.has_groups_along:
-            return values, self.descales[group, as_slice(rows), None]
-        return values, self.descales[as_slice(rows)] if self.descales.dim() else self.descales
+            descales = self.descales.as_strided([self.descales.numel()], [1])[slots]
+            values.unflatten(1, (-1, width)).mul_(reference.as_float32(descales)[:, :, None])
+            return Factored(values, None)
+        if self.layout.has_groups_along:
+            return Factored(values, self.descales[group, as_slice(rows), None])
+        return Factored(
+            values, self.descales[as_slice(rows)] if self.descales.dim() else self.descales
+        )
 
 
 class _Windows:
-    """Gives any window of the product. The matrices of summed groups lie one below the other."""
+    """Gives any window of the product, in the `Gemm`'s shape."""
 
     def __init__(self, twin: Product, arguments: Arguments) -> None:
-        self.form, self.ends = twin.form, arguments.get("ends")
-        a, b = parse_layouts(twin.layouts) if twin.layouts else (None, None)
-        is_summed = self.form == SUMMED
-        self.a = _Operand(arguments["A"], arguments.get("a_descales"), a, is_summed)
-        is_along = is_summed or self.form == SIDE_BY_SIDE
-        self.b = _Operand(arguments["B"], arguments.get("b_descales"), b, is_along)
-        self.count = 1 if self.ends is None else len(self.ends)
-        rows, columns = len(self.a.data), len(self.b.data)
-        rows *= self.count if self.form == SUMMED else 1
-        self.shape = rows, columns // self.count if self.form == STACKED else columns
+        left, right = parse_layouts(twin.layouts)
+        self.ends = arguments.get("ends")
+        self.a = _Operand(arguments["A"], arguments.get("a_descales"), left)
+        self.b = _Operand(arguments["B"], arguments.get("b_descales"), right)
+        self.gemm = Gemm(Factor(self.a.data.shape, left), Factor(self.b.data.shape, right))
 
     def __call__(self, rows: range, columns: range) -> Tensor:
         result = self.a.data.new_zeros(len(rows), len(columns), dtype=torch.float32)
-        height, depth = self.a.data.shape
-        for group in range(self.count):
-            top = group * height if self.form == SUMMED else 0
-            own_rows, own_depth = range(top, top + height), range(depth)
-            if self.form == SUMMED:
-                own_depth = _overlap(own_depth, self._span(group))
-            elif self.form:
-                own_rows = _overlap(own_rows, self._span(group))
-            own_rows = _overlap(own_rows, rows)
+        gemm, (height, depth) = self.gemm, self.a.data.shape
+        for group in range(gemm.count):
+            top, span = group * height * gemm.is_ragged_k, self._span(group)
+            own_rows = _overlap(span if gemm.is_ragged_m else range(top, top + height), rows)
+            own_depth = _overlap(range(depth), span) if gemm.is_ragged_k else range(depth)
             for a_rows in _cut(own_rows, _MOST_ROWS):
                 part = result[as_slice(_shifted(a_rows, -rows.start))]
                 for step in _cut(own_depth, _DEPTH):
@@ -122,13 +112,13 @@ class _Windows:
     def made_up_descales(self, operand: _Operand, made: Samples) -> Tensor:
         """Powers of two, which bring the product near to one."""
         real, layout = operand.descales, operand.layout
-        assert real is not None and layout
+        assert real is not None
         descales = made.log_uniform(real, 0.25, 2) / self.a.data.shape[1] ** 0.25
         if self.ends is not None and layout.has_one_scale:  # each line repeats its group's
             lines = torch.arange(len(real), dtype=self.ends.dtype, device=real.device)
-            if operand is self.b and self.form == STACKED:
-                lines //= self.shape[1]
-            elif not operand.has_groups_along:
+            if operand is self.b and self.gemm.is_stacked:
+                lines //= self.gemm.shape[1]
+            elif not layout.has_groups_along:
                 lines = torch.searchsorted(self.ends, lines, right=True) % len(real)
             descales = descales[lines, :1].expand(real.shape)
         exponents = descales.view(torch.int32) >> 23
@@ -137,7 +127,8 @@ class _Windows:
     @functools.cached_property
     def _edges(self) -> list[int] | None:
         """None while a CUDA graph is captured, which cannot wait. Groups are then masked."""
-        assert self.ends is not None
+        if self.ends is None:
+            return [0, 0]
         return None if gpus.is_capturing(self.ends.device) else [0, *self.ends.tolist()]
 
     def _span(self, group: int) -> range:
@@ -149,16 +140,16 @@ class _Windows:
         return (index >= (self.ends[group - 1] if group else 0)) & (index < self.ends[group])
 
     def _product(self, rows: range, columns: range, depth: range, group: int) -> Tensor:
-        b_rows = _shifted(columns, group * self.shape[1] * (self.form == STACKED))
-        b_depth = _shifted(depth, group * self.a.data.shape[1] * (self.form == SIDE_BY_SIDE))
+        gemm, is_beside = self.gemm, self.gemm.is_ragged_m and not self.gemm.is_stacked
+        b_rows = _shifted(columns, group * gemm.shape[1] * gemm.is_stacked)
+        b_depth = _shifted(depth, group * self.a.data.shape[1] * is_beside)
         a, b = self.a.factored(rows, depth, group), self.b.factored(b_rows, b_depth, group)
-        if not self.form or self._edges:
-            return reference.product(a, b, blas.linear)
-        if self.form != SUMMED:
-            product = reference.product(a, b, blas.linear)
-            return product.where(self._is_in(group, rows)[:, None], 0.0)
-        a, b = ((x.where(self._is_in(group, depth), 0.0), descales) for x, descales in (a, b))
-        return reference.product(a, b, blas.linear)
+        if self._edges:
+            return product(a, b)
+        if gemm.is_ragged_m:
+            return product(a, b).where(self._is_in(group, rows)[:, None], 0.0)
+        a, b = (Factored(x.where(self._is_in(group, depth), 0.0), own) for x, own in (a, b))
+        return product(a, b)
 
 
 def _overlap(a: range, b: range) -> range:

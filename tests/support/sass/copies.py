@@ -11,6 +11,8 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
+from fp8_compile.kernels.program import parse_programs
+from fp8_compile.kernels.steps import Value
 from fp8_compile.numerics import groups, reference
 from fp8_compile.numerics.layouts import Layout
 from tests.support import oracle
@@ -32,39 +34,31 @@ class Store:
     """A Quantize step, by the names of the kernel's arguments."""
 
     data: str
-    descales: tuple[str, ...]  # it has one of these, unless it is given its scale
+    descales: str
     layout: Layout
     is_guessed: bool
-    bands: dict | None  # the fields of the program's Bands step
-
-
-def _fields(text):
-    return {key: value.strip("'") for key, value in re.findall(r"(\w+)=('.*?'|\w+)", text)}
+    ends: str | None  # of its groups, unless they are even
 
 
 def with_operands(source):
     """The kernel with a first argument `operand_<data>` for each of its `Store`s, and those."""
-    lines, stores, steps, bands = [], {}, {}, None
+    lines, stores, steps, ends = [], {}, {}, None
     for line in source.splitlines():
         lines.append(line)
-        if re.match(r"\s+across_j\d+ = ", line):  # the next program
-            bands = None
-        elif match := re.match(r"\s+# \w+ = Bands\((.*)", line):
-            bands = _fields(match[1])
-        elif match := re.match(r"\s+# (\w+) = Quantize\((.*)", line):
-            steps.setdefault(match[1], []).append(_fields(match[2]))
+        if match := re.match(r"\s+# (\w+ = (GroupTiles|Quantize)\(.*)", line):
+            [step] = parse_programs(match[1])[0].steps
+            steps.setdefault(step.name, []).append(step)
+            ends = str(step.ends) if match[2] == "GroupTiles" else ends
         elif match := re.match(r"\s+tl\.store\((data_(\w+?)(_j\d+|)) \+", line):
             data, name, job = match.groups()
             step = steps[name].pop(0)  # two steps write a copy that has two halves
             lines.append(
-                re.sub(rf"\b{name}\b", step["matrix"], line).replace("data_", "operand_data_")
+                re.sub(rf"\b{name}\b", step.matrix, line).replace("data_", "operand_data_")
             )
-            owners = name, step.get("guessed"), step.get("mirrors")
-            descales = tuple(f"descale_{owner}{job}" for owner in owners if owner)
-            layout = Layout.parse(step["layout"])
-            stores[data] = Store(data, descales, layout, "guessed" in step, bands)
+            is_guessed = isinstance(step.amax, Value)
+            stores[data] = Store(data, step.results[-1] + job, step.layout, is_guessed, ends)
     arguments = "".join(f"operand_{data}, " for data in stores)
-    changed = re.sub(r"(@triton\.jit\ndef \w+\()", rf"\1{arguments}", "\n".join(lines) + "\n")
+    changed = re.sub(r"(@triton\.jit\ndef fp8_\w+\()", rf"\1{arguments}", "\n".join(lines) + "\n")
     return changed, list(stores.values())
 
 
@@ -80,16 +74,15 @@ class Copy:
     @staticmethod
     def of(store, operand, arguments, is_exact):
         data, spans = arguments[store.data].clone(), None
-        descales = next((arguments[x].clone() for x in store.descales if x in arguments), None)
-        if store.bands:
-            count, is_transposed = int(store.bands["count"]), store.layout.transposed
-            if "ends" not in store.bands:
-                ends = groups.even_ends(data, count, data.shape[is_transposed] // count)
-            elif is_transposed:
-                ends = arguments[f"X{store.bands['ends']}"]
-                ends = groups.aligned_ends(ends, int(store.bands["multiple"]))
+        layout, descales = store.layout, arguments.get(store.descales)
+        descales = descales.clone() if layout.levels and descales is not None else None
+        if layout.groups:
+            if layout.groups.is_even:
+                ends = groups.even_ends(data, layout.groups.number, layout.transposed)
+            elif layout.transposed:
+                ends = groups.aligned_ends(arguments[store.ends], layout.groups.multiple)
             else:
-                ends = arguments[f"X{store.bands['ends']}"]
+                ends = arguments[store.ends]
             spans = list(itertools.starmap(slice, itertools.pairwise([0, *ends.tolist()])))
         return Copy(store.layout, operand, data, descales, spans, is_exact)
 

@@ -2,7 +2,7 @@
 
 import re
 
-_OURS = r'tl\.inline_asm_elementwise\(".*satfinite.*", \[(\w+)\], ([\w.]+), .*\)'
+_OURS = r"tl\.inline_asm_elementwise\(\s*PTX, \S+, \[(\w+)\], ([\w.]+), .*\s*\)"
 
 
 def with_old_conversion(source):
@@ -11,5 +11,7 @@ def with_old_conversion(source):
     It is right in the interpreter for sm90. For sm89 it lacks the rounding to odd that it needs.
     """
     changed = re.sub(_OURS, r"\1.to(\2)", source)
-    assert "cvt.rn.satfinite" not in changed, "the conversion is no longer spelled as it was"
+    assert "inline_asm_elementwise(\n" not in changed, (
+        "the conversion is no longer spelled as it was"
+    )
     return changed

@@ -1,0 +1,54 @@
+"""The Triton functions that find a tile's group. Only generated source imports this.
+
+A band is a row of tiles. A position is a row's place once the groups are padded. Those of the cast
+kernel give the group, the tile's first row, the group's last row, and the positions at which the
+tile starts, and the group starts and ends.
+"""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def even_group(
+    band: tl.tensor, rows: tl.tensor, padded_rows: tl.tensor, TILE_ROWS: tl.constexpr
+) -> tuple[tl.tensor, ...]:
+    bands = (padded_rows + TILE_ROWS - 1) // TILE_ROWS
+    group, skipped = band // bands, band % bands * TILE_ROWS
+    start = group * padded_rows
+    first_row, last_row = group * rows + skipped, (group + 1) * rows
+    return group, first_row, last_row, start + skipped, start, start + padded_rows
+
+
+@triton.jit
+def ragged_group(
+    ends: tl.tensor,
+    band: tl.tensor,
+    rows: tl.tensor,
+    COUNT: tl.constexpr,
+    LANES: tl.constexpr,
+    MULTIPLE: tl.constexpr,
+    TILE_ROWS: tl.constexpr,
+) -> tuple[tl.tensor, ...]:
+    # Each group has spare bands, for its padding. The rows after the last group count as one more.
+    SPARE: tl.constexpr = (MULTIPLE + TILE_ROWS - 1) // TILE_ROWS
+    each = tl.arange(0, LANES)
+    stops = tl.load(ends + each, mask=each < COUNT, other=0)
+    is_before = (stops // TILE_ROWS + (each + 1) * SPARE <= band) & (each < COUNT)
+    group = tl.sum(is_before.to(tl.int32))
+    top = tl.load(ends + group - 1, mask=group > 0, other=0)
+    last_row = tl.minimum(tl.load(ends + group, mask=group < COUNT, other=rows), rows)
+    skipped = (band - top // TILE_ROWS - group * SPARE) * TILE_ROWS
+    heights = stops - tl.load(ends + each - 1, mask=(each > 0) & (each < COUNT), other=0)
+    padded = (tl.maximum(heights, 1) + MULTIPLE - 1) // MULTIPLE
+    start = tl.sum(tl.where(each < group, padded, 0)) * MULTIPLE
+    own = (tl.maximum(last_row - top, 1) + MULTIPLE - 1) // MULTIPLE
+    end = start + (group < COUNT).to(tl.int32) * own * MULTIPLE
+    return group, (top + skipped).to(band.dtype), last_row, start + skipped, start, end
+
+
+@triton.jit
+def uniform_sum(x: tl.tensor) -> tl.tensor:
+    # NVIDIA's sum of 32 integers is one instruction, whose result the compiler knows to be uniform.
+    # Otherwise the GEMM's main loop is a fifth longer.
+    return tl.sum(tl.sum(tl.reshape(x, (x.shape[0] // 32, 32)), 0))

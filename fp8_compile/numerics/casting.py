@@ -1,0 +1,130 @@
+"""The definition of `amax`, `cast` and `arrange`, in plain torch.
+
+They run where FP8 is emulated, and Inductor compiles them where our templates are turned off.
+"""
+
+from collections.abc import Iterator, Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fp8_compile.numerics import reference
+from fp8_compile.numerics.blocks import Blocks
+from fp8_compile.numerics.formats import magnitude_bits, widen
+from fp8_compile.numerics.groups import aligned, even_ends, group_of
+from fp8_compile.numerics.layouts import Groups, Layout, Size, round_up
+from fp8_compile.numerics.reference import ToBytes, convert
+
+
+def amax(x: Tensor, dim: int | None, ends: Tensor | None, groups: Groups | None) -> Tensor:
+    """The largest magnitudes along `dim`, or along both, in the shape of `amax_shape`."""
+    if groups is None or dim == 1:
+        return reference.amax(x, dim)
+    if dim is None:
+        amaxes, height = reference.amax(x, 1)[:, None], 1
+        ends = even_ends(x, groups.number) if ends is None else ends
+    else:
+        (x, ends), height = aligned(x, ends, groups), groups.multiple
+        amaxes = widen(x.unflatten(0, (-1, height)).abs().amax(1))
+    bits = magnitude_bits(amaxes)  # integers keep a NaN
+    index = group_of(bits.shape[0], ends, height)[:, None].expand_as(bits)
+    zeros = bits.new_zeros(groups.number + 1, bits.shape[1])
+    return zeros.scatter_reduce(0, index, bits, "amax").view(torch.float32).flatten()
+
+
+def cast(
+    x: Tensor,
+    amaxes: Sequence[Tensor],
+    layouts: Sequence[Layout],
+    ends: Tensor | None = None,
+    to_bytes: ToBytes = convert,
+) -> Iterator[list[Tensor]]:
+    """Each layout's `results`, with the data as uint8. Each that `takes_amax` has one of `amaxes`.
+
+    Nothing is defined after the last group of a transposed copy.
+    """
+    given, made = iter(amaxes), {}
+    x = x if to_bytes is convert or x.itemsize == 1 else widen(x)  # only traced code needs it
+    for layout in layouts:
+        values, own_ends = x, ends
+        if layout.groups and layout.transposed:
+            values, own_ends = aligned(x, ends, layout.groups)
+        elif layout.groups and ends is None:
+            own_ends = even_ends(x, layout.groups.number)
+        if layout.has_block_scales:
+            yield _cast_blocks(values, layout, to_bytes)
+        elif layout.takes_amax:
+            own = next(given)
+            # A matrix and its transpose may have the same bytes.
+            if (key := (id(own), layout.canonical(), layout.has_groups_along)) not in made:
+                scales = reference.factors(own, layout)
+                made[key] = to_bytes(_scaled(values, scales, layout, own_ends), layout.format)
+            descales = line_descales(own, layout, x.shape, own_ends)
+            yield [reference.orient(made[key], layout), descales]
+        else:
+            yield [reference.orient(x.view(torch.uint8), layout)]
+
+
+def _cast_blocks(x: Tensor, layout: Layout, to_bytes: ToBytes) -> list[Tensor]:
+    values = reference.row_major(reference.orient(x, layout))
+    data, amaxes = reference.block_bytes(values, Blocks(*layout.block), layout, None, to_bytes)
+    return [data, arrange_descales(reference.descales(amaxes, layout), layout, values.shape)]
+
+
+def _scaled(x: Tensor, scales: Tensor, layout: Layout, ends: Tensor | None) -> Tensor:
+    if ends is None or layout.groups is None or layout.amax_dim == 1:
+        return x * (scales.reshape(1, -1) if layout.transposed else scales.reshape(-1, 1))
+    height = layout.groups.multiple if layout.transposed else 1  # of the runs that a group has
+    runs, by_group = x.unflatten(0, (-1, height)), scales.view(layout.groups.number + 1, 1, -1)
+    return (runs * by_group[group_of(runs.shape[0], ends, height)]).flatten(0, 1)
+
+
+def line_descales(
+    amaxes: Tensor, layout: Layout, source_shape: Sequence[Size], ends: Tensor | None
+) -> Tensor:
+    """The descales that `amaxes` give, in the layout's `descale_shape`. Padding has zeros."""
+    descales, (rows, columns) = reference.descales(amaxes, layout), source_shape
+    height, _ = layout.shape(rows, columns)
+    if layout.groups and layout.transposed:
+        count = layout.groups.number
+        by_group = descales.view(count + 1, -1)[:count].expand(count, columns)
+        return F.pad(by_group, (0, height - columns)).contiguous()
+    if layout.groups and layout.amax_dim is None:
+        assert ends is not None
+        descales = descales[group_of(rows, ends)]
+    return F.pad(descales, (0, height - descales.shape[0]))[:, None] if descales.dim() else descales
+
+
+def arrange(data: Tensor, grid: Tensor, layout: Layout) -> list[Tensor]:
+    """What `cast` gives for a matrix or a stack, from its FP8 bytes and its grids of descales.
+
+    Each matrix of a stack is one group, and its rows are padded by themselves.
+    """
+    if layout.groups is None:
+        data = reference.orient(data, layout)
+        return [data, arrange_descales(grid.t() if layout.transposed else grid, layout, data.shape)]
+    count, rows, columns = data.shape
+    height = round_up(rows, layout.multiples[layout.transposed])
+    data = data if height == rows else F.pad(data, (0, 0, 0, height - rows))
+    if layout.has_block_scales:
+        down, _ = Blocks.of(layout).grid(height, columns)
+        grid = F.pad(grid, (0, 0, 0, down - grid.shape[1]))
+        return arrange(data.flatten(0, 1), grid.flatten(0, 1), layout.ungrouped())
+    data = reference.orient(data.flatten(0, 1), layout)
+    size, padded = (columns, len(data)) if layout.transposed else (rows, height)
+    lines = F.pad(grid.flatten(1).expand(count, size), (0, padded - size))
+    return [data, lines if layout.transposed else lines.reshape(-1, 1)]
+
+
+def arrange_descales(grid: Tensor, layout: Layout, shape: Sequence[Size]) -> Tensor:
+    """A grid of descales as the GEMM takes them, for a result of this padded `shape`."""
+    if layout.has_one_scale:
+        return grid.reshape([])
+    across, along = layout.scale_geometry(*shape)[0] if layout.has_block_scales else (shape[0], 1)
+    grid = F.pad(grid, (0, along - grid.shape[1], 0, across - grid.shape[0]))
+    if not layout.has_block_scales:
+        return grid
+    if layout.swizzled:
+        return reference.swizzle(grid)
+    return (grid.t() if layout.scheme.has_rows_adjacent else grid).flatten()
