@@ -74,7 +74,7 @@ class _Layer(NamedTuple):
 
     def priced(self, change: Change, target: Target, roofline: Roofline) -> Priced:
         config = Config(recipe=change.recipe or self.recipe, policy=self.policy)
-        choice = predict_choice(self.directory, self.weight, config)
+        choice = predict_choice(self.directory, self.weight, config, target)
         linear, recipe, is_head = self.linear, choice.recipe, _is_head(self.records)
         # A weight that is stored is stored anew for another recipe.
         if (change.stores and not is_head) or (change.recipe and linear.stored_as):

@@ -1,6 +1,6 @@
 """The rule behind `recipe="auto"`. It picks a Recipe for a weight, and adds no arithmetic.
 
-It sees nothing but the weight, so training, evaluation, each rank and each chip pick alike.
+It sees nothing but the weight and the chip, so training, evaluation and each rank pick alike.
 """
 
 import functools
@@ -24,12 +24,17 @@ LINEAR = Picked(
     Recipe.named("speculative"), "the fastest recipe with current scales on the vendor's GEMM"
 )
 EXPERTS = Picked(Recipe.named("rowwise"), "the vendor's grouped GEMM on sm90 takes row scales")
+_EXPERTS_ON = {"sm90": EXPERTS}  # any other chip, or a machine with no FP8 units, picks as an H100
 _STORED_UNDER = {"row": "rowwise", "tensor": "rowwise", "mx": "mxfp8"}  # the others: blockwise
 
 
-def for_plain(shape: Sequence[int]) -> Picked:
-    """For a weight in high precision: a matrix, a 1x1 convolution's, or a stack of matrices."""
-    return EXPERTS if len(shape) == 3 and known(shape[2] > 1) else LINEAR
+def for_plain(shape: Sequence[int], arch: str) -> Picked:
+    """For a weight in high precision: a matrix, a 1x1 convolution's, or a stack of matrices.
+
+    `arch` is the chip's, such as "sm90", also where its FP8 is emulated.
+    """
+    is_stack = len(shape) == 3 and known(shape[2] > 1)
+    return _EXPERTS_ON.get(arch, EXPERTS) if is_stack else LINEAR
 
 
 @functools.cache

@@ -129,7 +129,7 @@ def plan_layers(
         options = []
         for name in names[index]:
             same = [n for group in others for n in group if name.parameter.endswith(n.parameter)]
-            choice = _choice([name, *same], weight, config, inputs[index].is_parameter)
+            choice = _choice([name, *same], weight, config, target, inputs[index].is_parameter)
             choice = replace(choice, must_gain=must_gain(choice, config, target))
             if is_router and config.convert_head is not True:
                 choice = replace(choice, reason=choice.reason or ROUTER)
@@ -176,10 +176,15 @@ def _experts_in(weight: Tensor, models: list[Directory]) -> int:
     return count if isinstance(count, int) and count <= MOST_EXPERTS else 0
 
 
-def predict_choice(directory: Directory, weight: Tensor, config: Config) -> Choice:
-    """What the backend will choose for a weight, as far as can be told without its graph."""
+def predict_choice(
+    directory: Directory, weight: Tensor, config: Config, target: Target | None = None
+) -> Choice:
+    """What the backend will choose for a weight, as far as can be told without its graph.
+
+    `target` stands in for the device that the weight is on.
+    """
     names, (module, _) = directory[weight], directory.slot(weight)
-    choice = _choice(names[:1], weight, config, is_parameter=True)
+    choice = _choice(names[:1], weight, config, target or detect(weight.device), is_parameter=True)
     if choice.reason:
         return choice
     if any(name.is_embedding for name in names):
@@ -193,13 +198,17 @@ def predict_choice(directory: Directory, weight: Tensor, config: Config) -> Choi
     return replace(choice, reason=ROUTER) if directory.is_router(module) else choice
 
 
-def _choice(names: list[Name], weight: Tensor, config: Config, is_parameter: bool) -> Choice:
+def _choice(
+    names: list[Name], weight: Tensor, config: Config, target: Target, is_parameter: bool
+) -> Choice:
     """`names` are one name of a weight, from the registered model and from the compiled one."""
     given = recipe_option(config, names)
     if given != AUTO:
         return _choice_under(as_recipe(given), names, config, is_parameter)
     held = getattr(fsdp.local(weight), "held", None)  # a stored weight's bytes and scales
-    recipe, why = auto.for_stored(held.layout) if held else auto.for_plain(weight.shape)
+    recipe, why = (
+        auto.for_stored(held.layout) if held else auto.for_plain(weight.shape, target.arch)
+    )
     return replace(_choice_under(recipe, names, config, is_parameter), chosen_because=why)
 
 
