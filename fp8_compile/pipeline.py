@@ -15,7 +15,16 @@ from fp8_compile.passes.decide import (
     profit,
     select,
 )
-from fp8_compile.passes.lower import epilogues, in_place, inline, launch, overlap, tune, verify
+from fp8_compile.passes.lower import (
+    epilogues,
+    in_place,
+    inline,
+    launch,
+    overlap,
+    transposes,
+    tune,
+    verify,
+)
 from fp8_compile.passes.memory import compress, recast, residuals
 from fp8_compile.passes.optimize import fuse, gather
 from fp8_compile.passes.quantize import insert
@@ -80,7 +89,8 @@ def partitioned(timer: tune.Timer | None) -> list[Stage]:
         Pass("expand", compress.expand),
         Pass("avoid_failed_calls", verify.avoid_failed_calls),
         Pass("overlap", overlap.run, after=("fuse_again", "expand", "avoid_failed_calls")),
-        Pass("tune", functools.partial(tune.run, timer=timer), after=("overlap",)),
+        Pass("transposes", transposes.run, after=("fuse_again",)),
+        Pass("tune", functools.partial(tune.run, timer=timer), after=("overlap", "transposes")),
         Pass("in_place", in_place.run),
         Pass("add_residuals", epilogues.add_residuals, after=("tune",)),
         Pass("launch", launch.run, after=("tune", "add_residuals")),

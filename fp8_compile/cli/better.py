@@ -79,7 +79,10 @@ class _Layer(NamedTuple):
         # A weight that is stored is stored anew for another recipe.
         if (change.stores and not is_head) or (change.recipe and linear.stored_as):
             if config.recipe == AUTO:
-                linear, recipe = replace(linear, stored_for="output"), to_store(False)
+                linear, recipe = (
+                    replace(linear, stored_for="output"),
+                    to_store(False, linear.experts > 1),
+                )
             cast = recipe.casts("output")["weight"]
             assert cast
             linear = replace(linear, weight_is_fp8=True, stored_as=cast.granularity)

@@ -60,6 +60,12 @@ def for_stored(layout: Layout) -> Picked:
     return Picked(recipe, why)
 
 
-def to_store(is_transposed: bool) -> Recipe:
-    """The recipe to store a weight under. A transposed one's rows are not its output channels."""
+def to_store(is_transposed: bool, is_stack: bool = False) -> Recipe:
+    """The recipe to store a weight under. A transposed one's rows are not its output channels.
+
+    A stack has one scale for each expert, so that grad_input takes the same bytes transposed. As a
+    power of two it gives the values that row scales give, but for those that become subnormal.
+    """
+    if is_stack:
+        return Recipe.named("speculative")
     return Recipe.named("tensorwise" if is_transposed else "rowwise")

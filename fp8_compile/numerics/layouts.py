@@ -186,7 +186,7 @@ class Layout:
         return replace(self, groups=None)
 
     def unscaled(self) -> Layout:
-        """For a source that is FP8 already: its bytes are only transposed and padded."""
+        """For a source of this FP8 dtype, not uint8: its bytes are only transposed and padded."""
         return replace(self, granularity=_UNSCALED, rounding="exact", swizzled=False)
 
     def padded_to_blocks(self) -> Layout:

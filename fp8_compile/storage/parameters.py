@@ -37,7 +37,7 @@ def quantize_parameters(
     """Store the weights of the model's linear layers and experts in FP8, in place, and return it.
 
     Each is stored as the recipe's output GEMM takes it; under `auto`, with a scale for each
-    output. On a sharded model, call it on all ranks.
+    output of a linear layer, and for each expert. On a sharded model, call it on all ranks.
     """
     root = names.require_module(model, "quantize_parameters")
     config, _ = parse_options(options)
@@ -114,9 +114,12 @@ def store(slots: Slots, held: Stored, wanted: Layout, managed: Managed) -> nn.Pa
 
 
 def choose_weights(
-    model: nn.Module, config: Config
+    model: nn.Module, config: Config, is_for_export: bool = False
 ) -> tuple[list[tuple[Slots, Layout]], dict[int, str]]:
-    """The weights to be stored; and by the id of each other linear weight, why it is not."""
+    """The weights to be stored; and by the id of each other linear weight, why it is not.
+
+    An export has no backward pass to serve, so its experts are scaled as linear layers are.
+    """
     directory = names.Directory(model)
     chosen: dict[int, tuple[Slots, Layout]] = {}
     reasons: dict[int, str] = {}
@@ -131,7 +134,9 @@ def choose_weights(
             reasons[id(weight)] = "PEFT's trainable copy, for an ordinary optimizer to update"
             continue
         choice = predict_choice(directory, weight, config)
-        recipe = auto.to_store(_is_transposed(module)) if choice.chosen_because else choice.recipe
+        recipe = choice.recipe
+        if choice.chosen_because:
+            recipe = auto.to_store(_is_transposed(module), is_stack and not is_for_export)
         cast = recipe.casts("output")["weight"]
         reason = choice.reason or (
             _CUT_THROUGH if is_stack and fsdp.splits_within(weight) else None

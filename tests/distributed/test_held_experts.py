@@ -20,7 +20,7 @@ from fp8_compile import Fp8Warning, quantize_parameters, with_master_weights
 from tests.distributed.test_fsdp import BF16 as MIXED
 from tests.distributed.test_fsdp import build, compile_blocks, gathers, shard, train
 from tests.support import oracle
-from tests.support.backends import TENSORWISE, Interpreted, quick
+from tests.support.backends import AUTO, TENSORWISE, Interpreted, quick
 from tests.support.ranks import on_ranks
 
 BF16 = torch.bfloat16
@@ -33,7 +33,7 @@ class Experts(nn.Module):
         super().__init__()
         weight = torch.randn(count, width, depth) * torch.logspace(-2, 0, count)[:, None, None]
         self.weight = nn.Parameter(weight.mT.contiguous() if transposed else weight)
-        self.transposed = transposed
+        self.depth, self.transposed = depth, transposed
 
     def forward(self, x, ends):
         weight = self.weight if self.transposed else self.weight.mT
@@ -41,7 +41,8 @@ class Experts(nn.Module):
 
 
 def results(model, compiled):
-    x = torch.randn(70, 40, generator=torch.Generator().manual_seed(0)).bfloat16().requires_grad_()
+    x = torch.randn(70, model.depth, generator=torch.Generator().manual_seed(0))
+    x = x.bfloat16().requires_grad_()
     output = compiled(x, ENDS)
     return [output, *torch.autograd.grad(output, [x, model.weight], output.detach().sign())]
 
@@ -82,6 +83,26 @@ def test_scales_along_one_axis_are_cast_again_for_the_gradient(recipe):
         "used as stored",
         "cast again: its stored scales run along the other axis",
     ]
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_by_default_a_step_only_transposes_the_stored_bytes(transposed):
+    plain = Experts(depth=48, width=144, transposed=transposed).to(BF16)
+    plain.is_transposed = transposed
+    model = quantize_parameters(copy.deepcopy(plain))
+    compiled = Interpreted(model, **AUTO, policy="all")
+    found = results(model, compiled)
+    assert storage() == ["used as stored", "used as stored", None]
+    assert {gemm.kernel for gemm in fp8_compile.report().gemms} == {"vendor"}
+    assert [code.count("unscaled") > 0 for code in compiled.codes] == [transposed, not transposed]
+    for wanted, result in zip(results(plain, quick(plain, recipe="rowwise")), found, strict=True):
+        assert oracle.sqnr(wanted, result) > 40
+
+
+def test_by_default_a_stored_experts_token_does_not_depend_on_the_others():
+    model, x = quantize_parameters(Experts().to(BF16)), torch.randn(70, 40, dtype=BF16)
+    compiled = quick(model.requires_grad_(False), **AUTO)
+    equal(compiled(x, ENDS)[:9], compiled(torch.cat([x[:9], 1e4 * x[9:]]), ENDS)[:9])
 
 
 @pytest.mark.parametrize("recipe", ["tensorwise", "rowwise", "blockwise", "mxfp8"])

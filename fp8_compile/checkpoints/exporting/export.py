@@ -132,7 +132,8 @@ class _Export:
         is_named = isinstance(options, Config) or "recipe" in (options or {})
         if self.method == FP8 and (config.recipe == AUTO or not is_named):
             config = replace(config, recipe="blockwise")  # the only one that this layout holds
-        chosen = {id(getattr(*each[0])): x for each, x in choose_weights(self.model, config)[0]}
+        plain, _ = choose_weights(self.model, config, is_for_export=True)
+        chosen = {id(getattr(*each[0])): x for each, x in plain}
         for key, weight in slots.items():
             if layout := chosen.get(id(weight)):
                 needs_rows = weight.dim() == 3 and self.method != FP8 and layout.has_block_scales
