@@ -1,11 +1,23 @@
-"""The GEMMs under the emulation."""
+"""The GEMMs under the emulation, and which grouped GEMMs this build of torch has."""
 
 import torch
 from torch import Tensor
+from torch.torch_version import TorchVersion
 
 _HAS_ONEDNN = (
     torch.backends.mkldnn.is_available() and "AVX" in torch.backends.cpu.get_cpu_capability()
 )
+
+
+def has_grouped_mx() -> bool:
+    """Whether it was built with MSLK's MXFP8 kernel for sm100, as its CUDA 13 wheels are."""
+    return "-DUSE_MSLK" in torch.__config__.show() and not torch.version.hip
+
+
+def has_grouped_cublas() -> bool:
+    """Whether it has cuBLASLt's, which takes a scale for each group, or 128 blocks on sm90."""
+    has_call = hasattr(getattr(torch.nn.functional, "SwizzleType", None), "SWIZZLE_MN_K4")
+    return has_call and TorchVersion(torch.version.cuda or "0") >= "13.4"
 
 
 def linear(a: Tensor, b: Tensor) -> Tensor:

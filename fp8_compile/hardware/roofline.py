@@ -14,7 +14,7 @@ from fp8_compile.numerics.granularities import GRANULARITIES
 RATES = ("bf16_rate", "fp8_rate", "bandwidth", "launch_seconds")  # what `calibrate` times
 
 # torch's grouped GEMMs, as shares of the dense rates: pytorch/ao#2490 timed about 776 TFLOP/s in
-# FP8 and 525 in bfloat16 on an H100.
+# FP8 and 525 in bfloat16 on an H100. Those with other scales, or on a B200, get the same shares.
 _GROUPED_FP8, _GROUPED_BF16 = 0.54, 0.70
 # Our Triton GEMM has not been timed, so it gets what published Triton GEMMs reach: a share of the
 # vendor's with the same tensor or row scales, and with block scales a share of the FP8 rate.
@@ -110,7 +110,10 @@ class Roofline:
             return gemms.bf16._replace(share=_GROUPED_BF16) if work.is_grouped else gemms.bf16
         if GRANULARITIES[work.granularity][0].along:
             share = _TRITON_GROUPED_BLOCKS if work.is_grouped else _TRITON_BLOCKS
-            return gemms.row._replace(share=share) if work.kernel == TRITON else gemms.block
+            if work.kernel == TRITON:
+                return gemms.row._replace(share=share)
+            if not work.is_grouped:
+                return gemms.block
         cost = gemms.tensor if work.granularity == "tensor" else gemms.row
         if work.is_grouped:
             cost = gemms.row._replace(share=_GROUPED_FP8)

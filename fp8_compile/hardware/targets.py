@@ -9,9 +9,10 @@ from typing import Any
 
 import torch
 
+from fp8_compile._torch import blas
 from fp8_compile._torch.nodes import known
 from fp8_compile.errors import ConfigError
-from fp8_compile.numerics.layouts import Groups, Layout
+from fp8_compile.numerics.layouts import SCALE_TILE, Groups, Layout
 from fp8_compile.numerics.recipes import GEMMS, Recipe
 
 # Which GEMM runs. BF16 is the chip's bfloat16 GEMM, on FP8 values that are widened exactly.
@@ -28,6 +29,7 @@ class Target:
     flavor: str | None = None  # of its FP8 units; None emulates
     vendor_blockwise: bool = False
     vendor_mx: bool = False
+    vendor_grouped_mx: bool = False
     gemm: str = VENDOR  # whose GEMM runs where both could
 
     @property
@@ -55,7 +57,7 @@ class Target:
     def configured(self, flavor: str, emulate: bool | None, gemm: str = VENDOR) -> Target:
         """This target as the options of these names want it used."""
         if emulate:
-            return Target(self.name, self.arch)
+            return Target(self.name, self.arch, vendor_grouped_mx=self.vendor_grouped_mx)
         if not self.native and emulate is False:
             raise ConfigError(
                 f"emulate=False needs FP8 hardware, and {self.name} has none. Use an NVIDIA GPU "
@@ -75,7 +77,7 @@ TARGETS = {
         Target("l40s", "sm89", "ocp"),
         Target("h100", "sm90", "ocp", vendor_blockwise=True),
         Target("h200", "sm90", "ocp", vendor_blockwise=True),
-        Target("b200", "sm100", "ocp", vendor_mx=True),
+        Target("b200", "sm100", "ocp", vendor_mx=True, vendor_grouped_mx=True),
         Target("rtx5090", "sm120", "ocp", vendor_mx=True),
         Target("rtxpro6000", "sm120", "ocp", vendor_mx=True),
         Target("mi300x", "gfx942", "fnuz"),
@@ -101,6 +103,7 @@ def detect(device: torch.device) -> Target:
         "ocp" if capability >= 89 else None,
         vendor_blockwise=capability == 90 and _release(torch.version.cuda) >= (12, 9),
         vendor_mx=capability >= 100,
+        vendor_grouped_mx=capability == 100 and blas.has_grouped_mx(),
     )
 
 
@@ -121,10 +124,9 @@ class Route:
 def vendor_objection(target: Target, a: Layout, b: Layout, out_dtype: torch.dtype) -> str | None:
     """Why torch has no GEMM of the vendor's for these operands on `target`, if it has none."""
     pair = {a.granularity, b.granularity}
-    if a.groups:  # every build has it only on sm90, for e4m3 with row scales
-        fits = not any(side.format.is_wide or side.has_block_scales for side in (a, b))
-        is_there = target.arch == "sm90" and has_grouped_gemm(target, out_dtype, a.groups.number)
-        return None if fits and is_there else "torch has no grouped GEMM for these operands"
+    if a.groups:
+        is_there = a.groups.number <= MOST_VENDOR_GROUPS and _has_grouped(target, a, b, out_dtype)
+        return None if is_there else "torch has no grouped GEMM for these operands"
     if a.format.is_wide and b.format.is_wide and not target.is_amd:
         return "cuBLAS has no e5m2 x e5m2 GEMM"
     if pair == {"tensor"}:
@@ -145,6 +147,29 @@ def vendor_objection(target: Target, a: Layout, b: Layout, out_dtype: torch.dtyp
     if pair in ({"1x128"}, {"1x128", "128x128"}) and target.vendor_blockwise:
         return None
     return f"{target.name} has no vendor GEMM for {a.granularity} by {b.granularity} scales"
+
+
+def _has_grouped(target: Target, a: Layout, b: Layout, out_dtype: torch.dtype) -> bool:
+    pair, wide = {a.granularity, b.granularity}, a.format.is_wide + b.format.is_wide
+    if is_grouped_in_cublas(a, b):
+        if pair == {"tensor"}:
+            return wide < 2 and target.arch in ("sm90", "sm100", "sm103", "sm110")
+        return not wide and target.arch == "sm90"
+    if wide or out_dtype != torch.bfloat16:
+        return False
+    if pair == {"mx"}:
+        return target.vendor_grouped_mx
+    return pair <= {"tensor", "row"} and target.arch == "sm90"
+
+
+def is_grouped_in_cublas(a: Layout, b: Layout) -> bool:
+    """Whether the vendor's grouped GEMM for these is cuBLASLt's, and not one of torch's own.
+
+    Under block scales it needs each group's rows in fours, so it only sums over routed tokens.
+    """
+    pair = {a.granularity, b.granularity}
+    fits = pair == {"tensor"} or (pair == {"1x128"} and a.has_groups_along)
+    return fits and blas.has_grouped_cublas()
 
 
 def takes_views(target: Target, kernel: str, a: Layout, b: Layout) -> bool:
@@ -191,9 +216,9 @@ def has_grouped_gemm(target: Target, out_dtype: torch.dtype, groups: int) -> boo
 def alignments(kernel: str, a: Layout, b: Layout) -> tuple[int, int, int]:
     """What the rows of `a`, the rows of `b` and the contraction must be multiples of."""
     pair = {a.granularity, b.granularity}
-    if kernel == VENDOR and "mx" in pair:
+    if kernel == VENDOR and "mx" in pair and not a.groups:
         return 128, 128, 128  # scales come in tiles of 128 rows by 4 blocks
-    if kernel == VENDOR and "1x128" in pair:
+    if kernel == VENDOR and "1x128" in pair and not a.groups:
         # cuBLAS reads float32 scales 16 bytes at a time, and torch allows no gaps between them.
         # Transformer Engine found that it also needs 8 rows at a time under 1x128 scales.
         return 8, 16, 512 if "128x128" in pair else 128
@@ -214,12 +239,15 @@ def group_multiple(
 ) -> int:
     """What each group's part of the contraction is padded to.
 
-    TMA cannot stop within a step. If one GEMM of a layer uses it all are padded for it, so that
-    they can share their casts.
+    TMA cannot stop within a step, and no two groups share a tile of swizzled scales. If one GEMM
+    of a layer needs either, all are padded for it, so that they can share their casts.
     """
     converted = [each for each in GEMMS if all(recipe.casts(each).values())]
     layouts = {each: _layouts(target, recipe, each, experts) for each in converted}
     kernels = [_kernel(target, *pair, out_dtype) for pair in layouts.values()]
+    for kernel, (a, _) in zip(kernels, layouts.values(), strict=True):
+        if swizzles(target, kernel, a):
+            return max(TMA_STEP, SCALE_TILE[1] * a.block[1])
     return (
         TMA_STEP if target.has_tma and TRITON in kernels else contraction_multiple(*layouts[gemm])
     )
@@ -230,7 +258,8 @@ def _layouts(
 ) -> tuple[Layout, Layout]:
     groups = Groups(experts, 1, is_even=False) if experts else None
     found = (Layout.of(x, recipe, target.usual_flavor) for x in recipe.casts(gemm).values() if x)
-    a, b = (dataclasses.replace(layout, groups=groups) for layout in found)
+    is_along = bool(groups) and gemm == "grad_weight"
+    a, b = (dataclasses.replace(layout, groups=groups, transposed=is_along) for layout in found)
     return a, b
 
 
@@ -259,7 +288,10 @@ def route(
     """The kernel for these operands, and the padding and order of scales that it needs."""
     kernel = _kernel(target, a, b, out_dtype, depends_on_data)
     *rows, contraction = alignments(kernel, a, b)
-    contraction = a.groups.multiple if a.groups else contraction
+    if a.groups and swizzles(target, kernel, a) and not a.transposed:
+        b = dataclasses.replace(b, is_stacked=b.transposed)  # that kernel takes no other strides
+    elif a.groups:
+        contraction = a.groups.multiple
     a, b = (
         dataclasses.replace(x, multiples=(n, contraction), swizzled=swizzles(target, kernel, x))
         for x, n in zip((a, b), rows, strict=True)

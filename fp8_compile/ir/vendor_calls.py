@@ -36,7 +36,10 @@ class VendorCall(NamedTuple):
     def parse(text: str) -> "VendorCall":
         a, b, dtype, *rest = text.split(", ")
         dtype_and_flags = getattr(torch, dtype), _BIAS in rest, _FAST in rest
-        return VendorCall(_layout(a), _layout(b), *dtype_and_flags)
+        left, right = _layout(a), _layout(b)
+        if right.groups and not left.transposed:  # a stack of weights
+            right = replace(right, groups=right.groups._replace(is_even=True))
+        return VendorCall(left, right, *dtype_and_flags)
 
     @property
     def has_views(self) -> bool:
@@ -53,5 +56,6 @@ def _layout(text: str) -> Layout:
     """If it has groups, it has three."""
     format, granularity, *flags = text.split()
     layout = Layout.parse(" ".join([format, granularity, "pow2 N 1x1", *flags]))
-    groups = Groups(3, 16, is_even=False) if text.endswith((_BY_ROWS, _ALONG)) else None
+    multiple = 128 if layout.has_block_scales else 16
+    groups = Groups(3, multiple, is_even=False) if text.endswith((_BY_ROWS, _ALONG)) else None
     return replace(layout, transposed=text.endswith(_ALONG), groups=groups)

@@ -9,7 +9,7 @@ from fp8_compile.kernels import steps, template
 from fp8_compile.kernels.program import Program
 from fp8_compile.kernels.template import Kernel, LaunchConfig, ceil_div
 from fp8_compile.kernels.tile import Scope, Strided, Style
-from fp8_compile.numerics.layouts import Size, round_up_from_one
+from fp8_compile.numerics.layouts import SCALE_TILE, Size, round_up_from_one
 
 # Enough to keep a GPU's memory busy after a wrong guess, and few enough to exit at once otherwise.
 _RECAST_PROGRAMS = 512
@@ -171,6 +171,8 @@ def _covered(program: Program, shape: Sequence[Size]) -> list[Size]:
     multiples = [max((2 * step.height for step in program.all(steps.ColumnSums)), default=1), 1]
     for layout in (step.layout for step in program.all(steps.Quantize)):
         wanted = layout.multiples[::-1] if layout.transposed else layout.multiples
+        if layout.has_tiles_by_group and not layout.transposed:  # to fill each row's last tile
+            wanted = 1, math.lcm(wanted[1], SCALE_TILE[1] * layout.block[1])
         multiples = [math.lcm(a, b) for a, b in zip(multiples, wanted, strict=True)]
     return [round_up_from_one(size, m) for size, m in zip(shape, multiples, strict=True)]
 

@@ -172,6 +172,8 @@ def _load_descale(
     across, along = size[f"{side}_across"], size[f"{side}_along"]
     if not length:
         slot = f"group * {across} + {row}" if layout.has_groups_along else f"{row} * {across}"
+    elif layout.has_tiles_by_group:
+        slot = _slot_in_group(gemm, is_left, size, length, is_wide)
     elif layout.swizzled:
         slot = f"swizzled_slot({row}, start // {length}, {size['k']} // {length})"
     else:
@@ -185,6 +187,19 @@ def _load_descale(
     loaded = f"tl.load({side}_descales + {slot if length else f'({slot})'}{mask})"
     loaded = f"e8m0_value({loaded})" if layout.scheme.is_e8m0 else loaded
     return f"{side}_descale = {loaded}{'' if is_shared else ('[None, :]', '[:, None]')[is_left]}"
+
+
+def _slot_in_group(
+    gemm: Gemm, is_left: bool, size: Mapping[str, int | str], length: int, is_wide: bool
+) -> str:
+    """`numerics.slots.scale_slots` in the main loop, where each group has tiles of its own."""
+    row, long = "ji"[is_left], ".to(tl.int64)" * is_wide
+    height = f"(({size['m' if is_left else 'n']} + 127) // 128 * 128)"
+    if gemm.is_ragged_k:
+        block, blocks = (f"({x} - first_depth) // {length}" for x in ("start", "last_depth"))
+        return f"first_depth{long} // {length} * {height} + swizzled_slot({row}, {block}, {blocks})"
+    row += " + spare_rows" if is_left else f" + group{long} * {height}"
+    return f"swizzled_slot({row}, start // {length}, ({size['k']} // {length} + 3) // 4 * 4)"
 
 
 def _config(

@@ -48,6 +48,17 @@ def ragged_group(
 
 
 @triton.jit
+def spare_scale_rows(
+    ends: tl.tensor, group: tl.tensor, COUNT: tl.constexpr, LANES: tl.constexpr
+) -> tl.tensor:
+    # Those before this group's, where each group has whole tiles of 128 rows of swizzled scales.
+    each = tl.arange(0, LANES)
+    stops = tl.load(ends + each, mask=each < COUNT, other=0)
+    heights = stops - tl.load(ends + each - 1, mask=(each > 0) & (each < COUNT), other=0)
+    return tl.sum(tl.where(each < group, -heights & 127, 0))
+
+
+@triton.jit
 def uniform_sum(x: tl.tensor) -> tl.tensor:
     # NVIDIA's sum of 32 integers is one instruction, whose result the compiler knows to be uniform.
     # Otherwise the GEMM's main loop is a fifth longer.

@@ -150,6 +150,8 @@ class Scope:
         height, width = layout.shape(*self.tile.shape)
         height, width = self.size(f"rows_{name}", height), self.size(f"columns_{name}", width)
         rows, columns, has_groups = self.tile.rows, self.tile.columns, bool(self.tile.groups)
+        if layout.is_stacked:
+            height = self.size(f"lines_{name}", layout.ungrouped().shape(*self.tile.shape)[0])
         if layout.transposed:
             along = POSITIONS if has_groups else rows._replace(end=width)
             return columns._replace(end=height), along, width

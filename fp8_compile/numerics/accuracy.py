@@ -73,7 +73,7 @@ def _lost_shares(exact: list[Tensor], cast: CastOperand, ends: Tensor | None) ->
     data, descales, layout = cast
     largest = torch.full_like(data, layout.format.max, dtype=torch.float32).to(data.dtype)
     values, limits = (
-        Factored.of(x, descales, layout).groups(layout, ends) for x in (data, largest)
+        Factored.of(x, descales, layout, ends).groups(layout, ends) for x in (data, largest)
     )
     counts = torch.zeros(2, dtype=torch.float64, device=data.device)
     for x, own, (limit, descale) in zip(exact, values, limits, strict=True):

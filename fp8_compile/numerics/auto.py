@@ -24,17 +24,18 @@ LINEAR = Picked(
     Recipe.named("speculative"), "the fastest recipe with current scales on the vendor's GEMM"
 )
 EXPERTS = Picked(Recipe.named("rowwise"), "the vendor's grouped GEMM on sm90 takes row scales")
-_EXPERTS_ON = {"sm90": EXPERTS}  # any other chip, or a machine with no FP8 units, picks as an H100
+MX_EXPERTS = Picked(Recipe.named("mxfp8"), "the vendor's grouped GEMM on sm100 takes MX scales")
 _STORED_UNDER = {"row": "rowwise", "tensor": "rowwise", "mx": "mxfp8"}  # the others: blockwise
 
 
-def for_plain(shape: Sequence[int], arch: str) -> Picked:
+def for_plain(shape: Sequence[int], has_grouped_mx: bool) -> Picked:
     """For a weight in high precision: a matrix, a 1x1 convolution's, or a stack of matrices.
 
-    `arch` is the chip's, such as "sm90", also where its FP8 is emulated.
+    `has_grouped_mx` says whether the chip has the vendor's grouped GEMM for MX scales, also where
+    its FP8 is emulated. Any other chip, or a machine with no FP8 units, picks as an H100.
     """
     is_stack = len(shape) == 3 and known(shape[2] > 1)
-    return _EXPERTS_ON.get(arch, EXPERTS) if is_stack else LINEAR
+    return (MX_EXPERTS if has_grouped_mx else EXPERTS) if is_stack else LINEAR
 
 
 @functools.cache

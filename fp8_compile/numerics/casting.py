@@ -13,8 +13,9 @@ from fp8_compile.numerics import reference
 from fp8_compile.numerics.blocks import Blocks
 from fp8_compile.numerics.formats import magnitude_bits, widen
 from fp8_compile.numerics.groups import aligned, even_ends, group_of
-from fp8_compile.numerics.layouts import Groups, Layout, Size, round_up
+from fp8_compile.numerics.layouts import SCALE_TILE, Groups, Layout, Size, round_up
 from fp8_compile.numerics.reference import ToBytes, convert
+from fp8_compile.numerics.slots import grid_slots
 
 
 def amax(x: Tensor, dim: int | None, ends: Tensor | None, groups: Groups | None) -> Tensor:
@@ -48,12 +49,15 @@ def cast(
     x = x if to_bytes is convert or x.itemsize == 1 else widen(x)  # only traced code needs it
     for layout in layouts:
         values, own_ends = x, ends
-        if layout.groups and layout.transposed:
+        if layout.groups and layout.is_stacked:
+            stack = x.unflatten(0, (layout.groups.number, -1)).mT
+            values, layout = _padded(stack, layout.multiples[0]).flatten(0, 1), layout.as_operand()
+        elif layout.groups and layout.transposed:
             values, own_ends = aligned(x, ends, layout.groups)
         elif layout.groups and ends is None:
             own_ends = even_ends(x, layout.groups.number)
         if layout.has_block_scales:
-            yield _cast_blocks(values, layout, to_bytes)
+            yield _cast_blocks(values, layout, own_ends, to_bytes)
         elif layout.takes_amax:
             own = next(given)
             # A matrix and its transpose may have the same bytes.
@@ -66,10 +70,20 @@ def cast(
             yield [reference.orient(x.view(torch.uint8), layout)]
 
 
-def _cast_blocks(x: Tensor, layout: Layout, to_bytes: ToBytes) -> list[Tensor]:
+def _padded(stack: Tensor, multiple: int) -> Tensor:
+    """With each matrix's rows made up to a `multiple`."""
+    missing = round_up(stack.shape[1], multiple) - stack.shape[1]
+    return F.pad(stack, (0, 0, 0, missing)) if missing else stack
+
+
+def _cast_blocks(x: Tensor, layout: Layout, ends: Tensor | None, to_bytes: ToBytes) -> list[Tensor]:
     values = reference.row_major(reference.orient(x, layout))
     data, amaxes = reference.block_bytes(values, Blocks(*layout.block), layout, None, to_bytes)
-    return [data, arrange_descales(reference.descales(amaxes, layout), layout, values.shape)]
+    grid = reference.descales(amaxes, layout)
+    if not layout.has_tiles_by_group:
+        return [data, arrange_descales(grid, layout, values.shape)]
+    descales = grid.new_zeros(layout.descale_shape(layout.scheme, *values.shape))
+    return [data, descales.index_put([grid_slots(layout, values.shape, grid, ends)], grid)]
 
 
 def _scaled(x: Tensor, scales: Tensor, layout: Layout, ends: Tensor | None) -> Tensor:
@@ -104,9 +118,14 @@ def arrange(data: Tensor, grid: Tensor, layout: Layout) -> list[Tensor]:
     if layout.groups is None:
         data = reference.orient(data, layout)
         return [data, arrange_descales(grid.t() if layout.transposed else grid, layout, data.shape)]
+    if layout.is_stacked:
+        return arrange(data.mT, grid.mT, layout.as_operand())
     count, rows, columns = data.shape
-    height = round_up(rows, layout.multiples[layout.transposed])
-    data = data if height == rows else F.pad(data, (0, 0, 0, height - rows))
+    data = _padded(data, layout.multiples[layout.transposed])
+    height = data.shape[1]
+    if layout.swizzled:
+        tiles = _padded(_padded(grid.mT, SCALE_TILE[1]).mT, SCALE_TILE[0]).flatten(0, 1)
+        return [reference.orient(data.flatten(0, 1), layout), reference.swizzle(tiles)]
     if layout.has_block_scales:
         down, _ = Blocks.of(layout).grid(height, columns)
         grid = F.pad(grid, (0, 0, 0, down - grid.shape[1]))

@@ -18,6 +18,7 @@ from fp8_compile.numerics.recipes import Cast, Recipe
 
 Size = Any  # an int, a torch.SymInt or a sympy expression
 _UNSCALED = "unscaled"
+SCALE_TILE = 128, 4  # rows and blocks, of swizzled descales
 
 
 def round_up(size: Size, multiple: int) -> Size:
@@ -80,12 +81,14 @@ class Layout:
     swizzled: bool = False  # block scales in cuBLAS's 128x4 tiles
     is_viewed: bool = False  # the GEMM takes a transposed view of it, in place of a copy
     groups: Groups | None = None  # of the source's rows; so transposed, of the contraction
+    is_stacked: bool = False  # even groups' transposes lie below each other, not side by side
 
     def __str__(self) -> str:
         rows, columns = self.multiples
         orientation = "T" if self.transposed else "N"
         words = [self.format.name, self.granularity, self.rounding, orientation]
         words += [f"{rows}x{columns}", *["swizzled"] * self.swizzled, *["viewed"] * self.is_viewed]
+        words += ["stacked"] * self.is_stacked
         return " ".join([*words, str(self.groups)] if self.groups else words)
 
     @staticmethod
@@ -93,7 +96,8 @@ class Layout:
         format, granularity, rounding, orientation, multiples, *flags = text.split()
         rows, columns = map(int, multiples.split("x"))
         arrangement = orientation == "T", (rows, columns), "swizzled" in flags, "viewed" in flags
-        return Layout(FORMATS[format], granularity, rounding, *arrangement, Groups.parse(text))
+        grouping = Groups.parse(text), "stacked" in flags
+        return Layout(FORMATS[format], granularity, rounding, *arrangement, *grouping)
 
     @staticmethod
     def of(cast: Cast, recipe: Recipe, flavor: str, transposed: bool = False) -> Layout:
@@ -136,7 +140,12 @@ class Layout:
     @property
     def has_groups_along(self) -> bool:
         """Whether groups divide its contraction, as they do for the gradient of experts."""
-        return self.groups is not None and self.transposed
+        return self.groups is not None and self.transposed and not self.is_stacked
+
+    @property
+    def has_tiles_by_group(self) -> bool:
+        """Whether each group has swizzled tiles of descales to itself; see `numerics/slots.py`."""
+        return self.groups is not None and self.swizzled
 
     @property
     def is_symmetric(self) -> bool:
@@ -154,6 +163,9 @@ class Layout:
 
     def shape(self, rows: Size, columns: Size) -> tuple[Size, Size]:
         """The padded shape of the result in elements, for a source of `rows` by `columns`."""
+        if self.groups and self.is_stacked:
+            height, width = self.ungrouped().shape(rows // self.groups.number, columns)
+            return self.groups.number * height, width
         if self.transposed:
             rows, columns = columns, self.groups.aligned_rows(rows) if self.groups else rows
         return round_up(rows, self.multiples[0]), round_up(columns, self.multiples[1])
@@ -183,7 +195,11 @@ class Layout:
 
     def ungrouped(self) -> Layout:
         """For one group, or for a source whose groups have been padded."""
-        return replace(self, groups=None)
+        return replace(self, groups=None, is_stacked=False)
+
+    def as_operand(self) -> Layout:
+        """As a GEMM sees it. To that, stacked transposes are a stack like any other."""
+        return replace(self, transposed=False, is_stacked=False) if self.is_stacked else self
 
     def unscaled(self) -> Layout:
         """For a source of this FP8 dtype, not uint8: its bytes are only transposed and padded."""
@@ -209,6 +225,14 @@ class Layout:
         Graphs hold them flat: a symbolic dimension that could be 1 would cost a recompile.
         """
         across, along = round_up(rows, self.block[0]) // self.block[0], columns // self.block[1]
+        if self.groups and self.swizzled:
+            tiles = self.groups._replace(multiple=SCALE_TILE[0])
+            across = (
+                round_up(rows, tiles.multiple)
+                if self.has_groups_along
+                else tiles.aligned_rows(rows)
+            )
+            along = round_up(along, SCALE_TILE[1])
         return [across, along], [1, across] if self.scheme.has_rows_adjacent else [along, 1]
 
 

@@ -6,6 +6,7 @@ stacked or side by side; or they divide the contraction of both, which gives a s
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -16,6 +17,7 @@ from fp8_compile.numerics import reference
 from fp8_compile.numerics.formats import decode
 from fp8_compile.numerics.groups import even_ends, spans
 from fp8_compile.numerics.layouts import Layout, Size
+from fp8_compile.numerics.slots import grid_slots
 
 Multiply = Callable[[Tensor, Tensor], Tensor]
 
@@ -27,7 +29,13 @@ class Factored(NamedTuple):
     descales: Tensor | None
 
     @staticmethod
-    def of(data: Tensor, descales: Sequence[Tensor], layout: Layout) -> "Factored":
+    def of(
+        data: Tensor, descales: Sequence[Tensor], layout: Layout, ends: Tensor | None
+    ) -> "Factored":
+        """`ends` are those of the product."""
+        if layout.has_tiles_by_group:
+            grid = descales[0][grid_slots(layout, data.shape, data, ends)]
+            descales, layout = [grid.flatten()], replace(layout, swizzled=False)
         if layout.has_block_scales:
             return Factored(reference.dequantize(data, descales[0], layout), None)
         values, factor = decode(data, layout.format)

@@ -207,7 +207,9 @@ def _choice(
         return _choice_under(as_recipe(given), names, config, is_parameter)
     held = getattr(fsdp.local(weight), "held", None)  # a stored weight's bytes and scales
     recipe, why = (
-        auto.for_stored(held.layout) if held else auto.for_plain(weight.shape, target.arch)
+        auto.for_stored(held.layout)
+        if held
+        else auto.for_plain(weight.shape, target.vendor_grouped_mx)
     )
     return replace(_choice_under(recipe, names, config, is_parameter), chosen_because=why)
 

@@ -90,6 +90,9 @@ def _arguments(call: VendorCall, device: torch.device) -> Arguments:
     """Of the right shapes, with no values yet."""
     sizes = zip((_ROWS, _COLUMNS, _DEPTH), alignments(VENDOR, call.a, call.b), strict=True)
     rows, columns, depth = (round_up(size, multiple) for size, multiple in sizes)
+    depth = (
+        round_up(depth, call.a.groups.multiple) if call.a.groups and call.a.transposed else depth
+    )
     rows = round_up(rows, 16) if call.a.is_viewed else rows  # as it is a stride
     count = call.a.groups.number if call.a.groups and not call.a.transposed else 1
     b_shape = (columns, depth * count) if call.b.transposed else (columns * count, depth)
@@ -103,5 +106,6 @@ def _arguments(call: VendorCall, device: torch.device) -> Arguments:
     if call.has_bias:
         found["X0"] = found["OUT"].new_empty(columns)
     if call.a.groups:
-        found["ends"] = torch.tensor([16] * call.a.groups.number, dtype=torch.int32, device=device)
+        number, multiple, _ = call.a.groups
+        found["ends"] = torch.tensor([multiple] * number, dtype=torch.int32, device=device)
     return found

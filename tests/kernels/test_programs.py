@@ -56,12 +56,13 @@ def run(kernels, inputs, outputs, config_index=0):
 class RandomProgram:
     """A program of any kinds of step, with inputs for it."""
 
-    def __init__(self, seed):
+    def __init__(self, seed, layout=None):
         self.random, self.steps, self.inputs = random.Random(seed), [], []
         torch.manual_seed(seed)
         choice = self.random.choice
         self.rows, self.columns = choice([3, 66, 129]), choice([1, 40, 128, 161])
         self.groups = choice([None, None, Groups(3, 128, False), Groups(3, 128, True)])
+        self.groups, self.layout = layout.groups if layout else self.groups, layout
         self.has_whole_rows = not self.groups and self.random.random() < 0.3
         if self.groups:
             ends = torch.randint(self.rows + 1, [3]).sort().values.int()
@@ -133,6 +134,7 @@ class RandomProgram:
         is_transposed = not self.has_whole_rows and choice([False, True])
         layout = Layout.parse(f"{scaling} {'NT'[is_transposed]} {16 if is_transposed else 1}x128")
         layout, amax = dataclasses.replace(layout, groups=groups), None
+        layout = self.layout or layout
         if layout.takes_amax:
             amaxes = torch.rand(amax_shape(self.rows, self.columns, layout.amax_dim, groups)) * 8
             amax = self.guess(matrix, layout) if layout.has_one_scale else self.given(amaxes)
@@ -156,7 +158,25 @@ SEEDS = [*range(24), *(pytest.param(n, marks=pytest.mark.thorough) for n in rang
 
 @pytest.mark.parametrize("seed", SEEDS)
 def test_a_random_programs_kernel_writes_what_its_steps_evaluate_to(seed):
-    made = RandomProgram(seed)
+    assert_writes_what_it_evaluates_to(RandomProgram(seed), seed)
+
+
+@pytest.mark.parametrize(
+    "seed", [0, 5, *(pytest.param(n, marks=pytest.mark.thorough) for n in (6, 9, 10, 11))]
+)
+@pytest.mark.parametrize(
+    "arrangement",
+    [
+        "N 1x32 ragged", "N 4x32 ragged", "N 1x32 even",
+        "T 16x128 ragged", "T 16x128 even", "T 16x32 stacked even",
+    ],
+)  # fmt: skip
+def test_and_where_each_group_has_swizzled_scales_of_its_own(arrangement, seed):
+    layout = Layout.parse(f"e4m3fn mx ceil {arrangement}:3x128 swizzled")
+    assert_writes_what_it_evaluates_to(RandomProgram(seed, layout), seed)
+
+
+def assert_writes_what_it_evaluates_to(made, seed):
     program, shape = Program(tuple(made.steps)), (made.rows, made.columns)
     assert parse_programs(str(program)) == [program]
     outputs, kernels = (

@@ -1,6 +1,12 @@
-"""The GPU's own operators on the CPU. The GEMMs accept only what aten's ScaledBlas.cpp does."""
+"""The GPU's own operators on the CPU. The GEMMs accept only what torch's source does.
+
+That is aten's ScaledBlas.cpp and GroupedBlas.cpp, and MSLK's mx8mx8bf16_grouped.
+"""
+
+import itertools
 
 import torch
+import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from fp8_compile.numerics.layouts import parse_layouts
@@ -60,6 +66,7 @@ class Vendor(TorchDispatchMode):
         own = {
             aten._scaled_mm: self.scaled_mm,
             aten._scaled_grouped_mm: self.scaled_grouped_mm,
+            aten._scaled_grouped_mm_v2: self.cublas_grouped_mm,
             torch.ops.fp8.matmul: self.emulated_mm,
             **attention.ON_THE_CPU,
         }
@@ -116,19 +123,96 @@ class Vendor(TorchDispatchMode):
         self, a, b, scale_a, scale_b, offs, bias=None, scale_result=None, out_dtype=None,
         use_fast_accum=False,
     ):  # fmt: skip
-        assert self.target.arch == "sm90" and out_dtype == torch.bfloat16
-        assert a.dtype == b.dtype == torch.float8_e4m3fn and offs.dtype == torch.int32
-        assert a.stride(1) == 1 == b.stride(-2) and scale_a.dim() == 1 == scale_b.stride(-1)
-        assert not any(n % 16 for n in (a.shape[1], a.stride(0), *b.shape[-2:], b.stride(-1)))
-        edges, count = [0, *offs.tolist()], len(offs)
-        spans = [slice(*edges[group : group + 2]) for group in range(count)]
+        assert a.dtype == b.dtype == torch.float8_e4m3fn and out_dtype == torch.bfloat16
+        assert bias is None and scale_a.dtype == scale_b.dtype
+        pairs, count = _groups(a, b, offs), len(offs)
+        if scale_a.dtype == torch.float8_e8m0fnu:
+            return self.mx_grouped_mm(a, b, scale_a, scale_b, pairs)
+        assert self.target.arch == "sm90" and scale_a.dim() == 1 == scale_b.stride(-1)
+        lefts = (
+            scale_a.view(count, -1) if b.dim() == 2 else _packed(scale_a, pairs, 0, lambda m, k: m)
+        )
+        sides = zip(pairs, lefts, scale_b.view(count, -1), strict=True)
+        return _joined([x @ y.T * left[:, None] * right for (x, y), left, right in sides], a, b)
+
+    def mx_grouped_mm(self, a, b, scale_a, scale_b, pairs):
+        assert self.target.arch == "sm100" and scale_a.dim() == scale_b.dim() == 2
+        assert all(x.is_contiguous() for x in (a, b.mT, scale_a, scale_b)) and len(scale_a) >= len(
+            a
+        )
+
+        def size(rows, depth):
+            return -(-rows // 128) * 128 * -(-depth // 128) * 4
+
         if b.dim() == 2:
-            assert all(span.stop % 16 == 0 and span.stop > span.start for span in spans)
-            products = torch.stack([a[:, span].double() @ b[span].double() for span in spans])
-            return (products * scale_a.view(count, -1, 1) * scale_b.view(count, 1, -1)).to(
-                out_dtype
+            assert len(scale_b) >= b.shape[1]
+        else:
+            assert scale_b.shape == (len(b), size(*b.mT.shape[1:]))
+            if len(a) < len(b):  # it takes the average group for empty, and returns
+                return _joined([], a, b)
+
+        def scaled(x, scale):
+            """It reads whole tiles of scales, and zeros beyond the contraction."""
+            assert x.shape[1] % 32 == 0
+            x = F.pad(x, (0, -x.shape[1] % 128))
+            return x * _mx_scales(scale, *x.shape, is_amd=False)
+
+        scales = _packed(scale_a, pairs, 0, size), _packed(scale_b, pairs, 1, size)
+        sides = zip(pairs, *scales, strict=True)
+        return _joined(
+            [scaled(x, left) @ scaled(y, right).T for (x, y), left, right in sides], a, b
+        )
+
+    def cublas_grouped_mm(
+        self, a, b, scales_a, kinds_a, swizzles_a, scales_b, kinds_b, swizzles_b, offs=None,
+        bias=None, out_dtype=None, contraction_dim=(), use_fast_accum=False,
+    ):  # fmt: skip
+        pairs, scales = _groups(a, b, offs), [*scales_a, *scales_b]
+        assert kinds_a == kinds_b and bias is None and not (swizzles_a or swizzles_b)
+        assert all(x.dtype == torch.float32 and x.stride() == (1,) for x in scales)
+        if kinds_a == [F.ScalingType.TensorWise.value]:
+            assert self.target.arch in ("sm90", "sm100") and torch.float8_e4m3fn in (
+                a.dtype,
+                b.dtype,
             )
-        out = torch.full((len(a), b.shape[2]), torch.nan, dtype=out_dtype)
-        for group, span in enumerate(spans):
-            out[span] = a[span].double() @ b[group].double() * scale_a[span, None] * scale_b[group]
-        return out
+            sides = zip(pairs, *scales, strict=True)
+            return _joined(
+                [x @ y.T * left * right for (x, y), left, right in sides], a, b, out_dtype
+            )
+        assert kinds_a == [F.ScalingType.BlockWise1x128.value] and self.target.arch == "sm90"
+        assert a.dtype == b.dtype == torch.float8_e4m3fn and not use_fast_accum and b.dim() == 2
+
+        def scaled(x, scale):
+            assert len(x) % 4 == 0
+            return x * scale.view(-1, len(x)).T.repeat_interleave(128, 1)[:, : x.shape[1]]
+
+        scales = (_packed(x, pairs, n, lambda m, k: m * -(-k // 128)) for n, x in enumerate(scales))
+        sides = zip(pairs, *scales, strict=True)
+        products = [scaled(x, left) @ scaled(y, right).T for (x, y), left, right in sides]
+        return _joined(products, a, b, out_dtype)
+
+
+def _groups(a, b, offs):
+    """Each group's two operands in float64, with rows along the contraction."""
+    assert offs.dtype == torch.int32 and offs.is_contiguous() and len(offs) <= 1024
+    assert a.stride(1) == 1 == b.stride(-2)
+    assert not any(n % 16 for n in (a.shape[1], a.stride(0), *b.shape[-2:], b.stride(-1)))
+    spans = list(itertools.starmap(slice, itertools.pairwise([0, *offs.tolist()])))
+    if b.dim() == 3:
+        return [(a[span].double(), y.T.double()) for span, y in zip(spans, b, strict=True)]
+    assert all(span.stop % 16 == 0 and span.start < span.stop <= len(b) for span in spans)
+    return [(a[:, span].double(), b[span].T.double()) for span in spans]
+
+
+def _packed(scales, pairs, side, size):
+    """Each group's scales, where they follow each other and take `size(rows, depth)` elements."""
+    sizes = [size(*pair[side].shape) for pair in pairs]
+    return scales.flatten()[: sum(sizes)].split(sizes)
+
+
+def _joined(products, a, b, dtype=torch.bfloat16):
+    """The rows of no group are left unwritten."""
+    if b.dim() == 2:
+        return torch.stack(products).to(dtype)
+    unwritten = torch.full((len(a), b.shape[2]), torch.nan, dtype=torch.float64)
+    return torch.cat([*products, unwritten])[: len(a)].to(dtype)

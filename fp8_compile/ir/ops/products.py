@@ -6,17 +6,27 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, fx
 from torch.utils.flop_counter import register_flop_formula
 
 from fp8_compile._torch import blas, lowering
 from fp8_compile._torch.lowering import Buffer, aten
-from fp8_compile.hardware.targets import BF16, EMULATED, TRITON, VENDOR, Target
+from fp8_compile.hardware.targets import (
+    BF16,
+    EMULATED,
+    TRITON,
+    VENDOR,
+    Target,
+    is_grouped_in_cublas,
+)
+from fp8_compile.ir.ops.casts import realize
 from fp8_compile.ir.ops.launching import add_kernels
 from fp8_compile.ir.ops.registry import ON_HOST, OPERATORS, define
 from fp8_compile.kernels.gemm import Factor, Gemm, Processors, gemm_kernel, plain_epilogue
 from fp8_compile.kernels.tile import Strided
 from fp8_compile.numerics import products
+from fp8_compile.numerics.groups import even_ends
 from fp8_compile.numerics.layouts import Layout, parse_layouts
 from fp8_compile.numerics.products import Factored
 
@@ -64,11 +74,7 @@ def vendor_gemm(*arguments: Any) -> Tensor:
     call = Matmul(*arguments)
     (a, [a_descales], left), (b, [b_descales], right) = call.sides
     if left.groups:
-        b_descales = b_descales.view(-1) if left.transposed else b_descales.view(len(call.ends), -1)
-        return torch._scaled_grouped_mm(
-            a, right_of_groups(b, left, right), a_descales.flatten(), b_descales, call.ends,
-            out_dtype=call.out_dtype, use_fast_accum=call.fast_accum,
-        )  # fmt: skip
+        return _vendor_grouped_gemm(call)
     if left.has_block_scales:
         a_descales = a_descales.as_strided(*left.scale_geometry(*a.shape))
         b_descales = b_descales.as_strided(*right.scale_geometry(*b.shape))
@@ -90,6 +96,41 @@ def vendor_gemm(*arguments: Any) -> Tensor:
     )  # fmt: skip
 
 
+def _vendor_grouped_gemm(call: Matmul) -> Tensor:
+    (a, [a_descales], left), (b, [b_descales], right) = call.sides
+    matrices, count = (a, right_of_groups(b, left, right)), len(call.ends)
+    if left.has_block_scales:  # flat in memory, or Inductor might pick other strides for the views
+        a_descales, b_descales = realize(a_descales), realize(b_descales)
+    if is_grouped_in_cublas(left, right):
+        kind = F.ScalingType.BlockWise1x128 if left.has_block_scales else F.ScalingType.TensorWise
+        if left.has_one_scale:  # ours are repeated for each row, and it takes one for each group
+            a_descales = _one_for_each_group(a_descales, left, call.ends)
+            b_descales = _one_for_each_group(b_descales, right, call.ends)
+        fast_accum = call.fast_accum and left.has_one_scale  # it refuses that with blocks
+        return torch._scaled_grouped_mm_v2(
+            *matrices, [a_descales], [kind.value], [], [b_descales], [kind.value], [], call.ends,
+            out_dtype=call.out_dtype, use_fast_accum=fast_accum,
+        )  # fmt: skip
+    a_shape: Sequence[int] = [-1]
+    b_shape: Sequence[int] = [-1] if left.transposed else [count, -1]
+    if left.scheme.is_e8m0:
+        a_descales, b_descales = (x.view(torch.float8_e8m0fnu) for x in (a_descales, b_descales))
+        a_shape = left.scale_geometry(*a.shape)[0]
+        b_shape = right.scale_geometry(*b.shape)[0] if left.transposed else b_shape
+    return torch._scaled_grouped_mm(
+        *matrices, a_descales.reshape(a_shape), b_descales.view(b_shape), call.ends,
+        out_dtype=call.out_dtype, use_fast_accum=call.fast_accum,
+    )  # fmt: skip
+
+
+def _one_for_each_group(descales: Tensor, layout: Layout, ends: Tensor) -> Tensor:
+    """The descale of each group's first row, which the others repeat. An empty group gets any."""
+    assert layout.groups
+    if layout.transposed or layout.groups.is_even:
+        ends = even_ends(descales.flatten(), len(ends))
+    return F.pad(descales.flatten(), (0, 1))[F.pad(ends, (1, 0))[:-1]]
+
+
 def right_of_groups(b: Tensor, left: Layout, right: Layout) -> Tensor:
     """Our right operand as torch's grouped GEMMs take it."""
     assert right.groups
@@ -101,7 +142,7 @@ def right_of_groups(b: Tensor, left: Layout, right: Layout) -> Tensor:
 
 
 def _expand(node: fx.Node, target: Target) -> Any:
-    """A vendor GEMM with tensor or row scales becomes torch's operator, which Inductor can tune.
+    """A vendor GEMM with groups, tensor scales or row scales becomes torch's operator.
 
     One that takes a view cannot: torch's meta function refuses its strides.
     """
@@ -109,7 +150,7 @@ def _expand(node: fx.Node, target: Target) -> Any:
     if call.ends and not target.native:
         return matmul_on_host
     is_plain = not any(x.has_block_scales or x.is_viewed for x in (call.left, call.right))
-    return vendor_gemm if call.kernel == VENDOR and is_plain else None
+    return vendor_gemm if call.kernel == VENDOR and (is_plain or call.ends) else None
 
 
 def _descales(data: Buffer, descales: Buffer, layout: Layout) -> Buffer:
@@ -199,7 +240,7 @@ def matmul(
 ) -> Tensor:
     """`a @ b.T + bias`; for each group, if the layouts have any. `ends` are those in `a`."""
     left, right = parse_layouts(layouts)
-    sides = Factored.of(a, a_descales, left), Factored.of(b, b_descales, right)
+    sides = Factored.of(a, a_descales, left, ends), Factored.of(b, b_descales, right, ends)
     multiply = blas.bfloat16_linear if kernel == BF16 else blas.linear
     out = products.matmul(*sides, (left, right), ends, multiply)
     return (out if bias is None else out.add_(bias)).to(out_dtype)

@@ -1,19 +1,21 @@
 """The step from a tile to one FP8 copy and its descales."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from fp8_compile.kernels.steps.base import Input, Lines, Output, Step, Value
+from fp8_compile.kernels.steps.values import GroupTiles
 from fp8_compile.kernels.tile import Scope
 from fp8_compile.kernels.windows import Launch, Piece, as_slice, is_close
 from fp8_compile.numerics import casting, reference
 from fp8_compile.numerics.blocks import Blocks, largest
 from fp8_compile.numerics.groups import aligned_ends
-from fp8_compile.numerics.layouts import Groups, Layout, Size
+from fp8_compile.numerics.layouts import SCALE_TILE, Groups, Layout, Size, round_up
+from fp8_compile.numerics.slots import scale_slots
 
 _AMAX_NOISE = 2.0**-6  # two steps of bfloat16
 
@@ -78,6 +80,9 @@ class Quantize(Step):
         if layout.transposed:
             yield f"{q} = converted_already({q})"
         row, column = f"{lines.name}[:, None]", f"{along.name}[None, :]"
+        if layout.is_stacked:
+            data, along = f"{data} + group * {lines.end} * {width}", along._replace(end=width)
+            column = f"({along.name} - {along.start})[None, :]"
         mask = f", mask=({row} < {lines.end}) & ({column} < {along.end})" * scope.tile.is_ragged
         value = f"tl.trans({q})" if layout.transposed else q
         yield f"tl.store({data} + {row} * {width} + {column}, {value}{mask})"
@@ -123,24 +128,50 @@ class Quantize(Step):
         yield f"{line} = {tall if height > 1 else lines.spread()}"
         blocks = along.spread(f"tl.arange(0, {along.side} // {length})")
         yield f"{block} = {along.first} // {length} + {blocks}"
-        if layout.swizzled:
+        end = along.end
+        if layout.has_tiles_by_group:
+            slot, end = self._slot_in_group(scope, line, block)
+        elif layout.swizzled:
             slot = f"swizzled_slot({line}, {block}, {width} // {length})"
         else:
             down, across = layout.scale_geometry(*layout.shape(*scope.tile.shape))[1]
             down, across = scope.size(f"across_{q}", down), scope.size(f"along_{q}", across)
             slot = f"({line} * {down} + {block} * {across})"
-        mask = f"({line} * {height} < {lines.end}) & ({block} * {length} < {along.end})"
+        mask = f"({line} * {height} < {lines.end}) & ({block} * {length} < {end})"
         yield f"tl.store(descale_{q}{scope.suffix} + {slot}, {q}_descale, mask={mask})"
+
+    def _slot_in_group(self, scope: Scope, line: str, block: str) -> tuple[str, int | str]:
+        """`scale_slots` in Triton, and how far along the contraction there are slots to fill."""
+        q, layout, length = self.name, self.layout, self.layout.block[1]
+        along, (rows, columns) = scope.axes_of(q, layout)[1], scope.tile.shape
+        assert layout.groups
+        count = layout.groups.number
+        if layout.transposed:
+            height = scope.size(f"scale_rows_{q}", round_up(columns, SCALE_TILE[0]))
+            first, blocks = (
+                f"{along.start} // {length}",
+                f"({along.end} - {along.start}) // {length}",
+            )
+            slot = f"swizzled_slot({line}, {block} - {first}, {blocks})"
+            return f"({first}).to({line}.dtype) * {height} + {slot}", along.end
+        if layout.groups.is_even:
+            own = round_up(rows // count, SCALE_TILE[0]) - rows // count
+            spare = f"group * {scope.size(f'spare_rows_{q}', own)}"
+        else:
+            [ends] = (step.ends for step in scope.steps.values() if isinstance(step, GroupTiles))
+            spare = f"spare_scale_rows({ends}, group, {count}, {2 ** count.bit_length()})"
+        width = round_up(layout.shape(rows, columns)[1], SCALE_TILE[1] * length)
+        end = scope.size(f"scaled_columns_{q}", width)
+        return f"swizzled_slot({line} + {spare}, {block}, {end} // {length})", end
 
     def written(self, launch: Launch) -> Iterator[Piece]:
         layout, data = self.layout, launch.buffer(f"data_{self.name}")
-        as_source = data.t() if layout.transposed else data
         if layout.takes_amax and not self.shares_descale:
             descales = casting.line_descales(
                 self._amaxes(launch), layout, launch.shape, launch.ends
             )
             yield launch.piece(f"descale_{self.name}", descales)
-        for rows, columns in launch.windows(*as_source.shape):
+        for rows, columns in launch.windows(*self._extent(launch)):
             group, sources, is_defined = launch.groups_of(rows), None, None
             if layout.groups and layout.transposed:
                 group, sources = _padded_groups(launch, rows, layout.groups.multiple)
@@ -152,9 +183,35 @@ class Quantize(Step):
             else:
                 x = x.mul_(self._scales(launch, rows, columns, group)) if layout.levels else x
                 fp8 = reference.convert(x, layout.format)
-            index, step = (as_slice(rows), as_slice(columns)), 2.0**-layout.format.mantissa_bits
-            name, fp8 = f"data_{self.name}{launch.suffix}", fp8.view(data.dtype)
-            yield Piece(name, as_source, index, fp8, launch.tolerance, step, is_defined)
+            name, step = f"data_{self.name}{launch.suffix}", 2.0**-layout.format.mantissa_bits
+            for matrix, top in self._as_source(launch, data):
+                first, last = max(rows.start, top), min(rows.stop, top + len(matrix))
+                if first < last and columns.start < matrix.shape[1]:
+                    own = slice(first - rows.start, last - rows.start)
+                    values = fp8.view(data.dtype)[own, : matrix.shape[1] - columns.start]
+                    index = slice(first - top, last - top), as_slice(columns)
+                    defined = None if is_defined is None else is_defined[own]
+                    yield Piece(name, matrix, index, values, launch.tolerance, step, defined)
+
+    @property
+    def _side_by_side(self) -> Layout:
+        """Its layout, had it not stacked its transposes. That has the same descales."""
+        return replace(self.layout, is_stacked=False)
+
+    def _extent(self, launch: Launch) -> tuple[int, int]:
+        """How far it writes data or descales: down the source's padded rows, and across them."""
+        layout = self._side_by_side
+        height, width = layout.shape(*launch.shape)
+        if layout.has_tiles_by_group and not layout.transposed:
+            return launch.shape[0], round_up(width, SCALE_TILE[1] * layout.block[1])
+        return (width, height) if layout.transposed else (height, width)
+
+    def _as_source(self, launch: Launch, data: Tensor) -> list[tuple[Tensor, int]]:
+        """The matrices in `data` as the source has them, each with the row at which it starts."""
+        if not (self.layout.groups and self.layout.is_stacked):
+            return [(data.t() if self.layout.transposed else data, 0)]
+        stack = data.unflatten(0, (self.layout.groups.number, -1)).mT
+        return [(x, n * self._extent(launch)[0] // len(stack)) for n, x in enumerate(stack)]
 
     def _amaxes(self, launch: Launch) -> Tensor:
         if isinstance(self.amax, Input):
@@ -175,13 +232,16 @@ class Quantize(Step):
         self, launch: Launch, x: Tensor, rows: range, columns: range, is_defined: Tensor | None
     ) -> tuple[Tensor, Piece]:
         """The bytes of the window `x`, and the descales of its blocks."""
-        layout, blocks, name = self.layout, Blocks.of(self.layout), f"descale_{self.name}"
+        layout, blocks, name = self._side_by_side, Blocks.of(self.layout), f"descale_{self.name}"
         assert blocks.height and blocks.width
         amaxes = largest(blocks.split(x))
         down = launch.arange(range(amaxes.shape[0]))[:, None] + rows.start // blocks.height
         across = launch.arange(range(amaxes.shape[1]))[None] + columns.start // blocks.width
         lines, along = (across, down) if layout.transposed else (down, across)
-        slots = scale_slots(layout, layout.shape(*launch.shape), lines, along)
+        ends = launch.ends
+        if layout.groups and layout.transposed and ends is not None:
+            ends = aligned_ends(ends, layout.groups.multiple)
+        slots = scale_slots(layout, layout.shape(*launch.shape), lines, along, ends)
         kernels = launch.buffer(name)[slots]
         if launch.tolerance:  # take the kernel's own scale, if an amax that is near enough gives it
             implied = (reference.as_float32(kernels) * layout.format.max).nan_to_num()
@@ -194,15 +254,6 @@ class Quantize(Step):
             descales = kernels.where(is_close(kernels, descales), descales)
         is_defined = None if is_defined is None else is_defined[:: blocks.height]
         return fp8, launch.piece(name, descales, slots, is_defined=is_defined)
-
-
-def scale_slots(layout: Layout, shape: tuple[int, ...], lines: Tensor, blocks: Tensor) -> Tensor:
-    """Where FP8 data of this `shape` has the descales of these rows and columns of blocks."""
-    (_, count), (across, along) = layout.scale_geometry(*shape)
-    if not layout.swizzled:
-        return lines * across + blocks * along
-    tile = lines // 128 * (count // 4) + blocks // 4
-    return tile * 512 + lines % 32 * 16 + lines // 32 % 4 * 4 + blocks % 4
 
 
 def _padded_groups(launch: Launch, positions: range, multiple: int) -> tuple[Tensor, Tensor]:

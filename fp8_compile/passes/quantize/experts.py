@@ -87,6 +87,14 @@ class ExpertsProduct:
         tokens = Request(
             self.roles[0], stacks.matrix(builder, left, is_summed), chosen.a, self.ends
         )
+        if (
+            chosen.a.swizzled
+            and self.ends
+            and not (is_summed or known(value(left).shape[0] >= count))
+        ):
+            # Given fewer rows than groups, the vendor's MX kernel returns without writing any.
+            padded = replace(chosen.a, multiples=(count, chosen.a.multiples[1]))
+            tokens = tokens._replace(layout=padded)
         if is_summed:
             other = Request(
                 self.roles[1], stacks.matrix(builder, right, False), chosen.b, self.ends
@@ -120,7 +128,7 @@ class ExpertsProduct:
         node, builder = self.gemm.node, self.builder
         product = builder.call(
             ops.matmul, a.data, b.data, a.descales, b.descales, self._ends(a),
-            join_layouts([a.layout, b.layout]), None, self.dtype,
+            join_layouts([a.layout, b.layout.as_operand()]), None, self.dtype,
             self.gemm.fast_accum, self.kernel,
         )  # fmt: skip
         result = builder.inline(_unpad, product, *self.factors)

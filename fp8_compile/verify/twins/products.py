@@ -12,11 +12,11 @@ from torch import Tensor
 from fp8_compile._torch import gpus
 from fp8_compile.kernels.gemm import Factor, Gemm
 from fp8_compile.kernels.program import Program, parse_programs
-from fp8_compile.kernels.steps import scale_slots
 from fp8_compile.kernels.windows import Launch, as_slice
 from fp8_compile.numerics import reference
 from fp8_compile.numerics.layouts import Layout, parse_layouts
 from fp8_compile.numerics.products import Factored, product
+from fp8_compile.numerics.slots import scale_slots
 from fp8_compile.verify import samples
 from fp8_compile.verify.samples import Samples
 from fp8_compile.verify.twins.base import Arguments
@@ -66,6 +66,7 @@ class _Operand(NamedTuple):
     data: Tensor
     descales: Tensor | None
     layout: Layout
+    ends: Tensor | None
 
     def factored(self, rows: range, depth: range, group: int) -> Factored:
         values = self.data[as_slice(rows), as_slice(depth)].float().contiguous()
@@ -75,7 +76,7 @@ class _Operand(NamedTuple):
             (height, width), device = self.layout.block, values.device
             lines = torch.arange(rows.start, rows.stop, device=device)[:, None] // height
             blocks = torch.arange(depth.start, depth.stop, width, device=device)[None] // width
-            slots = scale_slots(self.layout, self.data.shape, lines, blocks)
+            slots = scale_slots(self.layout, self.data.shape, lines, blocks, self.ends)
             descales = self.descales.as_strided([self.descales.numel()], [1])[slots]
             values.unflatten(1, (-1, width)).mul_(reference.as_float32(descales)[:, :, None])
             return Factored(values, None)
@@ -92,8 +93,8 @@ class _Windows:
     def __init__(self, twin: Product, arguments: Arguments) -> None:
         left, right = parse_layouts(twin.layouts)
         self.ends = arguments.get("ends")
-        self.a = _Operand(arguments["A"], arguments.get("a_descales"), left)
-        self.b = _Operand(arguments["B"], arguments.get("b_descales"), right)
+        self.a = _Operand(arguments["A"], arguments.get("a_descales"), left, self.ends)
+        self.b = _Operand(arguments["B"], arguments.get("b_descales"), right, self.ends)
         self.gemm = Gemm(Factor(self.a.data.shape, left), Factor(self.b.data.shape, right))
 
     def __call__(self, rows: range, columns: range) -> Tensor:

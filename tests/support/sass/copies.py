@@ -6,7 +6,7 @@ store beside each copy's: that of the matrix before it is scaled, to the same pl
 
 import itertools
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -15,6 +15,7 @@ from fp8_compile.kernels.program import parse_programs
 from fp8_compile.kernels.steps import Value
 from fp8_compile.numerics import groups, reference
 from fp8_compile.numerics.layouts import Layout
+from fp8_compile.numerics.slots import grid_slots
 from tests.support import oracle
 
 UNWRITTEN = -(2.0**127)  # what a buffer for an operand holds at first
@@ -74,7 +75,7 @@ class Copy:
     @staticmethod
     def of(store, operand, arguments, is_exact):
         data, spans = arguments[store.data].clone(), None
-        layout, descales = store.layout, arguments.get(store.descales)
+        layout, descales = store.layout.as_operand(), arguments.get(store.descales)
         descales = descales.clone() if layout.levels and descales is not None else None
         if layout.groups:
             if layout.groups.is_even:
@@ -84,7 +85,10 @@ class Copy:
             else:
                 ends = arguments[store.ends]
             spans = list(itertools.starmap(slice, itertools.pairwise([0, *ends.tolist()])))
-        return Copy(store.layout, operand, data, descales, spans, is_exact)
+            if layout.swizzled:
+                descales = descales[grid_slots(layout, data.shape, data, ends)].flatten()
+                layout = replace(layout, swizzled=False)
+        return Copy(layout, operand, data, descales, spans, is_exact)
 
     def _parts(self):
         """For each expert, or for the whole: the operand, the bytes, and each one's descale."""

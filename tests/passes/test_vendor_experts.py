@@ -1,0 +1,112 @@
+"""Experts on each of the vendor's grouped GEMMs. `support/vendor.py` enforces their layouts."""
+
+import re
+
+import pytest
+import torch
+
+import fp8_compile
+from fp8_compile import Fp8Warning
+from fp8_compile._torch import blas
+from fp8_compile.ir import ops
+from fp8_compile.numerics.blocks import Blocks
+from fp8_compile.numerics.layouts import Layout
+from fp8_compile.numerics.stored import Stored
+from tests.passes.test_experts import BF16, Experts, check
+from tests.support import oracle
+from tests.support.backends import Interpreted, quick
+from tests.support.turns import thorough
+from tests.support.vendor import Vendor
+
+
+def kernels():
+    return [gemm.kernel for gemm in fp8_compile.report().gemms if gemm.converted]
+
+
+def assert_stays_on_the_device(compiled):
+    assert not re.search(r"\.item\(\)|= torch\.ops\.fp8\.", "".join(compiled.codes))
+
+
+@pytest.mark.parametrize(
+    ("transposed", "options"),
+    [(False, {"verify": True}), (True, {}), thorough(True, {"templates": False})],
+)
+def test_mx_with_widths_and_groups_that_fill_no_tile_of_scales(transposed, options):
+    model = Experts(transposed=transposed)
+    compiled = Interpreted(model, "b200", recipe="mxfp8", **options)
+    check(model, compiled, [5, 0, 140, 6], "mxfp8", spare=9)
+    check(model, compiled, [0, 128, 32, 0], "mxfp8")
+    assert kernels() == ["vendor"] * 3 and not fp8_compile.report().kernel_notices
+    assert_stays_on_the_device(compiled)
+
+
+@pytest.mark.parametrize("dynamic", [False, thorough(True)])
+def test_mx_with_fewer_tokens_than_experts(dynamic):
+    model = Experts(8, 32, 16)
+    compiled = Interpreted(model, "b200", dynamic, recipe="mxfp8")
+    check(model, compiled, [0, 2, 0, 0, 0, 1, 0, 0], "mxfp8")
+    assert kernels() == ["vendor"] * 3
+
+
+@thorough
+def test_mx_with_groups_of_one_size():
+    model = Experts(3)
+    check(model, Interpreted(model, "b200", recipe="mxfp8"), [21] * 3, "mxfp8", batched=True)
+    assert kernels() == ["vendor"] * 3
+
+
+def test_our_gemm_reads_the_same_mx_scales_when_the_vendors_fails(monkeypatch):
+    sound, model = Vendor.mx_grouped_mm, Experts()
+    monkeypatch.setattr(Vendor, "mx_grouped_mm", lambda *given: sound(*given).roll(1, 0))
+    compiled = Interpreted(model, "b200", recipe="mxfp8", verify=True, debug_sqnr=True)
+    with pytest.warns(Fp8Warning, match="mx swizzled in groups.*Our own GEMM"):
+        check(model, compiled, [5, 0, 140, 6], "mxfp8", spare=9)
+    assert kernels() == ["triton"] * 3
+    assert all(22 < gemm.sqnr_db < 32 for gemm in fp8_compile.report().gemms)
+
+
+@pytest.mark.parametrize("arrangement", ["N 16x32", "T 16x32 stacked"])
+def test_a_stack_that_is_in_fp8_already_is_arranged_as_it_would_be_cast(arrangement):
+    layout = Layout.parse(f"e4m3fn mx ceil {arrangement} swizzled even:3x128")
+    stack = torch.randn(3, 144, 160).mul(4).exp()
+    held = [Stored.of(matrix, layout.canonical()) for matrix in stack]
+    data, grid = (torch.stack([getattr(x, name) for x in held]) for name in ("data", "descales"))
+    assert grid.shape == Blocks.of(layout).grid_of(stack.shape)
+    arranged = ops.arrange(data.view(torch.uint8), grid, str(layout))
+    for ours, wanted in zip(
+        arranged, ops.cast(stack.flatten(0, 1), [], str(layout), None), strict=True
+    ):
+        assert torch.equal(ours.view(torch.uint8), wanted.view(torch.uint8))
+
+
+@thorough
+@torch.no_grad()
+def test_stored_mx_experts_are_read_in_place_at_a_width_that_is_no_multiple_of_128():
+    model, ends = Experts(3, 160, 48), torch.tensor([5, 5, 24], dtype=torch.int32)
+    x = torch.randn(24, 160, dtype=BF16)
+    wanted = quick(model, recipe="mxfp8")(x, ends)
+    fp8_compile.quantize_parameters(model, {"recipe": "mxfp8"})
+    compiled = Interpreted(model, "b200", recipe="auto", policy="all")
+    oracle.assert_matches(compiled(x, ends), wanted)
+    assert [(g.kernel, g.storage) for g in fp8_compile.report().gemms] == [
+        ("vendor", "used as stored")
+    ]
+    assert not re.search(r"empty_strided\w*\(\((144|3, 48), \d{3}\)", compiled.codes[0])
+
+
+@pytest.mark.skipif(torch.__version__ < (2, 14), reason="it cannot trace the call")
+@pytest.mark.parametrize(
+    ("recipe", "target", "wanted"),
+    [
+        ("tensorwise", "b200", ["vendor"] * 3),
+        thorough("speculative", "h100", ["vendor"] * 3),
+        ("blockwise", "h100", ["triton", "triton", "vendor"]),
+    ],
+)
+def test_a_build_with_cublas_grouped_gemm(monkeypatch, recipe, target, wanted):
+    monkeypatch.setattr(blas, "has_grouped_cublas", lambda: True)
+    model = Experts()
+    compiled = Interpreted(model, target, recipe=recipe, verify=recipe == "tensorwise")
+    check(model, compiled, [0, 5, 140, 6], recipe, spare=9)
+    assert kernels() == wanted and not fp8_compile.report().kernel_notices
+    assert_stays_on_the_device(compiled)
