@@ -25,7 +25,7 @@ from fp8_compile.passes.lower import (
     tune,
     verify,
 )
-from fp8_compile.passes.memory import compress, recast, residuals
+from fp8_compile.passes.memory import compress, recast, residuals, routing
 from fp8_compile.passes.optimize import fuse, gather
 from fp8_compile.passes.quantize import insert
 from fp8_compile.passes.stages import Pass, Stage, run_stages
@@ -54,7 +54,8 @@ JOINT = [
         Pass("head", head.run, after=("chunks",)),
     ], invariants.decided),
     Stage("memory", [
-        Pass("residuals", residuals.run, after=("flatten",)),
+        Pass("routing", routing.run, after=("flatten",)),
+        Pass("residuals", residuals.run, after=("routing",)),
         Pass("compress", compress.run, after=("residuals",)),
         Pass("recast", recast.run, after=("compress",)),  # it counts what those two save
     ], invariants.dequantized_late),
