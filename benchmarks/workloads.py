@@ -113,6 +113,24 @@ def deepseek_v3(shrink: int) -> Step:
     return _one_layer_of_experts("deepseek_v3", shrink, rows=2, first_k_dense_replace=0)
 
 
+def deepseek_v3_rank(shrink: int) -> Step:
+    """One rank's layer of DeepSeek-V3 under 32-way expert parallelism: 8 of its 256 experts.
+
+    Under balanced routing a rank receives as many rows as it sends. So routing its own tokens
+    among its own experts gives its GEMMs their real sizes. The all-to-all is left out.
+    """
+    share = {"n_routed_experts": 8, "n_group": 1, "topk_group": 1}
+    return _one_layer_of_experts("deepseek_v3", shrink, rows=2, first_k_dense_replace=0, **share)
+
+
+def qwen3_235b_rank(shrink: int) -> Step:
+    """The same for Qwen3-235B-A22B under 8-way expert parallelism: 16 of its 128 experts."""
+    return _one_layer_of_experts(
+        "qwen3_moe", shrink, rows=2, hidden_size=4096, moe_intermediate_size=1536,
+        num_attention_heads=64, head_dim=128, num_experts=16,
+    )  # fmt: skip
+
+
 def qwen3_next(shrink: int) -> Step:
     """A full-attention layer of Qwen3-Next-80B: 512 experts, and a gate with one output."""
     return _one_layer_of_experts("qwen3_next", shrink, rows=1, layer_types=["full_attention"])
@@ -169,6 +187,9 @@ WORKLOADS = {
     "mixtral": Workload(mixtral, "transformers", ("tensorwise", "blockwise")),
     "head": Workload(head, "transformers", ("auto+head",)),
     "deepseek_v3": Workload(deepseek_v3, "transformers"),
+    "deepseek_v3_rank": Workload(deepseek_v3_rank, "transformers"),
+    "qwen3_235b_rank": Workload(qwen3_235b_rank, "transformers"),
+    "qwen3_moe_stored": Workload(qwen3_moe, "transformers", (), is_stored=True),
     "qwen3_next": Workload(qwen3_next, "transformers"),
     "gpt_oss": Workload(gpt_oss, "transformers"),
     "small": Workload(small, "transformers"),

@@ -80,6 +80,11 @@ def more_steps() -> list[Job]:
     return [*experts, *_steps("flux"), *_steps("selective")]
 
 
+def experts() -> list[Job]:
+    names = "qwen3_moe_stored", "deepseek_v3_rank", "qwen3_235b_rank", "gpt_oss"
+    return [job for name in names for job in _steps(name)]
+
+
 def _each(module: str, *names: str) -> Callable[[], list[Job]]:
     return lambda: [Job(name, (f"benchmarks.gpu.{module}", name)) for name in names]
 
@@ -89,6 +94,7 @@ STAGES: dict[str, Callable[[], list[Job]]] = {
     "steps": steps,
     "kernels": _each("kernels", *KERNELS),
     "more-steps": more_steps,
+    "experts": experts,
     "accumulation": _each("accumulation", *GEMMS),
     "calibration": _each("calibration", "rates", *LINEARS),
 }

@@ -64,6 +64,8 @@ def main(workload: str, way: str) -> None:
             exact = model(**inputs)
         gradients, exact = list(map(torch.randn_like, differentiated(exact))), _sample(exact)
         backend, options = backend_for(model, way, DEVICE)
+        if WORKLOADS[workload].is_stored and options:
+            fp8_compile.quantize_parameters(model, options["options"])
     if job.SHRINK > 1 and options:  # a rehearsal's sizes are too small for `auto` to convert
         options["options"]["policy"] = "all"
     run = job.compiled(model, backend, **options)

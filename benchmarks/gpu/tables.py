@@ -88,7 +88,8 @@ def page(machine: Row, stages: dict[str, Rows]) -> str:
         listed = f" Failed or skipped: {'; '.join(bad)}." if bad else ""
         lines.append(f"{len(values) - len(bad)} of {len(values)} checks of values passed.{listed}")
     kernels = {"Time, us": _figure("us", "{:.0f}"), "Speed": _figure("share", "{:.0%}")}
-    lines += _steps(stages.get("steps", {}) | stages.get("more-steps", {}))
+    timed = (stages.get(name, {}) for name in ("steps", "more-steps", "experts"))
+    lines += _steps({job: row for rows in timed for job, row in rows.items()})
     lines += _table("Kernels", stages.get("kernels", {}), kernels | {"Of": _figure("against")})
     lines += _accumulation(stages.get("accumulation", {}))
     lines += _calibration(stages.get("calibration", {}))
