@@ -236,8 +236,12 @@ def parameter_names(op: Any) -> list[str]:
 
 
 def named(node: fx.Node) -> Any:
-    """The arguments of `node` as attributes, under the names in its operator's schema."""
-    return SimpleNamespace(**dict(zip(parameter_names(node.target), node.args, strict=False)))
+    """The arguments of `node` as attributes, under the names in its operator's schema.
+
+    One that was left out is None.
+    """
+    names = parameter_names(node.target)
+    return SimpleNamespace(**dict.fromkeys(names) | dict(zip(names, node.args, strict=False)))
 
 
 def set_argument(node: fx.Node, name: str, argument: Any) -> None:

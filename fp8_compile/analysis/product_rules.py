@@ -61,7 +61,8 @@ def _operand_problems(
 ) -> Iterator[str]:
     if data.dim() != 2:
         yield f"has {data.dim()} dimensions"
-    if data.dtype != layout.format.dtype or layout.format.flavor != plan.flavor:
+    is_of_the_flavor = layout.format.flavor == plan.flavor or layout.format.bits == 4
+    if data.dtype != layout.format.dtype or not is_of_the_flavor:
         yield f"is {data.dtype}, where the flavour is {plan.flavor} and the layout {layout}"
     if not _is_dense(data.t() if layout.is_viewed else data):
         way = "across" if layout.is_viewed else "along"

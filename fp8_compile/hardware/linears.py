@@ -83,7 +83,10 @@ class Priced:
                 target, recipe, gemm, dtype, linear.experts, depends_on_data
             )
             reads_fp8 = linear.weight_is_fp8 and "weight" in OPERANDS[gemm]
-            kernels[gemm] = targets.for_fp8_weight(kernel, target, tokens) if reads_fp8 else kernel
+            bits = min((cast.bits for cast in recipe.casts(gemm).values() if cast), default=8)
+            kernels[gemm] = (
+                targets.for_fp8_weight(kernel, target, tokens, bits) if reads_fp8 else kernel
+            )
         usual = torch.bfloat16 if linear.itemsize == 2 else torch.float32
         if linear.experts == 1:
             is_aligned = not (linear.tokens % 16 or linear.depth % 16 or linear.width % 16)

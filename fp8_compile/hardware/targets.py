@@ -127,6 +127,8 @@ def vendor_objection(target: Target, a: Layout, b: Layout, out_dtype: torch.dtyp
     if a.groups:
         is_there = a.groups.number <= MOST_VENDOR_GROUPS and _has_grouped(target, a, b, out_dtype)
         return None if is_there else "torch has no grouped GEMM for these operands"
+    if a.format.bits == 4:
+        return None if target.vendor_mx and not target.is_amd else "only Blackwell has NVFP4 units"
     if a.format.is_wide and b.format.is_wide and not target.is_amd:
         return "cuBLAS has no e5m2 x e5m2 GEMM"
     if pair == {"tensor"}:
@@ -191,20 +193,26 @@ def _kernel(
         is_exact = not any(side.has_block_scales and side.rounding == "exact" for side in (a, b))
         return BF16 if target.has_bf16_units and is_exact else EMULATED
     is_traceable = a.has_block_scales or a.groups or not depends_on_data
-    is_wanted = target.gemm == VENDOR or a.scheme.is_e8m0  # ours has no use for MX units
+    is_wanted = target.gemm == VENDOR or _has_byte_scales(a)  # ours has no use for their units
     if is_wanted and is_traceable and not vendor_objection(target, a, b, out_dtype):
         return VENDOR
     # Scaling every 32 products in float32 would hold our GEMM far below bfloat16's speed.
-    return BF16 if a.scheme.is_e8m0 and b.scheme.is_e8m0 else TRITON
+    return BF16 if _has_byte_scales(a) and _has_byte_scales(b) else TRITON
 
 
-def for_fp8_weight(kernel: str, target: Target, tokens: Any) -> str:
+def _has_byte_scales(layout: Layout) -> bool:
+    """As MX and NVFP4 have."""
+    return layout.descale_dtype.itemsize == 1
+
+
+def for_fp8_weight(kernel: str, target: Target, tokens: Any, bits: int) -> str:
     """The GEMM to run in place of `kernel` on a weight that is in FP8 already.
 
     With few tokens, reading the weight takes all the time, and widening it would move five times
-    the bytes.
+    the bytes. Our GEMM takes no 4-bit values.
     """
-    return TRITON if kernel == BF16 and target.native and known(tokens <= FEW_TOKENS) else kernel
+    is_few = target.native and bits == 8 and known(tokens <= FEW_TOKENS)
+    return TRITON if kernel == BF16 and is_few else kernel
 
 
 def has_grouped_gemm(target: Target, out_dtype: torch.dtype, groups: int) -> bool:
@@ -216,8 +224,8 @@ def has_grouped_gemm(target: Target, out_dtype: torch.dtype, groups: int) -> boo
 def alignments(kernel: str, a: Layout, b: Layout) -> tuple[int, int, int]:
     """What the rows of `a`, the rows of `b` and the contraction must be multiples of."""
     pair = {a.granularity, b.granularity}
-    if kernel == VENDOR and "mx" in pair and not a.groups:
-        return 128, 128, 128  # scales come in tiles of 128 rows by 4 blocks
+    if kernel == VENDOR and _has_byte_scales(a) and not a.groups:
+        return 128, 128, 4 * a.block[1]  # scales come in tiles of 128 rows by 4 blocks
     if kernel == VENDOR and "1x128" in pair and not a.groups:
         # cuBLAS reads float32 scales 16 bytes at a time, and torch allows no gaps between them.
         # Transformer Engine found that it also needs 8 rows at a time under 1x128 scales.
@@ -279,7 +287,7 @@ def takes_bias(target: Target, kernel: str, a: Layout, out_dtype: torch.dtype) -
 
 
 def swizzles(target: Target, kernel: str, layout: Layout) -> bool:
-    return kernel == VENDOR and layout.scheme.is_e8m0 and not target.is_amd
+    return kernel == VENDOR and _has_byte_scales(layout) and not target.is_amd
 
 
 def route(

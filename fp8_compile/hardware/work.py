@@ -57,6 +57,8 @@ def library_work(op: Any, args: Any, kwargs: dict[str, Any], result: Any) -> Wor
     if name.endswith(("grouped_mm", "grouped_mm_v2")):
         operations = 2 * first.numel() * result.shape[-1]
         return Work(operations, first.element_size(), "row", is_grouped=True)
+    if name == "_scaled_mm_v2":  # NVFP4, with two elements in a byte
+        return Work(4 * first.numel() * result.shape[1], 1, "1x16", depth=2 * first.shape[1])
     if name in ("mm", "addmm", "_scaled_mm"):  # torch's formula knows no `out_dtype`
         a = args[name == "addmm"]
         granularity = _granularity(args[2], args[3]) if name == "_scaled_mm" else "tensor"

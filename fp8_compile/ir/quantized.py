@@ -22,6 +22,7 @@ class Request(NamedTuple):
     layout: Layout | None
     ends: fx.Node | None = None  # of the layout's groups, unless they are even
     held: Held | None = None  # if `source` is a weight that is in FP8 already
+    seeds: fx.Node | None = None  # for stochastic rounding
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,7 @@ def quantize(
     Its amax is the current one, unless `source` has it chosen with the help of an `earlier` one.
     With a `late` builder the cast is left to the backward pass, and only the amax is saved for it.
     """
-    _, x, layout, ends, held = request
+    _, x, layout, ends, held, seeds = request
     assert layout
     casting, amaxes = late or builder, []
     if held and held.is_stored:
@@ -60,12 +61,10 @@ def quantize(
         )
     else:
         if layout.takes_amax:
-            amaxes.append(
-                builder.call(ops.amax, x, layout.amax_dim, ends, str(layout.groups or ""))
-            )
+            amaxes.append(builder.call(ops.amax, x, layout.amax_dim, ends, layout.amax_text))
         if amaxes and earlier:
             texts = str(source), str(layout.canonical())
             amaxes.append(builder.call(ops.choose_amax, amaxes[0], earlier, *texts))
-        node = casting.call(ops.cast, x, amaxes[-1:], str(layout), ends)
+        node = casting.call(ops.cast, x, amaxes[-1:], str(layout), ends, seeds)
     (data, *rest), count = casting.unpack(node), len(layout.levels)
     return Quantized(data, rest[:count], layout, amaxes + rest[count:])

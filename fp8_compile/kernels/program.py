@@ -20,6 +20,7 @@ import torch
 
 from fp8_compile.kernels.indices import Index, Symbolic
 from fp8_compile.kernels.steps import (
+    Amax,
     GroupTiles,
     GuessAmax,
     Input,
@@ -28,6 +29,7 @@ from fp8_compile.kernels.steps import (
     Matrix,
     Output,
     Quantize,
+    QuantizeNvfp4,
     Reload,
     Step,
     Store,
@@ -61,6 +63,12 @@ class Program:
         """Whether one of its scale blocks needs a tile of 128 by 128."""
         layouts = (step.layout for step in self.all(Quantize))
         return any(x.has_block_scales and max(x.block) > 64 for x in layouts)
+
+    @property
+    def has_four_bits(self) -> bool:
+        """Whether it casts to NVFP4 or takes its Hadamard transform, which need many registers."""
+        is_rotated = any(step.hadamard_dim is not None for step in self.all(Amax))
+        return is_rotated or bool(self.all(QuantizeNvfp4))
 
     @property
     def inputs(self) -> set[Input]:

@@ -17,6 +17,7 @@ from triton.language import math as tl_math
 from triton.language.extra import libdevice
 
 from fp8_compile.kernels.grouping import *
+from fp8_compile.kernels.nvfp4 import *
 from fp8_compile.kernels.scaling import *
 
 """

@@ -9,9 +9,11 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from fp8_compile.numerics.groups import even_ends
+from fp8_compile.numerics.granularities import E4M3, E8M0
+from fp8_compile.numerics.groups import aligned_ends, even_ends
 from fp8_compile.numerics.layouts import Groups, Size
 from fp8_compile.numerics.reference import as_float32
 
@@ -39,9 +41,20 @@ class Piece(NamedTuple):
     tolerance: Tolerance | None = None  # without one they must be equal
     step: float = 0.0  # if the values are coarse: how far a neighbour lies, as a share of one
     is_defined: Tensor | None = None  # elsewhere the buffer may hold anything
+    is_packed: bool = False  # whether its bytes are pairs of e2m1 values
 
     def write(self) -> None:
         self.buffer.data[self.index] = self.values  # a graph may have saved a history
+
+
+class Part(NamedTuple):
+    """A window of a matrix."""
+
+    rows: range
+    columns: range
+    values: Tensor
+    source_rows: Tensor  # counted on through a group's padding
+    groups: Tensor | None  # of each row
 
 
 @dataclass(frozen=True)
@@ -85,10 +98,19 @@ class Launch:
             return even_ends(self.arange(range(self.shape[0])), self.groups.number)
         return self.input(self.steps[0].ends) if self.groups else None
 
-    def groups_of(self, rows: range) -> Tensor | None:
-        if self.ends is None:
-            return None
-        return torch.searchsorted(self.ends, self.arange(rows), right=True)
+    def parts(self, writer: Any, shape: Sequence[int], pads_groups: bool = False) -> Iterator[Part]:
+        """The matrix that `writer` takes, padded to `shape`; and so its groups, if it says so."""
+        for rows, columns in self.windows(*shape):
+            own, groups, sources = self.arange(rows), None, None
+            if self.groups and self.ends is not None and pads_groups:
+                ends = self.ends.long()
+                padded_ends = aligned_ends(ends, self.groups.multiple).long()
+                groups = torch.searchsorted(padded_ends, own, right=True)
+                own = own + F.pad(ends - padded_ends, (1, 0))[groups]
+                sources = own.where(own < F.pad(ends, (0, 1))[groups], -1)
+            elif self.ends is not None:
+                groups = torch.searchsorted(self.ends, own, right=True)
+            yield Part(rows, columns, self._matrix(writer, rows, columns, sources), own, groups)
 
     def windows(self, rows: int, columns: int) -> Iterator[tuple[range, range]]:
         """Parts of a matrix that take little memory, and cut no block of scales or of sums."""
@@ -101,9 +123,7 @@ class Launch:
             for left in range(0, columns, width):
                 yield range(rows)[top : top + height], range(columns)[left : left + width]
 
-    def matrix(
-        self, writer: Any, rows: range, columns: range, sources: Tensor | None = None
-    ) -> Tensor:
+    def _matrix(self, writer: Any, rows: range, columns: range, sources: Tensor | None) -> Tensor:
         """A window of the matrix that `writer` takes, with zeros beyond its edges.
 
         Steps of one name take its halves. `sources` has the row to take for each of `rows`, or -1
@@ -158,8 +178,8 @@ def as_slice(span: range) -> slice:
 
 
 def as_numbers(x: Tensor) -> Tensor:
-    """As float32. Plain bytes are E8M0."""
-    return as_float32(x) if x.dtype == torch.uint8 else x.float()
+    """As float32. Plain bytes are scales."""
+    return as_float32(x) if x.dtype in (E8M0, E4M3) else x.float()
 
 
 def is_close(written: Tensor, expected: Tensor) -> Tensor:

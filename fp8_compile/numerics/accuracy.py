@@ -4,10 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from fp8_compile._torch import blas
-from fp8_compile.numerics import products
+from fp8_compile.numerics import nvfp4, products
 from fp8_compile.numerics.groups import spans
 from fp8_compile.numerics.layouts import Layout
 from fp8_compile.numerics.products import Factored
@@ -72,11 +73,13 @@ def _lost_shares(exact: list[Tensor], cast: CastOperand, ends: Tensor | None) ->
     """Of the elements of all groups: those that became zero, and those that were clipped."""
     data, descales, layout = cast
     largest = torch.full_like(data, layout.format.max, dtype=torch.float32).to(data.dtype)
+    largest = largest.fill_(0x77) if layout.format.bits == 4 else largest
     values, limits = (
         Factored.of(x, descales, layout, ends).groups(layout, ends) for x in (data, largest)
     )
     counts = torch.zeros(2, dtype=torch.float64, device=data.device)
     for x, own, (limit, descale) in zip(exact, values, limits, strict=True):
+        x = nvfp4.hadamard(F.pad(x, (0, -x.shape[1] % nvfp4.BLOCK)), 1) if layout.hadamard else x
         inside = slice(len(x)), slice(x.shape[1])
         limit = limit if descale is None else limit * descale
         counts[0] += ((own.values[inside] == 0) & (x != 0)).sum()

@@ -9,17 +9,30 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fp8_compile.numerics import reference
+from fp8_compile.numerics import nvfp4, reference
 from fp8_compile.numerics.blocks import Blocks
 from fp8_compile.numerics.formats import magnitude_bits, widen
-from fp8_compile.numerics.groups import aligned, even_ends, group_of
+from fp8_compile.numerics.groups import aligned, aligned_sources, even_ends, group_of
 from fp8_compile.numerics.layouts import SCALE_TILE, Groups, Layout, Size, round_up
 from fp8_compile.numerics.reference import ToBytes, convert
 from fp8_compile.numerics.slots import grid_slots
 
 
-def amax(x: Tensor, dim: int | None, ends: Tensor | None, groups: Groups | None) -> Tensor:
-    """The largest magnitudes along `dim`, or along both, in the shape of `amax_shape`."""
+def amax(
+    x: Tensor,
+    dim: int | None,
+    ends: Tensor | None,
+    groups: Groups | None,
+    hadamard_dim: int | None = None,
+) -> Tensor:
+    """The largest magnitudes along `dim`, or along both, in the shape of `amax_shape`.
+
+    They are those after any Hadamard transform.
+    """
+    if hadamard_dim is not None:
+        x, ends = aligned(x, ends, groups) if groups else (x, ends)
+        sides = (0, 0) * (1 - hadamard_dim) + (0, -x.shape[hadamard_dim] % nvfp4.BLOCK)
+        x = nvfp4.hadamard(F.pad(widen(x), sides), hadamard_dim)
     if groups is None or dim == 1:
         return reference.amax(x, dim)
     if dim is None:
@@ -40,9 +53,11 @@ def cast(
     layouts: Sequence[Layout],
     ends: Tensor | None = None,
     to_bytes: ToBytes = convert,
+    seeds: Tensor | None = None,
 ) -> Iterator[list[Tensor]]:
     """Each layout's `results`, with the data as uint8. Each that `takes_amax` has one of `amaxes`.
 
+    Stochastic rounding takes the first of `seeds`, or the second if the copy is transposed.
     Nothing is defined after the last group of a transposed copy.
     """
     given, made = iter(amaxes), {}
@@ -56,7 +71,10 @@ def cast(
             values, own_ends = aligned(x, ends, layout.groups)
         elif layout.groups and ends is None:
             own_ends = even_ends(x, layout.groups.number)
-        if layout.has_block_scales:
+        if len(layout.levels) == 2:
+            noise = _noise(x, ends, layout, seeds) if layout.stochastic else None
+            yield _cast_two_levels(values, next(given), layout, own_ends, noise)
+        elif layout.has_block_scales:
             yield _cast_blocks(values, layout, own_ends, to_bytes)
         elif layout.takes_amax:
             own = next(given)
@@ -79,11 +97,47 @@ def _padded(stack: Tensor, multiple: int) -> Tensor:
 def _cast_blocks(x: Tensor, layout: Layout, ends: Tensor | None, to_bytes: ToBytes) -> list[Tensor]:
     values = reference.row_major(reference.orient(x, layout))
     data, amaxes = reference.block_bytes(values, Blocks(*layout.block), layout, None, to_bytes)
-    grid = reference.descales(amaxes, layout)
+    return [data, _block_descales(reference.descales(amaxes, layout), layout, values.shape, ends)]
+
+
+def _block_descales(
+    grid: Tensor, layout: Layout, shape: Sequence[Size], ends: Tensor | None
+) -> Tensor:
     if not layout.has_tiles_by_group:
-        return [data, arrange_descales(grid, layout, values.shape)]
-    descales = grid.new_zeros(layout.descale_shape(layout.scheme, *values.shape))
-    return [data, descales.index_put([grid_slots(layout, values.shape, grid, ends)], grid)]
+        return arrange_descales(grid, layout, shape)
+    descales = grid.new_zeros(layout.descale_shape(layout.scheme, *shape))
+    return descales.index_put([grid_slots(layout, shape, grid, ends)], grid)
+
+
+def _cast_two_levels(
+    x: Tensor, amaxes: Tensor, layout: Layout, ends: Tensor | None, noise: Tensor | None
+) -> list[Tensor]:
+    values = reference.row_major(reference.orient(x, layout)).float()
+    values = nvfp4.hadamard(values, 1) if layout.hadamard else values
+    outer = spread = nvfp4.outer_descales(amaxes)
+    if ends is not None and layout.transposed:
+        spread = outer[group_of(values.shape[1] // nvfp4.BLOCK, ends, nvfp4.BLOCK)]
+    elif ends is not None:
+        spread = outer[group_of(values.shape[0], ends), None]
+    inner = nvfp4.inner_descales(values, spread, layout)
+    data = nvfp4.quantize(values, inner, spread, noise)
+    return [
+        data,
+        _block_descales(inner, layout, values.shape, ends),
+        (outer if ends is None else outer[:-1]).clone(),
+    ]
+
+
+def _noise(x: Tensor, ends: Tensor | None, layout: Layout, seeds: Tensor | None) -> Tensor:
+    """For each element of the result."""
+    assert seeds is not None
+    lines, along = (torch.arange(n, device=x.device) for n in layout.shape(*x.shape))
+    if layout.groups and layout.transposed:
+        ends = even_ends(x, layout.groups.number) if ends is None else ends
+        along, _ = aligned_sources(x.shape[0], ends, layout.groups)
+    if layout.transposed:
+        return nvfp4.noise(seeds[1], along[None, :], lines[:, None])
+    return nvfp4.noise(seeds[0], lines[:, None], along[None, :])
 
 
 def _scaled(x: Tensor, scales: Tensor, layout: Layout, ends: Tensor | None) -> Tensor:

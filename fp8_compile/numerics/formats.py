@@ -1,4 +1,4 @@
-"""The four FP8 formats, and conversions written as arithmetic that a CPU can vectorise."""
+"""The element formats, and conversions written as arithmetic that a CPU can vectorise."""
 
 import math
 from dataclasses import dataclass
@@ -50,12 +50,15 @@ FORMATS = {
         Format("e5m2", torch.float8_e5m2, 2, 15, 57344.0, "ocp"),
         Format("e4m3fnuz", torch.float8_e4m3fnuz, 3, 8, 240.0, "fnuz"),
         Format("e5m2fnuz", torch.float8_e5m2fnuz, 2, 16, 57344.0, "fnuz"),
+        Format("e2m1", torch.uint8, 1, 1, 6.0, "ocp", bits=4),  # few operators know torch's dtype
     )
 }
 
 
 def format_for(family: str, flavor: str) -> Format:
-    """The format that a recipe's "e4m3" or "e5m2" stands for in this flavour."""
+    """The format that a recipe's "e4m3" or "e5m2" stands for in this flavour. e2m1 has only one."""
+    if family == "e2m1":
+        return FORMATS[family]
     return next(f for f in FORMATS.values() if f.name.startswith(family) and f.flavor == flavor)
 
 
@@ -116,10 +119,19 @@ def encode_numbers(values: Tensor, format: Format) -> Tensor:
     first = (least + dropped) << _FLOAT32_MANTISSA_BITS
     offset = first + (exponent - least) * (2**_FLOAT32_MANTISSA_BITS + 2**format.mantissa_bits)
     code = (magnitude + offset.view(torch.float32)).view(torch.int32) & 0xFF
-    signed = code | ((values.view(torch.int32) >> 24) & 0x80)
+    signed = code | ((values.view(torch.int32) >> (32 - format.bits)) & 2 ** (format.bits - 1))
     if format.flavor == "fnuz":  # no negative zero: its byte is the NaN
         signed = torch.where(code == 0, code, signed)
     return signed.to(torch.uint8)
+
+
+def pack(codes: Tensor) -> Tensor:
+    """4-bit codes two to a byte, along the last dimension. The first has the low bits."""
+    return codes[..., 0::2] | codes[..., 1::2] << 4
+
+
+def unpack(data: Tensor) -> Tensor:
+    return torch.stack([data & 0xF, data >> 4], -1).flatten(-2)
 
 
 def decode(data: Tensor, format: Format) -> tuple[Tensor, float]:
@@ -128,6 +140,9 @@ def decode(data: Tensor, format: Format) -> tuple[Tensor, float]:
     The bits are moved into a float16, whose conversion is vectorised, and the factor corrects the
     exponent bias. A NaN may come out finite: its scale is NaN, which carries it.
     """
+    if format.bits == 4:
+        codes = unpack(data).to(torch.int16)
+        return ((codes & 7) << 9 | codes >> 3 << 15).view(torch.float16).float(), 2.0**14
     bits = data.view(torch.int8).to(torch.int16)
     bits.bitwise_left_shift_(10 - format.mantissa_bits)
     if not format.is_wide:

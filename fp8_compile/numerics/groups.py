@@ -30,6 +30,13 @@ def aligned_ends(ends: Tensor, multiple: int) -> Tensor:
     return (sizes[None, :] * (order[None, :] <= order[:, None])).sum(1).to(torch.int32)
 
 
+def aligned_sources(rows: Size, ends: Tensor, groups: Groups) -> tuple[Tensor, Tensor]:
+    """For each row of `aligned`: its row in the source, counted on through padding; its group."""
+    new_ends, total = aligned_ends(ends, groups.multiple), groups.aligned_rows(rows)
+    own = group_of(total, new_ends).clamp(max=groups.number - 1)
+    return torch.arange(total, device=ends.device) + F.pad(ends - new_ends, (1, 0))[own], own
+
+
 def aligned(x: Tensor, ends: Tensor | None, groups: Groups) -> tuple[Tensor, Tensor]:
     """`x` with each group padded with zeros, and the new ends."""
     count, rows = groups.number, x.shape[0]
@@ -37,10 +44,8 @@ def aligned(x: Tensor, ends: Tensor | None, groups: Groups) -> tuple[Tensor, Ten
         size = round_up_from_one(rows // count, groups.multiple)
         padded = F.pad(x.unflatten(0, (count, rows // count)), (0, 0, 0, size - rows // count))
         return padded.flatten(0, 1), even_ends(padded.flatten(0, 1), count)
-    new_ends, total = aligned_ends(ends, groups.multiple), groups.aligned_rows(rows)
-    own = group_of(total, new_ends).clamp(max=count - 1)
-    source = torch.arange(total, device=ends.device) + F.pad(ends - new_ends, (1, 0))[own]
-    is_real = source < ends[own]
+    source, own = aligned_sources(rows, ends, groups)
+    is_real, new_ends = source < ends[own], aligned_ends(ends, groups.multiple)
     x = x if known(rows > 0) else F.pad(x, (0, 0, 0, 1))
     return torch.where(is_real[:, None], x[torch.where(is_real, source, 0)], 0), new_ends
 

@@ -13,7 +13,7 @@ import torch
 
 from fp8_compile._torch.nodes import known
 from fp8_compile.numerics.formats import FORMATS, Format, format_for
-from fp8_compile.numerics.granularities import GRANULARITIES, ScaleLevel
+from fp8_compile.numerics.granularities import E4M3, GRANULARITIES, ScaleLevel
 from fp8_compile.numerics.recipes import Cast, Recipe
 
 Size = Any  # an int, a torch.SymInt or a sympy expression
@@ -75,13 +75,15 @@ class Layout:
 
     format: Format
     granularity: str
-    rounding: str  # of the scale: "exact", "pow2", "pow16", or for MX "ceil" or "floor"
+    rounding: str  # of the scale: "exact", "pow2", "pow16", "e4m3", or for MX "ceil" or "floor"
     transposed: bool = False
     multiples: tuple[int, int] = (1, 1)  # the result is padded with zeros to these
     swizzled: bool = False  # block scales in cuBLAS's 128x4 tiles
     is_viewed: bool = False  # the GEMM takes a transposed view of it, in place of a copy
     groups: Groups | None = None  # of the source's rows; so transposed, of the contraction
     is_stacked: bool = False  # even groups' transposes lie below each other, not side by side
+    stochastic: bool = False  # the rounding of its values
+    hadamard: bool = False  # whether they are transformed along the contraction first
 
     def __str__(self) -> str:
         rows, columns = self.multiples
@@ -89,6 +91,7 @@ class Layout:
         words = [self.format.name, self.granularity, self.rounding, orientation]
         words += [f"{rows}x{columns}", *["swizzled"] * self.swizzled, *["viewed"] * self.is_viewed]
         words += ["stacked"] * self.is_stacked
+        words += [*["stochastic"] * self.stochastic, *["hadamard"] * self.hadamard]
         return " ".join([*words, str(self.groups)] if self.groups else words)
 
     @staticmethod
@@ -96,8 +99,10 @@ class Layout:
         format, granularity, rounding, orientation, multiples, *flags = text.split()
         rows, columns = map(int, multiples.split("x"))
         arrangement = orientation == "T", (rows, columns), "swizzled" in flags, "viewed" in flags
-        grouping = Groups.parse(text), "stacked" in flags
-        return Layout(FORMATS[format], granularity, rounding, *arrangement, *grouping)
+        return Layout(
+            FORMATS[format], granularity, rounding, *arrangement, Groups.parse(text),
+            "stacked" in flags, "stochastic" in flags, "hadamard" in flags,
+        )  # fmt: skip
 
     @staticmethod
     def of(cast: Cast, recipe: Recipe, flavor: str, transposed: bool = False) -> Layout:
@@ -106,7 +111,11 @@ class Layout:
             rounding = "pow16"
         if cast.scheme.is_e8m0:
             rounding = recipe.mx_rounding
-        return Layout(format_for(cast.format, flavor), cast.granularity, rounding, transposed)
+        return Layout(
+            format_for(cast.format, flavor), cast.granularity,
+            "e4m3" if cast.scheme.dtype == E4M3 else rounding, transposed,
+            stochastic=cast.stochastic, hadamard=cast.hadamard,
+        )  # fmt: skip
 
     @property
     def levels(self) -> tuple[ScaleLevel, ...]:
@@ -138,6 +147,12 @@ class Layout:
         return None if self.levels[-1].across is None else int(not self.transposed)
 
     @property
+    def amax_text(self) -> str:
+        """All that its amaxes depend on, besides their `amax_dim`: see `ops.amax`."""
+        rotation = [f"hadamard:{int(not self.transposed)}"] * self.hadamard
+        return " ".join([*[str(self.groups)] * bool(self.groups), *rotation])
+
+    @property
     def has_groups_along(self) -> bool:
         """Whether groups divide its contraction, as they do for the gradient of experts."""
         return self.groups is not None and self.transposed and not self.is_stacked
@@ -150,7 +165,10 @@ class Layout:
     @property
     def is_symmetric(self) -> bool:
         """Whether a matrix and its transpose get the same bytes and scales."""
-        return self.scheme.across == self.scheme.along
+        level = self.scheme
+        return (
+            level.across and level.across * level.pooled_rows
+        ) == level.along and not self.hadamard
 
     @property
     def block(self) -> tuple[int, int]:
@@ -177,9 +195,11 @@ class Layout:
         return [((height, width // self.format.per_byte), self.format.dtype), *descales]
 
     def descale_shape(self, level: ScaleLevel, rows: Size, columns: Size) -> list[Size]:
-        """For a result of `rows` by `columns`. A group's one scale is repeated for its rows."""
+        """For a result of `rows` by `columns`. A group's only scale is repeated for each row."""
         if level.along:
             return [math.prod(self.scale_geometry(rows, columns)[0])]
+        if self.groups and level != self.scheme:
+            return [self.groups.number]
         if self.groups:
             return [self.groups.number, rows] if self.transposed else [rows, 1]
         return [rows, 1] if level.across else []
@@ -187,7 +207,8 @@ class Layout:
     def canonical(self) -> Layout:
         """The one layout for all that differ only in how the same bytes and scales are arranged."""
         transposed = self.transposed and not self.is_symmetric
-        return Layout(self.format, self.granularity, self.rounding, transposed)
+        arrangement = Layout(self.format, self.granularity, self.rounding, transposed)
+        return replace(arrangement, stochastic=self.stochastic, hadamard=self.hadamard)
 
     def unviewed(self) -> Layout:
         """The same bytes, for a GEMM that takes them as they lie."""
@@ -234,6 +255,12 @@ class Layout:
             )
             along = round_up(along, SCALE_TILE[1])
         return [across, along], [1, across] if self.scheme.has_rows_adjacent else [along, 1]
+
+
+def hadamard_dim(amax_text: str) -> int | None:
+    """The source's dimension along which a `Layout.amax_text` has it transformed, if any."""
+    found = re.search(r"hadamard:(\d)", amax_text)
+    return int(found[1]) if found else None
 
 
 def parse_layouts(text: str) -> list[Layout]:

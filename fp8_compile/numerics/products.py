@@ -15,7 +15,7 @@ from torch import Tensor
 from fp8_compile._torch import blas
 from fp8_compile.numerics import reference
 from fp8_compile.numerics.formats import decode
-from fp8_compile.numerics.groups import even_ends, spans
+from fp8_compile.numerics.groups import even_ends, group_of, spans
 from fp8_compile.numerics.layouts import Layout, Size
 from fp8_compile.numerics.slots import grid_slots
 
@@ -37,7 +37,7 @@ class Factored(NamedTuple):
             grid = descales[0][grid_slots(layout, data.shape, data, ends)]
             descales, layout = [grid.flatten()], replace(layout, swizzled=False)
         if layout.has_block_scales:
-            return Factored(reference.dequantize(data, descales[0], layout), None)
+            return Factored(reference.dequantize(data, descales[0], layout), (*descales, None)[1])
         values, factor = decode(data, layout.format)
         return Factored(values, descales[0] * factor)
 
@@ -50,11 +50,13 @@ class Factored(NamedTuple):
         if layout.groups.is_even:
             ends = even_ends(values, layout.groups.number, layout.transposed)
         for group, span in spans(ends):
-            if layout.transposed:
-                own = None if descales is None else descales[group, :, None]
-                yield Factored(values[:, span].contiguous(), own)
+            part = values[:, span].contiguous() if layout.transposed else values[span]
+            if descales is None or descales.dim() == 1:  # one for each group
+                yield Factored(part, None if descales is None else descales[group])
             else:
-                yield Factored(values[span], None if descales is None else descales[span])
+                yield Factored(
+                    part, descales[group, :, None] if layout.transposed else descales[span]
+                )
 
 
 def product_shape(a: Sequence[Size], b: Sequence[Size], layouts: Sequence[Layout]) -> list[Size]:
@@ -90,6 +92,15 @@ def matmul(
     for (group, span), left, right in parts:
         out[group if layouts[0].transposed else span] = product(left, right, multiply)
     return out
+
+
+def apply_outer_descales(out: Tensor, outer: Tensor, ends: Tensor | None) -> Tensor:
+    """A float32 product times the `outer` descales of both operands, each group's by its own."""
+    if ends is None:
+        return out * outer
+    if out.dim() == 3:
+        return out * outer[:, None, None]
+    return out * outer[group_of(out.shape[0], ends).clamp(max=ends.shape[0] - 1), None]
 
 
 def grouped_mm(a: Tensor, b: Tensor, ends: Tensor) -> Tensor:

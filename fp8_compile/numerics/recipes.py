@@ -18,6 +18,7 @@ OPERANDS = {
     "grad_weight": ("grad_output", "input"),
 }
 MAX_HISTORY = 1024
+_OF_FOUR_BITS = ("stochastic", "hadamard")
 
 
 @dataclass(frozen=True)
@@ -27,11 +28,25 @@ class Cast:
     format: str = "e4m3"
     granularity: str = "tensor"
     power_of_two: bool = False
+    stochastic: bool = field(default=False, kw_only=True)  # the rounding of an e2m1 gradient
+    hadamard: bool = field(default=False, kw_only=True)  # the transform, ahead of e2m1
 
     def __post_init__(self) -> None:
-        require_choice("format", self.format, ("e4m3", "e5m2"))
+        require_choice("format", self.format, ("e4m3", "e5m2", "e2m1"))
         require_choice("granularity", self.granularity, GRANULARITIES)
-        require_flag("power_of_two", self.power_of_two)
+        for flag in ("power_of_two", *_OF_FOUR_BITS):
+            require_flag(flag, getattr(self, flag))
+        if (self.bits == 4) != (self.granularity in ("1x16", "16x16")) or (
+            self.power_of_two if self.bits == 4 else self.stochastic or self.hadamard
+        ):
+            raise ConfigError(
+                f"{self} mixes FP8 with NVFP4. Only format='e2m1' takes stochastic and hadamard. "
+                "It needs granularity '1x16' or '16x16', as no other does, and no power_of_two."
+            )
+
+    @property
+    def bits(self) -> int:
+        return 4 if self.format == "e2m1" else 8
 
     @property
     def scheme(self) -> ScaleLevel:
@@ -50,6 +65,15 @@ class Gemm:
         for operand in ("first", "second"):
             _require_optional(f"Gemm.{operand}", getattr(self, operand), Cast)
         require_flag("fast_accum", self.fast_accum)
+        casts = self.first, self.second
+        if (
+            len({x.bits for x in casts if x}) > 1
+            or len({bool(x and x.hadamard) for x in casts}) > 1
+        ):
+            raise ConfigError(
+                "A Gemm's operands must both be FP8 or both e2m1, and the Hadamard transform "
+                f"cancels only if both have it. Change {self.first} or {self.second}."
+            )
 
 
 @dataclass(frozen=True)
@@ -92,6 +116,13 @@ class Recipe:
                 "Delayed scaling keeps one amax per tensor. "
                 "Give every Cast granularity='tensor', or set delayed=None."
             )
+        for gemm, role in ((each, role) for each in GEMMS for role in OPERANDS[each]):
+            cast = self.casts(gemm)[role] or Cast()
+            if (cast.stochastic and role != "grad_output") or (cast.hadamard and gemm != GEMMS[2]):
+                raise ConfigError(
+                    "Only grad_output can be rounded stochastically, and only grad_weight takes "
+                    f"the Hadamard transform. Change the Cast of {gemm}'s {role}."
+                )
         require_flag("speculative", self.speculative)
         is_coarse = all(cast.granularity == "tensor" and cast.power_of_two for cast in casts)
         if self.speculative and (self.delayed or not is_coarse):
@@ -138,8 +169,12 @@ def recipe_to_data(value: Recipe | str) -> str | dict[str, Any]:
     recipe = as_recipe(value)
     if recipe.name != "custom" and recipe == Recipe.named(recipe.name):
         return recipe.name
-    left_out = ("name",) if recipe.speculative else ("name", "speculative")  # as older releases
-    return {key: value for key, value in dataclasses.asdict(recipe).items() if key not in left_out}
+    return dataclasses.asdict(recipe, dict_factory=_as_older_releases_read)
+
+
+def _as_older_releases_read(fields: list[tuple[str, Any]]) -> dict[str, Any]:
+    newer = ("speculative", *_OF_FOUR_BITS)
+    return {key: value for key, value in fields if key != "name" and (value or key not in newer)}
 
 
 def _require_optional(what: str, value: object, kind: type) -> None:
@@ -176,6 +211,9 @@ _ROW = Cast("e4m3", "row", power_of_two=True)
 _LINE = Cast("e4m3", "1x128", power_of_two=True)
 _TILE = Cast("e4m3", "128x128", power_of_two=True)
 _MX = Cast("e4m3", "mx", power_of_two=True)
+_FP4, _FP4_WEIGHT = Cast("e2m1", "1x16"), Cast("e2m1", "16x16")  # square, so both GEMMs agree
+_FP4_GRADIENT = dataclasses.replace(_FP4, stochastic=True)
+_ROTATED = [dataclasses.replace(cast, hadamard=True) for cast in (_FP4_GRADIENT, _FP4)]
 
 _NAMED: dict[str, tuple[Gemm | None, ...]] = {
     "tensorwise": (Gemm(_NARROW, _NARROW, True), Gemm(_WIDE, _NARROW), Gemm(_WIDE, _NARROW)),
@@ -183,6 +221,11 @@ _NAMED: dict[str, tuple[Gemm | None, ...]] = {
     "rowwise_with_gw_hp": (Gemm(_ROW, _ROW, True), Gemm(_ROW, Cast(power_of_two=True)), None),
     "blockwise": (Gemm(_LINE, _TILE), Gemm(_LINE, _TILE), Gemm(_LINE, _LINE)),
     "mxfp8": (Gemm(_MX, _MX), Gemm(_MX, _MX), Gemm(_MX, _MX)),
+    "nvfp4": (
+        Gemm(_FP4, _FP4_WEIGHT),
+        Gemm(_FP4_GRADIENT, _FP4_WEIGHT),
+        Gemm(_ROTATED[0], _ROTATED[1]),
+    ),
 }
 RECIPE_NAMES = (*_NAMED, "delayed", "speculative")
 _NAMED["speculative"] = (Gemm(_COARSE, _COARSE, True), *[Gemm(_COARSE_WIDE, _COARSE)] * 2)

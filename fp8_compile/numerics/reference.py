@@ -14,7 +14,9 @@ from fp8_compile._torch.nodes import known
 from fp8_compile._torch.wrapper import is_traced
 from fp8_compile.numerics.blocks import Blocks, largest
 from fp8_compile.numerics.formats import Format, decode, encode, magnitude_bits, widen
+from fp8_compile.numerics.granularities import E4M3
 from fp8_compile.numerics.layouts import Layout
+from fp8_compile.numerics.slots import scale_slots
 
 ToBytes = Callable[[Tensor, Format], Tensor]
 MIN_AMAX = 1e-12
@@ -119,6 +121,8 @@ def descales(amaxes: Tensor, layout: Layout) -> Tensor:
 def as_float32(descales: Tensor) -> Tensor:
     if descales.is_floating_point():
         return descales
+    if descales.dtype == E4M3:  # positive, but a published one may be subnormal or zero
+        return (descales.to(torch.int16) << 7).view(torch.float16).float() * 2.0**8
     exponent = descales.int()
     bits = torch.where(exponent == 0, 1 << 22, exponent << 23)  # 2**-127 is subnormal
     return torch.where(exponent == E8M0_NAN, math.nan, bits.view(torch.float32))
@@ -171,13 +175,15 @@ def apply_descales(values: Tensor, descales: Tensor, layout: Layout) -> Tensor:
 
 
 def dequantize(data: Tensor, descales: Tensor, layout: Layout) -> Tensor:
+    """Under the finest level of scales alone."""
     values, factor = decode(data, layout.format)
     return apply_descales(values.mul_(factor), descales, layout)
 
 
-def mx_as_bfloat16(data: Tensor, descales: Tensor) -> Tensor:
-    """The values of row-major MX data, exactly. For Inductor to compile, on a chip with FP8."""
+def as_bfloat16(data: Tensor, descales: Tensor, layout: Layout, ends: Tensor | None) -> Tensor:
+    """`dequantize` for Inductor to compile. Under MX and NVFP4's scales, bfloat16 is exact."""
+    values, factor = decode(data, layout.format) if layout.format.bits == 4 else (data.float(), 1)
     # By index: a view as blocks would specialise on whether a symbolic row has only one.
-    rows, columns = (torch.arange(size, device=data.device) for size in data.shape)
-    blocks = rows[:, None] * (data.shape[1] // 32) + columns // 32
-    return (data.float() * as_float32(descales[blocks])).bfloat16()
+    rows, columns = (torch.arange(size, device=data.device) for size in values.shape)
+    slots = scale_slots(layout, values.shape, rows[:, None], columns // layout.block[1], ends)
+    return (values * (as_float32(descales[slots]) * factor)).bfloat16()

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from fp8_compile.kernels.windows import Piece, as_numbers, is_close
+from fp8_compile.numerics.formats import FORMATS, decode
 
 # Terms that cancel leave the rounding of the largest in a small result.
 _OF_THE_LARGEST = 2.0**-6
@@ -32,9 +33,16 @@ def mismatch(pieces: Iterable[Piece]) -> str | None:
     return " and ".join(found[:2]) + " are wrong" if found else None
 
 
+def _e2m1_numbers(pairs: Tensor) -> Tensor:
+    """The first of each pair, and then the second, along a new first dimension."""
+    values, factor = decode(pairs[..., None], FORMATS["e2m1"])
+    return values.movedim(-1, 0) * factor
+
+
 def _wrong_values(piece: Piece) -> Tensor:
     """How many values differ; or zero, if the tolerance allows all of them."""
-    written, expected = as_numbers(piece.buffer[piece.index]), as_numbers(piece.values)
+    numbers = _e2m1_numbers if piece.is_packed else as_numbers
+    written, expected = numbers(piece.buffer[piece.index]), numbers(piece.values)
     if piece.is_defined is not None:
         written, expected = (torch.where(piece.is_defined, x, 0.0) for x in (written, expected))
     if piece.tolerance is None:
@@ -44,7 +52,9 @@ def _wrong_values(piece: Piece) -> Tensor:
     errors = torch.where(differs, (written - expected).abs(), 0.0)
     largest = sizes.max().clamp(min=torch.finfo(torch.float32).tiny)
     is_near = errors <= piece.step * sizes + _OF_THE_LARGEST * largest
-    if piece.values.dtype.is_floating_point:
+    if piece.is_packed:
+        is_near |= errors <= piece.step
+    elif piece.values.dtype.is_floating_point:
         limits = torch.finfo(piece.values.dtype)
         is_near |= errors <= limits.smallest_normal * max(piece.step, limits.eps)
     is_wrong = (~is_near).sum() > math.ceil(piece.tolerance.outlier_share * sizes.numel())

@@ -36,6 +36,10 @@ class Samples:
         """Halves up to two. Their products add up exactly, in any order and on tensor cores."""
         return scratch.random_(1, 5, generator=self._random).mul_(self._signs(scratch)).mul_(0.5)
 
+    def bytes(self, scratch: Tensor) -> Tensor:
+        """Any pairs of e2m1 values, whose products add up exactly too."""
+        return scratch.random_(256, generator=self._random)
+
     def _signs(self, like: Tensor) -> Tensor:
         return torch.empty_like(like).random_(2, generator=self._random).mul_(2).sub_(1)
 

@@ -53,7 +53,7 @@ def _fails(text: str, device: torch.device, library: Library) -> bool:
         verdicts.note_unchecked(key, subject, first_line(error))
         return False
     if fault:
-        remedy = "Our own GEMM now does its work."
+        remedy = f"{'A bfloat16' if 'e2m1' in text else 'Our own'} GEMM now does its work."
         remedy = "It now gets transposed copies." if VendorCall.parse(text).has_views else remedy
         verdicts.note_fault(key, subject, device, fault, remedy)
     else:
@@ -70,7 +70,10 @@ def _fault(call: VendorCall, device: torch.device, library: Library) -> str | No
     layouts = join_layouts([call.a, call.b])
 
     def run(given: Arguments) -> None:
-        operands = given["A"], given["B"], [given["a_descales"]], [given["b_descales"]]
+        descales = (
+            [x for name, x in given.items() if name.startswith(side)] for side in ("a_", "b_")
+        )
+        operands = given["A"], given["B"], *descales
         how = layouts, given.get("X0"), call.out_dtype, call.fast_accum, VENDOR
         try:
             product = library.multiply(*operands, given.get("ends"), *how)
@@ -99,10 +102,13 @@ def _arguments(call: VendorCall, device: torch.device) -> Arguments:
     out_shape = product_shape((rows, depth), b_shape, (call.a, call.b))
     found = {"OUT": torch.empty(out_shape, dtype=call.out_dtype, device=device)}
     for side, shape, layout in (("a", (rows, depth), call.a), ("b", b_shape, call.b)):
-        data = torch.empty(shape, dtype=layout.format.dtype, device=device)
+        held = shape[0], shape[1] // layout.format.per_byte
+        data = torch.empty(held, dtype=layout.format.dtype, device=device)
         found[side.upper()] = data.view(shape[::-1]).t() if layout.is_viewed else data
-        lines = layout.descale_shape(layout.scheme, *shape)
-        found[f"{side}_descales"] = data.new_empty(lines, dtype=layout.descale_dtype)
+        for name, level in zip(("descales", "outer"), layout.levels, strict=False):
+            found[f"{side}_{name}"] = data.new_empty(
+                layout.descale_shape(level, *shape), dtype=level.dtype
+            )
     if call.has_bias:
         found["X0"] = found["OUT"].new_empty(columns)
     if call.a.groups:

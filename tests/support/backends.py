@@ -2,6 +2,7 @@
 
 import functools
 import uuid
+from dataclasses import replace
 
 import torch
 
@@ -25,6 +26,12 @@ AUTO = {"recipe": "auto"}  # the real default, for the backends below
 
 def recipe(name):
     """The option for one of the oracle's recipe names."""
+    if name == "nvfp4_nearest":  # the oracle cannot draw our random numbers
+        named, backward = Recipe.named("nvfp4"), {}
+        for gemm in ("grad_input", "grad_weight"):
+            casts = getattr(named, gemm)
+            backward[gemm] = replace(casts, first=replace(casts.first, stochastic=False))
+        return Recipe.named("nvfp4", **backward)
     return Recipe.named("mxfp8", mx_rounding="floor") if name == "mxfp8_floor" else name
 
 

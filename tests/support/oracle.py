@@ -66,6 +66,8 @@ def rounded(x, *args, **kwargs):
 
 def linear(x, weight, grad, recipe="tensorwise", flavor="ocp", amaxes=(None,) * 3, margin=0):
     """Output (without bias), grad_input and grad_weight of `x @ weight.T`, in float64."""
+    if recipe == "nvfp4_nearest":
+        return nvfp4_linear(x, weight, grad)
     formats, block, rounding = RECIPES[recipe]
     x2, grad2 = x.reshape(-1, x.shape[-1]), grad.reshape(-1, grad.shape[-1])
 
@@ -80,6 +82,43 @@ def linear(x, weight, grad, recipe="tensorwise", flavor="ocp", amaxes=(None,) * 
         grad_weight = cast(grad2.T, 2) @ cast(x2.T, 0).T
     output = cast(x2, 0) @ cast(weight, 1, forward).T
     grad_input = cast(grad2, 2) @ cast(weight.T, 1, backward).T
+    return output.reshape(grad.shape), grad_input.reshape(x.shape), grad_weight
+
+
+E2M1 = np.float32([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+HADAMARD_SIGNS = [1, -1, -1, 1, 1, 1, -1, 1, -1, -1, -1, 1, -1, 1, 1, -1]
+
+
+def hadamard(x):
+    """Of a matrix whose rows run along the contraction, padded to whole blocks. In float64."""
+    matrix = np.float64([[(-1) ** (i & j).bit_count() for j in range(16)] for i in range(16)])
+    x = np.pad(np.float64(x), [(0, 0), (0, -x.shape[1] % 16)]).reshape(len(x), -1, 16)
+    return (x * HADAMARD_SIGNS @ matrix / 4).reshape(len(x), -1)
+
+
+def nvfp4(x, height=1, rotated=False):
+    """For blocks of `height` by 16: the values before rounding, and both levels of scales."""
+    x = x.detach().float().cpu().numpy()
+    x = np.float32(hadamard(x)) if rotated else np.pad(x, [(0, 0), (0, -x.shape[1] % 16)])
+    outer = np.float32(max(np.abs(x).max(initial=0), 1e-12)) / np.float32(448 * 6)
+    padded = np.pad(np.abs(x), [(0, -len(x) % height), (0, 0)])
+    amaxes = padded.reshape(-1, height, x.shape[1] // 16, 16).max(axis=(1, 3)).repeat(height, 0)
+    inner = np.clip(amaxes[: len(x)] / np.float32(6) / outer, 2**-6, 448)
+    inner = inner.astype(ml_dtypes.float8_e4m3fn).astype(np.float32)
+    return np.clip(x * (np.float32(1) / outer / inner).repeat(16, 1), -6, 6), inner, outer
+
+
+def nvfp4_rounded(x, *how):
+    scaled, inner, outer = nvfp4(x, *how)
+    values = scaled.astype(ml_dtypes.float4_e2m1fn).astype(np.float64)
+    return torch.from_numpy(values * inner.repeat(16, 1) * np.float64(outer))
+
+
+def nvfp4_linear(x, weight, grad):
+    """`linear` under NVFP4, but with gradients rounded to nearest."""
+    x2, grad2, cast = x.reshape(-1, x.shape[-1]), grad.reshape(-1, grad.shape[-1]), nvfp4_rounded
+    output, grad_input = cast(x2) @ cast(weight, 16).T, cast(grad2) @ cast(weight.T, 16).T
+    grad_weight = cast(grad2.T, 1, True) @ cast(x2.T, 1, True).T
     return output.reshape(grad.shape), grad_input.reshape(x.shape), grad_weight
 
 

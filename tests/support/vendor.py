@@ -4,6 +4,7 @@ That is aten's ScaledBlas.cpp and GroupedBlas.cpp, and MSLK's mx8mx8bf16_grouped
 """
 
 import itertools
+import math
 
 import torch
 import torch.nn.functional as F
@@ -36,6 +37,19 @@ def _mx_scales(scale, rows, depth, is_amd):
     return torch.where(exponent == 255, torch.nan, 2 ** (exponent - 127))
 
 
+def _nvfp4_values(data, inner, outer):
+    data, magnitudes = data.view(torch.uint8).long(), torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+    codes = torch.stack([data % 16, data // 16], 2).flatten(1)
+    (rows, depth), blocks = codes.shape, -(-codes.shape[1] // 64) * 4
+    assert inner.dtype == torch.float8_e4m3fn and inner.is_contiguous()
+    assert inner.numel() == -(-rows // 128) * 128 * blocks
+    assert outer.dtype == torch.float32 and outer.numel() == 1
+    row, block = torch.arange(rows)[:, None], torch.arange(depth)[None, :] // 16
+    tile = row // 128 * (blocks // 4) + block // 4
+    index = tile * 512 + row % 32 * 16 + row % 128 // 32 * 4 + block % 4
+    return magnitudes[codes % 8] * (1 - codes // 8 * 2) * inner.double().flatten()[index] * outer
+
+
 def _scaling(data, scale):
     """Each kind that a row-major operand's scale could be, with the scale of each element."""
     rows, depth = data.shape
@@ -65,6 +79,7 @@ class Vendor(TorchDispatchMode):
             return self.mm_to_float32(*args, **(kwargs or {}))
         own = {
             aten._scaled_mm: self.scaled_mm,
+            aten._scaled_mm_v2: self.nvfp4_mm,
             aten._scaled_grouped_mm: self.scaled_grouped_mm,
             aten._scaled_grouped_mm_v2: self.cublas_grouped_mm,
             torch.ops.fp8.matmul: self.emulated_mm,
@@ -76,9 +91,9 @@ class Vendor(TorchDispatchMode):
         """In float64 like `scaled_mm`, so that the same operands give the same bits."""
         sides = zip((a, b), (a_descales, b_descales), parse_layouts(layouts), strict=True)
         left, right = (
-            dequantize(x, descales, layout).double() if layout.has_block_scales
+            dequantize(x, descales, layout).double() * math.prod(outer) if layout.has_block_scales
             else x.double() * descales
-            for x, [descales], layout in sides
+            for x, [descales, *outer], layout in sides
         )  # fmt: skip
         return (left @ right.T + (0 if bias is None else bias)).to(out_dtype)
 
@@ -118,6 +133,18 @@ class Vendor(TorchDispatchMode):
         result = (a.double() * left) @ (b.T.double() * right).T
         result = (result if bias is None else result + bias).to(out_dtype)
         return result if out is None else out.copy_(result)
+
+    def nvfp4_mm(
+        self, a, b, scale_a, recipe_a, swizzle_a, scale_b, recipe_b, swizzle_b, bias, out_dtype, *_
+    ):
+        assert self.target.arch in ("sm100", "sm120")
+        assert a.dtype == b.dtype == torch.float4_e2m1fn_x2 and a.stride(1) == 1 == b.stride(0)
+        assert a.shape[1] % 16 == 0 and b.shape[1] % 16 == 0
+        assert recipe_a == recipe_b == [2, 0] and swizzle_a[0] == swizzle_b[0] == 1
+        assert bias is None or bias.dtype == out_dtype != torch.float32
+        left, right = _nvfp4_values(a, *scale_a), _nvfp4_values(b.T, *scale_b)
+        self.calls.append({"a": a.view(torch.uint8).clone(), "b": b.T.view(torch.uint8).clone()})
+        return (left @ right.T + (0 if bias is None else bias)).to(out_dtype)
 
     def scaled_grouped_mm(
         self, a, b, scale_a, scale_b, offs, bias=None, scale_result=None, out_dtype=None,

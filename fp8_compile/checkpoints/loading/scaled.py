@@ -17,7 +17,7 @@ from fp8_compile.numerics.stored import Stored
 
 TENSOR, ROW, COLUMN = Blocks(None, None), Blocks(1, None), Blocks(None, 1)
 TILE, MX = Blocks(128, 128), Blocks(1, 32)
-FP8_FORMATS = {format.dtype: format for format in FORMATS.values()}
+FP8_FORMATS = {format.dtype: format for format in FORMATS.values() if format.bits == 8}
 _EXPONENTS = torch.uint8, torch.float8_e8m0fnu
 # Ours, in the order in which they are tried for other blocks.
 _GRANULARITIES = {TILE: "128x128", ROW: "row", Blocks(1, 128): "1x128", MX: "mx", TENSOR: "tensor"}

@@ -16,7 +16,14 @@ from fp8_compile.numerics import casting, reference
 from fp8_compile.numerics.amaxes import GUESS, AmaxSource
 from fp8_compile.numerics.formats import FORMATS, widen
 from fp8_compile.numerics.groups import aligned_ends as padded_ends
-from fp8_compile.numerics.layouts import Groups, Layout, Size, amax_shape, parse_layouts
+from fp8_compile.numerics.layouts import (
+    Groups,
+    Layout,
+    Size,
+    amax_shape,
+    hadamard_dim,
+    parse_layouts,
+)
 from fp8_compile.numerics.recipes import ROLES
 
 
@@ -48,18 +55,24 @@ def with_conversion(function: Any) -> Any:
 def groups_of(node: fx.Node) -> tuple[fx.Node | None, Groups | None]:
     """The ends and the groups of an amax or a cast."""
     given = named(node)
-    return given.ends, Groups.parse(given.groups if node.target is amax else given.layouts)
+    return given.ends, Groups.parse(given.text if node.target is amax else given.layouts)
 
 
-def _amax_like(x: Tensor, dim: int | None, ends: Tensor | None, groups: str) -> Tensor:
-    shape = amax_shape(x.shape[0], x.shape[1], dim, Groups.parse(groups))
+def _amax_like(x: Tensor, dim: int | None, ends: Tensor | None, text: str) -> Tensor:
+    shape = amax_shape(x.shape[0], x.shape[1], dim, Groups.parse(text))
     return x.new_empty(shape, dtype=torch.float32)
 
 
 @define(_amax_like, INLINED | SHARED | READS_MATRIX)
-def amax(x: Tensor, dim: int | None, ends: Tensor | None, groups: str) -> Tensor:
-    """The largest magnitudes along `dim`, or along both; of each group, if `groups` names any."""
-    return casting.amax(x, dim, ends, Groups.parse(groups))
+def amax(x: Tensor, dim: int | None, ends: Tensor | None, text: str) -> Tensor:
+    """The largest magnitudes along `dim`, or along both, for layouts of this `amax_text`."""
+    return casting.amax(x, dim, ends, Groups.parse(text), hadamard_dim(text))
+
+
+@define(lambda count, device: torch.empty(count, 4, dtype=torch.int32, device=device))
+def draw_seeds(count: int, device: torch.device) -> Tensor:
+    """From torch's generator: a row of 16 bytes for each matrix that is rounded stochastically."""
+    return torch.randint(-(2**31), 2**31, (count, 4), dtype=torch.int32, device=device)
 
 
 def _chosen(current: Tensor, earlier: Tensor, source: str, layout: str) -> Tensor:
@@ -90,7 +103,7 @@ def empty_results(like: Tensor, layout: Layout, rows: Size, columns: Size) -> li
     ]
 
 
-def _cast_like(x: Tensor, amaxes: list[Tensor], layouts: str, ends: Tensor | None) -> list[Tensor]:
+def _cast_like(x: Tensor, amaxes: list[Tensor], layouts: str, *rest: Any) -> list[Tensor]:
     return [y for layout in parse_layouts(layouts) for y in empty_results(x, layout, *x.shape)]
 
 
@@ -99,32 +112,42 @@ def _cast(
     amaxes: list[Tensor],
     layouts: str,
     ends: Tensor | None,
+    seeds: Tensor | None = None,
     to_bytes: reference.ToBytes = reference.convert,
 ) -> list[Tensor]:
     wanted = parse_layouts(layouts)
-    made = zip(wanted, casting.cast(x, amaxes, wanted, ends, to_bytes), strict=True)
+    made = zip(wanted, casting.cast(x, amaxes, wanted, ends, to_bytes, seeds), strict=True)
     return [y for own, (data, *rest) in made for y in (as_float8(data, own.format.dtype), *rest)]
 
 
-def _lower_cast(x: Buffer, amaxes: Sequence[Buffer], layouts: str, ends: Buffer) -> list[Buffer]:
+def _lower_cast(
+    x: Buffer, amaxes: Sequence[Buffer], layouts: str, ends: Buffer, seeds: Buffer = None
+) -> list[Buffer]:
     wanted = (y for layout in parse_layouts(layouts) for y in layout.results(*lowering.sizes(x)))
     results = [lowering.empty(x, dtype, shape) for shape, dtype in wanted]
-    lowering.call_eagerly(cast_into, x, amaxes, layouts, ends, results)
+    lowering.call_eagerly(cast_into, x, amaxes, layouts, ends, seeds, results)
     return results
 
 
 @define(_cast_like, SHARED | READS_MATRIX, with_conversion(_cast), _lower_cast)
-def cast(x: Tensor, amaxes: list[Tensor], layouts: str, ends: Tensor | None) -> list[Tensor]:
+def cast(
+    x: Tensor, amaxes: list[Tensor], layouts: str, ends: Tensor | None, seeds: Tensor | None = None
+) -> list[Tensor]:
     """Each layout's data and descales. `amaxes` has an entry for each that takes one."""
-    return _cast(x, amaxes, layouts, ends)
+    return _cast(x, amaxes, layouts, ends, seeds)
 
 
 @define(no_result, writes=("results",))
 def cast_into(
-    x: Tensor, amaxes: list[Tensor], layouts: str, ends: Tensor | None, results: list[Tensor]
+    x: Tensor,
+    amaxes: list[Tensor],
+    layouts: str,
+    ends: Tensor | None,
+    seeds: Tensor | None,
+    results: list[Tensor],
 ) -> None:
     """`cast`, into buffers that the output code shows."""
-    for result, computed in zip(results, _cast(x, amaxes, layouts, ends), strict=True):
+    for result, computed in zip(results, _cast(x, amaxes, layouts, ends, seeds), strict=True):
         as_bytes = torch.uint8 if result.itemsize == 1 else result.dtype
         result.view(as_bytes).copy_(computed.view(as_bytes))
 
@@ -193,6 +216,12 @@ def copy_as(x: Tensor, dtype: torch.dtype) -> Tensor:
     return x.view(torch.uint8).clone().view(dtype)
 
 
-@define(lambda data, *rest: torch.empty_like(data, dtype=torch.float32))
+def _dequantized_like(data: Tensor, descales: list[Tensor], layout: str) -> Tensor:
+    width = data.shape[1] * Layout.parse(layout).format.per_byte
+    return data.new_empty(data.shape[0], width, dtype=torch.float32)
+
+
+@define(_dequantized_like)
 def dequantize(data: Tensor, descales: list[Tensor], layout: str) -> Tensor:
-    return reference.dequantize(data, descales[0], Layout.parse(layout))
+    values = reference.dequantize(data, descales[0], Layout.parse(layout))
+    return functools.reduce(Tensor.mul_, descales[1:], values)

@@ -22,7 +22,7 @@ from fp8_compile.hardware.targets import (
 )
 from fp8_compile.ir.ops.casts import realize
 from fp8_compile.ir.ops.launching import add_kernels
-from fp8_compile.ir.ops.registry import ON_HOST, OPERATORS, define
+from fp8_compile.ir.ops.registry import ON_HOST, OPERATORS, Function, define
 from fp8_compile.kernels.gemm import Factor, Gemm, Processors, gemm_kernel, plain_epilogue
 from fp8_compile.kernels.tile import Strided
 from fp8_compile.numerics import products
@@ -72,6 +72,8 @@ def _product_like(*arguments: Any) -> Tensor:
 def vendor_gemm(*arguments: Any) -> Tensor:
     """`matmul` as a call of torch's own."""
     call = Matmul(*arguments)
+    if call.left.format.bits == 4:
+        return aten._scaled_mm_v2(*_nvfp4_arguments(call, Tensor.view, Tensor.t))
     (a, [a_descales], left), (b, [b_descales], right) = call.sides
     if left.groups:
         return _vendor_grouped_gemm(call)
@@ -129,6 +131,17 @@ def _one_for_each_group(descales: Tensor, layout: Layout, ends: Tensor) -> Tenso
     if layout.transposed or layout.groups.is_even:
         ends = even_ends(descales.flatten(), len(ends))
     return F.pad(descales.flatten(), (0, 1))[F.pad(ends, (1, 0))[:-1]]
+
+
+def _nvfp4_arguments(call: Matmul, view: Function, transposed: Function) -> list[Any]:
+    """For `_scaled_mm_v2`, the only form that takes two levels of scales."""
+    a, b = (view(data, torch.float4_e2m1fn_x2) for data in (call.a, call.b))
+    levels = [F.ScalingType.BlockWise1x16.value, F.ScalingType.TensorWise.value]
+    swizzles = [F.SwizzleType.SWIZZLE_32_4_4.value, F.SwizzleType.NO_SWIZZLE.value]
+    scales: list[Any] = []
+    for inner, outer in (call.a_descales, call.b_descales):
+        scales += [[view(inner, torch.float8_e4m3fn), outer], levels, swizzles]
+    return [a, transposed(b), *scales, call.bias, call.out_dtype]
 
 
 def right_of_groups(b: Tensor, left: Layout, right: Layout) -> Tensor:
@@ -191,6 +204,13 @@ def _transposed(x: Buffer) -> Buffer:
 
 def _lower_for_the_vendor(call: Matmul) -> Buffer:
     """With block scales, or with transposed views under tensor scales."""
+    if call.left.format.bits == 4:
+        call = call._replace(a=lowering.row_major(call.a), b=lowering.row_major(call.b))
+        call = call._replace(bias=next(iter(bias_input(call.bias, 0)[0].values()), None))
+        view = functools.partial(lowering.call, aten.view.dtype)
+        return lowering.call_eagerly(
+            aten._scaled_mm_v2.default, *_nvfp4_arguments(call, view, _transposed)
+        )
     operands, scales = [], list[Buffer]()
     for data, [descales], layout in call.sides:
         if layout.is_viewed:

@@ -2,6 +2,7 @@
 
 from fp8_compile.kernels.steps.base import *
 from fp8_compile.kernels.steps.guess import *
+from fp8_compile.kernels.steps.nvfp4 import *
 from fp8_compile.kernels.steps.quantize import *
 from fp8_compile.kernels.steps.values import *
 from fp8_compile.kernels.steps.writes import *

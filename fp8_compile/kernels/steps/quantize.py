@@ -3,21 +3,20 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from fp8_compile.kernels.steps.base import Input, Lines, Output, Step, Value
 from fp8_compile.kernels.steps.values import GroupTiles
-from fp8_compile.kernels.tile import Scope
-from fp8_compile.kernels.windows import Launch, Piece, as_slice, is_close
+from fp8_compile.kernels.tile import Axis, Scope
+from fp8_compile.kernels.windows import Launch, Part, Piece, as_slice, is_close
 from fp8_compile.numerics import casting, reference
 from fp8_compile.numerics.blocks import Blocks, largest
 from fp8_compile.numerics.groups import aligned_ends
 from fp8_compile.numerics.layouts import SCALE_TILE, Groups, Layout, Size, round_up
 from fp8_compile.numerics.slots import scale_slots
 
-_AMAX_NOISE = 2.0**-6  # two steps of bfloat16
+AMAX_NOISE = 2.0**-6  # two steps of bfloat16
 
 
 def scale_of(amax: str, layout: Layout) -> str:
@@ -51,7 +50,10 @@ class Quantize(Step):
     def results(self) -> list[str]:
         """The outputs that hold its layout's `results`."""
         owner = self.same_bytes_as if self.shares_descale else self.name
-        return [f"data_{self.name}", *(f"descale_{owner}" for _ in self.layout.levels)]
+        return [
+            f"data_{self.name}",
+            *[f"descale_{owner}", f"outer_{owner}"][: len(self.layout.levels)],
+        ]
 
     def outputs(self, rows: Size, columns: Size, groups: Groups | None) -> list[Output]:
         is_guessed = isinstance(self.amax, Value)  # one descale is then packed with the guess
@@ -64,21 +66,25 @@ class Quantize(Step):
         q, layout, scaled = self.name, self.layout, str(self.matrix)
         lines, along, width = scope.axes_of(q, layout)
         if layout.has_block_scales:
-            yield from self._block_scales(scope)
+            yield from self.scale_blocks(scope, along)
+            yield from self._store_block_descales(scope)
             blocks = f"{q}_blocks * tl.expand_dims({q}_scale, {along.dim + 1})"
             scaled = f"tl.reshape({blocks}, (TILE_ROWS, TILE_COLUMNS))"
         elif layout.takes_amax and not self.shares_descale:
             yield from self._line_scales(scope)
             scaled = f"{scaled} * {lines.spread(f'{q}_scale')}"
-        data = f"data_{q}{scope.suffix}"
         if self.same_bytes_as:
-            yield f"{q} = {self.same_bytes_as}"
-        elif isinstance(scope.architecture, str):
-            yield f"{q} = clamp_to_fp8({scaled}, {data}, {layout.format.max})"
+            same = self.same_bytes_as
+            yield f"{q} = {f'converted_already({same})' if layout.transposed else same}"
         else:
-            yield f"{q} = to_fp8({scaled}, {data})"
-        if layout.transposed:
-            yield f"{q} = converted_already({q})"
+            yield from self.convert(scope, scaled, along)
+        if (count := layout.format.per_byte) > 1:
+            yield f"{q}_byte = {along.first} // {count} + tl.arange(0, {along.side} // {count})"
+            along = Axis(
+                f"{q}_byte", along.dim, f"{along.end} // {count}", f"{along.start} // {count}"
+            )
+            width = f"({width} // {count})"
+        data = f"data_{q}{scope.suffix}"
         row, column = f"{lines.name}[:, None]", f"{along.name}[None, :]"
         if layout.is_stacked:
             data, along = f"{data} + group * {lines.end} * {width}", along._replace(end=width)
@@ -86,6 +92,16 @@ class Quantize(Step):
         mask = f", mask=({row} < {lines.end}) & ({column} < {along.end})" * scope.tile.is_ragged
         value = f"tl.trans({q})" if layout.transposed else q
         yield f"tl.store({data} + {row} * {width} + {column}, {value}{mask})"
+
+    def convert(self, scope: Scope, scaled: str, along: Axis) -> Lines:
+        """Defines its name: the tile's bytes, not yet transposed."""
+        q, data = self.name, f"data_{self.name}{scope.suffix}"
+        if isinstance(scope.architecture, str):
+            yield f"{q} = clamp_to_fp8({scaled}, {data}, {self.layout.format.max})"
+        else:
+            yield f"{q} = to_fp8({scaled}, {data})"
+        if self.layout.transposed:
+            yield f"{q} = converted_already({q})"
 
     def _line_scales(self, scope: Scope) -> Lines:
         q, layout, tile = self.name, self.layout, scope.tile
@@ -111,9 +127,9 @@ class Quantize(Step):
             at, mask = f"group * {lines.end} + {at}", f"{mask} & (group < {tile.groups.number})"
         yield f"tl.store(descale_{q}{scope.suffix} + {at}, {descale}, mask={mask})"
 
-    def _block_scales(self, scope: Scope) -> Lines:
+    def scale_blocks(self, scope: Scope, along: Axis) -> Lines:
+        """Defines its name with `_blocks`, and their `_scale` and `_descale`."""
         q, layout, (height, length) = self.name, self.layout, self.layout.block
-        lines, along, width = scope.axes_of(q, layout)
         yield f"{q}_blocks = in_blocks({self.matrix}, {length}, {along.dim})"
         yield f"{q}_amax = block_amaxes({q}_blocks, {along.dim}, {height > 1})"
         if layout.scheme.is_e8m0:
@@ -123,6 +139,10 @@ class Quantize(Step):
         else:
             yield f"{q}_scale = {scale_of(f'{q}_amax', layout)}"
             yield f"{q}_descale = {_descale_of(f'{q}_scale', f'{q}_amax', layout)}"
+
+    def _store_block_descales(self, scope: Scope) -> Lines:
+        q, layout, (height, length) = self.name, self.layout, self.layout.block
+        lines, along, width = scope.axes_of(q, layout)
         line, block = f"{q}_line", f"{q}_block"
         tall = f"{lines.first} // {height} + {lines.spread('tl.arange(0, 1)')}"
         yield f"{line} = {tall if height > 1 else lines.spread()}"
@@ -165,33 +185,47 @@ class Quantize(Step):
         return f"swizzled_slot({line} + {spare}, {block}, {end} // {length})", end
 
     def written(self, launch: Launch) -> Iterator[Piece]:
-        layout, data = self.layout, launch.buffer(f"data_{self.name}")
-        if layout.takes_amax and not self.shares_descale:
-            descales = casting.line_descales(
-                self._amaxes(launch), layout, launch.shape, launch.ends
-            )
-            yield launch.piece(f"descale_{self.name}", descales)
-        for rows, columns in launch.windows(*self._extent(launch)):
-            group, sources, is_defined = launch.groups_of(rows), None, None
-            if layout.groups and layout.transposed:
-                group, sources = _padded_groups(launch, rows, layout.groups.multiple)
-                is_defined = (group < layout.groups.number)[:, None]
-            x = launch.matrix(self, rows, columns, sources)
+        layout = self.layout
+        yield from self.written_whole(launch)
+        for part in launch.parts(self, self._extent(launch), pads_groups=layout.transposed):
+            is_defined = None
+            if layout.groups and layout.transposed and part.groups is not None:
+                is_defined = (part.groups < layout.groups.number)[:, None]
             if layout.has_block_scales:
-                fp8, piece = self._blocks(launch, x, rows, columns, is_defined)
-                yield piece
+                slots = self._slots(launch, part)
+                kernels = launch.buffer(self.results[1])[slots] if launch.tolerance else None
+                values, descales = self.cast_blocks(launch, part, kernels)
+                own = None if is_defined is None else is_defined[:: layout.block[1]]
+                yield launch.piece(self.results[1], descales, slots, is_defined=own)
             else:
-                x = x.mul_(self._scales(launch, rows, columns, group)) if layout.levels else x
-                fp8 = reference.convert(x, layout.format)
-            name, step = f"data_{self.name}{launch.suffix}", 2.0**-layout.format.mantissa_bits
-            for matrix, top in self._as_source(launch, data):
-                first, last = max(rows.start, top), min(rows.stop, top + len(matrix))
-                if first < last and columns.start < matrix.shape[1]:
-                    own = slice(first - rows.start, last - rows.start)
-                    values = fp8.view(data.dtype)[own, : matrix.shape[1] - columns.start]
-                    index = slice(first - top, last - top), as_slice(columns)
-                    defined = None if is_defined is None else is_defined[own]
-                    yield Piece(name, matrix, index, values, launch.tolerance, step, defined)
+                x = part.values.mul_(self._scales(launch, part)) if layout.levels else part.values
+                values = reference.convert(x, layout.format)
+            yield from self._data(launch, part, values, is_defined)
+
+    def _data(
+        self, launch: Launch, part: Part, values: Tensor, is_defined: Tensor | None
+    ) -> Iterator[Piece]:
+        """The pieces that hold `values`, the bytes of a `part`."""
+        format, data = self.layout.format, launch.buffer(self.results[0])
+        down, across = (format.per_byte, 1) if self.layout.transposed else (1, format.per_byte)
+        start, left = part.rows.start // down, part.columns.start // across
+        for matrix, top in self._as_source(launch, data):
+            first, last = (
+                max(start, top // down),
+                min(start + len(values), top // down + len(matrix)),
+            )
+            if first < last and left < matrix.shape[1]:
+                own = slice(first - start, last - start)
+                found = values.view(data.dtype)[own, : matrix.shape[1] - left]
+                index = (
+                    slice(first - top // down, last - top // down),
+                    slice(left, left + found.shape[1]),
+                )
+                yield Piece(
+                    self.results[0] + launch.suffix, matrix, index, found, launch.tolerance,
+                    step=2.0**-format.mantissa_bits, is_packed=format.per_byte > 1,
+                    is_defined=None if is_defined is None else is_defined[::down][own],
+                )  # fmt: skip
 
     @property
     def _side_by_side(self) -> Layout:
@@ -213,54 +247,58 @@ class Quantize(Step):
         stack = data.unflatten(0, (self.layout.groups.number, -1)).mT
         return [(x, n * self._extent(launch)[0] // len(stack)) for n, x in enumerate(stack)]
 
-    def _amaxes(self, launch: Launch) -> Tensor:
+    def written_whole(self, launch: Launch) -> Iterator[Piece]:
+        """The descales that follow from the amaxes that it is given."""
+        if self.layout.takes_amax and not self.shares_descale:
+            found = casting.line_descales(
+                self.amaxes(launch), self.layout, launch.shape, launch.ends
+            )
+            yield launch.piece(self.results[1], found)
+
+    def amaxes(self, launch: Launch) -> Tensor:
         if isinstance(self.amax, Input):
             return launch.input(self.amax)
         return launch.buffer(f"used_{self.amax}")
 
-    def _scales(self, launch: Launch, rows: range, columns: range, group: Tensor | None) -> Tensor:
-        """Those of a window, to be broadcast over it. `group` has that of each of its rows."""
-        scales, dim = reference.factors(self._amaxes(launch), self.layout), self.layout.amax_dim
+    def _scales(self, launch: Launch, part: Part) -> Tensor:
+        """To be broadcast over the `part`."""
+        scales, dim = reference.factors(self.amaxes(launch), self.layout), self.layout.amax_dim
         scales = scales.view(launch.groups.number + 1 if launch.groups and dim != 1 else 1, -1)
         if dim is not None:
-            span = rows if dim else columns
+            span = part.rows if dim else part.columns
             scales = scales[:, as_slice(span)]
             scales = F.pad(scales, (0, len(span) - scales.shape[1]), value=1.0)
-        return scales.t() if dim == 1 else scales if group is None else scales[group]
+        return scales.t() if dim == 1 else scales if part.groups is None else scales[part.groups]
 
-    def _blocks(
-        self, launch: Launch, x: Tensor, rows: range, columns: range, is_defined: Tensor | None
-    ) -> tuple[Tensor, Piece]:
-        """The bytes of the window `x`, and the descales of its blocks."""
-        layout, blocks, name = self._side_by_side, Blocks.of(self.layout), f"descale_{self.name}"
-        assert blocks.height and blocks.width
-        amaxes = largest(blocks.split(x))
-        down = launch.arange(range(amaxes.shape[0]))[:, None] + rows.start // blocks.height
-        across = launch.arange(range(amaxes.shape[1]))[None] + columns.start // blocks.width
-        lines, along = (across, down) if layout.transposed else (down, across)
-        ends = launch.ends
+    def _slots(self, launch: Launch, part: Part) -> Tensor:
+        """Where the descales of its blocks lie."""
+        blocks = Blocks.of(self.layout)
+        down, across = (
+            launch.arange(range(span.start // side, round_up(span.stop, side) // side))
+            for span, side in ((part.rows, blocks.height or 1), (part.columns, blocks.width or 1))
+        )
+        places = (
+            (across[None], down[:, None])
+            if self.layout.transposed
+            else (down[:, None], across[None])
+        )
+        layout, ends = self._side_by_side, launch.ends
         if layout.groups and layout.transposed and ends is not None:
             ends = aligned_ends(ends, layout.groups.multiple)
-        slots = scale_slots(layout, layout.shape(*launch.shape), lines, along, ends)
-        kernels = launch.buffer(name)[slots]
-        if launch.tolerance:  # take the kernel's own scale, if an amax that is near enough gives it
+        return scale_slots(layout, layout.shape(*launch.shape), *places, ends)
+
+    def cast_blocks(self, launch: Launch, part: Part, kernels: Tensor | None) -> list[Tensor]:
+        """Its bytes and descales. It takes the `kernels` descales where those are near enough."""
+        layout, blocks, x = self.layout, Blocks.of(self.layout), part.values
+        amaxes = largest(blocks.split(x))
+        if kernels is not None:
             implied = (reference.as_float32(kernels) * layout.format.max).nan_to_num()
-            amaxes = implied.clamp(amaxes * (1 - _AMAX_NOISE), amaxes * (1 + _AMAX_NOISE))
-        fp8, amaxes = reference.block_bytes(
+            amaxes = implied.clamp(amaxes * (1 - AMAX_NOISE), amaxes * (1 + AMAX_NOISE))
+        data, amaxes = reference.block_bytes(
             x, blocks, layout, reference.stored_amaxes(amaxes, layout)
         )
         descales = reference.descales(amaxes, layout)
-        if launch.tolerance:
-            descales = kernels.where(is_close(kernels, descales), descales)
-        is_defined = None if is_defined is None else is_defined[:: blocks.height]
-        return fp8, launch.piece(name, descales, slots, is_defined=is_defined)
-
-
-def _padded_groups(launch: Launch, positions: range, multiple: int) -> tuple[Tensor, Tensor]:
-    """For each position in a transposed copy: its group, and its row or -1 for padding."""
-    assert launch.ends is not None
-    ends, position = launch.ends.long(), launch.arange(positions)
-    padded_ends = aligned_ends(ends, multiple).long()
-    group = torch.searchsorted(padded_ends, position, right=True)
-    row = position + F.pad(ends - padded_ends, (1, 0))[group]
-    return group, row.where(row < F.pad(ends, (0, 1))[group], -1)
+        return [
+            data,
+            descales if kernels is None else kernels.where(is_close(kernels, descales), descales),
+        ]

@@ -10,6 +10,7 @@ from fp8_compile.kernels.steps.base import Lines, Output, Step, Value
 from fp8_compile.kernels.steps.values import Extent
 from fp8_compile.kernels.tile import Scope
 from fp8_compile.kernels.windows import Launch, Piece, Tolerance, Window, as_slice
+from fp8_compile.numerics import nvfp4
 from fp8_compile.numerics.formats import dtype_name, magnitude_bits
 from fp8_compile.numerics.layouts import Groups, Size, amax_shape, round_up
 
@@ -20,12 +21,16 @@ SUMMED_ROWS = 64  # for each partial column sum, unless tiles are whole rows
 class Amax(Step):
     matrix: Value
     dim: int | None = None
+    hadamard_dim: int | None = None  # along which the matrix is transformed first
 
     def outputs(self, rows: Size, columns: Size, groups: Groups | None) -> list[Output]:
         return [Output(self.name, amax_shape(rows, columns, self.dim, groups), torch.float32, True)]
 
     def triton(self, scope: Scope) -> Lines:
-        tile, bits = scope.tile, f"magnitude_bits({self.matrix})"
+        tile, dim = scope.tile, self.hadamard_dim
+        bits = (
+            f"magnitude_bits({self.matrix if dim is None else f'hadamard({self.matrix}, {dim})'})"
+        )
         at = f"{self.name}{scope.suffix}.to(tl.pointer_type(tl.int32))"
         if tile.groups and self.dim != 1:
             at += " + group" if self.dim is None else f" + group * {tile.columns.end}"
@@ -39,19 +44,25 @@ class Amax(Step):
 
     def written(self, launch: Launch) -> Iterator[Piece]:
         bits = torch.zeros_like(launch.buffer(self.name), dtype=torch.int32)
-        for rows, columns in launch.windows(*launch.shape):
-            own = magnitude_bits(launch.matrix(self, rows, columns))
+        (height, width), dim = launch.shape, self.hadamard_dim
+        height = launch.groups.aligned_rows(height) if launch.groups and dim == 0 else height
+        shape = [round_up(n, nvfp4.BLOCK if d == dim else 1) for d, n in enumerate((height, width))]
+        for rows, columns, x, _, groups in launch.parts(self, shape, pads_groups=dim == 0):
+            own = magnitude_bits(x if dim is None else nvfp4.hadamard(x, dim))
             if self.dim == 1:
                 bits[as_slice(rows)].clamp_(min=own.amax(1))
                 continue
             own = own if self.dim == 0 else own.amax(1, keepdim=True)
             table = bits.view(-1, launch.shape[1] if self.dim == 0 else 1)
             table = table[:, as_slice(columns)] if self.dim == 0 else table
-            if (groups := launch.groups_of(rows)) is None:
+            if groups is None:
                 table.clamp_(min=own.amax(0))
             else:
                 table.scatter_reduce_(0, groups[:, None].expand_as(own), own, "amax")
-        yield launch.piece(self.name, bits.view(torch.float32), tolerance=launch.tolerance)
+        piece = launch.piece(self.name, bits.view(torch.float32), tolerance=launch.tolerance)
+        if launch.groups and self.hadamard_dim == 0:  # rows of no group are in no transposed copy
+            piece = piece._replace(is_defined=launch.arange(range(len(bits))) < len(bits) - 1)
+        yield piece
 
 
 @dataclass(frozen=True)
@@ -78,8 +89,8 @@ class ColumnSums(Step):
 
     def written(self, launch: Launch) -> Iterator[Piece]:
         (count, width), height = launch.buffer(self.name).shape, self.height
-        for rows, columns in launch.windows(count * height, width):
-            sums = launch.matrix(self, rows, columns).unflatten(0, (-1, height)).sum(1)
+        for rows, columns, x, *_ in launch.parts(self, (count * height, width)):
+            sums = x.unflatten(0, (-1, height)).sum(1)
             index = slice(rows.start // height, rows.stop // height), as_slice(columns)
             yield launch.piece(self.name, sums, index, tolerance=launch.tolerance or Tolerance(0.0))
 

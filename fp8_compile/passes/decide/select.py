@@ -119,7 +119,7 @@ def _why_not_by_recipe(gemm: str, decision: Decision) -> str | None:
     for role, cast in casts.items() if decision.is_grouped else ():
         if cast is None:
             return "experts need both operands in FP8"
-        if (cast.scheme.across or 1) > 1 and role != "weight":
+        if (cast.scheme.across or 1) * cast.scheme.pooled_rows > 1 and role != "weight":
             return f"{cast.granularity} scales on the {role} would span experts"
     return None
 

@@ -77,6 +77,7 @@ def _suits_a_gemm(program: Program) -> bool:
     is_plain = not program.all(steps.RowSum, steps.GroupTiles)
     is_plain &= not any(step.shift for step in program.all(steps.Matrix))
     spills = program.has_large_blocks and len(program.all(steps.Matrix)) > 1
+    spills |= program.has_four_bits
     return is_plain and not spills and all(TMA_STEP % multiple == 0 for multiple in paddings)
 
 

@@ -3,6 +3,8 @@
 Where FP8 is emulated they are called as they are, which leaves nothing of ours to compile.
 """
 
+import dataclasses
+
 import torch
 from torch import Tensor, fx
 
@@ -14,7 +16,9 @@ from fp8_compile.ir.builder import Builder, Traces, replace
 from fp8_compile.ir.gemms import argument, aten, strip_transposes
 from fp8_compile.ir.plan import Plan
 from fp8_compile.numerics import reference
+from fp8_compile.numerics.formats import FORMATS
 from fp8_compile.numerics.layouts import Layout, join_layouts
+from fp8_compile.numerics.products import apply_outer_descales
 
 
 def run(graph: fx.Graph, plan: Plan) -> None:
@@ -49,27 +53,55 @@ def _keep_transposes_views(graph: fx.Graph) -> None:
 
 
 def widen(graph: fx.Graph, plan: Plan) -> None:
-    """Run each MX GEMM that the chip has no units for in bfloat16, on the exact FP8 values."""
+    """Run each MX or NVFP4 GEMM that the chip has no units for in bfloat16, on the same values."""
     traces: Traces = {}
     widened: dict[fx.Node, fx.Node] = {}  # once for all the GEMMs that take an operand
     for node in graph.find_nodes(op="call_function", target=ops.matmul):
         call, builder = ops.Matmul.of(node), Builder(node, traces)
         if call.kernel != BF16 or not plan.target.native:
             continue
-        for data, descales, _ in call.sides:
+        for data, descales, layout in call.sides:
             if data not in widened:
-                widened[data] = builder.inline(reference.mx_as_bfloat16, data, *descales)
-        a, b, groups = widened[call.a], widened[call.b], call.left.groups
-        if groups is None:
-            replace(node, builder.inline(_gemm, a, b, call.bias, call.out_dtype))
-        elif has_grouped_gemm(plan.target, call.out_dtype, groups.number):
-            replace(node, builder.inline(_grouped_gemm, a, b, call.ends, call.left, call.right))
-        else:
-            layouts = join_layouts([call.left.unscaled(), call.right.unscaled()])
-            plain = ops.Matmul(
-                a, b, [], [], call.ends, layouts, None, call.out_dtype, False, TRITON
+                widened[data] = builder.inline(
+                    reference.as_bfloat16, data, descales[0], layout, call.ends
+                )
+        a, b = widened[call.a], widened[call.b]
+        if outer := [*call.a_descales[1:], *call.b_descales[1:]]:  # applied before any rounding
+            product = _widened_gemm(
+                builder, call._replace(bias=None, out_dtype=torch.float32), a, b, plan
             )
-            replace(node, builder.call(ops.matmul, *plain))
+            replace(
+                node,
+                builder.inline(_descaled, product, outer, call.ends, call.bias, call.out_dtype),
+            )
+        else:
+            replace(node, _widened_gemm(builder, call, a, b, plan))
+
+
+def _widened_gemm(
+    builder: Builder, call: ops.Matmul, a: fx.Node, b: fx.Node, plan: Plan
+) -> fx.Node:
+    if (groups := call.left.groups) is None:
+        return builder.inline(_gemm, a, b, call.bias, call.out_dtype)
+    if has_grouped_gemm(plan.target, call.out_dtype, groups.number):
+        return builder.inline(_grouped_gemm, a, b, call.ends, call.left, call.right)
+    sides = (
+        dataclasses.replace(x.unscaled(), format=FORMATS["e4m3fn"]) for x in (call.left, call.right)
+    )
+    layouts = join_layouts(list(sides))  # of one element a place, which is all that it reads there
+    plain = ops.Matmul(a, b, [], [], call.ends, layouts, None, call.out_dtype, False, TRITON)
+    return builder.call(ops.matmul, *plain)
+
+
+def _descaled(
+    product: Tensor,
+    outer: list[Tensor],
+    ends: Tensor | None,
+    bias: Tensor | None,
+    dtype: torch.dtype,
+) -> Tensor:
+    product = apply_outer_descales(product, outer[0] * outer[1], ends)
+    return (product if bias is None else product + bias).to(dtype)
 
 
 def _gemm(a: Tensor, b: Tensor, bias: Tensor | None, out_dtype: torch.dtype) -> Tensor:

@@ -25,7 +25,7 @@ from fp8_compile.ir import ops
 from fp8_compile.ir.builder import Builder, Order, Traces, erase_unused, replace
 from fp8_compile.ir.gemms import argument, aten
 from fp8_compile.ir.plan import Plan
-from fp8_compile.numerics.layouts import Layout
+from fp8_compile.numerics.layouts import Layout, hadamard_dim
 from fp8_compile.passes.lower.programs import LaunchBuilder, Task
 
 # More programs would hold many FP8 weights at once; more values in one would spill registers.
@@ -97,6 +97,7 @@ def _launch_writers(graph: fx.Graph, launcher: _Launcher) -> None:
         latest = max(latest, order[anchor])
         layouts = ops.layouts_of(task.cast) if task.cast else []
         takes_rows = all(map(_suits_whole_rows, layouts)) or _can_transpose_later(task.cast)
+        takes_rows &= all(hadamard_dim(named(amax).text) is None for amax in task.amaxes)
         writer = find_writer(source, takes_rows, list(task.inputs())[1:], order, latest)
         if writer is None:
             continue
@@ -113,7 +114,7 @@ def _launch_writers(graph: fx.Graph, launcher: _Launcher) -> None:
 
 
 def _suits_whole_rows(layout: Layout) -> bool:
-    return not layout.transposed and (layout.scheme.across or 1) == 1
+    return not layout.transposed and (layout.scheme.across or 1) * layout.scheme.pooled_rows == 1
 
 
 def _can_transpose_later(cast: fx.Node | None) -> bool:

@@ -23,7 +23,7 @@ from fp8_compile.kernels.indices import Symbolic
 from fp8_compile.kernels.program import Program
 from fp8_compile.kernels.steps import Input, Step, Value
 from fp8_compile.numerics.amaxes import AmaxSource
-from fp8_compile.numerics.layouts import Groups, Layout, Size
+from fp8_compile.numerics.layouts import Groups, Layout, Size, hadamard_dim
 
 
 @dataclass(eq=False)
@@ -50,6 +50,7 @@ class Task:
         if self.cast:
             given = named(self.cast).amaxes
             yield from _pasts(named(given[0]).earlier) if self.amaxes else given
+            yield from filter(None, [named(self.cast).seeds])
 
 
 def _pasts(past: fx.Node) -> list[fx.Node]:
@@ -155,7 +156,9 @@ class LaunchBuilder:
         yield steps.Matrix(matrix, computed, value(task.producer.source).dtype)
         for index, amax in enumerate(task.amaxes):
             replaced[f"amax_{number}_{index}"] = [amax]
-            yield steps.Amax(f"amax_{number}_{index}", matrix, named(amax).dim)
+            yield steps.Amax(
+                f"amax_{number}_{index}", matrix, named(amax).dim, hadamard_dim(named(amax).text)
+            )
         if task.sums:
             replaced[f"sums_{number}"] = task.sums
             yield steps.ColumnSums(f"sums_{number}", matrix, _summed_rows(task.producer))
@@ -173,12 +176,18 @@ class LaunchBuilder:
         amaxes, results = iter(named(cast).amaxes), itertools.count()
         earlier: dict[Hashable, Value] = {}
         for index, layout in enumerate(ops.layouts_of(cast)):
-            step = steps.Quantize(f"q{number}_{index}", Value(f"m{number}"), layout)
+            name, matrix = f"q{number}_{index}", Value(f"m{number}")
+            step = steps.Quantize(name, matrix, layout)
+            if layout.format.bits == 4:
+                seeds = self._input(named(cast).seeds) if layout.stochastic else None
+                step = steps.QuantizeNvfp4(name, matrix, layout, seeds=seeds)
             if layout.takes_amax:
                 amax = Value(f"guess{number}") if is_guessed else self._input(next(amaxes))
                 same = earlier.get((amax, layout.canonical(), not layout.transposed))
                 earlier[amax, layout.canonical(), layout.transposed] = Value(step.name)
-                step = replace(step, amax=amax, same_bytes_as=same)
+                step = replace(
+                    step, amax=amax, same_bytes_as=same if layout.has_one_scale else None
+                )
             for output in step.results:
                 position = next(results)
                 readers = [user for user in cast.users if user.args[1] == position]

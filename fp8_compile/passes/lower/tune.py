@@ -45,8 +45,8 @@ def run(graph: fx.Graph, plan: Plan, timer: Timer | None) -> None:
             for reader in readers:
                 reader.meta[BY_INDUCTOR] = True
     for gemm in (x for x in graph.nodes if x.target is ops.matmul and named(x).kernel == VENDOR):
-        if any(layout.is_viewed for layout in ops.layouts_of(gemm)):
-            continue  # ours would first need a transposed copy
+        if any(layout.is_viewed or layout.format.bits == 4 for layout in ops.layouts_of(gemm)):
+            continue  # ours takes neither
         vendor = seconds([gemm], plan)
         set_argument(gemm, "kernel", TRITON)
         if seconds([gemm], plan) >= vendor:

@@ -73,8 +73,8 @@ def _size(source: fx.Node, gemm: GemmNode, role: str) -> int:
         if not along
         else rows * columns // along // (across or 1)
     )
-    # A scale that is not found by the cast itself is saved with its amax and its inverse.
-    return rows * columns + scales * (1 if cast.scheme.is_e8m0 else 4 if along else 12)
+    # A scale that is not found by the cast itself may be saved with two amaxes.
+    return rows * columns * cast.bits // 8 + scales * (cast.scheme.dtype.itemsize if along else 12)
 
 
 def _enough(copies: list[SavedCopy], excess: int) -> list[SavedCopy]:

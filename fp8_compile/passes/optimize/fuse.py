@@ -58,7 +58,9 @@ def _merge(graph: fx.Graph, groups: list[list[fx.Node]]) -> None:
         for amax in amaxes:
             order.hoist(amax, before=group[0])
         builder, layouts = Builder(group[0]), join_layouts([ops.layouts_of(c)[0] for c in group])
-        results = builder.unpack(builder.call(ops.cast, first.x, amaxes, layouts, first.ends))
+        results = builder.unpack(
+            builder.call(ops.cast, first.x, amaxes, layouts, first.ends, first.seeds)
+        )
         for cast in group:
             count = len(nodes.value(cast))
             replace(cast, results[:count])

@@ -92,6 +92,8 @@ def _consider(gather: Gather, uses: list[Use]) -> Rewrite | str:
     movable = ops.amax, ops.cast
     if any(n.target not in movable or argument(n) is not gather.matrix for n in readers(gather)):
         return ALSO_READ_EXACTLY
+    if any(use.layout.format.bits == 4 for use in uses):
+        return "only FSDP2 gathers 4-bit values"
     sharding = sharding_of(gather)
     if sharding is None or not isinstance(named(gather.collective).group_name, str):
         return "its shards are not whole rows or columns of the operand"

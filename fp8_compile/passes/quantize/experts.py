@@ -118,7 +118,7 @@ class ExpertsProduct:
         groups, is_along = a.layout.groups, a.layout.transposed
         assert groups
         if self.ends is None:
-            return self.builder.inline(even_ends, a.data, groups.number, int(is_along))
+            return self.builder.inline(_even_ends, a.data, a.layout)
         if is_along:
             return self.builder.call(ops.aligned_ends, self.ends, groups.multiple)
         return self.ends
@@ -148,6 +148,12 @@ def _stacked(x: Tensor, transposed: bool, multiple: int) -> Tensor:
     if multiple > 1:
         x = F.pad(x, (0, 0, 0, round_up(x.shape[1], multiple) - x.shape[1]))
     return x.flatten(0, -2)
+
+
+def _even_ends(data: Tensor, layout: Layout) -> Tensor:
+    assert layout.groups
+    ends = even_ends(data, layout.groups.number, int(layout.transposed))
+    return ends * layout.format.per_byte if layout.transposed else ends
 
 
 def _unpad(product: Tensor, left: Tensor, right: Tensor) -> Tensor:

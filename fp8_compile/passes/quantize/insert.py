@@ -15,6 +15,7 @@ import itertools
 from collections import defaultdict
 from collections.abc import Hashable
 
+import torch
 from torch import fx
 
 from fp8_compile._torch import nodes
@@ -22,7 +23,7 @@ from fp8_compile._torch.nodes import named
 from fp8_compile.analysis.values import Values
 from fp8_compile.ir import ops
 from fp8_compile.ir.builder import Builder, Traces
-from fp8_compile.ir.gemms import CONVERT, argument
+from fp8_compile.ir.gemms import CONVERT, argument, aten
 from fp8_compile.ir.plan import Plan
 from fp8_compile.ir.quantized import Quantized, Request, quantize
 from fp8_compile.ir.sites import REPLACED, GemmNode, selected
@@ -50,11 +51,11 @@ def run(graph: fx.Graph, plan: Plan) -> None:
             # A group's scales depend on its ends, which need not exist yet at an earlier GEMM.
             uses[request.source, request.ends].append((product.gemm, request))
 
-    histories = Histories(graph, plan)
+    histories, seeds = Histories(graph, plan), _draw_seeds(list(uses.values()))
     quantized = {
-        use: _quantize(*use, same_value, histories)
+        (gemm, x): _quantize(gemm, x._replace(seeds=seeds.get(x.source)), same_value, histories)
         for same_value in uses.values()
-        for use in same_value
+        for gemm, x in same_value
     }
     for holder in graph.find_nodes(op="call_function", target=ops.stored_values):
         nodes.recompute(holder)  # saving it would keep the weight in high precision after all
@@ -70,11 +71,30 @@ def run(graph: fx.Graph, plan: Plan) -> None:
         gemm.move_to(new)
 
 
+def _draw_seeds(uses: list[list[Use]]) -> dict[fx.Node, fx.Node]:
+    """Those of each gradient that is rounded stochastically, from one launch on each device.
+
+    The backward pass draws them, so checkpointing, which repeats a forward pass, changes none.
+    """
+    by_device: dict[torch.device, dict[fx.Node, fx.Node]] = defaultdict(dict)
+    for same_value in uses:
+        for _, request in same_value:
+            if request.layout and request.layout.stochastic:
+                first_gemms = by_device[nodes.value(request.source).device]
+                first_gemms.setdefault(request.source, same_value[0][0].node)
+    seeds: dict[fx.Node, fx.Node] = {}
+    for device, first_gemms in by_device.items():
+        builder = Builder(min(first_gemms.values()), pins=True)
+        drawn = builder.call(ops.draw_seeds, len(first_gemms), device)
+        seeds |= {x: builder.call(aten.select.int, drawn, 0, i) for i, x in enumerate(first_gemms)}
+    return seeds
+
+
 def _quantize(
     gemm: GemmNode, request: Request, same_value: list[Use], histories: Histories
 ) -> Quantized | None:
     """Decide where in the graph one operand is quantised, and emit it there."""
-    role, x, layout, _, held = request
+    role, x, layout, _, held, _ = request
     if layout is None:
         return None
     is_stack = role == "weight" and layout.groups is not None  # too large to keep a second copy of

@@ -39,7 +39,7 @@ class LinearProduct:
             a, b = chosen.a, chosen.b
             if "weight" in gemm.site.roles and find_held(gemm.factor("weight")):
                 tokens = value(gemm.node).shape[gemm.site.roles[0] == "weight"]
-                self.kernel = for_fp8_weight(self.kernel, plan.target, tokens)
+                self.kernel = for_fp8_weight(self.kernel, plan.target, tokens, b.format.bits)
             if takes_views(plan.target, self.kernel, a, b) and _may_view(gemm, plan):
                 a, b = (_viewed(own, x) for own, (x, _) in zip((a, b), self.sides, strict=True))
         else:  # no chip multiplies FP8 by 16 bits, so the FP8 operand is widened again

@@ -14,6 +14,8 @@ from fp8_compile.kernels.gemm import Factor, Gemm
 from fp8_compile.kernels.program import Program, parse_programs
 from fp8_compile.kernels.windows import Launch, as_slice
 from fp8_compile.numerics import reference
+from fp8_compile.numerics.formats import decode
+from fp8_compile.numerics.granularities import E4M3
 from fp8_compile.numerics.layouts import Layout, parse_layouts
 from fp8_compile.numerics.products import Factored, product
 from fp8_compile.numerics.slots import scale_slots
@@ -47,7 +49,10 @@ class Product(Casts):
         operands, loaded = {side: arguments[side] for side in "AB"}, self.loaded(arguments)
         if samples.pool_bytes(operands) + samples.pool_bytes(loaded) > samples.MOST_BYTES:
             return None
-        found = made.like(operands, Samples.coarse) | made.like(loaded, draw)
+        is_packed = operands["A"].dtype == torch.uint8
+        found = made.like(operands, Samples.bytes if is_packed else Samples.coarse) | made.like(
+            loaded, draw
+        )
         (rows, depth), left = operands["A"].shape, parse_layouts(self.layouts)[0]
         if left.has_groups_along:  # the real ends show what the kernel may assume of them
             ends = arguments["ends"].tolist()
@@ -59,6 +64,8 @@ class Product(Casts):
             if operand.descales is not None:
                 found[name] = samples.zeros_like(operand.descales)
                 samples.fill(found[name], windows.made_up_descales(operand, made))
+        for name in (name for name in arguments if name.endswith("_outer")):
+            found[name] = made.log_uniform(arguments[name], 0.25, 2)
         return found
 
 
@@ -67,19 +74,26 @@ class _Operand(NamedTuple):
     descales: Tensor | None
     layout: Layout
     ends: Tensor | None
+    outer: Tensor | None  # its descale of the second level
 
     def factored(self, rows: range, depth: range, group: int) -> Factored:
-        values = self.data[as_slice(rows), as_slice(depth)].float().contiguous()
+        """`depth` counts bytes, if they hold several elements."""
+        values, count = self.data[as_slice(rows), as_slice(depth)], self.layout.format.per_byte
+        if count > 1:
+            values, factor = decode(values, self.layout.format)
+            values, depth = values * factor, range(count * depth.start, count * depth.stop)
+        values = values.float().contiguous()
         if self.descales is None:
             return Factored(values, None)
         if self.layout.has_block_scales:
             (height, width), device = self.layout.block, values.device
             lines = torch.arange(rows.start, rows.stop, device=device)[:, None] // height
             blocks = torch.arange(depth.start, depth.stop, width, device=device)[None] // width
-            slots = scale_slots(self.layout, self.data.shape, lines, blocks, self.ends)
+            shape = len(self.data), count * self.data.shape[1]
+            slots = scale_slots(self.layout, shape, lines, blocks, self.ends)
             descales = self.descales.as_strided([self.descales.numel()], [1])[slots]
             values.unflatten(1, (-1, width)).mul_(reference.as_float32(descales)[:, :, None])
-            return Factored(values, None)
+            return Factored(values, self.outer)
         if self.layout.has_groups_along:
             return Factored(values, self.descales[group, as_slice(rows), None])
         return Factored(
@@ -93,8 +107,16 @@ class _Windows:
     def __init__(self, twin: Product, arguments: Arguments) -> None:
         left, right = parse_layouts(twin.layouts)
         self.ends = arguments.get("ends")
-        self.a = _Operand(arguments["A"], arguments.get("a_descales"), left, self.ends)
-        self.b = _Operand(arguments["B"], arguments.get("b_descales"), right, self.ends)
+        self.a, self.b = (
+            _Operand(
+                arguments[x.upper()],
+                arguments.get(f"{x}_descales"),
+                own,
+                self.ends,
+                arguments.get(f"{x}_outer"),
+            )
+            for x, own in (("a", left), ("b", right))
+        )
         self.gemm = Gemm(Factor(self.a.data.shape, left), Factor(self.b.data.shape, right))
 
     def __call__(self, rows: range, columns: range) -> Tensor:
@@ -123,6 +145,8 @@ class _Windows:
                 lines = torch.searchsorted(self.ends, lines, right=True) % len(real)
             descales = descales[lines, :1].expand(real.shape)
         exponents = descales.view(torch.int32) >> 23
+        if layout.descale_dtype == E4M3:
+            return (exponents - 120 << 3).to(E4M3)
         return exponents.byte() if layout.scheme.is_e8m0 else reference.as_float32(exponents)
 
     @functools.cached_property
