@@ -15,6 +15,7 @@ from torch.utils import _python_dispatch
 SAFETENSORS = ("safetensors.torch",)  # reads a tensor through its pointer
 DCP = ("torch.distributed.checkpoint.",)  # loads each shard apart, where no ranks can agree
 STAGER = ("torch.distributed.checkpoint._state_dict_stager",)  # copies by way of `new_empty`
+FSDP = ("torch.distributed.fsdp._fully_shard._fsdp_param",)  # shards by way of `new_zeros`
 PEFT_COPIES = ("peft.utils.other", "peft.tuners.ln_tuning.")  # train a layer's deep copy
 
 
@@ -30,6 +31,11 @@ def running_initializer() -> dict[str, Any] | None:
             frame.f_globals is vars(nn.init) or frame.f_code.co_name.endswith("trunc_normal_")
         )
     )
+
+
+def is_distributing() -> bool:
+    """Whether `distribute_tensor` is running, whose scratch space becomes the new weight."""
+    return _outermost(lambda frame: frame.f_code.co_name == "distribute_tensor") is not None
 
 
 def _outermost(is_wanted: Callable[[FrameType], bool]) -> dict[str, Any] | None:

@@ -33,9 +33,14 @@ def with_local(like: Any, shard: Tensor) -> Tensor:
 
 
 def gather_rows(like: Any, rows: Tensor) -> Tensor:
-    """Every rank's `rows`, which are dealt out as those of the distributed tensor `like` are."""
+    """Every rank's `rows`, which are dealt out as those of the distributed tensor `like` are.
+
+    They are whole rows, whatever other dimensions `like` is sharded along.
+    """
+    from torch.distributed.tensor import Replicate
+
     whole = torch.empty((like.shape[0], *rows.shape[1:]), device="meta")
-    place = like.device_mesh, like.placements
+    place = like.device_mesh, [Replicate() if getattr(x, "dim", 0) else x for x in like.placements]
     dealt = type(like).from_local(rows, *place, shape=whole.shape, stride=whole.stride())
     return dealt.full_tensor()
 
@@ -68,10 +73,17 @@ def row_shard(tensor: Any) -> RowShard | None:
     return RowShard(mesh.get_group(splitting[0]), rows) if splitting else None
 
 
-def splits_within(tensor: Any) -> bool:
-    """Whether it is sharded along any dimension but the first."""
+def inner_splits(tensor: Any) -> list[int]:
+    """The dimensions after the first along which it is sharded, once for each mesh dimension."""
     placements = tensor.placements if is_distributed(tensor) else ()
-    return any(getattr(each, "dim", 0) for each in placements)
+    return [each.dim for each in placements if getattr(each, "dim", 0)]
+
+
+def group_along(tensor: Any, dim: int) -> Any:
+    """That of the outermost mesh dimension that splits `dim`, if any: FSDP2's, if in use."""
+    placements = tensor.placements if is_distributed(tensor) else ()
+    splitting = (i for i, each in enumerate(placements) if getattr(each, "dim", None) == dim)
+    return next((tensor.device_mesh.get_group(index) for index in splitting), None)
 
 
 def own_slices(tensor: Any) -> tuple[slice, ...]:
@@ -85,11 +97,12 @@ def own_slices(tensor: Any) -> tuple[slice, ...]:
     return tuple(slice(a, a + n) if n else slice(0, 0) for a, n in zip(starts, sizes, strict=True))
 
 
-def column_share(tensor: Any) -> int:
-    """How many columns the first rank has of a sharded matrix."""
-    share: int = tensor.shape[1]
-    for dim, each in enumerate(tensor.placements):
-        share = -(-share // tensor.device_mesh.size(dim)) if getattr(each, "dim", 0) else share
+def first_share(tensor: Any, dim: int) -> int:
+    """How much of that dimension the first rank has."""
+    share: int = tensor.shape[dim]
+    for index, each in enumerate(tensor.placements if is_distributed(tensor) else ()):
+        if getattr(each, "dim", None) == dim:
+            share = -(-share // tensor.device_mesh.size(index))
     return share
 
 
@@ -129,11 +142,20 @@ class Managed:
         return self._group._reshard_after_forward
 
     @property
+    def shard_dim(self) -> int:
+        return self._record.fsdp_placement.dim
+
+    @property
+    def moves_to_a_smaller_mesh(self) -> bool:
+        """After the forward pass. FSDP2 then takes no gather hooks."""
+        return self._group._use_post_forward_mesh
+
+    @property
     def why_no_extension(self) -> str | None:
-        """What keeps FSDP2 from gathering anything but the plain shard."""
-        if self._record.fsdp_placement.dim != 0:
+        """What keeps FSDP2 from gathering tensors of other shapes than the shard's."""
+        if self.shard_dim != 0:
             return "it is not sharded by rows"
-        return "it is resharded to a smaller mesh" if self._group._use_post_forward_mesh else None
+        return "it is resharded to a smaller mesh" if self.moves_to_a_smaller_mesh else None
 
     @property
     def is_plain(self) -> bool:

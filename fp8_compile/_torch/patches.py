@@ -30,7 +30,7 @@ HACKS = {
     # For stored weights and exports.
     "_torch.unpacking._guard_by_form": "swaps a subclass's slow guards for one on a string",
     "_torch.callers.HiddenFromModuleApply": "looks for Module._apply, so `to` keeps hooks",
-    "_torch.callers._outermost": "looks for nn.init, safetensors, DCP and PEFT on the stack",
+    "_torch.callers._outermost": "looks for nn.init, safetensors, DCP, PEFT and sharding",
     "_torch.callers.is_export_unwrapping": "looks for torch.export's unwrapping of a subclass",
     "_torch.exporting.before_export": "wraps torch.export's tracer, which tells no backend",
     "_torch.exporting.backend_of": "reads a compiled function's closure for its backend",

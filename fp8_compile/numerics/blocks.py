@@ -40,6 +40,10 @@ class Blocks:
         """Whether dealing the matrix out in runs of `rows` divides a block."""
         return self.height is None or rows % self.height != 0
 
+    def side(self, dim: int, ndim: int) -> int | None:
+        """A block's extent along that dimension of a matrix or a stack."""
+        return (1, self.height, self.width)[dim - ndim]
+
     def grid(self, rows: Size, columns: Size) -> tuple[Size, Size]:
         """How many blocks these rows touch, down and across."""
         return _count(self.rows_above + rows, self.height), _count(columns, self.width)

@@ -18,6 +18,7 @@ from fp8_compile.numerics.granularities import GRANULARITIES
 from fp8_compile.numerics.layouts import Layout
 
 _MOST_AT_ONCE = 2**26  # elements of a stack, each of which takes a float32 while it is cast
+Box = tuple[slice, ...]  # a start and a stop along each dimension but the first
 
 
 def row_by_row(layout: Layout) -> Layout:
@@ -41,7 +42,10 @@ class Stored:
     ) -> Stored:
         """`values` cast to `layout`. `amaxes` are given if other ranks hold parts of its blocks."""
         if values.dim() == 3 and len(values) > 1 and values.numel() > _MOST_AT_ONCE:
-            parts = [Stored.of(half, layout) for half in values.chunk(2)]
+            halves = zip(
+                values.chunk(2), (None, None) if amaxes is None else amaxes.chunk(2), strict=True
+            )
+            parts = [Stored.of(half, layout, amaxes=own) for half, own in halves]
             data, descales = map(
                 torch.cat, zip(*((x.data, x.descales) for x in parts), strict=True)
             )
@@ -94,6 +98,41 @@ class Stored:
         descales = blocks.within(self.descales, stop - start)
         return Stored(self.data[start:stop].detach(), descales.detach(), self.layout)
 
+    def within(self, box: Box) -> Stored | None:
+        """The same bytes and scales for that part of each row, unless it starts inside a block."""
+        if (blocks := _blocks_in(box, self.layout)) is None:
+            return None
+        rows = slice(None)
+        return Stored(self.data[(rows, *box)], self.descales[(rows, *blocks)], self.layout)
+
+    @staticmethod
+    def joined(parts: Sequence[tuple[Box, Stored]], shape: Sequence[int]) -> Stored:
+        """The inverse of `within`, for `parts` that fill `shape`.
+
+        Where several share a block, it has their largest descale, and the others round again.
+        """
+        whole = Stored.zeros(shape, parts[0][1].layout, parts[0][1].data.device)
+        places = [(whole.within(box), part) for box, part in parts]
+        for place, part in places:
+            assert place
+            place.descales.copy_(torch.maximum(place.descales, part.descales))
+        for place, part in places:
+            assert place
+            place.data.copy_(part.rescaled(place.descales).data)
+        return whole
+
+    def rescaled(self, descales: Tensor) -> Stored:
+        """Under `descales` that are no smaller. Values round again where those differ."""
+        ratios = reference.as_float32(self.descales) / reference.as_float32(descales)
+        values = self.multiplied(torch.where(self.descales == descales, 1.0, ratios))
+        return Stored(reference.convert(values, self.layout.format), descales, self.layout)
+
+    def holding(self, values: Tensor) -> Stored | None:
+        """`values` under the present scales, if those lose nothing of them."""
+        scaled = Blocks.of(self.layout).multiply(values, 1 / reference.as_float32(self.descales))
+        new = replace(self, data=reference.convert(scaled, self.layout.format))
+        return new if torch.equal(new.values().to(values.dtype), values) else None
+
     def padded(self, rows: int) -> Stored:
         if rows == len(self.data):
             return self
@@ -117,9 +156,8 @@ class Stored:
     def merged(self, layout: Layout) -> Stored:
         """A split matrix back in `layout`. Rows below their block's descale round again."""
         largest, _ = self.merged_descales(layout)
-        ratios = self.descales / Blocks.of(layout).spread(largest, len(self.data))
-        rescaled = self.multiplied(torch.where(self.descales == 0, 1.0, ratios))
-        return Stored(reference.convert(rescaled, layout.format), largest, layout)
+        by_row = self.rescaled(Blocks.of(layout).spread(largest, len(self.data)))
+        return Stored(by_row.data, largest, layout)
 
     def rounds_from(self, exact: Tensor) -> Tensor:
         """Where the stored value is what `exact` rounds to."""
@@ -131,3 +169,14 @@ class Stored:
         )
         in_range = scaled.abs() <= 2.0 ** (format.max_exponent + 1)
         return in_range & ((low == self.data) | (high == self.data))
+
+
+def _blocks_in(box: Box, layout: Layout) -> Box | None:
+    """The blocks that `box` touches, unless it starts inside one that is not the whole extent."""
+    blocks = []
+    for dim, span in enumerate(box, 1):
+        side = Blocks.of(layout).side(dim, len(box) + 1)
+        if side and span.start % side:
+            return None
+        blocks.append(slice(span.start // side, -(-span.stop // side)) if side else slice(None))
+    return tuple(blocks)

@@ -5,9 +5,11 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from fp8_compile._torch import fsdp
+from fp8_compile.numerics.blocks import Blocks
 from fp8_compile.numerics.stored import Stored, row_by_row
 from fp8_compile.storage.store import Store
 
@@ -17,6 +19,10 @@ if TYPE_CHECKING:
 
 def send(shard: StoredWeight, mesh: Any) -> tuple[tuple[Tensor, ...], tuple[int, Tensor]]:
     """This rank's bytes with descales for each row, and a note for `receive`."""
+    if shard.store.shard_dim:
+        # FSDP2 then puts together only tensors of the shard's shape, so the scales go ahead.
+        descales = _gather_descales(shard.store, mesh.get_group())
+        return (shard.store.held.data,), (0, descales)
     split = shard.store.held.split()
     # On one rank FSDP2 passes on only the first tensor.
     sent = (split.data, split.descales) if mesh.size() > 1 else (split.data,)
@@ -35,7 +41,11 @@ def receive(
     first_row, own_descales = note
     data, descales = (*outputs, own_descales)[:2]
     data, wanted = data.detach(), shard.store.wanted
-    if not shard.store.held.is_stack and row_by_row(wanted) != wanted:
+    if dim := shard.store.shard_dim:
+        data = data.view(*shard.shape[:dim], -1, *shard.shape[dim + 1 :])
+        if descales.is_cuda:  # `send` made them on another stream
+            descales.record_stream(torch.cuda.current_stream())
+    elif not shard.store.held.is_stack and row_by_row(wanted) != wanted:
         descales = _merge_scales(shard, Stored(data, descales, row_by_row(wanted)), first_row)
     if out is None:
         held = Stored(data, descales.clone(), wanted)
@@ -43,6 +53,38 @@ def receive(
     # Through `data`, as a graph that awaits its backward pass has saved this tensor.
     fsdp.local(out).store.held.descales.data.copy_(descales)
     return None
+
+
+def whole_rows(store: Store, group: Any) -> Stored:
+    """What FSDP2 would gather, for a `shard_dim` after the first. All the `group` must call it."""
+    descales = _gather_descales(store, group)
+    data = torch.cat(_from_each_rank(store.held.data, group), store.shard_dim)
+    return Stored(data, descales, store.wanted)
+
+
+def _from_each_rank(own: Tensor, group: Any) -> list[Tensor]:
+    parts = [own.new_empty(own.shape) for _ in range(group.size())]
+    dist.all_gather(parts, own.contiguous(), group)
+    return parts
+
+
+@torch.no_grad()
+def _gather_descales(store: Store, group: Any) -> Tensor:
+    """The whole weight's, for a `shard_dim` after the first.
+
+    Where the ranks share a block, one that had a smaller descale rounds its shard again.
+    """
+    held, dim = store.held, store.shard_dim
+    held = held if held.layout == store.wanted else held.merged(store.wanted)
+    parts = _from_each_rank(held.descales, group)
+    is_shared = Blocks.of(store.wanted).side(dim, held.data.dim()) is None
+    descales = torch.stack(parts).amax(0) if is_shared else torch.cat(parts, dim)
+    if is_shared and store.is_agreed:
+        # Only a write on some ranks and not on others could break this.
+        return torch.where(descales == held.descales, descales, torch.nan)
+    if not store.is_agreed:
+        store.replace(held.rescaled(descales) if is_shared else held, is_agreed=True)
+    return descales
 
 
 @torch.no_grad()

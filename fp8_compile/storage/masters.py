@@ -21,6 +21,7 @@ from fp8_compile._torch import fsdp
 from fp8_compile._torch.optimizers import within_step_hooks
 from fp8_compile._torch.wrapper import eager
 from fp8_compile.errors import StateError
+from fp8_compile.numerics.stored import Stored
 from fp8_compile.runtime.optimizers import AnyOptimizer, unwrap_optimizer
 from fp8_compile.storage.quantize import quantize_each
 from fp8_compile.storage.store import Store
@@ -139,8 +140,7 @@ class _Masters:
         masters = {
             p: x for p, x in found.items() if x.shape == p.shape and not (x.is_meta or p.is_meta)
         }
-        wanted = [(x, fsdp.local(p).store.wanted) for p, x in masters.items()]
-        for parameter, saved in zip(masters, quantize_each(wanted), strict=True):
+        for parameter, saved in zip(masters, _quantized(masters), strict=True):
             stored = fsdp.local(parameter)
             if stored.views or stored.span[0] or stored.store.is_shared:
                 continue
@@ -199,9 +199,8 @@ class _Masters:
     @torch.no_grad()
     def _quantize(self, masters: dict[Tensor, Tensor]) -> None:
         stores = [fsdp.local(parameter).store for parameter in masters]
-        wanted = [(m, store.wanted) for m, store in zip(masters.values(), stores, strict=True)]
         self.steps += 1
-        for parameter, store, new in zip(masters, stores, quantize_each(wanted), strict=True):
+        for parameter, store, new in zip(masters, stores, _quantized(masters), strict=True):
             store.replace(new, is_agreed=True)
             self.used[parameter].writes, store.is_trained = store.writes, True
             if self.steps % STEPS_TO_FORGIVE == 0:
@@ -224,6 +223,12 @@ class _Masters:
         for old, new in stand_ins.items():
             if old in state:
                 state[new] = state.pop(old)
+
+
+def _quantized(masters: dict[Tensor, Tensor]) -> Iterator[Stored]:
+    """Each master as its parameter stores it."""
+    stores = ((master, fsdp.local(parameter).store) for parameter, master in masters.items())
+    return quantize_each([(master, store.wanted, store.shard_dim) for master, store in stores])
 
 
 def _share(master: _Master, store: Store) -> None:

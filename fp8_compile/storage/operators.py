@@ -17,8 +17,7 @@ from fp8_compile.deployment.gemms import exported
 from fp8_compile.ir import gemms
 from fp8_compile.ir.plan import CONVERTIBLE
 from fp8_compile.numerics.stored import Stored
-from fp8_compile.storage import writes
-from fp8_compile.storage.store import Store
+from fp8_compile.storage import sharding, writes
 
 if TYPE_CHECKING:
     from fp8_compile.storage.weight import StoredWeight
@@ -38,9 +37,13 @@ def handle(kind: type[StoredWeight], op: Any, args: Sequence[Any], kwargs: dict[
         if _is_autocast(op, x, kwargs):
             return x.over(x.store, kwargs["dtype"], x.span, x.views)
     if op is aten.new_empty.default and _is_staging_copy(x, args[1], kwargs):
-        zeros = Store.zeros(x.fp8_bytes.shape, x.store.wanted, kwargs["device"])
+        zeros = x.store.new_zeros(x.fp8_bytes.shape, kwargs["device"])
         return x.over(zeros, x.matrix_dtype, views=x.views)
-    if not isinstance(x, kind) or x.views or wrapper.is_traced(x.store.held.data):
+    if not isinstance(x, kind) or wrapper.is_traced(x.store.held.data):
+        return NOT_HANDLED
+    if (shard := sharding.made_by(op, x, args[1:], kwargs)) is not None:
+        return x.over(shard, x.dtype)
+    if x.views:
         return NOT_HANDLED
     if op is aten.is_pinned.default:
         return x.store.held.data.is_pinned()
@@ -64,9 +67,7 @@ def _in_new_store(op: Any, x: StoredWeight, args: Sequence[Any], kwargs: dict[st
             return x.over(x.store.copied(held), dtype, span)
         return x.over(x.store.copied(held.copy(device)), dtype, span)
     if op is aten.empty_like.default and kwargs.get("device"):  # `to_empty`, not scratch space
-        return x.over(Store.zeros(x.shape, x.store.wanted, device), dtype)
-    if op is aten.new_zeros.default and tuple(args[1][1:]) == x.shape[1:]:  # FSDP2's padding
-        return x.over(Store.zeros(args[1], x.store.wanted, device), dtype)
+        return x.over(x.store.new_zeros(x.shape, device), dtype)
     return NOT_HANDLED
 
 
@@ -105,9 +106,13 @@ def _rows_taken(op: Any, x: Tensor, *arguments: Any) -> tuple[int, int] | None:
         return (0, len(x)) if tuple(arguments[0]) == x.shape else None
     if op is not aten.slice.Tensor:
         return None
-    defaults: list[Any] = [0, None, None, 1]
-    dim, start, stop, step = [*arguments, *defaults[len(arguments) :]]
-    taken = range(x.shape[dim])[start:stop:step]
+    dim, wanted = sliced(*arguments)
+    taken = range(x.shape[dim])[wanted]
     if dim % x.dim():
         return (0, len(x)) if len(taken) == x.shape[dim] else None
-    return (taken.start, taken.start + len(taken)) if step == 1 else None
+    return (taken.start, taken.start + len(taken)) if taken.step == 1 else None
+
+
+def sliced(dim: int = 0, start: Any = None, stop: Any = None, step: int = 1) -> tuple[int, slice]:
+    """What `aten.slice` takes, given its arguments after the tensor."""
+    return dim, slice(start, stop, step)

@@ -18,6 +18,7 @@ from fp8_compile.numerics.layouts import Layout
 from fp8_compile.numerics.stored import Stored
 from fp8_compile.runtime import layers, names, session
 from fp8_compile.runtime.planning import predict_choice
+from fp8_compile.storage import sharding
 from fp8_compile.storage.quantize import quantize_each
 from fp8_compile.storage.replaced import retire
 from fp8_compile.storage.resume import accept_saved_names
@@ -28,7 +29,6 @@ Slots = list[tuple[nn.Module, str]]  # all the places that hold one weight
 Managed = dict[tuple[nn.Module, str], fsdp.Managed]  # FSDP2's parameters, by their places
 _TRANSPOSED = ("Conv1D", "GptOssExperts", "Llama4TextExperts")
 _MUCH = 0.25  # of a model's parameters
-_CUT_THROUGH = "each expert is split between ranks; shard the stack along its first dimension"
 
 
 def quantize_parameters(
@@ -46,17 +46,17 @@ def quantize_parameters(
     if not chosen:
         why = "; ".join(dict.fromkeys(reasons.values())) or "the model has no linear layers"
         warnings.warn(f"quantize_parameters() changed nothing: {why}.", Fp8Warning, stacklevel=2)
-    for each in (managed[slots[0]] for slots, _ in chosen if slots[0] in managed):
-        if reason := each.why_no_extension:
+    for slots, layout in chosen:
+        if (each := managed.get(slots[0])) and (reason := sharding.objection(each, layout)):
             raise ConfigError(
                 f"{names.Directory(root)[each.sharded][0].parameter!r} cannot be stored in FP8 "
                 f"under FSDP2: {reason}. Shard it by default, or list it in the skip option."
             )
-    weights = [(getattr(*slots[0]), layout) for slots, layout in chosen]
+    weights = [(getattr(*slots[0]), layout, _shard_dim(slots, managed)) for slots, layout in chosen]
     quantized = quantize_each(weights)
     for index, (slots, layout) in enumerate(chosen):
         new = store(slots, next(quantized), layout, managed)
-        weights[index] = new, layout  # frees the old values
+        weights[index] = new, layout, 0  # frees the old values
     session.current.invalidate()
     if chosen:
         accept_saved_names(root)
@@ -97,12 +97,17 @@ def reshard(model: nn.Module) -> Managed:
     return managed
 
 
+def _shard_dim(slots: Slots, managed: Managed) -> int:
+    return managed[slots[0]].shard_dim if slots[0] in managed else 0
+
+
 def store(slots: Slots, held: Stored, wanted: Layout, managed: Managed) -> nn.Parameter:
     """Make the weight in `slots` a stored one, with these bytes."""
     old = getattr(*slots[0])
     was_plain = not isinstance(fsdp.local(old), StoredWeight)
     layers.layer_of(old, slots[0])  # the slot hands it on to the new weight
-    new = _install(old, StoredWeight.over(Store(held, wanted), old.dtype))
+    memory = Store(held, wanted, _shard_dim(slots, managed))
+    new = _install(old, StoredWeight.over(memory, old.dtype))
     for module, attribute in slots:
         setattr(module, attribute, new)
         if was_plain:
@@ -138,11 +143,8 @@ def choose_weights(
         if choice.chosen_because:
             recipe = auto.to_store(_is_transposed(module), is_stack and not is_for_export)
         cast = recipe.casts("output")["weight"]
-        reason = choice.reason or (
-            _CUT_THROUGH if is_stack and fsdp.splits_within(weight) else None
-        )
-        if reason or cast is None:
-            reasons[id(weight)] = reason or "the recipe keeps the weight in high precision"
+        if choice.reason or cast is None:
+            reasons[id(weight)] = choice.reason or "the recipe keeps the weight in high precision"
             continue
         layout = Layout.of(cast, recipe, config.flavor)
         slots, _ = chosen.setdefault(id(weight), ([], layout))
@@ -199,13 +201,15 @@ def _on_load(
         return
     if given.shape == weight.shape and not isinstance(fsdp.local(given), StoredWeight):
         layout = stored.store.wanted
-        [held] = quantize_each([(given, layout)])
+        [held] = quantize_each([(given, layout, stored.store.shard_dim)])
         if not fsdp.is_distributed(weight) and _has_values(stored, given):
             held = stored.held.copy(given.device)  # saved in 16 bits, they would give other scales
         shard = StoredWeight.over(Store(held, layout), given.dtype)
         if not fsdp.is_distributed(weight):  # the ranks would not all raise
             shard.store.lost_updates = stored.store.lost_updates_after(stored.held, given, held)
-        state[prefix + attribute] = fsdp.with_local(given, shard)
+        state[prefix + attribute] = given = fsdp.with_local(given, shard)
+    if fsdp.is_distributed(given) and isinstance(shard := fsdp.local(given), StoredWeight):
+        shard.store.shard_dim = stored.store.shard_dim  # under `assign`, it becomes the parameter
 
 
 def _has_values(stored: StoredWeight, given: Tensor) -> bool:

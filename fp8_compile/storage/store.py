@@ -28,9 +28,10 @@ class Draft:
 
 
 class Store:
-    def __init__(self, held: Stored, wanted: Layout) -> None:
+    def __init__(self, held: Stored, wanted: Layout, shard_dim: int = 0) -> None:
         self.wanted = wanted  # `held` has it, or has descales for each row where it has been cut up
         self._hold(held)
+        self.shard_dim = shard_dim  # along which FSDP2 deals it out, if it does
         self.is_agreed = False  # whether other ranks' rows are known to share this one's scales
         self.is_shard = False  # of a DTensor, as of the last `state_dict`
         self.writes = 0
@@ -40,9 +41,8 @@ class Store:
         self.draft: Callable[[], Draft | None] = lambda: None
         self.master: Any = None  # what all optimizers share; see masters.py
 
-    @staticmethod
-    def zeros(shape: Sequence[int], wanted: Layout, device: torch.device) -> Store:
-        return Store(Stored.zeros(shape, wanted, device), wanted)
+    def new_zeros(self, shape: Sequence[int], device: torch.device) -> Store:
+        return Store(Stored.zeros(shape, self.wanted, device), self.wanted, self.shard_dim)
 
     def _hold(self, held: Stored) -> None:
         """Take `held` as the contents, and cache the `parts` and `form` that each call reads."""
@@ -50,7 +50,7 @@ class Store:
 
     def copied(self, held: Stored) -> Store:
         """A store for `held`, which is a copy of some or all of this one."""
-        copy = Store(held, self.wanted)
+        copy = Store(held, self.wanted, self.shard_dim)
         copy.lost_updates, self.was_read = self.lost_updates, True
         return copy
 
@@ -64,7 +64,8 @@ class Store:
     def update(self, span: tuple[int, int], before: Tensor, values: Tensor) -> None:
         """Write `values` over the rows whose values are `before`. Raises at too many lost ones."""
         held, wanted = self.held.rows(*span), self.wanted
-        is_exact_shard = self.is_shard and not held.is_stack and wanted.rounding == "exact"
+        shares_scales = self.is_shard and (self.shard_dim or not held.is_stack)
+        is_exact_shard = shares_scales and wanted.rounding == "exact"
         if is_exact_shard and callers.running(callers.DCP) is not None:
             # Each rank sees only its rows. Powers of two merge later with no second rounding.
             new = Stored.of(values, replace(wanted, rounding="pow2"), span[0])

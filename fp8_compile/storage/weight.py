@@ -14,7 +14,7 @@ from fp8_compile.errors import StateError
 from fp8_compile.ir import ops
 from fp8_compile.numerics.blocks import Blocks
 from fp8_compile.numerics.layouts import Layout
-from fp8_compile.numerics.stored import Stored
+from fp8_compile.numerics.stored import Box, Stored
 from fp8_compile.storage import gathering, operators, writes
 from fp8_compile.storage.store import Rows, Store
 
@@ -56,6 +56,22 @@ class StoredWeight(LazyMatrix):
     @property
     def held(self) -> Stored:
         return self.rows.held
+
+    @property
+    def box(self) -> Box | None:
+        """The part of its rows that it is, if its views do no more than narrow those."""
+        spans = [range(size) for size in self.store.held.data.shape]
+        for name, _, arguments in self.views:
+            dim, taken = operators.sliced(*arguments) if name == "slice" else (0, slice(None))
+            if dim % len(spans) == 0 or taken.step != 1:
+                return None
+            spans[dim] = spans[dim][taken]
+        return tuple(slice(span.start, span.start + len(span)) for span in spans[1:])
+
+    @property
+    def own_bytes(self) -> Stored | None:
+        """Those that hold just its elements, unless its views rearrange them or cut a block."""
+        return self.held.within(box) if (box := self.box) else None
 
     @property
     def fp8_bytes(self) -> Tensor:

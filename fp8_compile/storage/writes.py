@@ -12,7 +12,7 @@ from fp8_compile._torch import callers, fsdp, wrapper
 from fp8_compile._torch.wrapper import aten
 from fp8_compile.errors import Fp8Error
 from fp8_compile.ir.plan import CONVERTIBLE
-from fp8_compile.storage.store import Store
+from fp8_compile.storage import sharding
 from fp8_compile.storage.updates import REMEDY, norm
 
 if TYPE_CHECKING:
@@ -45,8 +45,9 @@ def apply(op: Any, args: Sequence[Any], kwargs: dict[str, Any], written: list[St
     _require_supported(op, written, is_initializing=initializer is not None)
     source = args[1] if op is aten.copy_.default else None
     is_stored_alike = isinstance(source, type(first)) and source.shape == first.shape
-    if is_stored_alike and not (args[1].views or first.views):  # its bytes need no rounding
-        first.store.write(*first.span, args[1].held)
+    given = args[1].own_bytes if is_stored_alike else None
+    if given and not first.views:  # its bytes need no rounding
+        first.store.write(*first.span, given)
         first.store.lost_updates = args[1].store.lost_updates
         return first
     matrices = {id(x): x.matrix() for x in written}
@@ -65,9 +66,13 @@ def apply(op: Any, args: Sequence[Any], kwargs: dict[str, Any], written: list[St
             continue
         if initializer is not None:
             initializer["fp8_compile_draft"] = x.store.initialize(x.span, new)
+        elif op.namespace == "c10d" and (received := x.held.holding(new)):
+            x.store.write(*x.span, received)  # another rank's bytes, which are not rounded twice
         else:
             _require_no_loss(op, x.views, old, new)
             x.store.update(x.span, old, new)
+    if given:
+        sharding.note_loaded(first, given)
     return first if isinstance(result, Tensor) else result
 
 
@@ -84,10 +89,10 @@ def assigned(weight: StoredWeight, values: Any) -> StoredWeight:
         )
     values, old = values.detach(), weight.store
     if values.dim() not in (2, 3):  # an offloader's placeholder
-        empty = Store.zeros((0, 1), old.wanted, values.device)
+        empty = old.new_zeros((0, 1), values.device)
         return weight.over(empty, values.dtype, views=(("view", "default", (values.shape,)),))
     if weight.views or weight.is_meta or values.is_meta or values.shape != weight.shape:
-        store = Store.zeros(values.shape, old.wanted, values.device)
+        store = old.new_zeros(values.shape, values.device)
     else:
         was_read, store = old.was_read, old.copied(weight.held.copy(values.device))
         store.was_read, store.is_trained = was_read, old.is_trained

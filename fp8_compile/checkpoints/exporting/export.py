@@ -48,8 +48,8 @@ def export_safetensors(
     """Write the model in the `layout` "compressed-tensors" or "fp8". The model is not changed.
 
     Weights stored in FP8 are written as they are. If there are none, or if `options` are given,
-    plain ones are quantised as `quantize_parameters` would. PEFT's adapters are merged. On a
-    sharded model all ranks call it.
+    plain ones are quantised as `quantize_parameters` would, but for the default's row scales on
+    experts. PEFT's adapters are merged. On a sharded model all ranks call it.
     """
     model = names.require_module(model, "export_safetensors")
     optional_package("safetensors", "export_safetensors()")
@@ -95,10 +95,10 @@ class _Export:
 
     def __init__(self, model: nn.Module, options: Options, method: str) -> None:
         require_choice("layout", method, (COMPRESSED_TENSORS, FP8))
-        reshard(model)
+        by_fsdp = {id(each.sharded): each.shard_dim for each in reshard(model).values()}
         self.unwrapped = adapters.unwrap(names.unwrapped(model))
         self.model, self.method = self.unwrapped.model, method
-        _check(self.model)
+        _check(self.model, by_fsdp)
         origin = getattr(self.model, ORIGIN, {})
         self.origin: dict[str, Any] = origin if origin.get("method") == method else {}
         self.state = _saved_state(self.model)
@@ -254,7 +254,8 @@ class _Export:
         )
 
 
-def _check(model: nn.Module) -> None:
+def _check(model: nn.Module, by_fsdp: Mapping[int, int]) -> None:
+    """`by_fsdp` has the dimension along which FSDP2 shards each parameter, by its id."""
     if any(getattr(module, "hf_quantizer", None) for module in model.modules()):
         raise ConfigError(f"transformers has loaded this model quantised. {_LOAD_AGAIN}")
     for key, module, attribute, weight in names.slots(model):
@@ -263,10 +264,10 @@ def _check(model: nn.Module) -> None:
         if isinstance(module, nn.Linear) and (has_scales or weight.itemsize == 1):
             raise ConfigError(f"Another library has quantised {_layer(key)}. {_LOAD_AGAIN}")
     for name, weight in model.named_parameters():
-        if fsdp.splits_within(weight) or weight.is_meta:
+        if fsdp.inner_splits(weight) not in ([], [by_fsdp.get(id(weight))]) or weight.is_meta:
             raise ConfigError(
-                f"{name!r} is sharded by columns, or on the meta device. Load a full state dict "
-                "into a plain copy of the model, and export that."
+                f"{name!r} is sharded by columns under tensor parallelism, or on the meta device. "
+                "Load a full state dict into a plain copy of the model, and export that."
             )
         if names.Name(name).is_adapter:
             raise ConfigError(

@@ -9,6 +9,7 @@ from fp8_compile.numerics import reference
 from fp8_compile.numerics.blocks import Blocks
 from fp8_compile.numerics.layouts import Layout, round_up
 from fp8_compile.numerics.stored import Stored
+from fp8_compile.storage.gathering import whole_rows
 from fp8_compile.storage.quantize import quantize_each
 from fp8_compile.storage.weight import StoredWeight
 
@@ -20,8 +21,10 @@ def in_fp8(tensor: Tensor, layout: Layout) -> Stored:
     shard = fsdp.local(tensor)
     if isinstance(shard, StoredWeight):
         return _stored(tensor, shard)
+    if fsdp.inner_splits(tensor):
+        return in_fp8(in_high_precision(tensor, tensor.dtype), layout)
     if fsdp.is_distributed(tensor):
-        return _gathered(tensor, next(quantize_each([(tensor, layout)])), layout)
+        return _gathered(tensor, next(quantize_each([(tensor, layout, 0)])), layout)
     values, amaxes = shard.detach(), None
     height = 1 if values.dim() == 3 else layout.scheme.across or 1
     slices = _slices(len(values), height)
@@ -57,6 +60,8 @@ def _stored(tensor: Tensor, shard: StoredWeight) -> Stored:
     wanted = shard.store.wanted
     if shard.views:
         return Stored.of(shard.dequantize().contiguous(), wanted)
+    if fsdp.is_distributed(tensor) and (dim := shard.store.shard_dim):
+        return _gathered(tensor, whole_rows(shard.store, fsdp.group_along(tensor, dim)), wanted)
     return _gathered(tensor, shard.held, wanted) if fsdp.is_distributed(tensor) else shard.held
 
 

@@ -19,11 +19,11 @@ from fp8_compile.checkpoints.folders import CONFIG_KEYS, ORIGIN, VERSION_KEY
 from fp8_compile.checkpoints.loading import heads, materialize
 from fp8_compile.checkpoints.loading.checkpoint import Checkpoint
 from fp8_compile.errors import ConfigError, Fp8Warning, StateError, first_few, optional_package
-from fp8_compile.numerics.blocks import Blocks
 from fp8_compile.numerics.formats import dtype_name
 from fp8_compile.numerics.layouts import Layout
 from fp8_compile.numerics.stored import Stored
 from fp8_compile.runtime import names, session
+from fp8_compile.storage import sharding
 from fp8_compile.storage.parameters import Slots, reshard, store
 from fp8_compile.storage.renaming import Group, remember_names
 from fp8_compile.storage.resume import accept_saved_names
@@ -185,15 +185,13 @@ class _Target:
         return layouts
 
     def _check_place(self, key: str, layout: Layout) -> None:
-        weight, width = self.tensors[key], Blocks.of(layout).width
+        weight = self.tensors[key]
         if key not in self.slots:
             raise StateError(f"{key} is FP8, and is no parameter of this model")
         managed = self.managed.get(self.slots[key][0])
-        reason = managed and managed.why_no_extension
-        if fsdp.splits_within(weight):
-            is_whole = weight.dim() == 2 and fsdp.column_share(weight) % (width or 1) == 0
-            reason = reason or (None if is_whole else "its shards cut through its scale blocks")
-        if reason:
+        share = [fsdp.first_share(weight, dim) for dim in range(weight.dim())]
+        reason = managed and sharding.objection(managed, layout)
+        if reason := reason or sharding.cut_blocks(weight.shape, share, layout):
             raise ConfigError(f"{key!r} cannot be held in FP8: {reason}. Shard it by rows.")
 
     def allocate(self, layouts: Mapping[str, Layout], device: torch.device) -> None:
@@ -235,7 +233,7 @@ class _Target:
             return
         memory.held.descales[: len(held.descales)] = held.descales
         for data, read in zip(memory.held.data, experts[part[0]], strict=False):
-            data.copy_(read())
+            data.copy_(read()[part[1:]])
 
     def _store_zeros(self, key: str, layout: Layout) -> None:
         shard = fsdp.local(getattr(*self.slots[key][0]))
@@ -291,7 +289,6 @@ def _rounds(exact: Tensor, values: Tensor) -> bool:
 
 
 def _cut(held: Stored, part: tuple[slice, ...]) -> Stored:
-    held = held.rows(part[0].start, part[0].stop)
-    columns, width = part[-1], Blocks.of(held.layout).width
-    blocks = slice(columns.start // width, -(-columns.stop // width)) if width else slice(None)
-    return Stored(held.data[..., columns], held.descales[..., blocks], held.layout)
+    own = held.rows(part[0].start, part[0].stop).within(part[1:])
+    assert own
+    return own
