@@ -57,6 +57,7 @@ class Histories:
         else:
             advance = builder.call(ops.advance, history, pending, self.inputs["new_step"], steps)
             *self.advanced[weight], amaxes = builder.unpack(advance)
+            nodes.save(advance)  # the partitioner ignores that wish on an item of a result
             self.histories[weight], self.pendings[weight] = history, pending
         nodes.save(amaxes)  # the history may have moved on by the time of the backward pass
         rows = range(len(ROLES))
