@@ -358,7 +358,7 @@ def test_fp8_gathers_in_a_cuda_graph_that_is_captured_after_one_step(device, fak
 @pytest.mark.parametrize("family", ["e4m3", "e5m2"])
 def test_the_chip_casts_nearly_every_bfloat16_value_as_the_reference_does(device, family):
     """The first-launch check makes up ordinary values. These have ties, subnormals and overflow."""
-    target, scale = detect(device), torch.tensor(0.7391)
+    target, amax = detect(device), torch.tensor(606.1)
     x = torch.arange(-(2**15), 2**15).to(torch.int16).view(torch.bfloat16).nan_to_num(0, 0, 0)
     x, format = x.reshape(256, 256)[:250, 3:], format_for(family, target.usual_flavor)
     scalings = ("tensor", "exact"), ("1x128", "pow2"), ("128x128", "pow2"), ("mx", "ceil")
@@ -367,12 +367,12 @@ def test_the_chip_casts_nearly_every_bfloat16_value_as_the_reference_does(device
         for scaling in scalings
     ]
 
-    def cast(x, scale):
-        return [y for text in layouts for y in ops.cast(x, [scale] * text.count("tensor"), text)]
+    def cast(x, amax):
+        return [y for of in layouts for y in ops.cast(x, [amax] * of.count("tensor"), of, None)]
 
     kernels = torch.compile(cast, backend=operator_backend(target, verify=True), fullgraph=True)
-    for got, wanted in zip(kernels(x.to(device), scale.to(device)), cast(x, scale), strict=True):
-        assert not HAS_VALUES or torch.equal(got.cpu().view(torch.uint8), wanted.view(torch.uint8))
+    for pair in zip(kernels(x.to(device), amax.to(device)), cast(x, amax), strict=True):
+        assert not HAS_VALUES or torch.equal(*(y.cpu().flatten().view(torch.uint8) for y in pair))
 
 
 def test_the_doctors_checks(device):

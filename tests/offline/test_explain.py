@@ -87,21 +87,15 @@ def test_the_graph_is_stable_text():
 1.input: bf16[16, 32]
 1.weight: bf16[16, 32]
 amax_0: f32[] = amax(1.input)
-scale_0: f32[] = scale(amax_0, 'e4m3fn', 'exact')
-cast_0: e4m3fn[16, 32], e4m3fn[32, 16] = cast(1.input, [scale_0, scale_0], 'e4m3fn tensor exact N 1x1, e4m3fn tensor exact T 1x1')
+cast_0: e4m3fn[16, 32], f32[], e4m3fn[32, 16], f32[] = cast(1.input, [amax_0, amax_0], 'e4m3fn tensor exact N 1x1, e4m3fn tensor exact T 1x1')
 amax_1: f32[] = amax(1.weight)
-scale_1: f32[] = scale(amax_1, 'e4m3fn', 'exact')
-cast_1: e4m3fn[16, 32] = cast(1.weight, [scale_1], 'e4m3fn tensor exact N 1x1')
-descale_0: f32[] = descale(scale_0, amax_0)
-descale_1: f32[] = descale(scale_1, amax_1)
-scaled_mm_0: bf16[16, 16] = scaled_mm(cast_0[0], cast_1[0], descale_0, descale_1, kernel='vendor', fast_accum=True)
+cast_1: e4m3fn[16, 32], f32[] = cast(1.weight, [amax_1], 'e4m3fn tensor exact N 1x1')
+matmul_0: bf16[16, 16] = matmul(cast_0[0], cast_1[0], cast_0[1], cast_1[1], kernel='vendor', fast_accum=True)
 # 1 grad_weight
 1.grad_output: bf16[16, 16]
 amax_2: f32[] = amax(1.grad_output)
-scale_2: f32[] = scale(amax_2, 'e5m2', 'exact')
-cast_2: e5m2[16, 16] = cast(1.grad_output, [scale_2], 'e5m2 tensor exact T 1x1')
-descale_2: f32[] = descale(scale_2, amax_2)
-scaled_mm_1: bf16[16, 32] = scaled_mm(cast_2[0], cast_0[1], descale_2, descale_0, kernel='vendor')""",
+cast_2: e5m2[16, 16], f32[] = cast(1.grad_output, [amax_2], 'e5m2 tensor exact T 1x1')
+matmul_1: bf16[16, 32] = matmul(cast_2[0], cast_0[2], cast_2[1], cast_0[3], kernel='vendor')""",
     )
 
 

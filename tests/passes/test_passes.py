@@ -296,8 +296,8 @@ def test_probe(after):
         after("probe", model, torch.randn(16, 32), placed, debug_sqnr=True),
         """\
 keep_for_probe.default is_forward
-probe.default must_be_in_forward False
-probe.default must_be_in_backward False""",
+probe.default must_be_in_forward e4m3fn tensor exact N 1x1,e4m3fn tensor exact N 1x1
+probe.default must_be_in_backward e5m2 tensor exact T 1x1,e4m3fn tensor exact T 1x1""",
     )
 
 

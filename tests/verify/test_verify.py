@@ -16,8 +16,9 @@ import fp8_compile
 from fp8_compile import Fp8Error, Fp8Warning
 from fp8_compile._torch import gpus
 from fp8_compile.kernels.program import Program
+from fp8_compile.kernels.windows import Piece, Tolerance
 from fp8_compile.verify import first_launch, samples, verdicts
-from fp8_compile.verify.compare import Piece, Tolerance, mismatch
+from fp8_compile.verify.compare import mismatch
 from tests.support import gpu_cases, interpreter, oracle, producers, sass
 from tests.support.backends import Interpreted, step
 from tests.support.gpu_cases import CASES
@@ -107,14 +108,19 @@ FAULTS = {
     "one byte in a tile": (
         "tensorwise",
         "fp8_cast",
-        r"y = m0 \* factor\[:, None\]",
+        r"m0 \* q0_0_scale\[:, None\]",
         r"\g<0> * tl.where((row[:, None] == 5) & (column[None, :] == 9), 1.2, 1.0)",
     ),
-    "no saturation": ("tensorwise", "fp8_cast", r"\[y\]", '[tl.where(y > 448, float("nan"), y)]'),
+    "no saturation": (
+        "tensorwise",
+        "fp8_cast",
+        r"\[flat\]",
+        '[tl.where(flat > 448, float("nan"), flat)]',
+    ),
     "an amax of one tile": (
         "tensorwise",
         "fp8_amax",
-        r"tl\.max\(magnitude\)",
+        r"tl\.max\(magnitude_bits\(m0\)\)",
         r"\g<0> * (tile == 1)",
     ),
     "an unwritten edge": (
@@ -126,14 +132,14 @@ FAULTS = {
     "a neighbour's row scale": (
         "rowwise",
         "fp8_cast",
-        r"(amax = tl.load\(X\d \+ line)",
+        r"(amax = tl.load\(X\d \+ row)",
         r"\1 // 2 * 2",
     ),
     "misplaced block scales": (
         "blockwise",
         "fp8_cast",
-        r"slot = line \* 1 ",
-        "slot = (line ^ 1) * 1 ",
+        r"\((q0_\d_line) \* 1 \+",
+        r"((\1 ^ 1) * 1 +",
     ),
     "a cast after a right guess": ("speculative", "fp8_cast", *TRANSPOSED_WRONGLY),
     "a cast after a wrong guess": ("speculative", "fp8_recast", *TRANSPOSED_WRONGLY),
@@ -185,8 +191,8 @@ def test_an_amax_that_ignores_half_its_elements(ignored):
     """Wherever the largest of the made-up values happens to lie."""
     layer, x, _ = linear()
     change = (
-        r"tl\.max\(magnitude\)(?=.*\n(?!(?s:.*)tl\.max\(magnitude))",
-        f"tl.max(tl.where({ignored}, 0, magnitude))",
+        r"tl\.max\(magnitude_bits\(m0\)\)(?=.*\n(?!(?s:.*)tl\.max\(magnitude))",
+        f"tl.max(tl.where({ignored}, 0, magnitude_bits(m0)))",
     )
     with pytest.warns(Fp8Warning, match="fp8_amax.* 1 of 1 values of amax"), torch.no_grad():
         with_fault(layer, *change, "fp8_amax", configs=[0])(x)
@@ -195,14 +201,17 @@ def test_an_amax_that_ignores_half_its_elements(ignored):
 @pytest.mark.parametrize(
     ("recipe", "wrong"),
     [
-        ("blockwise", "inverse * 2"),
-        pytest.param("blockwise", "inverse * 0", marks=thorough),
-        pytest.param("mxfp8", "inverse + 1", marks=thorough),
+        ("blockwise", "q0_0_descale * 2"),
+        pytest.param("blockwise", "q0_0_descale * 0", marks=thorough),
+        pytest.param("mxfp8", "q0_0_descale + 1", marks=thorough),
     ],
 )
 def test_one_wrong_block_scale_after_a_fused_producer(recipe, wrong):
     layer, x, _ = linear()
-    change = r"(descale_q0_0_j0 \+ slot, )inverse", rf"\1tl.where(slot == 7, {wrong}, inverse)"
+    change = (
+        r"(descale_q0_0_j0 \+ (.*), )q0_0_descale",
+        rf"\1tl.where(\2 == 7, {wrong}, q0_0_descale)",
+    )
     run = with_fault(nn.Sequential(nn.SiLU(), layer), *change, recipe=recipe)
     with pytest.warns(Fp8Warning, match="1 of .* values of descale_q"), torch.no_grad():
         run(x)
@@ -360,7 +369,7 @@ def test_inputs_that_are_too_large_to_make_up_are_checked_once_they_would_show(m
 def test_neither_a_few_rows_nor_whole_tiles_vouch_for_all_sizes(first, is_wrong):
     layer, x, _ = linear()
     change = (
-        r"y = m0 \* factor\[:, None\](?=\n.*\n.*data_q0_0_j0)",
+        r"m0 \* q0_0_scale\[:, None\](?=, data_q0_0_j0)",
         rf"\g<0> * tl.where({is_wrong}, 2.0, 1.0)",
     )
     run = with_fault(layer, *change, configs=[0], dynamic=True)
