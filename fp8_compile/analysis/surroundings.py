@@ -56,8 +56,9 @@ def _with_its_weight(linear: Linear, output: GemmNode) -> Linear:
     if not (held and held.is_stored):
         return replace(linear, weight_is_fp8=held is not None)
     is_by_channel = held.transposed == (output.site.roles[1] == "weight")
+    stored = Layout.parse(named(held.holder).layout)
     return replace(
-        linear, weight_is_fp8=True, stored_as=Layout.parse(named(held.holder).layout).granularity,
+        linear, weight_is_fp8=True, stored_as=stored.granularity, serves_as_mx=stored.serves_as_mx,
         stored_for="output" if is_by_channel else "grad_input",
     )  # fmt: skip
 

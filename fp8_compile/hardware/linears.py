@@ -13,6 +13,7 @@ import torch
 from fp8_compile.hardware import targets
 from fp8_compile.hardware.roofline import MISSES, Recast, Roofline, Work
 from fp8_compile.hardware.targets import BF16, EMULATED, Target
+from fp8_compile.numerics.granularities import GRANULARITIES
 from fp8_compile.numerics.recipes import OPERANDS, Cast, Recipe
 
 
@@ -44,6 +45,7 @@ class Linear:
     takes_views: bool = False  # so that one FP8 copy of an operand serves both of its GEMMs
     stored_as: str | None = None  # the granularity of a stored weight; not of a gathered one
     stored_for: str = "output"  # the GEMM that contracts along the rows that it is stored in
+    serves_as_mx: bool = False  # as `Layout` says of a stored weight
     input: Operand = _IN_MEMORY
     grad_output: Operand = _IN_MEMORY
     share_of_graph: float = 0.0  # of the launches that all of a graph's layers share
@@ -185,11 +187,14 @@ class Priced:
         linear, elements = self.linear, self.linear.elements("weight")
         if linear.stored_as is None:
             return 0.0
-        if cast and cast.granularity == linear.stored_as:
+        as_mx = linear.serves_as_mx and linear.experts > 1 and cast and cast.granularity == "mx"
+        if cast and (as_mx or cast.granularity == linear.stored_as):
+            scales = self.roofline.moving(elements / 32) if as_mx else 0.0
+            stored = GRANULARITIES[linear.stored_as][0]
             if gemm == linear.stored_for:
-                return 0.0
-            if cast.scheme.along == cast.scheme.across:  # so its bytes serve transposed
-                return 0.0 if linear.takes_views else self.roofline.moving(2 * elements)
+                return scales
+            if stored.along == stored.across:  # so its bytes serve transposed
+                return 0.0 if linear.takes_views else scales + self.roofline.moving(2 * elements)
         widening = self.roofline.moving(elements * (1 + linear.itemsize))
         return widening + (self._cast_seconds("weight", cast, copies=1) if cast else 0)
 

@@ -29,9 +29,12 @@ class Held:
 
     def why_not_as_stored(self, layout: Layout) -> str | None:
         stored = Layout.parse(named(self.holder).layout)
-        if (stored.format, stored.granularity) != (layout.format, layout.granularity):
+        # Rounded up, MX scales would give the same values if it were cast again.
+        is_mx = bool(layout.groups) and (layout.granularity, layout.rounding) == ("mx", "ceil")
+        granularity = "mx" if is_mx and stored.serves_as_mx else stored.granularity
+        if (stored.format, granularity) != (layout.format, layout.granularity):
             return f"it is stored as {stored.format.name} with {stored.granularity} scales"
-        if layout.transposed != self.transposed and not layout.is_symmetric:
+        if layout.transposed != self.transposed and not stored.is_symmetric:
             return "its stored scales run along the other axis"
         return None
 

@@ -165,6 +165,8 @@ def _configs(programs: Sequence[Program], has_large_tiles: bool) -> tuple[Launch
         return template.tiles((64, 64, 4), (64, 128, 8))
     if has_producer:
         return template.tiles((64, 128, 4), (64, 128, 8))
+    if any(x.layout.has_tiles_by_group for each in programs for x in each.all(steps.Quantize)):
+        return template.tiles((64, 128, 4), (64, 64, 4))  # the largest would spill registers
     return template.tiles((64, 128, 4), (64, 64, 4), (128, 128, 8))
 
 

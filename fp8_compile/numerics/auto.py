@@ -39,8 +39,13 @@ def for_plain(shape: Sequence[int], has_grouped_mx: bool) -> Picked:
 
 
 @functools.cache
-def for_stored(layout: Layout) -> Picked:
-    """For a weight that is stored in `layout`: its own bytes, and no scale across two tokens."""
+def for_stored(layout: Layout, has_grouped_mx: bool = False) -> Picked:
+    """For a weight that is stored in `layout`: its own bytes, and no scale across two tokens.
+
+    `has_grouped_mx` is as in `for_plain`, and false unless the weight is a stack.
+    """
+    if has_grouped_mx and layout.serves_as_mx:
+        return MX_EXPERTS
     granularity = layout.granularity
     recipe = Recipe.named(_STORED_UNDER.get(granularity, "blockwise"))
     if layout.scheme.is_e8m0:

@@ -65,7 +65,11 @@ def cast(
     for layout in layouts:
         values, own_ends = x, ends
         if layout.groups and layout.is_stacked:
-            stack = x.unflatten(0, (layout.groups.number, -1)).mT
+            stack = (
+                (x if layout.levels else x.view(torch.uint8))
+                .unflatten(0, (layout.groups.number, -1))
+                .mT
+            )
             values, layout = _padded(stack, layout.multiples[0]).flatten(0, 1), layout.as_operand()
         elif layout.groups and layout.transposed:
             values, own_ends = aligned(x, ends, layout.groups)
@@ -85,7 +89,7 @@ def cast(
             descales = line_descales(own, layout, x.shape, own_ends)
             yield [reference.orient(made[key], layout), descales]
         else:
-            yield [reference.orient(x.view(torch.uint8), layout)]
+            yield [reference.orient(values.view(torch.uint8), layout)]
 
 
 def _padded(stack: Tensor, multiple: int) -> Tensor:
@@ -172,6 +176,9 @@ def arrange(data: Tensor, grid: Tensor, layout: Layout) -> list[Tensor]:
     if layout.groups is None:
         data = reference.orient(data, layout)
         return [data, arrange_descales(grid.t() if layout.transposed else grid, layout, data.shape)]
+    if layout.scheme.is_e8m0 and grid.is_floating_point():  # its layout `serves_as_mx`
+        exponents = (grid.view(torch.int32) >> 23).to(torch.uint8)
+        grid = exponents.expand(Blocks.of(layout).grid_of(data.shape))
     if layout.is_stacked:
         return arrange(data.mT, grid.mT, layout.as_operand())
     count, rows, columns = data.shape

@@ -171,6 +171,12 @@ class Layout:
         ) == level.along and not self.hadamard
 
     @property
+    def serves_as_mx(self) -> bool:
+        """Whether its bytes are MX data too, once each block has a copy of its descale."""
+        is_power_of_two = self.rounding != "exact" and not self.has_block_scales
+        return is_power_of_two and self.format.name == "e4m3fn"
+
+    @property
     def block(self) -> tuple[int, int]:
         assert self.scheme.across and self.scheme.along
         return self.scheme.across, self.scheme.along

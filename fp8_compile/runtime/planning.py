@@ -207,7 +207,7 @@ def _choice(
         return _choice_under(as_recipe(given), names, config, is_parameter)
     held = getattr(fsdp.local(weight), "held", None)  # a stored weight's bytes and scales
     recipe, why = (
-        auto.for_stored(held.layout)
+        auto.for_stored(held.layout, held.is_stack and target.vendor_grouped_mx)
         if held
         else auto.for_plain(weight.shape, target.vendor_grouped_mx)
     )

@@ -258,7 +258,7 @@ def test_norms_slices_and_losses_in_the_cast(producer, recipe, sizes, target):
 @pytest.mark.parametrize(
     ("recipe", "routing", "target"),
     cases(
-        always=[f"{OF_EXPERTS} routed h100"],
+        always=[f"{OF_EXPERTS} routed h100", "mxfp8 routed b200"],
         in_turns=[
             "tensorwise routed h100",
             "delayed routed h100",
@@ -266,6 +266,7 @@ def test_norms_slices_and_losses_in_the_cast(producer, recipe, sizes, target):
             "blockwise routed h100",
             "rowwise even h100",
             "mxfp8 routed h100",
+            "mxfp8 even b200",
             *each("tensorwise rowwise blockwise", "routed", "l40s"),
             "tensorwise routed b200",
         ],

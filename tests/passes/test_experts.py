@@ -129,7 +129,8 @@ def test_generated_code(recipe, target, kernel):
 @pytest.mark.parametrize(
     ("recipe", "target"),
     in_turns(
-        zip(RECIPES, ARCHITECTURES, strict=True), always=[("delayed", "h100"), ("rowwise", "b200")]
+        [*zip(RECIPES, ARCHITECTURES, strict=True), ("mxfp8", "b200")],
+        always=[("delayed", "h100"), ("mxfp8", "b200")],
     ),
 )
 def test_the_kernels_compile_well(recipe, target):

@@ -1,9 +1,12 @@
 """Experts on each of the vendor's grouped GEMMs. `support/vendor.py` enforces their layouts."""
 
+import copy
+import importlib
 import re
 
 import pytest
 import torch
+from torch import nn
 
 import fp8_compile
 from fp8_compile import Fp8Warning
@@ -14,7 +17,7 @@ from fp8_compile.numerics.layouts import Layout
 from fp8_compile.numerics.stored import Stored
 from tests.passes.test_experts import BF16, Experts, check
 from tests.support import oracle
-from tests.support.backends import Interpreted, quick
+from tests.support.backends import Interpreted, quick, step
 from tests.support.turns import thorough
 from tests.support.vendor import Vendor
 
@@ -92,6 +95,52 @@ def test_stored_mx_experts_are_read_in_place_at_a_width_that_is_no_multiple_of_1
         ("vendor", "used as stored")
     ]
     assert not re.search(r"empty_strided\w*\(\((144|3, 48), \d{3}\)", compiled.codes[0])
+
+
+@pytest.mark.parametrize("transposed", [True, thorough(False)])
+def test_experts_that_are_stored_by_default_serve_as_mx_in_both_directions(transposed):
+    model = Experts(depth=160, width=48, transposed=transposed)
+    model.is_transposed = transposed  # as transformers marks them
+    plain, stored = copy.deepcopy(model), fp8_compile.quantize_parameters(model)
+    plain.weight.data = stored.weight.dequantize()
+    x, grad = torch.randn(40, 160, dtype=BF16), torch.randn(40, 48, dtype=BF16)
+    ends = torch.tensor([5, 5, 30, 40], dtype=torch.int32)
+    cast_again = quick(plain, recipe="mxfp8")
+    wanted = step(plain, lambda x: cast_again(x, ends), x, grad)
+    fp8_compile.reset()
+    compiled = Interpreted(stored, "b200", recipe="auto", policy="all", verify=True)
+    x = x.requires_grad_()
+    output = compiled(x, ends)
+    for result, exact in zip([output, *torch.autograd.grad(output, x, grad)], wanted, strict=False):
+        oracle.assert_matches(result, exact)
+    report = fp8_compile.report()
+    assert [(g.kernel, g.storage) for g in report.gemms[:2]] == [("vendor", "used as stored")] * 2
+    assert "unscaled exact T 16x32 stacked" in "".join(compiled.codes) and not report.kernel_notices
+
+
+@pytest.mark.parametrize("family", ["gpt_oss", thorough("qwen3_moe")])
+@pytest.mark.parametrize("target", ["b200", thorough("h100")])
+def test_the_default_runs_transformers_experts_on_the_vendors_gemm(family, target):
+    """gpt-oss's have biases and transposed weights. The routing is given, so that it cannot tip."""
+    transformers = pytest.importorskip("transformers")
+    sizes = {"intermediate_size": 96, "moe_intermediate_size": 96, "num_local_experts": 4}
+    config = transformers.AutoConfig.for_model(family, hidden_size=160, num_experts=4, **sizes)
+    config._experts_implementation = "grouped_mm"
+    classes = importlib.import_module(f"transformers.models.{family}.modeling_{family}")
+    model = getattr(classes, type(config).__name__.replace("Config", "Experts"))(config).to(BF16)
+    for parameter in model.parameters():
+        nn.init.normal_(parameter, std=0.1)
+    weights, chosen = torch.rand(40, 3, dtype=BF16).topk(2)  # the last expert gets no token
+    x, grad = torch.randn(2, 40, 160, dtype=BF16)
+    compiled = Interpreted(model, target, recipe="auto", policy="all")
+    exact, results = (
+        step(model, lambda x, run=run: run(x, chosen, weights), x, grad)
+        for run in (model, compiled)
+    )
+    assert all(sqnr > 18 for sqnr in map(oracle.sqnr, exact, results))
+    assert kernels() == ["vendor"] * 6
+    assert {g.recipe == "mxfp8" for g in fp8_compile.report().gemms} == {target == "b200"}
+    assert_stays_on_the_device(compiled)
 
 
 @pytest.mark.skipif(torch.__version__ < (2, 14), reason="it cannot trace the call")

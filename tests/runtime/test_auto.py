@@ -116,7 +116,8 @@ def test_transposed_experts_take_one_scale_each_beside_the_tokens_own(target):
     with torch.no_grad():
         output = Interpreted(model, target, **AUTO)(x, ends)
     assert [gemm.storage for gemm in fp8_compile.report().gemms] == ["used as stored"]
-    _, block, rounding = oracle.RECIPES["rowwise"]
+    assert fp8_compile.report().gemms[0].kernel == "vendor"
+    _, block, rounding = oracle.RECIPES["mxfp8" if target == "b200" else "rowwise"]
     data, scales = oracle.quantize(x, oracle.DTYPES["e4m3", "ocp"], block, rounding)
     rounded = torch.from_numpy(data.astype("float64") / scales).split([5, 0, 25, 10])
     weights = model.weight.held.values().double()

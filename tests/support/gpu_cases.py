@@ -79,6 +79,14 @@ def grouped_experts():
     return model, [(normal(160, 32), torch.tensor([8, 8, 144, 160], dtype=torch.int32))]
 
 
+def odd_experts():
+    """As gpt-oss has them: transposed, and of widths that fill no tile of MX scales."""
+    model = Experts(8, torch._grouped_mm)
+    model.weight = nn.Parameter(torch.randn(8, 160, 96, dtype=BF16))
+    ends = torch.tensor([0, 5, 5, 145, 146, 146, 150, 150], dtype=torch.int32)
+    return model, [(normal(150, 160), ends), (normal(5, 160), ends.clamp(max=5))]
+
+
 def many_experts():
     """One more than torch's grouped GEMMs take."""
     return Experts(1024, lambda x, weight: torch.bmm(x, weight.mT)), [(normal(1024, 2, 32),)]
@@ -198,6 +206,7 @@ CASES = {
         )
         for name in ("rowwise", "mxfp8")
     },
+    "mxfp8 experts of odd sizes": one_layer(odd_experts, recipe="mxfp8"),
     "decoding experts": Case(decoding_experts, trains=False, converts=False),
     "mixtral's experts": Case(mixtral_experts, AUTO, needs="transformers"),
     "llama": Case(llama, GRAPHED | AUTO, needs="transformers"),

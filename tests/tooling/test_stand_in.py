@@ -80,6 +80,27 @@ def run_on_stand_in(script, capability):
     assert done.returncode == 0, done.stderr[-3000:]
 
 
+GROUPED_MX = """
+import torch
+import fp8_compile
+from tests import test_gpu
+from tests.support import gpu_cases
+
+case = gpu_cases.CASES["mxfp8 experts of odd sizes"]
+model, calls = case.build()
+_, observations = test_gpu.run_on_device(case, model, calls, torch.device("cuda"))
+assert {gemm.kernel for gemm in fp8_compile.report().gemms} == {"vendor"}
+for seen in observations:  # MSLK sets each call's groups up in a kernel of their own
+    assert sum("set_grouped_gemm_args" in name for name in seen.journal["kernel"]) == 3
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.thorough
+def test_torchs_own_checks_pass_mx_experts_on_to_its_kernel_for_sm100():
+    run_on_stand_in(GROUPED_MX, 100)
+
+
 def test_it_sees_launches_waits_and_graphs():
     run_on_stand_in(OBSERVE, 90)
 

@@ -23,12 +23,13 @@ def run(graph: fx.Graph, plan: Plan) -> None:
         data, layout = named(node).data, Layout.parse(named(node).layout)
         # Inductor pads between a stack's matrices in the same pass, which the kernel cannot.
         has_gaps = layout.groups and not known(value(data).shape[1] % layout.multiples[1] == 0)
-        if has_gaps or layout.is_stacked or not layout.transposed:
+        if (has_gaps and not layout.is_stacked) or not layout.transposed:
             continue
         builder = Builder(node, traces)
         matrix = builder.inline(_as_matrix, data) if layout.groups else data
         matrix = builder.call(ops.as_float8, matrix, layout.format.dtype)
-        cast = builder.call(ops.cast, matrix, [], str(layout.ungrouped().unscaled()), None)
+        wanted = (layout if layout.is_stacked else layout.ungrouped()).unscaled()
+        cast = builder.call(ops.cast, matrix, [], str(wanted), None)
         [transposed] = builder.unpack(cast)
         for old in [user for user in node.users if user.args[1] == 0]:
             replace(old, transposed)

@@ -134,6 +134,12 @@ def minimum_or_maximum(machine, result, *operands, type):
     machine.write(result, _extreme(machine, values, wants_minimum))
 
 
+@instruction("VIADD.16x2")
+def add_halves(machine, result, a, b):
+    a, b = machine.bits(a), machine.bits(b)
+    machine.write(result, (a + b) & 0xFFFF | ((a >> 16) + (b >> 16)) << 16)
+
+
 @instruction("VIADDMNMX[type:S32|U32]")
 def add_then_minimum_or_maximum(machine, result, a, b, c, wants_minimum, *, type):
     a, b, c = (typed(machine, x, type) for x in (a, b, c))
