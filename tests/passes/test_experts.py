@@ -130,7 +130,7 @@ def test_generated_code(recipe, target, kernel):
     ("recipe", "target"),
     in_turns(
         [*zip(RECIPES, ARCHITECTURES, strict=True), ("mxfp8", "b200")],
-        always=[("delayed", "h100"), ("mxfp8", "b200")],
+        always=[("delayed", "h100"), ("rowwise", "b200")],
     ),
 )
 def test_the_kernels_compile_well(recipe, target):

@@ -3,15 +3,19 @@
 import copy
 import importlib
 import re
+from types import SimpleNamespace
 
 import pytest
 import torch
 from torch import nn
 
 import fp8_compile
-from fp8_compile import Fp8Warning
+from fp8_compile import Fp8Warning, Recipe
 from fp8_compile._torch import blas
+from fp8_compile.hardware.roofline import PRESETS, Work
+from fp8_compile.hardware.targets import detect, kernel_for
 from fp8_compile.ir import ops
+from fp8_compile.numerics import auto
 from fp8_compile.numerics.blocks import Blocks
 from fp8_compile.numerics.layouts import Layout
 from fp8_compile.numerics.stored import Stored
@@ -32,7 +36,7 @@ def assert_stays_on_the_device(compiled):
 
 @pytest.mark.parametrize(
     ("transposed", "options"),
-    [(False, {"verify": True}), (True, {}), thorough(True, {"templates": False})],
+    [(False, {"verify": True}), thorough(True, {}), thorough(True, {"templates": False})],
 )
 def test_mx_with_widths_and_groups_that_fill_no_tile_of_scales(transposed, options):
     model = Experts(transposed=transposed)
@@ -143,13 +147,36 @@ def test_the_default_runs_transformers_experts_on_the_vendors_gemm(family, targe
     assert_stays_on_the_device(compiled)
 
 
+@pytest.mark.core
+@pytest.mark.parametrize(
+    ("minor", "flags", "recipe"),
+    [(0, "-DUSE_MSLK -O2", "mxfp8"), (0, "-O2 USE_MSLK=OFF", None), (3, "-DUSE_MSLK", None)],
+)
+def test_the_default_is_mx_only_where_the_build_has_the_kernel(monkeypatch, minor, flags, recipe):
+    chip = SimpleNamespace(name="gpu", major=10, minor=minor)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: chip)
+    monkeypatch.setattr(torch.__config__, "show", lambda: flags)
+    target = detect(torch.device("cuda"))
+    for each in (target, target.configured("ocp", emulate=True)):
+        picked = auto.for_plain((8, 32, 32), each.vendor_grouped_mx).recipe
+        assert picked.name == (recipe or auto.EXPERTS.recipe.name)
+    kernel = kernel_for(target, Recipe.named("mxfp8"), "output", BF16, experts=8)
+    assert kernel == ("vendor" if recipe else "bf16")
+
+
+def test_the_vendors_grouped_gemm_is_priced_alike_under_any_scales():
+    works = (Work(1e12, 1, scales, is_grouped=True) for scales in ("row", "tensor", "1x128", "mx"))
+    [seconds] = {PRESETS["b200"].computing(work, 0) for work in works}
+    assert seconds > 1.5 * PRESETS["b200"].computing(Work(1e12, 1, "mx"), 0)
+
+
 @pytest.mark.skipif(torch.__version__ < (2, 14), reason="it cannot trace the call")
 @pytest.mark.parametrize(
     ("recipe", "target", "wanted"),
     [
         ("tensorwise", "b200", ["vendor"] * 3),
         thorough("speculative", "h100", ["vendor"] * 3),
-        ("blockwise", "h100", ["triton", "triton", "vendor"]),
+        thorough("blockwise", "h100", ["triton", "triton", "vendor"]),
     ],
 )
 def test_a_build_with_cublas_grouped_gemm(monkeypatch, recipe, target, wanted):

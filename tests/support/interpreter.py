@@ -137,6 +137,7 @@ def repaired(chip):
     truncates = saturates and (chip.major, chip.minor) == (8, 9)
     builder = interpreter.InterpreterBuilder
     cast, binary_op, dot = builder.cast_impl, builder.binary_op, builder.create_dot
+    atomic_rmw = builder.create_atomic_rmw
     patch_tensor, patch_language = interpreter._patch_lang_tensor, interpreter._patch_lang
 
     def is_narrow(dtype):
@@ -165,6 +166,19 @@ def repaired(chip):
         if result.data.dtype == bool:  # or a scalar comparison is broadcast as integers
             return interpreter.TensorHandle(result.data, tl.int1)
         return convert(self, result, left.dtype) if is_narrow(left.dtype) else result
+
+    def atomic(self, operation, pointers, values, mask, *rest):
+        """In bfloat16 only adding, whose result nothing reads. It rounds once for each address."""
+        if not values.dtype.scalar.is_bf16():
+            return atomic_rmw(self, operation, pointers, values, mask, *rest)
+        assert operation.name == "FADD"
+        addresses, owners = np.unique(pointers.data[mask.data], return_inverse=True)
+        at = interpreter.TensorHandle(addresses, pointers.dtype)
+        sums = np.bincount(owners, widen(self, values).data[mask.data], len(addresses))
+        sums = sums + widen(self, self.create_load(at, None, None, False)).data
+        sums = interpreter.TensorHandle(sums.astype(np.float32), tl.float32)
+        self.create_store(at, convert(self, sums, tl.bfloat16), None, None)
+        return values
 
     def inline_asm(self, ptx, constraints, handles, types, is_pure, pack):
         assert not chip.gcnArchName, "AMD's compiler takes no PTX"
@@ -198,6 +212,7 @@ def repaired(chip):
         (builder, "create_fp_to_fp", lambda s, x, target, rounding: convert(s, x, target)),
         (builder, "create_inline_asm", inline_asm),
         (builder, "binary_op", binary),
+        (builder, "create_atomic_rmw", atomic),
         (builder, "create_dot", lambda s, a, b, *rest: dot(s, widen(s, a), widen(s, b), *rest)),
         (builder, "get_bf16", lambda s, number: convert(s, s.get_fp32(number), tl.bfloat16)),
         (JITFunction, "__call__", call_device_function),

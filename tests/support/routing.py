@@ -15,7 +15,7 @@ class Routed(nn.Module):
 
     def forward(self, x, chosen):
         [rows] = torch.where(chosen)
-        taken = x.float()[rows].to(x.dtype)  # Triton's interpreter has no bfloat16 atomics
+        taken = x.float()[rows].to(x.dtype)  # so that its gradient is added up in float32
         return torch.zeros_like(x).index_put((rows,), self.layers(taken))
 
 
