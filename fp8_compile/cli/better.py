@@ -13,7 +13,7 @@ from fp8_compile.diagnostics.records import GemmRecord, by_layer
 from fp8_compile.hardware.calibration import roofline_for
 from fp8_compile.hardware.linears import Linear, Priced
 from fp8_compile.hardware.roofline import Roofline
-from fp8_compile.hardware.targets import TARGETS, Target
+from fp8_compile.hardware.targets import TARGETS, Target, takes_mx_stack
 from fp8_compile.ir.plan import EXACT_LOGITS, HEAD
 from fp8_compile.numerics.auto import AUTO, MX_EXPERTS, to_store
 from fp8_compile.runtime.names import Directory, slots
@@ -86,7 +86,9 @@ class _Layer(NamedTuple):
             cast = recipe.casts("output")["weight"]
             assert cast
             linear = replace(linear, weight_is_fp8=True, stored_as=cast.granularity)
-            if config.recipe == AUTO and linear.experts > 1 and target.vendor_grouped_mx:
+            if config.recipe == AUTO and takes_mx_stack(
+                target, self.weight.shape, self.weight.dtype
+            ):
                 linear, recipe = replace(linear, serves_as_mx=True), MX_EXPERTS.recipe
         if is_changed := change.converts_head if is_head else change.recipe or change.stores:
             gemms = [gemm for gemm in self.records if not (is_head and gemm == "output")]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -219,6 +220,15 @@ def has_grouped_gemm(target: Target, out_dtype: torch.dtype, groups: int) -> boo
     """Whether torch runs such a grouped GEMM as one kernel. Otherwise it loops on the host."""
     is_supported = target.arch in ("sm90", "sm100") and out_dtype == torch.bfloat16
     return is_supported and groups <= MOST_VENDOR_GROUPS
+
+
+def takes_mx_stack(target: Target, shape: Sequence[int], dtype: torch.dtype) -> bool:
+    """Whether the vendor's grouped MX GEMM can take this weight. It gives only bfloat16.
+
+    A float32 weight counts, since mixed precision computes with it in bfloat16.
+    """
+    is_stack = len(shape) == 3 and known(shape[0] <= MOST_VENDOR_GROUPS)
+    return target.vendor_grouped_mx and is_stack and dtype != torch.float16
 
 
 def alignments(kernel: str, a: Layout, b: Layout) -> tuple[int, int, int]:

@@ -31,8 +31,8 @@ _STORED_UNDER = {"row": "rowwise", "tensor": "rowwise", "mx": "mxfp8"}  # the ot
 def for_plain(shape: Sequence[int], has_grouped_mx: bool) -> Picked:
     """For a weight in high precision: a matrix, a 1x1 convolution's, or a stack of matrices.
 
-    `has_grouped_mx` says whether the chip has the vendor's grouped GEMM for MX scales, also where
-    its FP8 is emulated. Any other chip, or a machine with no FP8 units, picks as an H100.
+    `has_grouped_mx` says whether the vendor has a grouped MX GEMM for it on this chip, also where
+    FP8 is emulated. Any other chip, or a machine with no FP8 units, picks as an H100.
     """
     is_stack = len(shape) == 3 and known(shape[2] > 1)
     return (MX_EXPERTS if has_grouped_mx else EXPERTS) if is_stack else LINEAR
@@ -42,7 +42,7 @@ def for_plain(shape: Sequence[int], has_grouped_mx: bool) -> Picked:
 def for_stored(layout: Layout, has_grouped_mx: bool = False) -> Picked:
     """For a weight that is stored in `layout`: its own bytes, and no scale across two tokens.
 
-    `has_grouped_mx` is as in `for_plain`, and false unless the weight is a stack.
+    `has_grouped_mx` is as in `for_plain`.
     """
     if has_grouped_mx and layout.serves_as_mx:
         return MX_EXPERTS

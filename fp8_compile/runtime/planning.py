@@ -13,7 +13,7 @@ from fp8_compile._torch.dynamo import Input
 from fp8_compile.config import Config
 from fp8_compile.hardware.calibration import roofline_for
 from fp8_compile.hardware.linears import Linear
-from fp8_compile.hardware.targets import Target, detect
+from fp8_compile.hardware.targets import Target, detect, takes_mx_stack
 from fp8_compile.ir.plan import (
     CONVERTIBLE,
     HEAD,
@@ -206,10 +206,9 @@ def _choice(
     if given != AUTO:
         return _choice_under(as_recipe(given), names, config, is_parameter)
     held = getattr(fsdp.local(weight), "held", None)  # a stored weight's bytes and scales
+    has_mx = takes_mx_stack(target, weight.shape, weight.dtype)
     recipe, why = (
-        auto.for_stored(held.layout, held.is_stack and target.vendor_grouped_mx)
-        if held
-        else auto.for_plain(weight.shape, target.vendor_grouped_mx)
+        auto.for_stored(held.layout, has_mx) if held else auto.for_plain(weight.shape, has_mx)
     )
     return replace(_choice_under(recipe, names, config, is_parameter), chosen_because=why)
 

@@ -91,6 +91,7 @@ def test_a_stack(run):
     layouts = [
         replace(LAYOUTS[i], multiples=(1, 128), groups=Groups(3, 128, True)) for i in (1, 2, 6)
     ]
+    layouts.append(Layout.parse("e4m3fn mx ceil T 16x32 swizzled stacked even:3x128"))
     for layout, results in zip(layouts, gathered_operands(run, weight, layouts), strict=True):
         held = Stored.of(weight.bfloat16(), layout.canonical())
         expected = ops.arrange(held.data, held.descales, str(layout))

@@ -86,6 +86,7 @@ def assert_like_emulation(model, calls, target="h100", **options):
         thorough("linear", "rowwise", "l40s"),
         thorough("linear", "mxfp8", "b200"),
         thorough("grouped", "tensorwise", "mi300x"),
+        *(thorough(layers, "mxfp8", "b200") for layers in ("grouped", "bmm")),
     ],
 )
 def test_a_token_count_that_turns_out_to_be_zero(layers, recipe, target):

@@ -13,7 +13,7 @@ import fp8_compile
 from fp8_compile import Fp8Warning, Recipe
 from fp8_compile._torch import blas
 from fp8_compile.hardware.roofline import PRESETS, Work
-from fp8_compile.hardware.targets import detect, kernel_for
+from fp8_compile.hardware.targets import detect, kernel_for, takes_mx_stack
 from fp8_compile.ir import ops
 from fp8_compile.numerics import auto
 from fp8_compile.numerics.blocks import Blocks
@@ -158,8 +158,10 @@ def test_the_default_is_mx_only_where_the_build_has_the_kernel(monkeypatch, mino
     monkeypatch.setattr(torch.__config__, "show", lambda: flags)
     target = detect(torch.device("cuda"))
     for each in (target, target.configured("ocp", emulate=True)):
-        picked = auto.for_plain((8, 32, 32), each.vendor_grouped_mx).recipe
+        picked = auto.for_plain((8, 32, 32), takes_mx_stack(each, (8, 32, 32), BF16)).recipe
         assert picked.name == (recipe or auto.EXPERTS.recipe.name)
+    assert not takes_mx_stack(target, (8, 32, 32), torch.float16)
+    assert not takes_mx_stack(target, (1024, 32, 32), BF16)
     kernel = kernel_for(target, Recipe.named("mxfp8"), "output", BF16, experts=8)
     assert kernel == ("vendor" if recipe else "bf16")
 
