@@ -14,7 +14,7 @@ from torch import Tensor
 
 from fp8_compile._torch import exporting
 from fp8_compile._torch.wrapper import NOT_HANDLED, LazyMatrix, aten, replay
-from fp8_compile.errors import Fp8Warning
+from fp8_compile.errors import ConfigError, Fp8Warning
 from fp8_compile.hardware.targets import TARGETS, VENDOR, Target, detect, route
 from fp8_compile.ir import gemms, ops
 from fp8_compile.numerics import auto, casting, reference
@@ -22,6 +22,14 @@ from fp8_compile.numerics.blocks import Blocks
 from fp8_compile.numerics.formats import encode_numbers, widen
 from fp8_compile.numerics.layouts import Layout, join_layouts
 from fp8_compile.numerics.stored import Stored
+
+
+def require_exportable(layout: Layout) -> None:
+    if layout.format.bits == 4:
+        raise ConfigError(
+            "torch.export cannot take weights that are stored in NVFP4. Use export_safetensors(), "
+            "or load dequantize_state_dict() into a plain model and export that."
+        )
 
 
 def exported(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

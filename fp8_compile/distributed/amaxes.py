@@ -16,14 +16,14 @@ from fp8_compile.numerics.layouts import Layout
 Key = TypeVar("Key", bound=Hashable)
 
 
-def spans_ranks(layout: Layout, place: RowShard) -> bool:
-    return place.group.size() > 1 and Blocks.of(layout).is_cut_every(place.padded_rows)
+def spans_ranks(blocks: Blocks, place: RowShard) -> bool:
+    return place.group.size() > 1 and blocks.is_cut_every(place.padded_rows)
 
 
-def own_part(shard: Tensor, layout: Layout, place: RowShard) -> Tensor:
+def own_part(shard: Tensor, blocks: Blocks, layout: Layout, place: RowShard) -> Tensor:
     """The amaxes of the whole matrix, as far as this rank's rows show them."""
     rows = place.padded_rows * place.group.size()
-    return reference.amaxes_within(shard, Blocks.of(layout, place.first_row), layout, rows)
+    return reference.amaxes_within(shard, blocks, layout, rows)
 
 
 def agree(parts: Mapping[Key, tuple[Any, Tensor]]) -> dict[Key, Tensor]:

@@ -40,14 +40,18 @@ class Held:
 
 
 def as_stored(layout: Layout, weight: fx.Node) -> Layout:
-    """`layout`, with the rounding of the block scales that `weight` is stored with, if it is.
+    """`layout`, with the kind of block scales that `weight` is stored with, if it is.
 
     A published checkpoint's need not be powers of two, and then bfloat16 cannot hold its values.
+    In NVFP4 its blocks are one row high, which the same GEMMs take.
     """
-    if not (layout.granularity == "128x128" and (held := find_held(weight)) and held.is_stored):
+    if not (layout.has_block_scales and (held := find_held(weight)) and held.is_stored):
         return layout
     own = Layout.parse(named(held.holder).layout)
-    return replace(layout, rounding=own.rounding) if own.granularity == "128x128" else layout
+    if own.format.bits == layout.format.bits == 4:
+        return replace(layout, granularity="16x16" if own.is_symmetric else "1x16")
+    is_in_tiles = own.granularity == layout.granularity == "128x128"
+    return replace(layout, rounding=own.rounding) if is_in_tiles else layout
 
 
 def find_held(matrix: fx.Node, conversions: int = 1) -> Held | None:

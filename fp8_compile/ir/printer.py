@@ -96,6 +96,7 @@ class _Printer:
             own, taken = Layout.parse(given.layout), operand.quantized.layout
             transposed = own.transposed != taken.transposed
             shape = getattr(given, "shape", None) or value(given.data).shape
+            shape = [*shape[:-1], getattr(given, "columns", None) or shape[-1]]
             dtype = getattr(given, "dtype", dtype)
             type = _type(SimpleNamespace(dtype=dtype, shape=shape[::-1] if transposed else shape))
         key = gemms.argument(holder), transposed, type

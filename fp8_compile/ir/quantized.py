@@ -52,7 +52,10 @@ def quantize(
     casting, amaxes = late or builder, []
     if held and held.is_stored:
         stored = named(held.holder)
-        node = casting.call(ops.arrange, stored.data, stored.descales, held.text_of(layout))
+        packed = (stored.outer, stored.columns) if stored.outer else ()
+        node = casting.call(
+            ops.arrange, stored.data, stored.descales, held.text_of(layout), *packed
+        )
     elif held:
         given = named(held.holder)
         weight = given.key, given.shape, value(x).dtype, given.device

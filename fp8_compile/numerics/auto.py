@@ -46,6 +46,8 @@ def for_stored(layout: Layout, has_grouped_mx: bool = False) -> Picked:
     """
     if has_grouped_mx and layout.serves_as_mx:
         return MX_EXPERTS
+    if layout.format.bits == 4:  # whose GEMM takes only inputs with an outer scale
+        return Picked(Recipe.named("nvfp4"), "weights stored in NVFP4 are used as they are")
     granularity = layout.granularity
     recipe = Recipe.named(_STORED_UNDER.get(granularity, "blockwise"))
     if layout.scheme.is_e8m0:

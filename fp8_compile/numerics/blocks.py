@@ -31,6 +31,18 @@ class Blocks:
         sides = layout.scheme.across, layout.scheme.along
         return Blocks(sides[layout.transposed], sides[not layout.transposed], first_row)
 
+    @staticmethod
+    def of_levels(layout: Layout, first_row: int = 0) -> list["Blocks"]:
+        """For each level of `layout`, the blocks that each keep a descale."""
+        sides = [(level.across, level.along) for level in layout.levels]
+        return [Blocks(x[layout.transposed], x[not layout.transposed], first_row) for x in sides]
+
+    @staticmethod
+    def sharing(layout: Layout, first_row: int = 0) -> list["Blocks"]:
+        """The same for the blocks that share an amax, which are taller where rows are pooled."""
+        sides = [(x.across and x.across * x.pooled_rows, x.along) for x in layout.levels]
+        return [Blocks(x[layout.transposed], x[not layout.transposed], first_row) for x in sides]
+
     @property
     def rows_above(self) -> int:
         """How many rows of the first block come before these."""
@@ -77,8 +89,9 @@ class Blocks:
     def spread(self, grid: Tensor, rows: int) -> Tensor:
         """A line of `grid` for each row."""
         if self.height is None:
-            return grid.expand(rows, -1)
-        return grid.repeat_interleave(self.height, 0).narrow(0, self.rows_above, rows)
+            return grid.expand(*grid.shape[:-2], rows, -1)
+        lines = grid if self.height == 1 else grid.repeat_interleave(self.height, -2)
+        return lines.narrow(-2, self.rows_above, rows)
 
 
 def largest(split: Tensor) -> Tensor:

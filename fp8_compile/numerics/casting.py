@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fp8_compile.numerics import nvfp4, reference
 from fp8_compile.numerics.blocks import Blocks
-from fp8_compile.numerics.formats import magnitude_bits, widen
+from fp8_compile.numerics.formats import magnitude_bits, pack, unpack, widen
 from fp8_compile.numerics.groups import aligned, aligned_sources, even_ends, group_of
 from fp8_compile.numerics.layouts import SCALE_TILE, Groups, Layout, Size, round_up
 from fp8_compile.numerics.reference import ToBytes, convert
@@ -71,6 +71,7 @@ def cast(
                 .mT
             )
             values, layout = _padded(stack, layout.multiples[0]).flatten(0, 1), layout.as_operand()
+            own_ends = even_ends(values, len(stack))
         elif layout.groups and layout.transposed:
             values, own_ends = aligned(x, ends, layout.groups)
         elif layout.groups and ends is None:
@@ -185,8 +186,7 @@ def arrange(data: Tensor, grid: Tensor, layout: Layout) -> list[Tensor]:
     data = _padded(data, layout.multiples[layout.transposed])
     height = data.shape[1]
     if layout.swizzled:
-        tiles = _padded(_padded(grid.mT, SCALE_TILE[1]).mT, SCALE_TILE[0]).flatten(0, 1)
-        return [reference.orient(data.flatten(0, 1), layout), reference.swizzle(tiles)]
+        return [reference.orient(data.flatten(0, 1), layout), _swizzled_by_group(grid)]
     if layout.has_block_scales:
         down, _ = Blocks.of(layout).grid(height, columns)
         grid = F.pad(grid, (0, 0, 0, down - grid.shape[1]))
@@ -195,6 +195,35 @@ def arrange(data: Tensor, grid: Tensor, layout: Layout) -> list[Tensor]:
     size, padded = (columns, len(data)) if layout.transposed else (rows, height)
     lines = F.pad(grid.flatten(1).expand(count, size), (0, padded - size))
     return [data, lines if layout.transposed else lines.reshape(-1, 1)]
+
+
+def arrange_packed(data: Tensor, grid: Tensor, columns: int, layout: Layout) -> list[Tensor]:
+    """`arrange` for rows of `columns` 4-bit values, with a line of the `grid` for each row.
+
+    Only square blocks can be transposed.
+    """
+    height, width = layout.ungrouped().shape(data.shape[-2], columns)
+    if layout.transposed:
+        blocks = torch.arange(columns, device=data.device) // nvfp4.BLOCK
+        codes = F.pad(unpack(data)[..., :columns].mT, (0, width - data.shape[-2]))
+        data, grid = pack(codes), grid[..., :: nvfp4.BLOCK, :].mT[..., blocks, :]
+    data, grid = _grown(data, height, width // 2), _grown(grid, height, width // nvfp4.BLOCK)
+    if layout.has_groups_along:
+        data, grid = (x.transpose(0, 1).flatten(1) for x in (data, grid))
+    elif layout.groups and layout.swizzled:
+        return [data.flatten(0, 1), _swizzled_by_group(grid)]
+    data, grid = data.flatten(0, -2), grid.flatten(0, -2)
+    return [data, arrange_descales(grid, layout.ungrouped(), (len(data), 2 * data.shape[1]))]
+
+
+def _grown(x: Tensor, rows: Size, columns: Size) -> Tensor:
+    sides = 0, columns - x.shape[-1], 0, rows - x.shape[-2]
+    return F.pad(x, sides) if any(sides) else x
+
+
+def _swizzled_by_group(grids: Tensor) -> Tensor:
+    tiles = _padded(_padded(grids.mT, SCALE_TILE[1]).mT, SCALE_TILE[0])
+    return reference.swizzle(tiles.flatten(0, 1))
 
 
 def arrange_descales(grid: Tensor, layout: Layout, shape: Sequence[Size]) -> Tensor:

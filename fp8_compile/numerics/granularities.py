@@ -37,3 +37,6 @@ GRANULARITIES: dict[str, tuple[ScaleLevel, ...]] = {
     "1x16": (ScaleLevel(1, 16, E4M3), ScaleLevel(None, None)),
     "16x16": (ScaleLevel(1, 16, E4M3, pooled_rows=16), ScaleLevel(None, None)),
 }
+# Only a stored weight has it: NVFP4 rows that were cast apart, each with its own outer scale.
+OUTER_BY_ROW = "1x16/row"
+LEVELS = GRANULARITIES | {OUTER_BY_ROW: (ScaleLevel(1, 16, E4M3), ScaleLevel(1, None))}

@@ -13,7 +13,7 @@ import torch
 
 from fp8_compile._torch.nodes import known
 from fp8_compile.numerics.formats import FORMATS, Format, format_for
-from fp8_compile.numerics.granularities import E4M3, GRANULARITIES, ScaleLevel
+from fp8_compile.numerics.granularities import E4M3, LEVELS, ScaleLevel
 from fp8_compile.numerics.recipes import Cast, Recipe
 
 Size = Any  # an int, a torch.SymInt or a sympy expression
@@ -119,7 +119,7 @@ class Layout:
 
     @property
     def levels(self) -> tuple[ScaleLevel, ...]:
-        return () if self.granularity == _UNSCALED else GRANULARITIES[self.granularity]
+        return () if self.granularity == _UNSCALED else LEVELS[self.granularity]
 
     @property
     def scheme(self) -> ScaleLevel:

@@ -45,6 +45,11 @@ def inner_descales(x: Tensor, outer: Tensor, layout: Layout) -> Tensor:
         padded = torch.nn.functional.pad(amaxes, (0, 0, 0, -rows % height))
         pooled = padded.unflatten(-2, (-1, height)).amax(-2)
         amaxes = pooled[..., torch.arange(rows, device=x.device) // height, :]
+    return block_descales(amaxes, outer)
+
+
+def block_descales(amaxes: Tensor, outer: Tensor) -> Tensor:
+    """The e4m3 bytes for blocks with these float32 `amaxes`."""
     inner = _divide(_divide(amaxes, MOST_VALUE), outer)
     inner = torch.where(inner > LEAST_INNER, inner, LEAST_INNER)
     return encode_numbers(inner, FORMATS["e4m3fn"]).view(torch.int8)

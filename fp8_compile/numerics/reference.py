@@ -79,7 +79,8 @@ def orient(x: Tensor, layout: Layout) -> Tensor:
 
 def convert(values: Tensor, format: Format) -> Tensor:
     """What `encode` gives, by torch's own conversion. Consumes `values`."""
-    if is_traced(values):  # a compiled conversion can be wrong: see `formulas.conversion_ptx`
+    # torch has none to 4 bits, and a compiled one can be wrong: see `formulas.conversion_ptx`.
+    if format.bits < 8 or is_traced(values):
         return encode(values, format)
     return values.clamp_(-format.max, format.max).to(format.dtype).view(torch.uint8)
 
@@ -136,7 +137,7 @@ def block_amaxes(split: Tensor, layout: Layout) -> Tensor:
 def amaxes_within(x: Tensor, blocks: Blocks, layout: Layout, all_rows: int) -> Tensor:
     """The `block_amaxes` of a matrix with `all_rows`, as far as its rows `x` show them."""
     own = block_amaxes(blocks.split(x), layout)
-    whole = own.new_zeros(Blocks.of(layout).grid(all_rows, x.shape[1]))
+    whole = own.new_zeros(Blocks(blocks.height, blocks.width).grid(all_rows, x.shape[1]))
     blocks.within(whole, len(x)).copy_(own)
     return whole
 

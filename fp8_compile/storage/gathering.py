@@ -10,48 +10,49 @@ from torch import Tensor
 
 from fp8_compile._torch import fsdp
 from fp8_compile.numerics.blocks import Blocks
-from fp8_compile.numerics.stored import Stored, row_by_row
+from fp8_compile.numerics.stored import Stored
 from fp8_compile.storage.store import Store
 
 if TYPE_CHECKING:
     from fp8_compile.storage.weight import StoredWeight
 
 
-def send(shard: StoredWeight, mesh: Any) -> tuple[tuple[Tensor, ...], tuple[int, Tensor]]:
+def send(shard: StoredWeight, mesh: Any) -> tuple[tuple[Tensor, ...], tuple[int, Stored]]:
     """This rank's bytes with descales for each row, and a note for `receive`."""
     if shard.store.shard_dim:
         # FSDP2 then puts together only tensors of the shard's shape, so the scales go ahead.
         descales = _gather_descales(shard.store, mesh.get_group())
-        return (shard.store.held.data,), (0, descales)
+        data = shard.store.held.data
+        return (data,), (0, Stored(data, descales, shard.store.wanted))
     split = shard.store.held.split()
     # On one rank FSDP2 passes on only the first tensor.
-    sent = (split.data, split.descales) if mesh.size() > 1 else (split.data,)
-    return sent, (mesh.get_local_rank() * len(split.data), split.descales)
+    sent = split.parts if mesh.size() > 1 else (split.data,)
+    return sent, (mesh.get_local_rank() * len(split.data), split)
 
 
 def receive(
     shard: StoredWeight,
     outputs: tuple[Tensor, ...],
-    note: tuple[int, Tensor],
+    note: tuple[int, Stored],
     dtype: torch.dtype,
     *,
     out: Tensor | None = None,
-) -> tuple[StoredWeight, tuple[Tensor]] | None:
+) -> tuple[StoredWeight, tuple[Tensor, ...]] | None:
     """The whole weight, over the bytes that FSDP2 manages. Later gathers refresh it, as `out`."""
-    first_row, own_descales = note
-    data, descales = (*outputs, own_descales)[:2]
-    data, wanted = data.detach(), shard.store.wanted
+    (first_row, own), wanted = note, shard.store.wanted
+    data, levels = outputs[0].detach(), outputs[1:] or own.parts[1:]
     if dim := shard.store.shard_dim:
         data = data.view(*shard.shape[:dim], -1, *shard.shape[dim + 1 :])
-        if descales.is_cuda:  # `send` made them on another stream
-            descales.record_stream(torch.cuda.current_stream())
-    elif not shard.store.held.is_stack and row_by_row(wanted) != wanted:
-        descales = _merge_scales(shard, Stored(data, descales, row_by_row(wanted)), first_row)
+        if own.descales.is_cuda:  # `send` made them on another stream
+            own.descales.record_stream(torch.cuda.current_stream())
+    elif own.layout != wanted:
+        levels = _merge_scales(shard, own.with_parts(data, *levels), first_row)
     if out is None:
-        held = Stored(data, descales.clone(), wanted)
-        return shard.over(Store(held, wanted), dtype), (held.descales,)
+        held = own.with_parts(data, *(each.clone() for each in levels), layout=wanted)
+        return shard.over(Store(held, wanted), dtype), held.parts[1:]
     # Through `data`, as a graph that awaits its backward pass has saved this tensor.
-    fsdp.local(out).store.held.descales.data.copy_(descales)
+    for kept, descales in zip(fsdp.local(out).store.held.parts[1:], levels, strict=True):
+        kept.data.copy_(descales)
     return None
 
 
@@ -88,14 +89,14 @@ def _gather_descales(store: Store, group: Any) -> Tensor:
 
 
 @torch.no_grad()
-def _merge_scales(shard: StoredWeight, whole: Stored, first_row: int) -> Tensor:
-    """A descale for each block. Rows that had a smaller one round again, in the shard too."""
+def _merge_scales(shard: StoredWeight, whole: Stored, first_row: int) -> tuple[Tensor, ...]:
+    """Each level's descales. Rows that had smaller ones round again, in the shard too."""
     store = shard.store
     if store.is_agreed and shard.numel():  # nothing writes to a rank with no rows
-        descales, agrees = whole.merged_descales(store.wanted)
+        joined, agrees = whole.unsplit(store.wanted)
         # Only a write on some ranks and not on others could break this.
-        return torch.where(agrees, descales, torch.nan)
+        return *joined.parts[1:-1], torch.where(agrees, joined.parts[-1], torch.nan)
     merged = whole.merged(store.wanted)
     whole.data.data.copy_(merged.data)
     store.replace(merged.rows(first_row, first_row + len(store.held.data)), is_agreed=True)
-    return merged.descales
+    return merged.parts[1:]

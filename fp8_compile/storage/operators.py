@@ -13,10 +13,9 @@ from torch import Tensor
 
 from fp8_compile._torch import callers, wrapper
 from fp8_compile._torch.wrapper import NOT_HANDLED, aten
-from fp8_compile.deployment.gemms import exported
+from fp8_compile.deployment.gemms import exported, require_exportable
 from fp8_compile.ir import gemms
 from fp8_compile.ir.plan import CONVERTIBLE
-from fp8_compile.numerics.stored import Stored
 from fp8_compile.storage import sharding, writes
 
 if TYPE_CHECKING:
@@ -32,12 +31,14 @@ def handle(kind: type[StoredWeight], op: Any, args: Sequence[Any], kwargs: dict[
         return writes.apply(op, args, kwargs, written)
     x = args[0]
     if torch.compiler.is_exporting():
+        for weight in (each for each in wrapper.tree_leaves(args) if isinstance(each, kind)):
+            require_exportable(weight.store.wanted)
         if (result := exported(op, args, kwargs)) is not NOT_HANDLED:
             return result
         if _is_autocast(op, x, kwargs):
             return x.over(x.store, kwargs["dtype"], x.span, x.views)
     if op is aten.new_empty.default and _is_staging_copy(x, args[1], kwargs):
-        zeros = x.store.new_zeros(x.fp8_bytes.shape, kwargs["device"])
+        zeros = x.store.new_zeros(x.held.shape, kwargs["device"])
         return x.over(zeros, x.matrix_dtype, views=x.views)
     if not isinstance(x, kind) or wrapper.is_traced(x.store.held.data):
         return NOT_HANDLED
@@ -63,7 +64,7 @@ def _in_new_store(op: Any, x: StoredWeight, args: Sequence[Any], kwargs: dict[st
         # Any rows after the first ones may be FSDP2's padding, which it goes on to send.
         held, span = (x.held, None) if x.span[0] else (x.store.held, x.span)
         if op is aten._pin_memory.default:
-            held = Stored(held.data.pin_memory(), held.descales.pin_memory(), held.layout)
+            held = held.map(Tensor.pin_memory)
             return x.over(x.store.copied(held), dtype, span)
         return x.over(x.store.copied(held.copy(device)), dtype, span)
     if op is aten.empty_like.default and kwargs.get("device"):  # `to_empty`, not scratch space

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fp8_compile._torch import fsdp
 from fp8_compile.distributed import amaxes
-from fp8_compile.numerics import reference
+from fp8_compile.numerics import nvfp4, reference
 from fp8_compile.numerics.blocks import Blocks
 from fp8_compile.numerics.layouts import Layout
 from fp8_compile.numerics.stored import Stored
@@ -18,32 +18,39 @@ def quantize_each(weights: Sequence[tuple[Tensor, Layout, int]]) -> Iterator[Sto
 
     Each comes with its layout and its `Store.shard_dim`, along which the ranks share scales.
     """
-    shared = (_shared_amaxes(*each) for each in weights)
-    agreed = amaxes.agree({index: own for index, own in enumerate(shared) if own})
+    shared = {
+        (index, level): _shared_amaxes(weight, layout, dim, level)
+        for index, (weight, layout, dim) in enumerate(weights)
+        for level in range(len(layout.levels))
+    }
+    agreed = amaxes.agree({key: own for key, own in shared.items() if own})
     for index, (weight, layout, dim) in enumerate(weights):
-        shard, own = fsdp.local(weight).detach(), agreed.get(index)
+        shard, place = fsdp.local(weight).detach(), _rows_of(weight, dim)
         if shard.is_meta:
             yield Stored.zeros(shard.shape, layout, shard.device)
-        elif place := _rows_of(weight, dim):
-            own = (
-                None if own is None else Blocks.of(layout, place.first_row).within(own, len(shard))
-            )
-            yield Stored.of(shard, layout, place.first_row, own)
-        else:
-            yield Stored.of(shard, layout, amaxes=own)
+            continue
+        first_row, levels = place.first_row if place else 0, []
+        for level, blocks in enumerate(Blocks.sharing(layout, first_row)):
+            own = agreed.get((index, level))
+            levels.append(blocks.within(own, len(shard)) if place and own is not None else own)
+        outer = [nvfp4.outer_descales(each) for each in levels[1:] if each is not None]
+        yield Stored.of(shard, layout, first_row, levels[0], *outer)
 
 
 def _rows_of(weight: Tensor, dim: int) -> fsdp.RowShard | None:
     return fsdp.row_shard(weight) if weight.dim() == 2 and not dim else None
 
 
-def _shared_amaxes(weight: Tensor, layout: Layout, dim: int) -> tuple[Any, Tensor] | None:
-    """If its blocks span ranks: their process group, and the amaxes that this rank sees."""
-    shard, blocks = fsdp.local(weight).detach(), Blocks.of(layout)
+def _shared_amaxes(
+    weight: Tensor, layout: Layout, dim: int, level: int
+) -> tuple[Any, Tensor] | None:
+    """If that level's blocks span ranks: their process group, and the amaxes that this rank has."""
     if weight.is_meta:
         return None
-    if (place := _rows_of(weight, dim)) and amaxes.spans_ranks(layout, place):
-        return place.group, amaxes.own_part(shard, layout, place)
+    shard, place = fsdp.local(weight).detach(), _rows_of(weight, dim)
+    blocks = Blocks.sharing(layout, place.first_row if place else 0)[level]
+    if place and amaxes.spans_ranks(blocks, place):
+        return place.group, amaxes.own_part(shard, blocks, layout, place)
     if dim and blocks.side(dim, weight.dim()) is None and (group := fsdp.group_along(weight, dim)):
         return group, reference.block_amaxes(blocks.split(shard), layout)
     return None

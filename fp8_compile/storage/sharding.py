@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from fp8_compile.storage.weight import StoredWeight
 
 _MAKING = aten.new_zeros, aten.empty_like, aten.clone, aten.constant_pad_nd
+_PACKED = "NVFP4 is gathered only along its first dimension"
 
 
 def objection(managed: fsdp.Managed, layout: Layout) -> str | None:
@@ -26,6 +27,8 @@ def objection(managed: fsdp.Managed, layout: Layout) -> str | None:
     if managed.moves_to_a_smaller_mesh:
         return "it is resharded to a smaller mesh"
     dim, whole = managed.shard_dim, managed.sharded.shape
+    if dim and layout.format.per_byte > 1:
+        return _PACKED
     share = [*whole[:dim], fsdp.first_share(managed.sharded, dim), *whole[dim + 1 :]]
     return cut_blocks(whole, share, layout)
 
@@ -33,7 +36,7 @@ def objection(managed: fsdp.Managed, layout: Layout) -> str | None:
 def cut_blocks(whole: Sequence[int], share: Sequence[int], layout: Layout) -> str | None:
     """The reason, if shards of this shape would divide blocks. Along the first axis they may."""
     for dim in range(1, len(whole)):
-        side = Blocks.of(layout).side(dim, len(whole))
+        side = Blocks.sharing(layout)[0].side(dim, len(whole))
         if side and share[dim] < whole[dim] and share[dim] % side:
             return f"shards of {share[dim]} along dimension {dim} cut its scale blocks of {side}"
     return None
@@ -58,13 +61,15 @@ def made_by(op: Any, x: StoredWeight, args: Sequence[Any], kwargs: dict[str, Any
 
 
 def _for_fsdp(x: StoredWeight, shape: Sequence[int]) -> Store:
-    if reason := cut_blocks(x.shape, shape, x.store.wanted):
+    dim = next((dim for dim in range(1, x.dim()) if shape[dim] != x.shape[dim]), 0)
+    is_packed = dim and x.store.wanted.format.per_byte > 1
+    if reason := _PACKED if is_packed else cut_blocks(x.shape, shape, x.store.wanted):
         raise ConfigError(
             f"FSDP2 cannot shard this FP8 weight of shape {tuple(x.shape)}: {reason}. Shard it "
             "along its first dimension, or store it with the default recipe."
         )
     store = x.store.new_zeros(shape, x.device)
-    store.shard_dim = next((dim for dim in range(1, x.dim()) if shape[dim] != x.shape[dim]), 0)
+    store.shard_dim = dim
     return store
 
 
@@ -77,7 +82,7 @@ def note_loaded(target: StoredWeight, given: Stored) -> None:
     if not (box := target.box) or (variables := callers.running(callers.DCP)) is None:
         return
     rows = target.held
-    place = Stored.zeros(rows.data.shape, given.layout, torch.device("meta")).within(box)
+    place = Stored.zeros(rows.shape, given.layout, torch.device("meta")).within(box)
     if place is None:
         return
     waiting, key = variables.setdefault("fp8_compile_parts", {}), (target.store, target.span)
@@ -89,7 +94,7 @@ def note_loaded(target: StoredWeight, given: Stored) -> None:
     if sum(part.data.numel() for _, part in parts) < rows.data.numel():
         waiting[key] = parts
     else:
-        target.store.write(*target.span, Stored.joined(parts, rows.data.shape))
+        target.store.write(*target.span, Stored.joined(parts, rows.shape))
 
 
 def _are_apart(one: Box, other: Box) -> bool:

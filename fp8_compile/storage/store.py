@@ -46,7 +46,7 @@ class Store:
 
     def _hold(self, held: Stored) -> None:
         """Take `held` as the contents, and cache the `parts` and `form` that each call reads."""
-        self.held, self.parts, self.form = held, (held.data, held.descales), _form(held)
+        self.held, self.parts, self.form = held, held.parts, _form(held)
 
     def copied(self, held: Stored) -> Store:
         """A store for `held`, which is a copy of some or all of this one."""
@@ -101,11 +101,12 @@ class Store:
             )
         old.data.copy_(new.data)
         if new.layout == old.layout:
-            old.descales.copy_(new.descales)
+            for own, descales in zip(old.parts[1:], new.parts[1:], strict=True):
+                own.copy_(descales)
         else:
             with torch.inference_mode(old.data.is_inference()):
-                descales = new.descales.to(old.data.device, copy=True)
-            self._hold(Stored(old.data, descales, new.layout))
+                levels = [each.to(old.data.device, copy=True) for each in new.parts[1:]]
+            self._hold(new.with_parts(old.data, *levels))
         # A compiled graph that awaits its backward pass has saved the bytes, not the weight.
         torch.autograd.graph.increment_version(old.data)
         self.is_agreed, self.writes, self.was_read = is_agreed, self.writes + 1, False
@@ -122,7 +123,7 @@ class Store:
         if isinstance(source, Stored) and is_by_row and not source.layout.has_block_scales:
             # Any scale serves for a row, so bytes with row or tensor scales are not rounded again.
             source = replace(source, layout=replace(source.layout, rounding=self.wanted.rounding))
-        if isinstance(source, Stored) and row_by_row(source.layout) != row_by_row(self.wanted):
+        if isinstance(source, Stored) and not self._takes_bytes_of(source):
             source = source.values()
         if isinstance(source, Tensor):
             source = Stored.of(source.to(self.held.data.device), self.wanted, start)
@@ -132,11 +133,19 @@ class Store:
         whole, part = self.held.split(), source.split()
         if self.is_shared:  # `replace` may refuse
             whole = whole.copy()
-        whole.data[start:stop], whole.descales[start:stop] = part.data, part.descales
+        for own, new in zip(whole.parts, part.parts, strict=True):
+            own[start:stop] = new
         if whole.layout != self.wanted:
-            descales, loses_nothing = whole.merged_descales(self.wanted)
-            whole = Stored(whole.data, descales, self.wanted) if loses_nothing else whole
+            joined, loses_nothing = whole.unsplit(self.wanted)
+            whole = joined if loses_nothing else whole
         self.replace(whole)
+
+    def _takes_bytes_of(self, source: Stored) -> bool:
+        """A matrix can be split into rows to take them. A stack's matrices cannot."""
+        finest = row_by_row(self.wanted)
+        if source.is_stack and finest != self.wanted:
+            return source.layout == self.wanted
+        return row_by_row(source.layout) == finest
 
 
 class Rows:
@@ -151,9 +160,8 @@ class Rows:
             return self.store.held.rows(*self.span)
 
     @property
-    def parts(self) -> tuple[Tensor, Tensor]:
-        held = self.held
-        return held.data, held.descales
+    def parts(self) -> tuple[Tensor, ...]:
+        return self.held.parts
 
     @property
     def form(self) -> str:
@@ -161,5 +169,5 @@ class Rows:
 
 
 def _form(held: Stored) -> str:
-    parts = [(x.shape, x.stride(), x.dtype) for x in (held.data, held.descales)]
-    return sys.intern(f"{held.layout} {parts}")  # equal strings are then compared by identity
+    parts = [(x.shape, x.stride(), x.dtype) for x in held.parts]
+    return sys.intern(f"{held.layout} {held.columns} {parts}")  # to be compared by identity

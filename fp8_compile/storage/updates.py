@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fp8_compile.numerics import reference
 from fp8_compile.numerics.blocks import Blocks
-from fp8_compile.numerics.stored import Stored
+from fp8_compile.numerics.stored import Stored, own_outer
 
 MOST_LOST_UPDATES = 2  # so an adapter can be merged and unmerged
 STEPS_TO_FORGIVE = 100  # of an optimizer, so an average can be swapped in for each evaluation
@@ -47,8 +47,10 @@ def _follows_from(old: Stored, before: Tensor, exact: Tensor) -> bool:
         return False
     if norm((exact - before)[changed]) < 0.015 * norm(exact[changed]):
         return True
-    scaled = Blocks.of(old.layout).multiply(exact, 1 / reference.as_float32(old.descales))[changed]
-    mantissas = torch.frexp(scaled.nan_to_num().abs()).mantissa
+    scaled = old.scaled(exact)[changed].nan_to_num().abs()
+    if old.layout.format.bits == 4:  # its many values below 1 have the steps of those from 1 to 2
+        scaled = scaled + (scaled < 1)
+    mantissas = torch.frexp(scaled).mantissa
     places = (mantissas * 2 ** (old.layout.format.mantissa_bits + 1)).frac()
     shares = torch.bincount((places * _BINS).long(), minlength=_BINS).cumsum(0).cpu() / len(places)
     even = torch.arange(1, _BINS + 1, device="cpu") / _BINS
@@ -67,17 +69,24 @@ def edited(old: Stored, before: Tensor, values: Tensor) -> Stored | None:
 
     The scales then move only by powers of two, which keeps those values as they are.
     """
-    if old.layout.rounding != "exact":
+    if old.layout.rounding != "exact" and old.outer is None:
         return None
     kept = ((values == before) & (values != 0)).sum()
     if 4 * kept <= values.count_nonzero():
         return None
+    if old.outer is not None:
+        outer = _by_octaves(old.outer, own_outer(values, old.layout))
+        return Stored.of(values, old.layout, outer=outer)
     needed = reference.block_amaxes(Blocks.of(old.layout).split(values), old.layout)
-    had = old.descales * old.layout.format.max
+    amaxes = _by_octaves(old.descales * old.layout.format.max, needed)
+    return Stored.of(values, old.layout, amaxes=amaxes)
+
+
+def _by_octaves(had: Tensor, needed: Tensor) -> Tensor:
+    """`had`, times the least power of two that makes it as large as `needed`."""
     # The largest value has been rounded to the weight's dtype, perhaps upwards.
     octaves = (needed / had / (1 + 2**-7)).log2().ceil()
-    amaxes = torch.where(octaves.isfinite(), had * octaves.exp2(), needed)
-    return Stored.of(values, old.layout, amaxes=amaxes)
+    return torch.where(octaves.isfinite(), had * octaves.exp2(), needed)
 
 
 def norm(x: Tensor) -> float:

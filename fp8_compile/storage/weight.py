@@ -1,4 +1,4 @@
-"""A parameter that is stored as FP8 bytes, and reads as a float32 or 16-bit matrix or stack."""
+"""A parameter that is stored in FP8 or NVFP4, and reads as a float32 or 16-bit matrix or stack."""
 
 from __future__ import annotations
 
@@ -10,15 +10,16 @@ from torch import Tensor, nn
 
 from fp8_compile._torch import callers, no_memory, wrapper
 from fp8_compile._torch.wrapper import LazyMatrix, View
+from fp8_compile.deployment.gemms import require_exportable
 from fp8_compile.errors import StateError
 from fp8_compile.ir import ops
-from fp8_compile.numerics.blocks import Blocks
 from fp8_compile.numerics.layouts import Layout
-from fp8_compile.numerics.stored import Box, Stored
+from fp8_compile.numerics.stored import Box, Stored, part_shapes
 from fp8_compile.storage import gathering, operators, writes
 from fp8_compile.storage.store import Rows, Store
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # which adds packed values. Others are written as 1, for older releases
+_PARTS = ["fp8_bytes", "descales", "outer_descales"]
 _OWN_ATTRIBUTES = ("store", "span", "rows", "views", "matrix_dtype")
 
 
@@ -46,7 +47,7 @@ class StoredWeight(LazyMatrix):
         data = store.held.data
         start, stop = span or (0, len(data))
         weight: StoredWeight
-        weight = StoredWeight.wrap((stop - start, *data.shape[1:]), dtype, data.device, views)
+        weight = StoredWeight.wrap((stop - start, *store.held.shape[1:]), dtype, data.device, views)
         weight.store, weight.span = store, (start, stop)
         weight.rows = (
             store if stop - start == len(data) and not views else Rows(store, weight.span, views)
@@ -60,7 +61,7 @@ class StoredWeight(LazyMatrix):
     @property
     def box(self) -> Box | None:
         """The part of its rows that it is, if its views do no more than narrow those."""
-        spans = [range(size) for size in self.store.held.data.shape]
+        spans = [range(size) for size in self.store.held.shape]
         for name, _, arguments in self.views:
             dim, taken = operators.sliced(*arguments) if name == "slice" else (0, slice(None))
             if dim % len(spans) == 0 or taken.step != 1:
@@ -82,6 +83,10 @@ class StoredWeight(LazyMatrix):
         return self.held.descales
 
     @property
+    def outer_descales(self) -> Tensor | None:
+        return self.held.outer
+
+    @property
     def as_float8(self) -> Tensor:
         return self.held.data.view(self.held.layout.format.dtype)
 
@@ -90,10 +95,12 @@ class StoredWeight(LazyMatrix):
         return self.descales if self.descales.is_floating_point() else self.descales.half()
 
     def matrix_from(self, *parts: Any) -> Tensor:
+        held, (data, descales, *outer) = self.held, parts
         if torch.compiler.is_exporting():  # as ATen operators, which need nothing of ours
-            values = Stored(parts[0], parts[1], self.held.layout).values()
-            return values.to(self.matrix_dtype).contiguous()
-        return ops.stored_values(*parts, str(self.held.layout), self.matrix_dtype)
+            require_exportable(held.layout)
+            return held.with_parts(*parts).values().to(self.matrix_dtype).contiguous()
+        packed = (*outer, held.columns) if outer else ()
+        return ops.stored_values(data, descales, str(held.layout), self.matrix_dtype, *packed)
 
     def matrix(self) -> Tensor:
         draft = self.store.draft()
@@ -140,29 +147,31 @@ class StoredWeight(LazyMatrix):
         return pointer
 
     def share_memory_(self) -> StoredWeight:
-        self.store.held.data.share_memory_()
-        self.store.held.descales.share_memory_()
+        self.store.held.map(Tensor.share_memory_)
         return self
 
     def is_shared(self) -> bool:
         return self.store.held.data.is_shared()
 
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
-        layouts = str(self.held.layout), str(self.store.wanted)
+        held = self.held
+        layouts, names = (str(held.layout), str(self.store.wanted)), _PARTS[: len(held.parts)]
         # Parts that become parameters must be able to require a gradient, and so be floats.
-        parts = ["as_float8", "float_descales"] if callers.is_export_unwrapping() else None
-        return parts or ["fp8_bytes", "descales"], (*layouts, self.matrix_dtype, self.views)
+        if callers.is_export_unwrapping():
+            require_exportable(held.layout)
+            names = ["as_float8", "float_descales"]
+        return names, (*layouts, self.matrix_dtype, self.views, held.columns)
 
     @callers.HiddenFromModuleApply
     @staticmethod
     def __tensor_unflatten__(inner: dict[str, Tensor], context: Any, *outer: Any) -> StoredWeight:
-        layout, wanted, dtype, views = context
+        layout, wanted, dtype, views, columns = context
         own = Layout.parse(layout)
         if "as_float8" in inner:
             data, descales = inner["as_float8"].detach(), inner["float_descales"].detach()
             descales = descales.to(torch.uint8) if own.scheme.is_e8m0 else descales
             inner = {"fp8_bytes": data.view(torch.uint8), "descales": descales}
-        held = Stored(inner["fp8_bytes"], inner["descales"], own)
+        held = Stored(inner["fp8_bytes"], inner["descales"], own, inner.get(_PARTS[2]), columns)
         return StoredWeight.over(Store(held, Layout.parse(wanted)), dtype, views=views)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
@@ -193,21 +202,24 @@ class StoredWeight(LazyMatrix):
             "requires_grad": self.requires_grad,
             "is_parameter": isinstance(self, nn.Parameter),
         }
-        return rebuild, (FORMAT_VERSION, fields)
+        if held.outer is None:
+            return rebuild, (1, fields)
+        return rebuild, (FORMAT_VERSION, fields | {"outer": held.outer, "columns": held.columns})
 
 
 def rebuild(version: int, fields: dict[str, Any]) -> Tensor:
     """Checkpoints name this function, so it must stay in this module."""
-    if version != FORMAT_VERSION:
+    if version not in range(1, FORMAT_VERSION + 1):
         raise StateError(
-            f"This FP8 weight has format version {version}, and this release reads version "
-            f"{FORMAT_VERSION}. Upgrade fp8_compile."
+            f"This FP8 weight has format version {version}, and this release reads versions "
+            f"up to {FORMAT_VERSION}. Upgrade fp8_compile."
         )
-    held = Stored(fields["data"], fields["descales"], Layout.parse(fields["layout"]))
-    if held.descales.shape != Blocks.of(held.layout).grid_of(held.data.shape):
+    packed = fields.get("outer"), fields.get("columns")
+    held = Stored(fields["data"], fields["descales"], Layout.parse(fields["layout"]), *packed)
+    if [part.shape for part in held.parts] != part_shapes(held.shape, held.layout):
         raise StateError(
             f"This FP8 weight is damaged: it has {tuple(held.descales.shape)} scales for "
-            f"{tuple(held.data.shape)} values. Restore the checkpoint from another copy."
+            f"{held.shape} values. Restore the checkpoint from another copy."
         )
     weight = StoredWeight.over(Store(held, Layout.parse(fields["wanted"])), fields["dtype"])
     if fields["is_parameter"]:

@@ -31,9 +31,10 @@ class Experts(nn.Module):
         return torch.bmm(x, weight) if ends is None else torch._grouped_mm(x, weight, ends)
 
 
-def check(model, compiled, sizes, recipe, flavor="ocp", spare=0, batched=False):
+def check(model, compiled, sizes, recipe, flavor="ocp", spare=0, batched=False, exact=None):
     edges = [0, *itertools.accumulate(sizes)]
-    weights = model.weight.mT if model.transposed else model.weight
+    weights = model.weight if exact is None else exact
+    weights = weights.mT if model.transposed else weights
     gains = torch.logspace(3, -3, len(sizes)).repeat_interleave(torch.tensor(sizes))[:, None]
     x, grad = (
         torch.cat([torch.randn(edges[-1], n) * gains, torch.full([spare, n], torch.nan)]).to(

@@ -20,7 +20,7 @@ from fp8_compile import (
     quantize_parameters,
     with_master_weights,
 )
-from fp8_compile.storage.weight import StoredWeight, rebuild
+from fp8_compile.storage.weight import FORMAT_VERSION, StoredWeight, rebuild
 from tests.support import oracle
 from tests.support.backends import TENSORWISE, Interpreted, quick, quick_backend, real, step
 
@@ -191,8 +191,9 @@ def test_a_version_1_checkpoint_opens():
 
 def test_a_newer_or_damaged_weight_is_refused():
     _, (version, fields) = quantize_parameters(nn.Linear(8, 8), TENSORWISE).weight.__reduce_ex__(2)
-    with pytest.raises(Fp8Error, match=r"format version 2.*Upgrade"):
-        rebuild(version + 1, fields)
+    assert version == 1  # which older releases read
+    with pytest.raises(Fp8Error, match=r"format version 3.*Upgrade"):
+        rebuild(FORMAT_VERSION + 1, fields)
     with pytest.raises(Fp8Error, match="damaged"):
         rebuild(version, fields | {"descales": torch.ones(2, 1)})
 

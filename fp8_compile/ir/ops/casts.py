@@ -153,12 +153,22 @@ def cast_into(
 
 
 @define(traits=INLINED)
-def arrange(data: Tensor, descales: Tensor, layout: str) -> list[Tensor]:
-    """What `cast` would give, for a matrix or a stack that is in FP8 already."""
+def arrange(
+    data: Tensor,
+    descales: Tensor,
+    layout: str,
+    outer: Tensor | None = None,
+    columns: int | None = None,
+) -> list[Tensor]:
+    """What `cast` would give, for the fields of a `Stored` matrix or stack."""
     wanted = Layout.parse(layout)
-    data, descales = casting.arrange(data, descales, wanted)
-    descales = descales.clone(memory_format=torch.contiguous_format)
-    return [as_float8(data, wanted.format.dtype), descales]
+    if outer is None or columns is None:
+        data, *levels = casting.arrange(data, descales, wanted)
+    else:
+        data, *levels = casting.arrange_packed(data, descales, columns, wanted)
+        levels.append(outer.reshape(outer.shape[:-2]))
+    levels = [each.clone(memory_format=torch.contiguous_format) for each in levels]
+    return [as_float8(data, wanted.format.dtype), *levels]
 
 
 @define(first_like, INLINED | SHARED)

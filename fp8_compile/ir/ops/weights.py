@@ -1,6 +1,6 @@
 """The operators of weights that are FP8 before the graph sees them: stored so, or gathered so."""
 
-from typing import Protocol
+from typing import Any, Protocol
 from weakref import WeakValueDictionary
 
 import torch
@@ -15,9 +15,21 @@ from fp8_compile.numerics.recipes import Delayed
 from fp8_compile.numerics.stored import Stored
 
 
-@define(lambda data, descales, layout, dtype: data.new_empty(data.shape, dtype=dtype), INLINED)
-def stored_values(data: Tensor, descales: Tensor, layout: str, dtype: torch.dtype) -> Tensor:
-    return Stored(data, descales, Layout.parse(layout)).values().to(dtype).contiguous()
+def _values_like(data: Tensor, descales: Tensor, layout: str, dtype: Any, *packed: Any) -> Tensor:
+    return data.new_empty(Stored(data, descales, Layout.parse(layout), *packed).shape, dtype=dtype)
+
+
+@define(_values_like, INLINED)
+def stored_values(
+    data: Tensor,
+    descales: Tensor,
+    layout: str,
+    dtype: torch.dtype,
+    outer: Tensor | None = None,
+    columns: int | None = None,
+) -> Tensor:
+    held = Stored(data, descales, Layout.parse(layout), outer, columns)
+    return held.values().to(dtype).contiguous()
 
 
 class WeightSource(Protocol):

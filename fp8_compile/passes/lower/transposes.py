@@ -23,7 +23,7 @@ def run(graph: fx.Graph, plan: Plan) -> None:
         data, layout = named(node).data, Layout.parse(named(node).layout)
         # Inductor pads between a stack's matrices in the same pass, which the kernel cannot.
         has_gaps = layout.groups and not known(value(data).shape[1] % layout.multiples[1] == 0)
-        if (has_gaps and not layout.is_stacked) or not layout.transposed:
+        if (has_gaps and not layout.is_stacked) or not layout.transposed or layout.format.bits < 8:
             continue
         builder = Builder(node, traces)
         matrix = builder.inline(_as_matrix, data) if layout.groups else data
