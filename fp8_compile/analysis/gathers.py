@@ -1,4 +1,4 @@
-"""Finding the all-gather that a matrix came from, and how the shards lie in that matrix."""
+"""Finding the all-gather that a matrix or a stack came from, and how the shards lie in it."""
 
 import math
 import operator
@@ -9,12 +9,14 @@ from torch import fx
 
 from fp8_compile._torch import collectives
 from fp8_compile._torch.nodes import known, value
-from fp8_compile.ir.gemms import CONVERT, RESHAPES, argument, aten, family
-from fp8_compile.numerics.shards import Sharding
+from fp8_compile.ir.gemms import CONVERT, RESHAPES, argument, aten, family, strip_transposes
+from fp8_compile.ir.ops.gathers import Sharding
+from fp8_compile.numerics.layouts import Layout, round_up
 
 _SPLITS = (aten.split, aten.split_with_sizes, operator.getitem)
 _VIEWS = (*RESHAPES, *_SPLITS, aten.slice, aten.permute, aten.select, aten.expand)
-_ON_THE_WAY = (*_VIEWS, CONVERT, aten.cat)
+_ON_THE_WAY = (*_VIEWS, CONVERT, aten.cat, aten.constant_pad_nd)
+_IN_ORDER = (*RESHAPES, CONVERT, aten.expand)  # if they keep the number of elements
 
 
 @dataclass(frozen=True)
@@ -58,15 +60,19 @@ def readers(gather: Gather) -> set[fx.Node]:
     return found
 
 
-def sharding_of(gather: Gather) -> Sharding | None:
-    """How the shards lie in the matrix. None unless, less end padding, they are rows or columns."""
+def sharding_of(gather: Gather, layout: Layout) -> Sharding | None:
+    """How the shards lie in what is cast to `layout`: the matrix, or the stack of its groups.
+
+    None unless, less end padding, they are slices along one axis.
+    """
     shard, world = value(gather.shard), gather.collective.args[1]
-    if not isinstance(world, int):
+    path = _to_stack(gather.path, layout) if layout.groups else gather.path
+    if not (path and isinstance(world, int)) or sum(family(x) is CONVERT for x in path) > 1:
         return None
+    path, transposed = _before_transposes(path)
     # Read in row-major order the value is [outer, total], and each rank has a run of `total`.
     outer, run, total = 1, shard.numel(), shard.numel() * world
-    conversions = 0
-    for node in gather.path[1:]:
+    for node in path[1:]:
         op = family(node)
         if op is aten.cat and known(outer == 1) and _concatenates_ranks(node, world, run):
             piece = value(node.all_input_nodes[0])
@@ -76,28 +82,61 @@ def sharding_of(gather: Gather) -> Sharding | None:
             continue  # checked with that `cat`, as a split is
         elif op is aten.slice and (kept := _kept_by_slice(node, outer, total)) is not None:
             total = kept
-        elif op is CONVERT and not conversions:
-            conversions += 1
         elif op in _SPLITS:
             continue  # checked with the `cat` that must follow
-        elif op not in RESHAPES:
+        elif op not in _IN_ORDER:
             return None
         if not known(value(node).numel() == outer * total):
             return None
-    rows, columns = value(gather.matrix).shape
-    if not known(rows * columns == outer * total):
+    whole, first = value(path[-1]).shape, _prefix_length(shard.shape, outer)
+    if first is None or not known(math.prod(whole) == outer * total):
         return None
-    first = _prefix_length(shard.shape, outer)
-    inner = _prefix_length(shard.shape[::-1], columns)
-    if first is not None and inner is not None and first + inner < shard.dim():
-        sharding = (first, shard.dim() - inner, (run * world - total) // columns, False)
-    elif first is not None and known(rows == outer):
-        sharding = (first, shard.dim(), run * world - total, True)
-    else:
+    for axis in range(len(whole)):
+        edges: Any = _edges(shard.shape, whole, axis)
+        inner = math.prod(whole[axis + 1 :])
+        if None not in edges and edges[axis] <= first < edges[axis + 1]:
+            dropped = str((run * world - total) // inner)
+            is_static = dropped.isdigit() and known(total % inner == 0)
+            return Sharding(world, edges, first, int(dropped), transposed) if is_static else None
+    return None
+
+
+def _to_stack(path: list[fx.Node], layout: Layout) -> list[fx.Node] | None:
+    """`path` as far as the stack whose matrices, padded as `arrange` would, are the groups."""
+    assert layout.groups
+    multiple, stack = layout.multiples[layout.transposed], path[-2]
+    if family(path[-1]) not in RESHAPES or value(stack).dim() != 3:
         return None
-    first, last, dropped, by_columns = sharding
-    is_static = str(dropped).isdigit() and (by_columns or known(total % columns == 0))
-    return Sharding(world, first, last, int(str(dropped)), by_columns) if is_static else None
+    (count, height, columns), matrix = value(stack).shape, value(path[-1])
+    if family(stack) is aten.constant_pad_nd:
+        sides: Any = stack.args[1]
+        is_below = list(sides[:3]) == [0, 0, 0] and len(sides) == 4 and not any(stack.args[2:])
+        stack = argument(stack) if is_below else stack
+    rows = value(stack).shape[1]
+    fits = known(height == round_up(rows, multiple)) or (
+        layout.transposed and known(height == rows)
+    )
+    is_flattened = known(count == layout.groups.number) and known(columns == matrix.shape[1])
+    return path[: path.index(stack) + 1] if fits and is_flattened else None
+
+
+def _before_transposes(path: list[fx.Node]) -> tuple[list[fx.Node], bool]:
+    """`path` without the transposes that it ends in, and whether their number is odd."""
+    node, transposed = strip_transposes(path[-1])
+    while node is not path[0] and family(node) in _IN_ORDER:
+        if str(value(node).shape) != str(value(argument(node)).shape):
+            break
+        node, again = strip_transposes(argument(node))
+        transposed ^= again
+    return path[: path.index(node) + 1], transposed
+
+
+def _edges(shard: Any, whole: Any, axis: int) -> tuple[int | None, ...]:
+    """The shard's dimensions at which the axes of the whole meet, if it is sharded on `axis`."""
+    before = [_prefix_length(shard, math.prod(whole[:n])) for n in range(axis + 1)]
+    sizes = (math.prod(whole[n + 1 :]) for n in range(axis, len(whole)))
+    after = (_prefix_length(shard[::-1], size) for size in sizes)
+    return *before, *(None if n is None else len(shard) - n for n in after)
 
 
 def dim_of(node: fx.Node, dimensions: int) -> int:

@@ -12,9 +12,9 @@ from fp8_compile.analysis.gathers import dim_of, find_gather, joins_pieces
 from fp8_compile.hardware.targets import VENDOR
 from fp8_compile.ir import ops
 from fp8_compile.ir.gemms import CONVERT, RESHAPES, argument, aten, family
+from fp8_compile.ir.ops.gathers import Sharding
 from fp8_compile.ir.walks import depth_first
 from fp8_compile.numerics.layouts import Layout, Size
-from fp8_compile.numerics.shards import Sharding
 
 GATHER, SCATTER = "all-gather", "reduce-scatter"
 _BETWEEN = (*RESHAPES, aten.slice, aten.cat, aten.split, aten.split_with_sizes, operator.getitem)
@@ -67,15 +67,16 @@ def _gather(gemm: fx.Node) -> Overlap | None:
     if (source := collectives.awaited(given.gathered)) is None:
         return None
     sharding, objection = Sharding.parse(given.sharding), None
-    outer, _, columns = sharding.shape(value(given.shard))
+    packing = sharding.packing(value(given.shard), Layout.parse(given.layout))
+    is_by_rows = packing.axis == -2 and known(packing.shape[1] == value(data).shape[1])
     others = (x for x in gemm.all_input_nodes if x not in (data, *named(gemm).a_descales))
     if collectives.name(source[0]) != "all_gather_into_tensor":
         objection = "it is coalesced with others"
-    elif sharding.by_columns or sharding.dropped or not known(columns == value(data).shape[1]):
+    elif packing.dropped or not is_by_rows:
         objection = "its shards are not equal runs of unpadded rows"
     elif any(maker in depth_first(x, lambda node: node.all_input_nodes) for x in others):
         objection = "the other operand needs it first"
-    return Overlap(GATHER, source[0], outer, objection)
+    return Overlap(GATHER, source[0], packing.outer, objection)
 
 
 def _scatter(gemm: fx.Node) -> Overlap | None:

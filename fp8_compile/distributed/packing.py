@@ -1,9 +1,9 @@
-"""What a rank sends for one set of a weight's FP8 bytes, and how a GEMM's operand is made of it.
+"""The steps of a weight's FP8 gather under FSDP2, as functions that `together.run` can compile.
 
-A rank sends its rows' bytes as the layout orients them, and then their descales. Where a scale
-spans ranks, its amaxes are agreed first, and so every rank can work out the descales itself.
+`numerics/shards.py` has their arithmetic. Here its amaxes and casts run on our own kernels.
 """
 
+import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -14,13 +14,12 @@ from torch import Tensor
 from fp8_compile._torch.wrapper import is_traced
 from fp8_compile.distributed.together import Copied
 from fp8_compile.ir import ops
-from fp8_compile.numerics import casting, history, reference
+from fp8_compile.numerics import casting, history
 from fp8_compile.numerics.amaxes import HISTORY, AmaxSource
-from fp8_compile.numerics.blocks import Blocks
-from fp8_compile.numerics.formats import encode, widen
-from fp8_compile.numerics.layouts import Layout
+from fp8_compile.numerics.formats import widen
+from fp8_compile.numerics.layouts import Groups, Layout
 from fp8_compile.numerics.recipes import ROLES, Delayed
-from fp8_compile.numerics.stored import Stored
+from fp8_compile.numerics.shards import Packing
 
 _WEIGHT = ROLES.index("weight")
 Results = list[Tensor | Copied]
@@ -38,11 +37,11 @@ class Need(NamedTuple):
 
 
 class Shard(NamedTuple):
-    """One rank's part of a weight of this `shape`."""
+    """One rank's rows or experts, of a weight of this `shape`."""
 
     shape: tuple[int, ...]
     world: int
-    first_row: int
+    rank: int
     padded_rows: int
     compute_dtype: torch.dtype
 
@@ -50,148 +49,82 @@ class Shard(NamedTuple):
         own, missing = own.to(self.compute_dtype), self.padded_rows - len(own)
         return F.pad(own, (0, 0) * (own.dim() - 1) + (0, missing)) if missing else own
 
-    def spans_ranks(self, layout: Layout) -> bool:
-        """Never for a stack of experts, of which each rank has whole ones."""
-        return len(self.shape) == 2 and Blocks.of(layout).is_cut_every(self.padded_rows)
+    def packing(self, need: Need) -> Packing:
+        shape = self.padded_rows, *self.shape[1:]
+        dropped = self.world * self.padded_rows - self.shape[0]
+        return Packing(need.layout, shape, self.world, -len(shape), 1, dropped, bool(need.delayed))
 
-    def sent_bytes(self, layout: Layout) -> int:
-        like = torch.empty(self.padded_rows, *self.shape[1:], device="meta")
-        scales = torch.Size(Blocks.of(layout).grid_of(like.shape)).numel()
-        return like.numel() + scales * layout.descale_dtype.itemsize * (
-            not self.spans_ranks(layout)
-        )
+    def values(self, own: Tensor, need: Need) -> Tensor:
+        if is_traced(own) and self.packing(need).cuts_blocks:
+            # Inductor's own kernels skip a rounding that is not spelled out.
+            return widen(widen(self.padded(own)).to(need.dtype))
+        return self.padded(own).to(need.dtype)
+
+
+def _amax(x: Tensor, dim: int | None, groups: Groups | None) -> Tensor:
+    return ops.amax(x, dim, None, str(groups or ""))
+
+
+def _cast(x: Tensor, amaxes: list[Tensor], layout: Layout) -> list[Tensor]:
+    return ops.cast(x, amaxes, str(layout), None)
 
 
 @dataclass(frozen=True)
-class _Step:
+class OwnAmaxes:
     shard: Shard
     need: Need
 
-    @property
-    def blocks(self) -> Blocks:
-        return Blocks.of(self.need.layout, self.shard.first_row)
-
-    def values(self, own: Tensor) -> Tensor:
-        return self.shard.padded(own).to(self.need.dtype)
-
-    def wide_values(self, own: Tensor) -> Tensor:
-        """For Inductor's own kernels, which skip a rounding that is not spelled out."""
-        if not is_traced(own):
-            return self.values(own)
-        return widen(widen(self.shard.padded(own)).to(self.need.dtype))
-
-    def amax(self, x: Tensor) -> Tensor:
-        return ops.amax(x, self.need.layout.amax_dim, None, "")
-
-
-class OwnAmaxes(_Step):
-    """This rank's part in the amaxes that span ranks."""
-
     def __call__(self, own: Tensor) -> Results:
-        if not self.need.layout.has_block_scales:
-            return [self.amax(self.values(own))]
-        rows = self.shard.world * self.shard.padded_rows
-        return [reference.amaxes_within(self.wide_values(own), self.blocks, self.need.layout, rows)]
+        values = self.shard.values(own, self.need)
+        return [self.shard.packing(self.need).own_amaxes(values, self.shard.rank, _amax)]
 
 
 @dataclass(frozen=True)
 class Pasts:
-    """Each weight's or expert's past amax as the next forward graph will find it."""
+    """Each weight's past amax, or its experts', as the next forward graph will find it."""
 
     delayed: Delayed
 
     def __call__(self, *states: Tensor) -> Results:
         rows, pending = (torch.stack([x[_WEIGHT] for x in states[i::2]]) for i in (0, 1))
-        return [history.coming_past(rows, pending, history.window(self.delayed), _WEIGHT).flatten()]
-
-
-class Pack(_Step):
-    """What is sent. It takes the amaxes to scale by, if they span ranks."""
-
-    def __call__(self, own: Tensor, used: Tensor | None = None) -> Results:
-        layout, x = self.need.layout, self.values(own)
-        if not layout.has_block_scales:
-            data, descales = ops.cast(
-                x, [self.amax(x) if used is None else used], str(layout), None
-            )
-            return [data, descales] if used is None else [data]
-        if used is not None:
-            wide, used = self.wide_values(own), self.blocks.within(used, len(x))
-            data, _ = reference.block_bytes(wide, self.blocks, layout, used, to_bytes=encode)
-            return [Copied(reference.orient(data, layout))]
-        data, descales = ops.cast(x, [], str(layout.padded_to_blocks()), None)
-        _, width = layout.shape(*x.shape)
-        return [data if data.shape[1] == width else Copied(data[:, :width]), descales]
-
-
-class PackStack(_Step):
-    """`Pack` for experts. Under delayed scaling it takes their pasts, and sends their amaxes."""
-
-    def __call__(self, own: Tensor, past: Tensor | None = None) -> Results:
-        layout, x, blocks = self.need.layout, self.wide_values(own), Blocks.of(self.need.layout)
-        used = current = reference.block_amaxes(blocks.split(x), layout)
-        if past is not None:
-            past = past[self.shard.first_row :][: len(x)]
-            source = AmaxSource(HISTORY, "weight", self.need.delayed)
-            used = source.choose(current.flatten(), past).view_as(current)
-        if is_traced(own):
-            data, _ = reference.block_bytes(x, blocks, layout, used, to_bytes=encode)
-        else:  # one by one, as each element takes a float32 on the way
-            data = torch.stack(
-                [Stored.of(w, layout, 0, a).data for w, a in zip(x, used, strict=True)]
-            )
-        sent = data, reference.descales(used, layout), *[current] * (past is not None)
-        return list(map(Copied, sent))
+        return [history.coming_past(rows, pending, history.window(self.delayed), _WEIGHT)]
 
 
 @dataclass(frozen=True)
-class Unpack(_Step):
+class Pack:
+    """What is sent. It takes the amaxes to scale by, if they are agreed."""
+
+    shard: Shard
+    need: Need
+
+    def __call__(self, own: Tensor, used: Tensor | None = None) -> Results:
+        packing, values = self.shard.packing(self.need), self.shard.values(own, self.need)
+        parts = packing.pack(values, self.shard.rank, used, _amax, _cast)
+        return [x if x.is_contiguous() and not packing.cuts_blocks else Copied(x) for x in parts]
+
+
+@dataclass(frozen=True)
+class Unpack:
     """`ops.gathered`'s results, in the layout `wanted`.
 
-    It takes all ranks' data; then their descales, or the used and the current amaxes.
+    It takes all ranks' parts; and then, if they are agreed, the used and the current amaxes.
     """
 
+    shard: Shard
+    need: Need
     wanted: Layout
 
     def __call__(self, data: Tensor, *scaling: Tensor) -> Results:
-        current = [Copied(scaling[-1])] if self.need.delayed else []
-        return [self._data(data), Copied(self._descales(*scaling)), *current]
-
-    def _data(self, data: Tensor) -> Tensor | Copied:
-        rows = self.shard.shape[0]
-        if self.need.layout.transposed:
-            whole = data.view(torch.uint8).unflatten(0, (self.shard.world, -1)).mT.flatten(0, 1)
-            return Copied(reference.orient(whole[:rows], self.wanted))
-        return ops.cast(data[:rows], [], str(self.wanted.unscaled()), None)[0]
-
-    def _descales(self, first: Tensor, current: Tensor | None = None) -> Tensor:
-        layout, wanted = self.need.layout, self.wanted
-        if current is None:
-            grid = self._joined(first)
-        elif layout.has_block_scales:
-            grid = reference.descales(first, layout)
-        else:
-            grid = reference.descales(first, layout).reshape(1, -1)
-        grid = grid[: Blocks.of(layout).grid(*self.shard.shape)[0]]
-        shape = wanted.shape(*self.shard.shape)
-        return casting.arrange_descales(grid.t() if wanted.transposed else grid, wanted, shape)
-
-    def _joined(self, descales: Tensor) -> Tensor:
-        """The grid of the whole matrix, from each rank's as its cast arranged them."""
-        layout, world = self.need.layout, self.shard.world
-        down, across = Blocks.of(layout).grid(self.shard.padded_rows, self.shard.shape[1])
-        if layout.transposed == bool(layout.has_block_scales and layout.scheme.has_rows_adjacent):
-            return descales.view(world * down, across)
-        return descales.view(world, across, down).mT.flatten(0, 1)
-
-
-@dataclass(frozen=True)
-class UnpackStack(_Step):
-    """`ops.gathered`'s results, from all ranks' data and descales."""
-
-    wanted: Layout
-
-    def __call__(self, data: Tensor, descales: Tensor, *current: Tensor) -> Results:
-        count = self.shard.shape[0]
-        results = ops.arrange(data[:count], descales[:count], str(self.wanted))
-        return [*results, *(Copied(each[:count].flatten()) for each in current)]
+        packing, wanted, shape = self.shard.packing(self.need), self.wanted, self.shard.shape
+        used = scaling[-2] if packing.needs_agreement else None
+        whole, grid = packing.unpack([data.view(torch.uint8), *scaling], used)
+        operand, *descales = casting.arrange(whole, grid, wanted)
+        results: Results = [Copied(operand), *map(Copied, descales)]
+        # That copy has no tiles, so it would be slow to transpose.
+        if wanted.groups:
+            results[0] = ops.as_float8(operand, wanted.format.dtype)
+        elif not self.need.layout.transposed:
+            [results[0]] = _cast(data.view(-1, whole.shape[1])[: shape[0]], [], wanted.unscaled())
+        if self.need.delayed:
+            results.append(Copied(scaling[-1].flatten()[: math.prod(shape[:-2])].view(shape[:-2])))
+        return results

@@ -16,7 +16,7 @@ from torch import Tensor
 from fp8_compile._torch import dynamo, fsdp
 from fp8_compile.distributed import amaxes, packing, together
 from fp8_compile.distributed.gathered import GatheredWeight
-from fp8_compile.distributed.packing import Need, Shard, Unpack, UnpackStack
+from fp8_compile.distributed.packing import Need, Shard, Unpack
 from fp8_compile.distributed.together import Call
 from fp8_compile.ir import ops
 from fp8_compile.ir.plan import ALSO_READ_EXACTLY, NO_SMALLER, Plan
@@ -25,12 +25,10 @@ from fp8_compile.numerics.layouts import Layout
 from fp8_compile.numerics.recipes import Delayed, Recipe
 from fp8_compile.runtime.layers import layer_of
 
-Unpacking = Unpack | UnpackStack
-
 
 class Packed(NamedTuple):
-    parts: Sequence[Tensor]  # that travel: the data, then any descales
-    amaxes: Sequence[Tensor]  # or else these, which all ranks have: those used, then the current
+    parts: Sequence[Tensor]  # that travel: the data, then any scales
+    amaxes: Sequence[Tensor]  # if they are agreed: those used, then the current
 
 
 class Source:
@@ -38,8 +36,8 @@ class Source:
         self.name, self.managed, self.place, self.plan = name, managed, managed.place, plan
         self.layer = layer_of(managed.sharded, managed.slot)
         self.shape = (self.place.total_rows, *self.own.shape[1:])
-        rows = self.place.first_row, self.place.padded_rows
-        self.shard = Shard(self.shape, self.place.group.size(), *rows, managed.compute_dtype)
+        group, rows = self.place.group, self.place.padded_rows
+        self.shard = Shard(self.shape, group.size(), group.rank(), rows, managed.compute_dtype)
         self.batch = [self]  # the weights of its all-gather that share its launches
         # Keyed by whether the gather is the backward pass's.
         self.guessed = {
@@ -50,8 +48,8 @@ class Source:
         self.to_send: dict[Need, Packed] | None = None
         self.received: dict[Need, Packed] = {}
         # Keyed by whether it was the backward pass that took them.
-        self.unpackings: dict[bool, dict[Unpacking, None]] = {False: {}, True: {}}
-        self.unpacked: dict[bool, dict[Unpacking, list[Tensor]]] = {}
+        self.unpackings: dict[bool, dict[Unpack, None]] = {False: {}, True: {}}
+        self.unpacked: dict[bool, dict[Unpack, list[Tensor]]] = {}
         self.gathered_in_backward = False
         self.sent_sizes: list[tuple[int, torch.dtype]] = []
         self.is_in_step = False  # if not, nothing has said that `agreed` is still true
@@ -84,7 +82,7 @@ class Source:
         gathers = [self.needs(backward) for backward in (False, True)[: 1 + self.managed.reshards]]
         if not all(gathers):
             return "a GEMM takes it in high precision"
-        sent = sum(self.shard.sent_bytes(need.layout) for gather in gathers for need in gather)
+        sent = sum(sum(self.shard.packing(x).sent_bytes) for gather in gathers for x in gather)
         count = self.shard.padded_rows * torch.Size(self.shape[1:]).numel()
         exact = len(gathers) * count * self.managed.compute_dtype.itemsize
         return NO_SMALLER if sent >= exact else None
@@ -95,8 +93,7 @@ class Source:
         return [self.layer.state(kind, self.own.device, *sizes) for kind in ("history", "pending")]
 
     def _packing(self, need: Need) -> Call:
-        kind = packing.PackStack if len(self.shape) == 3 else packing.Pack
-        return Call(kind(self.shard, need), [self.own, *self.agreed.get(need, ())[:1]])
+        return Call(packing.Pack(self.shard, need), [self.own, *self.agreed.get(need, ())[:1]])
 
     def _gather_now(self, sent: Tensor) -> Tensor:
         gathered = sent.new_empty(self.shard.world * len(sent), *sent.shape[1:])
@@ -164,22 +161,8 @@ class Source:
         return self._gather_now(self.shard.padded(self.own))[: self.shape[0]]
 
     def operand(self, layout: Layout, dtype: torch.dtype, delayed: Delayed | None) -> list[Tensor]:
-        kind = UnpackStack if layout.groups else Unpack
-        return self._operand(kind(self.shard, Need(layout.canonical(), dtype, delayed), layout))
-
-    def drop_unpacked(self) -> None:
-        """Free the operands that were made ahead and not taken, and stop making them."""
-        for backward, left in self.unpacked.items():
-            for unpacking in left:
-                del self.unpackings[backward][unpacking]
-        self.unpacked = {}
-
-    def _has(self, need: Need) -> bool:
-        copy = self.received.get(need)
-        return bool(copy and copy.parts[0].untyped_storage().nbytes())
-
-    def _operand(self, unpacking: Unpacking) -> list[Tensor]:
-        need, backward = unpacking.need, dynamo.in_backward()
+        need, backward = Need(layout.canonical(), dtype, delayed), dynamo.in_backward()
+        unpacking = Unpack(self.shard, need, layout)
         self.asked[self.gathered_in_backward][need] = None
         if not self._has(need):
             agree({self: [need]})
@@ -197,6 +180,17 @@ class Source:
         self.unpackings[backward][unpacking] = None
         return [results[0].view(need.layout.format.dtype), *results[1:]]
 
+    def drop_unpacked(self) -> None:
+        """Free the operands that were made ahead and not taken, and stop making them."""
+        for backward, left in self.unpacked.items():
+            for unpacking in left:
+                del self.unpackings[backward][unpacking]
+        self.unpacked = {}
+
+    def _has(self, need: Need) -> bool:
+        copy = self.received.get(need)
+        return bool(copy and copy.parts[0].untyped_storage().nbytes())
+
     def _unpack_batch(self, backward: bool) -> None:
         """Make the operands that the same pass took from these weights last time."""
         waiting = [each for each in self.batch if backward not in each.unpacked]
@@ -211,14 +205,13 @@ class Source:
 
 
 def _as_bytes(x: Tensor) -> Tensor:
-    return x.view(torch.uint8)
+    return x.flatten().view(torch.uint8)
 
 
-def _unpacking(unpacking: Unpacking, packed: Packed) -> Call:
-    (data, *descales), layout = packed.parts, unpacking.need.layout
-    data = data if isinstance(unpacking, UnpackStack) else data.view(layout.format.dtype)
-    scaling = [x.view(layout.descale_dtype) for x in descales] or packed.amaxes
-    return Call(unpacking, [data, *scaling])
+def _unpacking(unpacking: Unpack, packed: Packed) -> Call:
+    parts = unpacking.shard.packing(unpacking.need).parts
+    dtypes = [unpacking.need.layout.format.dtype, *(part.dtype for part in parts[1:])]
+    return Call(unpacking, [*map(Tensor.view, packed.parts, dtypes), *packed.amaxes])
 
 
 def agree(wanted: Mapping[Source, Sequence[Need]]) -> None:
@@ -226,11 +219,8 @@ def agree(wanted: Mapping[Source, Sequence[Need]]) -> None:
     batches: dict[tuple[Source, Delayed | None], list[tuple[Source, Need]]] = defaultdict(list)
     for source, needs in wanted.items():
         for need in dict.fromkeys(needs):
-            if source.shard.spans_ranks(need.layout) and need not in source.agreed:
+            if source.shard.packing(need).needs_agreement and need not in source.agreed:
                 batches[source.batch[0], need.delayed].append((source, need))
-            elif need.delayed and need not in source.agreed:  # experts, whose pasts need no others
-                call = Call(packing.Pasts(need.delayed), source.state(need.delayed))
-                [source.agreed[need]] = together.run([call], source.plan)
     parts: dict[Any, tuple[Any, Tensor]] = {}
     for (first, delayed), pairs in batches.items():
         calls = [Call(packing.OwnAmaxes(each.shard, need), [each.own]) for each, need in pairs]

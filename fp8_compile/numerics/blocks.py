@@ -42,7 +42,7 @@ class Blocks:
 
     def grid(self, rows: Size, columns: Size) -> tuple[Size, Size]:
         """How many blocks these rows touch, down and across."""
-        return _count(self.rows_above + rows, self.height), _count(columns, self.width)
+        return blocks_in(self.rows_above + rows, self.height), blocks_in(columns, self.width)
 
     def grid_of(self, shape: Sequence[Size]) -> tuple[Size, ...]:
         """The same for a matrix or a stack of this `shape`."""
@@ -89,5 +89,5 @@ def largest(split: Tensor) -> Tensor:
     return torch.linalg.vector_norm(split, math.inf, dim=(-3, -1)).abs()
 
 
-def _count(size: Size, side: int | None) -> Size:
+def blocks_in(size: Size, side: int | None) -> Size:
     return 1 if side is None else round_up(size, side) // side

@@ -1,154 +1,215 @@
-"""Casting a matrix shard by shard, to the same bytes as casting it whole.
+"""Casting a matrix or a stack shard by shard, to the same bytes as casting it whole.
 
-Here the matrix is always sharded along its rows; one that is sharded along its columns is handled
-transposed. A scale block that lies within one rank's rows is found there and travels with the
-data. One that spans ranks needs its amax reduced first.
+A scale that lies within one shard is found there and travels with the data. One that spans ranks
+needs its amax agreed first, and then every rank works out its descale.
+
+    amaxes = all_reduce(own_amaxes(shard))
+    data, *descales = unpack(all_gather(pack(shard, amaxes)), amaxes)
 """
 
 from __future__ import annotations
 
-import itertools
 import math
-from dataclasses import astuple, dataclass, replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fp8_compile.numerics import casting, reference
-from fp8_compile.numerics.blocks import Blocks, largest
-from fp8_compile.numerics.formats import encode, magnitude_bits, widen
-from fp8_compile.numerics.layouts import Layout, Size
+from fp8_compile._torch.nodes import known
+from fp8_compile.numerics import reference
+from fp8_compile.numerics.blocks import Blocks, blocks_in, largest
+from fp8_compile.numerics.formats import encode, magnitude_bits
+from fp8_compile.numerics.granularities import ScaleLevel
+from fp8_compile.numerics.layouts import Groups, Layout, Size, round_up
+
+# `amax` and `cast`: the operators, to get our kernels, or their definitions, to get Inductor's.
+Amax = Callable[[Tensor, int | None, Groups | None], Tensor]
+Cast = Callable[[Tensor, list[Tensor], Layout], Sequence[Tensor]]
+_GROUP_MULTIPLE = 16  # the least that a GEMM asks of the cast kernel
+
+
+class Part(NamedTuple):
+    """One tensor that a rank sends: an entry for each of the shard's `blocks`."""
+
+    blocks: Blocks
+    dtype: torch.dtype
+    by_columns: bool  # in memory, as the cast left it
 
 
 @dataclass(frozen=True)
-class Sharding:
-    """A shard's dimensions fall into three groups: outer, sharded and inner.
+class Packing:
+    """How shards of `shape` travel as FP8. Their padding must hold zeros.
 
-    The whole has, for each outer index, every rank's run of rows in turn, less the last `dropped`.
+    Along `axis`, which counts from the end, a shard has `outer` runs. The whole has, for each of
+    those, every rank's run in turn, less the last `dropped` entries.
     """
 
+    layout: Layout  # a canonical one
+    shape: tuple[Size, ...]
     world: int
-    first_sharded: int  # dimension
-    first_inner: int
-    dropped: int  # the padding of uneven shards
-    by_columns: bool
+    axis: int
+    outer: Size = 1
+    dropped: int = 0
+    has_history: bool = False  # or a guess. Every rank keeps that for all the experts.
 
-    def __str__(self) -> str:
-        world, first, inner, dropped, by_columns = astuple(self)
-        axis = "columns" if by_columns else "rows"
-        return f"{axis} over {world} dims {first}:{inner} less {dropped}"
+    @property
+    def run(self) -> Size:
+        return self.shape[self.axis] // self.outer
 
-    @staticmethod
-    def parse(text: str) -> Sharding:
-        axis, _, world, _, dims, _, dropped = text.split()
-        first, inner = map(int, dims.split(":"))
-        return Sharding(int(world), first, inner, int(dropped), axis == "columns")
+    @property
+    def extent(self) -> Size:
+        return self.world * self.run - self.dropped
 
-    def shape(self, shard: Tensor) -> tuple[Size, Size, Size]:
-        """Outer size, rows on each rank, and columns."""
-        edges = (0, self.first_sharded, self.first_inner, shard.dim())
-        outer, run, inner = (math.prod(shard.shape[a:b]) for a, b in itertools.pairwise(edges))
-        return (1, run, outer) if self.by_columns else (outer, run, inner)
+    @property
+    def whole(self) -> list[Size]:
+        shape = list(self.shape)
+        shape[self.axis] = self.outer * self.extent
+        return shape
 
-    def extent(self, shard: Tensor) -> Size:
-        return self.world * self.shape(shard)[1] - self.dropped
+    @property
+    def cuts_blocks(self) -> bool:
+        """Whether a block whose amax the cast would find by itself lies on several ranks."""
+        return self.layout.has_block_scales and self._spans_ranks(self.layout.scheme)
 
-    def orient(self, layout: Layout) -> Layout:
-        return replace(layout, transposed=layout.transposed != self.by_columns)
+    @property
+    def needs_agreement(self) -> bool:
+        return self.has_history or any(map(self._spans_ranks, self.layout.levels))
 
-    def blocks(self, layout: Layout) -> Blocks:
-        return Blocks.of(self.orient(layout))
+    @property
+    def parts(self) -> list[Part]:
+        """The data; then for each level that is not agreed, its blocks' descales or its amaxes."""
+        layout = self.layout
+        parts = [Part(self._blocks(1, layout.format.per_byte), torch.uint8, layout.transposed)]
+        for level in filter(self._is_sent, layout.levels):
+            by_columns = bool(level.along) and layout.transposed != level.has_rows_adjacent
+            parts.append(Part(self._blocks(level.across, level.along), level.dtype, by_columns))
+        return parts
 
-    def spans_ranks(self, layout: Layout, shard: Tensor) -> bool:
-        """Whether some scale block has rows on more than one rank."""
-        height, (outer, run, _) = self.blocks(layout).height, self.shape(shard)
-        if height is None or height == 1:
-            return height is None
-        is_aligned = isinstance(run, int) and run % height == 0
-        return not (is_aligned and (self.dropped == 0 or (isinstance(outer, int) and outer == 1)))
+    @property
+    def sent_bytes(self) -> list[Size]:
+        return [math.prod(self._in_memory(part)) * part.dtype.itemsize for part in self.parts]
 
-    def amax_shape(self, layout: Layout, shard: Tensor, rows: Size) -> tuple[Size, Size]:
-        return self.blocks(layout).grid(rows, self.shape(shard)[2])
+    def positions(self, rank: Tensor | int, device: torch.device) -> Tensor:
+        """Where a shard's entries along the axis lie in the whole. Padding lies just after it."""
+        within = rank * self.run + torch.arange(self.run, device=device)
+        starts = torch.arange(self.outer, device=device)[:, None] * self.extent
+        return torch.where(within < self.extent, starts + within, self.whole[self.axis]).flatten()
+
+    def own_amaxes(self, shard: Tensor, rank: Tensor | int, amax: Amax) -> Tensor:
+        """This rank's part in the amaxes of the finest level that is agreed, which is their maximum
+        over ranks. They are a grid if it `cuts_blocks`, or else what `amax` gives for the whole."""
+        layout = self.layout
+        if not self.cuts_blocks:
+            matrix, groups = self._as_matrix(shard)
+            own = amax(matrix, layout.amax_dim, groups)
+            if self.axis != -3:
+                return own
+            experts = torch.arange(self.whole[0] + 1, device=shard.device)[:, None]
+            return torch.where(experts == self.positions(rank, shard.device), own[:-1], 0).amax(1)
+        if isinstance(rank, int):  # which spares the scatter
+            blocks = Blocks.of(layout, rank * self.run)
+            whole = reference.amaxes_within(shard, blocks, layout, self.world * self.run)
+            return whole[: blocks_in(self.extent, blocks.height)]
+        slices, index = self._slices(rank, shard.device)
+        bits = magnitude_bits(largest(slices.split(shard)))  # integers keep a NaN
+        index = index.view(-1, *[1] * (-1 - self.axis)).expand_as(bits)
+        whole = bits.new_zeros(Blocks.of(layout).grid_of(self.whole))
+        whole = whole.scatter_reduce(self.axis, index, bits, "amax")
+        return reference.stored_amaxes(whole.view(torch.float32), layout)
+
+    def pack(
+        self, shard: Tensor, rank: Tensor | int, agreed: Tensor | None, amax: Amax, cast: Cast
+    ) -> list[Tensor]:
+        """The `parts`, scaled by the `agreed` amaxes if it `needs_agreement`."""
+        layout = self.layout
+        if agreed is not None and self.cuts_blocks:
+            assert len(layout.levels) == 1, "`block_bytes` takes one level of amaxes"
+            slices, index = self._slices(rank, shard.device)
+            own = agreed.index_select(self.axis, index)
+            data, _ = reference.block_bytes(shard, slices, layout, own, encode)
+            return [data.movedim(-1, 0) if layout.transposed else data]
+        matrix, groups = self._as_matrix(shard)
+        if agreed is not None and self.axis == -3:
+            agreed = agreed[F.pad(self.positions(rank, shard.device), (0, 1))]
+        amaxes = [] if agreed is None else [agreed]
+        if layout.takes_amax and not amaxes:
+            amaxes = [amax(matrix, layout.amax_dim, groups)]
+        data, *descales = cast(matrix, amaxes, replace(layout.padded_to_blocks(), groups=groups))
+        sent = [data.unflatten(int(layout.transposed), (*self.shape[:-2], -1))]
+        for dim, size in enumerate(self._in_memory(self.parts[0])):
+            sent[0] = _first(sent[0], dim, size)
+        for level, own in zip(layout.levels, descales, strict=True):
+            if self._is_sent(level):
+                sent.append(own if level.along else self._grid(amaxes[0], level, self.shape))
+        return sent
+
+    def unpack(self, gathered: Sequence[Tensor], agreed: Tensor | None) -> list[Tensor]:
+        """What `arrange` takes, from all ranks' `parts`: the bytes, and each level's descales."""
+        joined = map(self._join, gathered, self.parts)
+        results = [next(joined)]
+        for level in self.layout.levels:
+            if agreed is not None and not self._is_sent(level):
+                grid = reference.descales(self._grid(agreed, level, self.whole), self.layout)
+            else:
+                grid = (
+                    next(joined) if level.along else reference.descales(next(joined), self.layout)
+                )
+            results.append(grid)
+        return results
+
+    def _blocks(self, across: int | None, along: int | None) -> Blocks:
+        return Blocks(along, across) if self.layout.transposed else Blocks(across, along)
+
+    def _side(self, blocks: Blocks) -> int | None:
+        return (1, blocks.height, blocks.width)[self.axis]
+
+    def _spans_ranks(self, level: ScaleLevel) -> bool:
+        side = self._side(self._blocks(level.across, level.along))
+        if side is None or side == 1:
+            return side is None
+        is_aligned = isinstance(self.run, int) and self.run % side == 0
+        return not (is_aligned and (self.dropped == 0 or known(self.outer == 1)))
+
+    def _is_sent(self, level: ScaleLevel) -> bool:
+        return not (self.cuts_blocks if level.along else self.needs_agreement)
+
+    def _in_memory(self, part: Part) -> tuple[Size, ...]:
+        *others, columns = part.blocks.grid_of(self.shape)
+        return (columns, *others) if part.by_columns else (*others, columns)
+
+    def _grid(self, amaxes: Tensor, level: ScaleLevel, shape: Sequence[Size]) -> Tensor:
+        """Without the amaxes of the rows after the last group."""
+        grid = self._blocks(level.across, level.along).grid_of(shape)
+        return _first(amaxes.flatten(), 0, math.prod(grid)).view(grid)
+
+    def _as_matrix(self, shard: Tensor) -> tuple[Tensor, Groups | None]:
+        """A stack's matrices one below the other, padded so that they share no scale."""
+        if shard.dim() == 2:
+            return shard, None
+        count, rows, _ = shard.shape
+        missing = round_up(rows, Blocks.of(self.layout).height or 1) - rows
+        shard = shard if known(missing == 0) else F.pad(shard, (0, 0, 0, missing))
+        has_groups = self.layout.takes_amax and self.layout.amax_dim != 1
+        return shard.flatten(0, 1), Groups(count, _GROUP_MULTIPLE, True) if has_groups else None
+
+    def _slices(self, rank: Tensor | int, device: torch.device) -> tuple[Blocks, Tensor]:
+        """The blocks in slices of one along the axis, and the whole's block that each is in."""
+        blocks = Blocks.of(self.layout)
+        positions = self.positions(rank, device).clamp(max=self.whole[self.axis] - 1)
+        slices = Blocks(1, blocks.width) if self.axis == -2 else Blocks(blocks.height, 1)
+        return slices, positions // (self._side(blocks) or 1)
+
+    def _join(self, gathered: Tensor, part: Part) -> Tensor:
+        axis, side = self.axis, self._side(part.blocks)
+        x = gathered.view(self.world, *self._in_memory(part))
+        x = x.movedim(1, -1) if part.by_columns else x
+        x = x.unflatten(axis, (self.outer, blocks_in(self.run, side))).movedim(0, axis - 1)
+        x = _first(x.flatten(axis - 1, axis), axis, blocks_in(self.extent, side))
+        return x.flatten(axis - 1, axis)
 
 
-def _values(shard: Tensor, rank: Tensor, sharding: Sharding) -> tuple[Tensor, Tensor]:
-    """This rank's rows as float32, with padding zeroed, and the position of each in the whole."""
-    outer, run, columns = sharding.shape(shard)
-    values = widen(shard)
-    values = values.reshape(columns, run).t()[None] if sharding.by_columns else values
-    values = values.reshape(outer, run, columns)
-    extent = sharding.extent(shard)
-    within = rank * run + torch.arange(run, device=shard.device)
-    if sharding.dropped:
-        values = torch.where(within[:, None] < extent, values, 0.0)
-    starts = torch.arange(outer, device=shard.device)[:, None] * extent
-    return values.flatten(0, 1), (starts + within.clamp(max=extent - 1)).flatten()
-
-
-def shared_amaxes(shard: Tensor, rank: Tensor, sharding: Sharding, layout: Layout) -> Tensor:
-    """This rank's part in the amaxes of the whole matrix. The maximum over ranks is theirs."""
-    (values, positions), blocks = _values(shard, rank, sharding), sharding.blocks(layout)
-    bits = magnitude_bits(largest(Blocks(1, blocks.width).split(values)))  # integers keep a NaN
-    if blocks.height is None:
-        whole = bits.amax(dim=0) if blocks.width else bits.amax(dim=0)[0]
-    else:
-        rows = sharding.shape(shard)[0] * sharding.extent(shard)
-        whole = bits.new_zeros(sharding.amax_shape(layout, shard, rows))
-        index = (positions // blocks.height)[:, None].expand_as(bits)
-        whole = whole.scatter_reduce(0, index, bits, "amax")
-    return reference.stored_amaxes(whole.contiguous().view(torch.float32), layout)
-
-
-def pack(
-    shard: Tensor,
-    rank: Tensor,
-    amaxes: Tensor | None,
-    sharding: Sharding,
-    layout: Layout,
-) -> Tensor:
-    """What a rank sends: its blocks' amaxes unless the whole matrix's are given, then its bytes."""
-    (values, positions), blocks = _values(shard, rank, sharding), sharding.blocks(layout)
-    if amaxes is not None and blocks.height:
-        amaxes, blocks = amaxes[positions // blocks.height], Blocks(1, blocks.width)
-    elif amaxes is not None:
-        amaxes = amaxes.reshape(1, -1)
-    data, used = reference.block_bytes(values, blocks, layout, amaxes, encode)
-    header = [used.flatten().view(torch.uint8)] if amaxes is None else []
-    return torch.cat([*header, data.flatten()]) if header else data.flatten()
-
-
-def packed_size(shard: Tensor, sharding: Sharding, layout: Layout) -> Size:
-    if sharding.spans_ranks(layout, shard):
-        return shard.numel()
-    outer, run, _ = sharding.shape(shard)
-    count = math.prod(sharding.amax_shape(layout, shard, outer * run))
-    return shard.numel() + count * layout.descale_dtype.itemsize
-
-
-def _interleave(parts: Tensor, outer: Size, columns: Size, extent: Size) -> Tensor:
-    """Rank after rank's [outer, run, columns], as the rows of the whole."""
-    by_outer = parts.reshape(parts.shape[0], outer, -1, columns).transpose(0, 1).flatten(1, 2)
-    return by_outer[:, :extent].flatten(0, 1)
-
-
-def unpack(
-    gathered: Tensor, shard: Tensor, amaxes: Tensor | None, sharding: Sharding, layout: Layout
-) -> tuple[Tensor, Tensor]:
-    """The bytes that `layout` asks for; and their descales."""
-    outer, _, columns = sharding.shape(shard)
-    extent, oriented = sharding.extent(shard), sharding.orient(layout)
-    parts = gathered.view(sharding.world, -1)
-    header = parts.shape[1] - shard.numel()
-    data = reference.orient(_interleave(parts[:, header:], outer, columns, extent), oriented)
-    if amaxes is None:
-        blocks, width = sharding.amax_shape(layout, shard, extent)
-        own = parts[:, :header].clone(memory_format=torch.contiguous_format)
-        amaxes = _interleave(own.view(layout.descale_dtype), outer, width, blocks)
-    if layout.has_block_scales:
-        amaxes = amaxes.t() if oriented.transposed else amaxes
-        (across, along), _ = layout.scale_geometry(*data.shape)
-        amaxes = F.pad(amaxes, (0, along - amaxes.shape[1], 0, across - amaxes.shape[0]))
-    descales = reference.descales(amaxes, layout)
-    descales = descales if layout.has_block_scales else descales.reshape(-1, 1)
-    return data, casting.arrange_descales(descales, layout, data.shape)
+def _first(x: Tensor, dim: int, size: Size) -> Tensor:
+    return x if known(x.shape[dim] == size) else x.narrow(dim, 0, size)

@@ -18,7 +18,10 @@ from fp8_compile.hardware.targets import TARGETS
 from fp8_compile.ir import ops
 from fp8_compile.ir.plan import Plan
 from fp8_compile.numerics import history, reference
+from fp8_compile.numerics.formats import FORMATS
+from fp8_compile.numerics.granularities import GRANULARITIES, ScaleLevel
 from fp8_compile.numerics.layouts import Groups, Layout
+from fp8_compile.numerics.shards import Packing
 from fp8_compile.numerics.stored import Stored
 from tests.numerics.test_casts import cast
 from tests.support.backends import Interpreted
@@ -48,7 +51,7 @@ def run(request, monkeypatch):
 def shards_of(weight):
     rows = -(-len(weight) // WORLD)
     return [
-        (Shard(tuple(weight.shape), WORLD, rank * rows, rows, torch.bfloat16), own.clone())
+        (Shard(tuple(weight.shape), WORLD, rank, rows, torch.bfloat16), own.clone())
         for rank, own in enumerate(weight.split(rows))
     ]
 
@@ -56,20 +59,20 @@ def shards_of(weight):
 def gathered_operands(run, weight, layouts):
     ranks = shards_of(weight)
     needs = [Need(layout.canonical(), torch.bfloat16, None) for layout in layouts]
-    spanning = [need for need in dict.fromkeys(needs) if ranks[0][0].spans_ranks(need.layout)]
+    spanning = [need for need in dict.fromkeys(needs) if ranks[0][0].packing(need).needs_agreement]
     own = [run([Call(packing.OwnAmaxes(at, n), [x]) for n in spanning]) for at, x in ranks]
     agreed = {n: [torch.maximum(a, b)] for n, [a], [b] in zip(spanning, *own, strict=True)}
-    pack = packing.PackStack if weight.dim() == 3 else packing.Pack
-    sent = [run([Call(pack(at, n), [x, *agreed.get(n, ())]) for n in needs]) for at, x in ranks]
+    sent = [
+        run([Call(packing.Pack(at, n), [x, *agreed.get(n, ())]) for n in needs]) for at, x in ranks
+    ]
     calls = []
     for need, layout, *parts in zip(needs, layouts, *sent, strict=True):
-        assert sum(x.nbytes for x in parts[0]) == ranks[0][0].sent_bytes(need.layout)
-        data, *descales = map(torch.cat, zip(*parts, strict=True))
-        if weight.dim() == 3:
-            step = packing.UnpackStack(ranks[0][0], need, layout)
-        else:
-            step, data = packing.Unpack(ranks[0][0], need, layout), data.view(layout.format.dtype)
-        calls.append(Call(step, [data, *(descales or agreed[need] * 2)]))
+        assert [x.nbytes for x in parts[0]] == ranks[0][0].packing(need).sent_bytes
+        data, *scales = (
+            torch.cat([x.flatten() for x in part]) for part in zip(*parts, strict=True)
+        )
+        given = [data.view(layout.format.dtype), *scales, *agreed.get(need, []) * 2]
+        calls.append(Call(packing.Unpack(ranks[0][0], need, layout), given))
     return run(calls)
 
 
@@ -86,10 +89,12 @@ def test_a_matrix(run, shape):
         assert torch.equal(values, reference.dequantize(*expected, layout)), layout
 
 
-def test_a_stack(run):
-    weight = torch.randn(3, 128, 256) * torch.logspace(-3, 1, 3)[:, None, None]
+@pytest.mark.parametrize("shape", [(128, 256), (40, 136)], ids=["whole blocks", "uneven"])
+def test_a_stack(run, shape):
+    weight = torch.randn(3, *shape) * torch.logspace(-3, 1, 3)[:, None, None]
     layouts = [
-        replace(LAYOUTS[i], multiples=(1, 128), groups=Groups(3, 128, True)) for i in (1, 2, 6)
+        replace(LAYOUTS[i], multiples=(1, 128), groups=Groups(3, 128, True))
+        for i in (1, 2, 3, 6, 8)
     ]
     for layout, results in zip(layouts, gathered_operands(run, weight, layouts), strict=True):
         held = Stored.of(weight.bfloat16(), layout.canonical())
@@ -98,12 +103,41 @@ def test_a_stack(run):
             assert torch.equal(ours.view(torch.uint8), wanted.view(torch.uint8)), layout
 
 
+@pytest.mark.parametrize(("shape", "axis"), [((64, 96), -2), ((4, 64, 96), -3)])
+@pytest.mark.parametrize("transposed", [False, True])
+def test_narrow_elements_under_two_levels_of_scales(monkeypatch, shape, axis, transposed):
+    """A made-up format: it keeps every other value's integer part, and each block's first value."""
+    monkeypatch.setitem(GRANULARITIES, "two", (ScaleLevel(1, 16), ScaleLevel(None, None)))
+    layout = Layout(replace(FORMATS["e4m3fn"], bits=4), "two", "exact", transposed)
+
+    def amax(x, dim, groups):
+        return ops.amax(x, dim, None, str(groups or ""))
+
+    def cast(x, amaxes, layout):
+        x = x.t() if transposed else x
+        return x[:, ::2].to(torch.uint8).contiguous(), x[:, ::16].flatten(), None
+
+    whole = torch.rand(shape) * 255
+    shards = whole.chunk(WORLD)
+    how = Packing(layout, tuple(shards[0].shape), WORLD, axis)
+    owns = [how.own_amaxes(x, rank, amax) for rank, x in enumerate(shards)]
+    agreed = torch.maximum(*owns) if how.needs_agreement else None
+    sent = [how.pack(x, rank, agreed, amax, cast) for rank, x in enumerate(shards)]
+    assert [x.nbytes for x in sent[0]] == how.sent_bytes
+    gathered = [torch.cat([x.flatten() for x in part]) for part in zip(*sent, strict=True)]
+    data, inner, outer = (x.mT if transposed else x for x in how.unpack(gathered, agreed))
+    along = whole.mT if transposed else whole
+    assert torch.equal(data, along[..., ::2].to(torch.uint8))
+    assert torch.equal(inner, along[..., ::16])
+    assert torch.equal(outer, reference.descales(whole.amax((-2, -1), keepdim=True), layout))
+
+
 @pytest.mark.parametrize(("experts", "gains"), [((), [0, 1e-4, 2]), ((5,), [2])])
 def test_past_amaxes_are_those_of_the_next_forward_pass(run, experts, gains):
     states = [(torch.rand(3, *experts, 1024), torch.rand(3, *experts) * gain) for gain in gains]
     [[pasts]] = run([Call(packing.Pasts(Delayed(16)), [x for state in states for x in state])])
     wanted = [history.advance(*state, torch.tensor(True), 16)[2][1] for state in states]
-    assert torch.equal(pasts, torch.stack(wanted).flatten())
+    assert torch.equal(pasts, torch.stack(wanted))
 
 
 def test_amaxes_wait_for_the_optimizers_event_on_the_stream_that_gathers(monkeypatch):

@@ -21,9 +21,11 @@ from torch.utils.checkpoint import (
 
 import fp8_compile
 from fp8_compile.ir import ops
+from fp8_compile.ir.ops.gathers import Sharding
+from fp8_compile.numerics import reference
 from fp8_compile.numerics.formats import FORMATS
-from fp8_compile.numerics.layouts import Layout
-from fp8_compile.numerics.shards import Sharding
+from fp8_compile.numerics.layouts import Groups, Layout
+from fp8_compile.numerics.stored import Stored
 from tests.numerics.test_casts import cast
 from tests.support.backends import TENSORWISE, Interpreted, quick, real
 from tests.support.ranks import collectives_in, fake_ranks, on_ranks
@@ -49,26 +51,44 @@ SCALINGS = [
 )  # fmt: skip
 def test_shards_cast_to_the_bytes_of_the_whole(shape, dim, world, scaling):
     whole = (torch.randn(shape) * torch.randn(shape).mul(3).exp()).to(BF16)
-    run = -(-shape[dim] // world)
-    # Padding must not count, whatever it holds.
-    padding = [0, 0] * (len(shape) - 1 - dim) + [0, run * world - shape[dim]]
-    shards = F.pad(whole, padding, value=1e30).split(run, dim)
-    sharding = str(Sharding(world, dim, dim + 1, padding[-1], dim == len(shape) - 1))
-    matrix, ranks = whole.flatten(0, -2), torch.arange(world)
     for transposed in (False, True):
         layout = Layout(FORMATS["e4m3fn"], *scaling, transposed, (128, 512), scaling[0] == "mx")
-        texts, amaxes = (sharding, str(layout)), None
-        if Sharding.parse(sharding).spans_ranks(layout, shards[0]):
-            amaxes = torch.stack(
-                [ops.shard_amaxes(*each, *texts) for each in zip(shards, ranks, strict=True)]
-            ).amax(0)
-        gathered = torch.cat(
-            [ops.pack(*each, amaxes, *texts) for each in zip(shards, ranks, strict=True)]
-        )
-        got = ops.unpack(gathered, shards[0], amaxes, *texts)
-        expected = cast(matrix, layout)
+        got = through_shards(whole, dim, world, (0, len(shape) - 1, len(shape)), layout)
+        expected = cast(whole.flatten(0, -2), layout)
         assert torch.equal(got[0].view(torch.uint8), expected[0].view(torch.uint8))
-        assert torch.equal(got[1], expected[1])
+        # The descales of blocks that are all padding do not count.
+        assert got[1].shape == expected[1].shape
+        assert torch.equal(*(reference.dequantize(*each, layout) for each in (got, expected)))
+
+
+@pytest.mark.parametrize("scaling", SCALINGS, ids=str)
+@pytest.mark.parametrize("dim", [0, 1, 2])
+@pytest.mark.parametrize(("shape", "world"), [((2, 256, 256), 2), ((5, 140, 40), 3)], ids=str)
+def test_shards_of_a_stack_cast_to_the_bytes_of_the_whole(shape, world, dim, scaling):
+    whole = (torch.randn(shape) * torch.randn(shape).mul(3).exp()).to(BF16)
+    groups = Groups(shape[0], 128, is_even=True)
+    for transposed in (False, True):
+        layout = Layout(FORMATS["e4m3fn"], *scaling, transposed, (128, 128), groups=groups)
+        got = through_shards(whole, dim, world, (0, 1, 2, 3), layout)
+        matrix = F.pad(whole, (0, 0, 0, -shape[1] % 128)).flatten(0, 1)
+        amaxes = [ops.amax(matrix, layout.amax_dim, None, str(groups))] if layout.takes_amax else []
+        expected = ops.cast(matrix, amaxes, str(layout), None)
+        assert torch.equal(got[0].view(torch.uint8), expected[0].view(torch.uint8))
+        held = Stored.of(whole, layout.canonical())  # its padding has descales of zero
+        assert torch.equal(got[1], ops.arrange(held.data, held.descales, str(layout))[1])
+
+
+def through_shards(whole, dim, world, edges, layout):
+    run = -(-whole.shape[dim] // world)
+    # Padding must not count, whatever it holds.
+    padding = [0, 0] * (whole.dim() - 1 - dim) + [0, run * world - whole.shape[dim]]
+    shards = F.pad(whole, padding, value=1e30).split(run, dim)
+    sharding, ranks = Sharding(world, edges, dim, padding[-1]), torch.arange(world)
+    texts, amaxes, pairs = (str(sharding), str(layout)), None, list(zip(shards, ranks, strict=True))
+    if sharding.packing(shards[0], layout).needs_agreement:
+        amaxes = torch.stack([ops.shard_amaxes(*each, *texts) for each in pairs]).amax(0)
+    gathered = torch.cat([ops.pack(*each, amaxes, *texts) for each in pairs])
+    return ops.unpack(gathered, shards[0], amaxes, *texts)
 
 
 def regather(context, op, *args, **kwargs):
@@ -326,22 +346,18 @@ def test_golden_graphs():
 model.input: bf16[16, 32]
 model.weight: bf16[32, 32]
 amax_0: f32[] = amax(model.input)
-scale_0: f32[] = scale(amax_0, 'e4m3fn', 'exact')
-cast_0: e4m3fn[16, 32] = cast(model.input, [scale_0], 'e4m3fn tensor exact N 1x1')
+cast_0: e4m3fn[16, 32], f32[] = cast(model.input, [amax_0], 'e4m3fn tensor exact N 1x1')
 rank_0: i64[] = rank()
-shard_amaxes_0: f32[] = shard_amaxes(model.weight, rank_0, 'rows over 2 dims 0:1 less 0', 'e4m3fn tensor exact N 1x1')
+shard_amaxes_0: f32[] = shard_amaxes(model.weight, rank_0, 'world=2 edges=(0,1,2) gathered=0', 'e4m3fn tensor exact N 1x1')
 join_0: i32[1] = join([shard_amaxes_0])
 all_reduce_0: i32[1] = all_reduce(join_0, 'max')
 wait_tensor_0: i32[1] = wait_tensor(all_reduce_0)
 separate_0: f32[] = separate(wait_tensor_0, [shard_amaxes_0])
-pack_0: u8[1024] = pack(model.weight, rank_0, separate_0[0], 'rows over 2 dims 0:1 less 0', 'e4m3fn tensor exact N 1x1')
+pack_0: u8[1024] = pack(model.weight, rank_0, separate_0[0], 'world=2 edges=(0,1,2) gathered=0', 'e4m3fn tensor exact N 1x1')
 all_gather_into_tensor_0: u8[2048] = all_gather_into_tensor(pack_0, group_size=2)
 wait_tensor_1: u8[2048] = wait_tensor(all_gather_into_tensor_0)
-unpack_0: e4m3fn[64, 32], f32[1] = unpack(wait_tensor_1, model.weight, separate_0[0], 'rows over 2 dims 0:1 less 0', 'e4m3fn tensor exact N 1x1')
-descale_0: f32[] = descale(scale_0, amax_0)
-scale_1: f32[] = scale(separate_0[0], 'e4m3fn', 'exact')
-descale_1: f32[] = descale(scale_1, separate_0[0])
-scaled_mm_0: bf16[16, 64] = scaled_mm(cast_0[0], unpack_0[0], descale_0, descale_1, kernel='vendor', fast_accum=True)""",
+unpack_0: e4m3fn[64, 32], f32[] = unpack(wait_tensor_1, model.weight, separate_0[0], 'world=2 edges=(0,1,2) gathered=0', 'e4m3fn tensor exact N 1x1')
+matmul_0: bf16[16, 64] = matmul(cast_0[0], unpack_0[0], cast_0[1], unpack_0[1], kernel='vendor', fast_accum=True)""",
         )
         assert_expected_inline(
             fp8_compile.explain(model, x, options={"recipe": "mxfp8"}).graph,
@@ -351,11 +367,11 @@ model.input: bf16[16, 32]
 model.weight: bf16[32, 32]
 cast_0: e4m3fn[16, 32], u8[16] = cast(model.input, 'e4m3fn mx ceil N 1x1')
 rank_0: i64[] = rank()
-pack_0: u8[1056] = pack(model.weight, rank_0, 'rows over 2 dims 0:1 less 0', 'e4m3fn mx ceil N 1x1')
+pack_0: u8[1056] = pack(model.weight, rank_0, 'world=2 edges=(0,1,2) gathered=0', 'e4m3fn mx ceil N 1x1')
 all_gather_into_tensor_0: u8[2112] = all_gather_into_tensor(pack_0, group_size=2)
 wait_tensor_0: u8[2112] = wait_tensor(all_gather_into_tensor_0)
-unpack_0: e4m3fn[64, 32], u8[64] = unpack(wait_tensor_0, model.weight, 'rows over 2 dims 0:1 less 0', 'e4m3fn mx ceil N 1x1')
-scaled_mm_0: bf16[16, 64] = scaled_mm(cast_0[0], unpack_0[0], cast_0[1], unpack_0[1], kernel='bf16')""",
+unpack_0: e4m3fn[64, 32], u8[64] = unpack(wait_tensor_0, model.weight, 'world=2 edges=(0,1,2) gathered=0', 'e4m3fn mx ceil N 1x1')
+matmul_0: bf16[16, 64] = matmul(cast_0[0], unpack_0[0], cast_0[1], unpack_0[1], kernel='bf16')""",
         )
 
 

@@ -54,17 +54,17 @@ def run(graph: fx.Graph, plan: Plan) -> None:
             decision = replace(layer, reason=reason, recasts=recasts)
         reason = decision.reason or _why_not_by_recipe(site.gemm, decision)
         must_gain = decision.must_gain and not (
-            _takes_gathered_bytes(gemm, decision, plan) or _is_served_from_stored_bytes(gemm)
+            _takes_gathered_bytes(gemm, plan) or _is_served_from_stored_bytes(gemm)
         )
         attach(gemm.node, site, replace(decision, reason=reason, must_gain=must_gain))
 
 
-def _takes_gathered_bytes(gemm: GemmNode, decision: Decision, plan: Plan) -> bool:
+def _takes_gathered_bytes(gemm: GemmNode, plan: Plan) -> bool:
     """Whether converting it changes a collective, which ranks with other token counts share."""
     for factor in gemms.factors(gemm.node):
         if _base(factor).target is ops.gathered_values:
             return True
-        if plan.all_gather and not decision.is_grouped and find_gather(factor):
+        if plan.all_gather and find_gather(factor):
             return True
     return False
 

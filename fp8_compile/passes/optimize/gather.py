@@ -19,20 +19,23 @@ from fp8_compile._torch.nodes import first_computation, named, value
 from fp8_compile.analysis.gathers import Gather, find_gather, readers, sharding_of
 from fp8_compile.ir import ops
 from fp8_compile.ir.builder import Builder, Order, replace
-from fp8_compile.ir.gemms import CONVERT, argument
+from fp8_compile.ir.gemms import CONVERT, argument, aten, family
 from fp8_compile.ir.operands import operands
+from fp8_compile.ir.ops.gathers import Sharding
 from fp8_compile.ir.plan import ALSO_READ_EXACTLY, GATHER_IS_OFF, NO_SMALLER, Plan
-from fp8_compile.ir.sites import GemmNode, selected_linears
+from fp8_compile.ir.sites import GemmNode, selected
 from fp8_compile.ir.walks import between
 from fp8_compile.numerics.amaxes import GUESS, AmaxSource
 from fp8_compile.numerics.layouts import Layout
-from fp8_compile.numerics.shards import Sharding
+
+_ROUTED = "its tokens are routed after they are gathered"
 
 
 class Use(NamedTuple):
     gemm: GemmNode
     role: str
-    layout: Layout
+    cast: fx.Node
+    gather: Gather
 
 
 @dataclass(eq=False)
@@ -40,8 +43,7 @@ class ByteGather:
     """One all-gather of FP8 data. It serves both orientations if they have the same scales."""
 
     layout: Layout
-    used: fx.Node | None  # the amax that scales it; None for block scales
-    casts: list[fx.Node] = field(default_factory=list)
+    casts: dict[fx.Node, Layout] = field(default_factory=dict)
     passes: set[str] = field(default_factory=set)  # that need it, if the gather is repeated
     amaxes: fx.Node | None = None  # agreed between the ranks
 
@@ -57,51 +59,77 @@ class Rewrite:
 
 
 def run(graph: fx.Graph, plan: Plan) -> None:
-    by_source: dict[fx.Node, list[Use]] = defaultdict(list)
-    for gemm in selected_linears(graph):
+    by_gather: dict[Hashable, list[Use]] = defaultdict(list)
+    for gemm in selected(graph):
         for operand in operands(gemm):
-            if operand.quantized and operand.source:
-                by_source[operand.source].append(Use(gemm, operand.role, operand.quantized.layout))
-    rewrites = []
-    for source, uses in by_source.items():
-        if gather := find_gather(source):
-            _keep_resharding(gather)
-            outcome = _consider(gather, uses) if plan.all_gather else GATHER_IS_OFF
-            if isinstance(outcome, Rewrite):
-                rewrites.append(outcome)
+            if not (operand.quantized and (source := operand.source)):
                 continue
-            for gemm, role, _ in uses:
-                gemm.decide(exact_gathers=(*gemm.decision.exact_gathers, (role, outcome)))
+            if gather := find_gather(source):
+                use = Use(gemm, operand.role, operand.maker, gather)
+                by_gather[gather.collective, gather.index].append(use)
+            elif gemm.decision.is_grouped and _picks_gathered_rows(source):
+                _explain(gemm, operand.role, _ROUTED)
+    rewrites = []
+    for uses in by_gather.values():
+        for use in uses:
+            _keep_resharding(use)
+        outcome = _consider(uses) if plan.all_gather else GATHER_IS_OFF
+        if isinstance(outcome, Rewrite):
+            rewrites.append(outcome)
+            continue
+        for use in uses:
+            _explain(use.gemm, use.role, outcome)
     if rewrites:
         _rewrite(graph, rewrites)
+
+
+def _explain(gemm: GemmNode, role: str, reason: str) -> None:
+    gemm.decide(exact_gathers=(*gemm.decision.exact_gathers, (role, reason)))
+
+
+def _picks_gathered_rows(matrix: fx.Node) -> bool:
+    picks = aten.index, aten.index_select, aten.gather
+    return family(matrix) in picks and find_gather(argument(matrix)) is not None
 
 
 def _casts(gather: Gather) -> list[fx.Node]:
     return [user for user in gather.matrix.users if user.target is ops.cast]
 
 
-def _keep_resharding(gather: Gather) -> None:
+def _keep_resharding(use: Use) -> None:
     """The user has the backward pass gather again, so no full-size FP8 copy may be saved for it."""
-    if nodes.is_recomputed(gather.path[0]):
-        for node in [*gather.path, *(n for cast in _casts(gather) for n in (cast, *cast.users))]:
-            nodes.recompute_with(node, gather.path[0])
+    path, is_stack = use.gather.path, use.role == "weight" and use.gemm.decision.is_grouped
+    if nodes.is_recomputed(path[0]) and not is_stack:  # of which none ever is
+        for node in [*path, *(n for cast in _casts(use.gather) for n in (cast, *cast.users))]:
+            nodes.recompute_with(node, path[0])
 
 
-def _consider(gather: Gather, uses: list[Use]) -> Rewrite | str:
+def _consider(uses: list[Use]) -> Rewrite | str:
     """The rewrite, or the reason to leave the gather alone."""
+    # A stack is two matrices if one of its GEMMs needs the experts padded.
+    gather, by_matrix = uses[0].gather, {use.gather.matrix: use.gather for use in uses}
     movable = ops.amax, ops.cast
-    if any(n.target not in movable or argument(n) is not gather.matrix for n in readers(gather)):
+    is_read = any(n.target not in movable or argument(n) not in by_matrix for n in readers(gather))
+    if is_read or len({value(matrix).dtype for matrix in by_matrix}) > 1:
         return ALSO_READ_EXACTLY
-    sharding = sharding_of(gather)
-    if sharding is None or not isinstance(named(gather.collective).group_name, str):
+    payloads: dict[Any, ByteGather] = {}
+    shardings = set()
+    for cast in (cast for each in by_matrix.values() for cast in _casts(each)):
+        [layout] = ops.layouts_of(cast)
+        if layout.groups and not layout.groups.is_even:
+            # Ranks may have different groups, so only what does not depend on them can be sent.
+            if layout.transposed or any(level.across != 1 for level in layout.levels):
+                return _ROUTED
+            layout = layout.ungrouped()
+        shardings.add(sharding_of(by_matrix[argument(cast)], layout))
+        _, chosen = _amax_nodes(cast)
+        key = layout.canonical(), chosen and chosen.args[1:]
+        payload = payloads.setdefault(key, ByteGather(layout))
+        payload.casts[cast] = layout
+        payload.passes |= _passes(gather, [use.gemm.node for use in uses if use.cast is cast])
+    sharding = shardings.pop()
+    if shardings or sharding is None or not isinstance(named(gather.collective).group_name, str):
         return "its shards are not whole rows or columns of the operand"
-    payloads: dict[Hashable, ByteGather] = {}
-    for cast in _casts(gather):
-        layout, used = ops.layouts_of(cast)[0], next(iter(named(cast).amaxes), None)
-        payload = payloads.setdefault((layout.canonical(), used), ByteGather(layout, used))
-        payload.casts.append(cast)
-        takers = [use.gemm.node for use in uses if layout in (use.layout, use.layout.unviewed())]
-        payload.passes |= _passes(gather, takers)
     sent = sum(len(payload.passes) for payload in payloads.values())
     repeats = len(set().union(*(payload.passes for payload in payloads.values())))
     if sent >= repeats * value(gather.shard).element_size():
@@ -143,12 +171,12 @@ def _rewrite(graph: fx.Graph, rewrites: list[Rewrite]) -> None:
     graph.eliminate_dead_code()
 
 
-def _amax_nodes(payload: ByteGather) -> tuple[Any, fx.Node | None]:
-    """The current amax behind a payload's scale, and any node that chooses another."""
-    used = payload.used
+def _amax_nodes(cast: fx.Node) -> tuple[fx.Node | None, fx.Node | None]:
+    """Any current amax behind a cast's scale, and any node that chooses another."""
+    used = next(iter(named(cast).amaxes), None)
     if used and used.target is ops.choose_amax:
         return named(used).current, used
-    return used or payload, None
+    return used, None
 
 
 def _agree_on_amaxes(rewrites: list[Rewrite], order: Order) -> None:
@@ -157,17 +185,19 @@ def _agree_on_amaxes(rewrites: list[Rewrite], order: Order) -> None:
     for rewrite in rewrites:
         order.hoist(rewrite.shard, before=anchor)
     builder, before = Builder(anchor), anchor.prev
-    local: dict[Any, fx.Node] = {}  # by the node, or for block scales the payload, that it is for
+    local: dict[Any, fx.Node] = {}  # by the payload, or the choice of an amax, that it is for
+    choices: dict[ByteGather, fx.Node | None] = {}
     for rewrite in rewrites:
         for payload in rewrite.payloads:
-            if rewrite.sharding.spans_ranks(payload.layout, value(rewrite.shard)):
-                current, chosen = _amax_nodes(payload)
-                texts = str(rewrite.sharding), str(payload.layout)
-                local[current] = builder.call(ops.shard_amaxes, rewrite.shard, rewrite.rank, *texts)
-                # A history is equal on all ranks, unless they loaded different states.
-                if chosen and AmaxSource.parse(named(chosen).source).kind != GUESS:
-                    order.hoist(named(chosen).earlier, before=anchor)
-                    local[chosen] = named(chosen).earlier
+            _, chosen = _amax_nodes(next(iter(payload.casts)))
+            shard, layout = rewrite.shard, payload.layout
+            if rewrite.sharding.packing(value(shard), layout, bool(chosen)).needs_agreement:
+                texts, choices[payload] = (str(rewrite.sharding), str(layout)), chosen
+                local[payload] = builder.call(ops.shard_amaxes, shard, rewrite.rank, *texts)
+            # A history is equal on all ranks, unless they loaded different states.
+            if chosen and AmaxSource.parse(named(chosen).source).kind != GUESS:
+                order.hoist(named(chosen).earlier, before=anchor)
+                local[chosen] = named(chosen).earlier
     agreed: dict[Any, fx.Node] = {}
     for dtype in dict.fromkeys(value(node).dtype for node in local.values()):
         part = {key: node for key, node in local.items() if value(node).dtype == dtype}
@@ -176,17 +206,16 @@ def _agree_on_amaxes(rewrites: list[Rewrite], order: Order) -> None:
         finished = builder.call(collectives.op("wait_tensor"), reduced)
         parts = builder.unpack(builder.call(ops.separate, finished, list(part.values())))
         agreed |= dict(zip(part, parts, strict=True))
-    for payload in (payload for rewrite in rewrites for payload in rewrite.payloads):
-        current, chosen = _amax_nodes(payload)
+    replacements: dict[Any, fx.Node] = {}
+    for payload, chosen in choices.items():
+        payload.amaxes = current = agreed[payload]
         if chosen:
             earlier = agreed.get(chosen, named(chosen).earlier)
-            agreed[chosen] = builder.call(
-                ops.choose_amax, agreed[current], earlier, *chosen.args[2:]
-            )
-        payload.amaxes = agreed.get(chosen or current)
-    for old, new in agreed.items():
-        if isinstance(old, fx.Node):
-            replace(old, new)
+            payload.amaxes = builder.call(ops.choose_amax, current, earlier, *chosen.args[2:])
+            for cast in payload.casts:  # the history records the current one
+                replacements |= dict(zip(_amax_nodes(cast), (current, payload.amaxes), strict=True))
+    for old, new in replacements.items():
+        replace(old, new)
     for node in between(before, anchor):
         nodes.save(node)  # so that gathering again needs no second all-reduce
 
@@ -238,8 +267,8 @@ def _pack(builder: Builder, rewrite: Rewrite, payload: ByteGather) -> fx.Node:
 
 
 def _unpack(builder: Builder, gathered: fx.Node, rewrite: Rewrite, payload: ByteGather) -> None:
-    for cast in payload.casts:
-        texts = str(rewrite.sharding), named(cast).layouts
+    for cast, layout in payload.casts.items():
+        texts = str(rewrite.sharding), str(layout)
         node = builder.call(ops.unpack, gathered, rewrite.shard, payload.amaxes, *texts)
         replace(cast, builder.unpack(node))
 
