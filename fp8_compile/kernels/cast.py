@@ -47,6 +47,15 @@ class _Job(NamedTuple):
         across = f"across{j} = ({columns} + TILE_COLUMNS - 1) // TILE_COLUMNS"
         return [across, f"tiles{j} = {down} * across{j}"]
 
+    def group_bands(self) -> str:
+        """The call that gives how many rows of tiles each group has."""
+        j, [step] = self.scope.suffix, self.program.all(steps.GroupTiles)
+        count, multiple, is_even = step.groups
+        sizes = f"tiles{j} // across{j}, {count}, {2 ** count.bit_length()}"
+        if is_even:
+            return f"even_bands({sizes})"
+        return f"ragged_bands({step.ends}, {sizes}, {multiple}, TILE_ROWS)"
+
     def one_tile(self) -> list[str]:
         across = f"across{self.scope.suffix}"
         return [

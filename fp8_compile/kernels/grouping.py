@@ -59,6 +59,31 @@ def spare_scale_rows(
 
 
 @triton.jit
+def even_bands(bands: tl.tensor, COUNT: tl.constexpr, LANES: tl.constexpr) -> tl.tensor:
+    # How many of all the `bands` `even_group` gives to each group.
+    return tl.where(tl.arange(0, LANES) < COUNT, bands // COUNT, 0).to(tl.int32)
+
+
+@triton.jit
+def ragged_bands(
+    ends: tl.tensor,
+    bands: tl.tensor,
+    COUNT: tl.constexpr,
+    LANES: tl.constexpr,
+    MULTIPLE: tl.constexpr,
+    TILE_ROWS: tl.constexpr,
+) -> tl.tensor:
+    # The same for `ragged_group`.
+    SPARE: tl.constexpr = (MULTIPLE + TILE_ROWS - 1) // TILE_ROWS
+    each = tl.arange(0, LANES)
+    tops = tl.load(ends + each - 1, mask=(each > 0) & (each <= COUNT), other=0)
+    stops = tl.load(ends + each, mask=each < COUNT, other=0)
+    end = tl.where(each < COUNT, tl.minimum(stops // TILE_ROWS + (each + 1) * SPARE, bands), bands)
+    own = end - (tops // TILE_ROWS + each * SPARE)
+    return tl.where((each <= COUNT) & (own > 0), own, 0).to(tl.int32)
+
+
+@triton.jit
 def uniform_sum(x: tl.tensor) -> tl.tensor:
     # NVIDIA's sum of 32 integers is one instruction, whose result the compiler knows to be uniform.
     # Otherwise the GEMM's main loop is a fifth longer.

@@ -119,10 +119,7 @@ class Program:
             elif not step.outputs(*scope.tile.shape, self.groups):
                 values += lines
             work += lines
-        if self.groups and scope.recasts:
-            checks = (line for step in self.all(GuessAmax) for line in step.check_own_group(scope))
-            work = ["misses = 0", *checks, "if misses > 0:", *(f"    {line}" for line in work)]
-        elif self.groups:
+        if self.groups:
             work = self.read_caches(scope) + work
         return [*(f"# {step}" for step in self.steps), *start, *work]
 

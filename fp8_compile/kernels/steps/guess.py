@@ -52,22 +52,26 @@ class GuessAmax(Step):
         yield f'{self.name}_bits = tl.atomic_add({agreed}, 0, sem="relaxed") & 0x7FFFFFFF'
 
     def triton(self, scope: Scope) -> Lines:
-        if scope.recasts:  # a check has defined it
-            return
-        if self.is_cached:
+        if scope.recasts:
+            if scope.tile.groups:  # or else `check_all_groups` has defined it
+                yield from self._right_amaxes(scope, self.name, scope.tile.own_group)
+        elif self.is_cached:
             bits = f"tl.full((1,), {self.name}_bits, tl.int32)"
             yield f"{self.name} = {bits}.to(tl.float32, bitcast=True)"
         else:
             yield f"{self.name} = {self._with_margin(self._earlier(scope, scope.tile.own_group))}"
 
     def check_all_groups(self, scope: Scope) -> Lines:
-        """For each program of the second launch, once. It adds to `wrong`."""
+        """For each program of the second launch, once. It marks groups in `wrong`."""
         groups = scope.tile.groups
         count, name = (groups.number, f"{self.name}_all") if groups else (1, self.name)
         line = f"{name}_line"
         yield f"{line} = tl.arange(0, {2 ** count.bit_length() if groups else 1})"
-        yield from self._verdict(scope, name, line)
-        yield f"wrong += tl.max({name}_is_wrong)"
+        yield from self._right_amaxes(scope, name, line)
+        guess = self._with_margin(f"{name}_earlier")
+        sides = (f"{amax}, {scale_of(amax, self.layout)}" for amax in (guess, name))
+        yield f"{name}_is_wrong = is_wrong_guess({', '.join(sides)})"
+        yield f"wrong |= {name}_is_wrong"
         mask = f"mask=({line} <= {count}) & (program == 0)"
         yield f"tl.store(used_{self.name}{scope.suffix} + {line}, {name}, {mask})"
         if self.is_cached:
@@ -77,13 +81,8 @@ class GuessAmax(Step):
             yield f'tl.atomic_add({casts}, {line} * 0 + 1, {mask}, sem="relaxed")'
             yield f'tl.atomic_add({misses}, {name}_is_wrong, {mask}, sem="relaxed")'
 
-    def check_own_group(self, scope: Scope) -> Lines:
-        """For each tile of the second launch. It adds to `misses`."""
-        yield from self._verdict(scope, self.name, scope.tile.own_group)
-        yield f"misses += tl.max({self.name}_is_wrong)"
-
-    def _verdict(self, scope: Scope, name: str, line: str) -> Lines:
-        """Defines `name`, the amaxes of the groups `line`, and whether their guesses were wrong."""
+    def _right_amaxes(self, scope: Scope, name: str, line: str) -> Lines:
+        """Defines `name`, the amaxes that stand for the groups `line`."""
         groups, current, earlier = scope.tile.groups, f"{name}_current", f"{name}_earlier"
         mask = f", mask={line} <= {groups.number}, other=0.0" if groups else ""
         yield f"{current} = tl.load({self.current}{scope.suffix} + {line}{mask})"
@@ -92,9 +91,6 @@ class GuessAmax(Step):
         chosen = self._with_margin(f"earlier_unless_far({current}, {earlier}, {least}, {most})")
         finite = f'tl.where({current} < float("inf"), {chosen}, {current})'
         yield f"{name} = {current if self.is_cached else finite}"
-        guess = self._with_margin(earlier)
-        sides = (f"{amax}, {scale_of(amax, self.layout)}" for amax in (guess, name))
-        yield f"{name}_is_wrong = is_wrong_guess({', '.join(sides)})"
 
     def _earlier(self, scope: Scope, line: str) -> str:
         """The largest past amax, or the one that the first launch agreed on."""
