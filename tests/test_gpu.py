@@ -52,7 +52,7 @@ EVERY_RUN = (
     "blockwise on odd and dynamic shapes",
     "speculative on odd and dynamic shapes",
     "our GEMM on odd and dynamic shapes",
-    "rowwise experts",
+    "speculative_e4m3 experts",
     "blockwise experts",
     "1024 rowwise experts",
     "decoding experts",

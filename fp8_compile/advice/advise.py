@@ -13,7 +13,14 @@ from torch import Tensor, nn
 
 from fp8_compile.advice import choose
 from fp8_compile.advice.choose import Layer, Prices
-from fp8_compile.advice.survey import CANDIDATES, Survey, WeightGemm, asked_recipe, weight_gemm_of
+from fp8_compile.advice.survey import (
+    CANDIDATES,
+    Survey,
+    WeightGemm,
+    asked_recipe,
+    named_speculative,
+    weight_gemm_of,
+)
 from fp8_compile.config import (
     JSON_VERSION,
     Config,
@@ -125,7 +132,10 @@ def advise(
 
     configured = chip.configured(config.flavor, None, config.gemm)
     prices = Prices(configured, roofline_for(chip), asked_recipe(config))
-    layers = {name: Layer(trials, prices, floor) for name, trials in survey.trials.items()}
+    layers = {}
+    for name, trials in survey.trials.items():
+        asked = survey.asked[trials["output"].experts > 1]
+        layers[name] = Layer(trials, dataclasses.replace(prices, asked=asked), floor)
     layers = choose.spare_the_loss(layers, survey.loss, reserve)
     recipes = {name: _recipe(layer, survey.stacks.get(name, 1)) for name, layer in layers.items()}
     has_gradients = any(len(trials) > 1 for trials in survey.trials.values())
@@ -173,7 +183,7 @@ def _recipe(layer: Layer, matrices: int) -> Recipe:
     if recipe.name != "tensorwise":
         return recipe
     if asked.speculative:
-        return Recipe.named("speculative")
+        return named_speculative(asked)
     # Only a stack that runs as one grouped GEMM has a history for each expert.
     has_history = matrices == layer.as_run.experts
     return dataclasses.replace(recipe, delayed=asked.delayed) if has_history else recipe

@@ -18,14 +18,20 @@ from fp8_compile.errors import ConfigError
 from fp8_compile.hardware.linears import Linear
 from fp8_compile.numerics import auto, trials
 from fp8_compile.numerics.layouts import Layout
-from fp8_compile.numerics.recipes import OPERANDS, RECIPE_NAMES, Recipe, as_recipe
+from fp8_compile.numerics.recipes import (
+    OPERANDS,
+    RECIPE_NAMES,
+    SPECULATIVE_NAMES,
+    Recipe,
+    as_recipe,
+)
 from fp8_compile.runtime import names
 from fp8_compile.runtime.compiled import CompiledGraph
 from fp8_compile.runtime.planning import Layers
 from fp8_compile.runtime.session import Session
 
 # These stand in for tensorwise if the user asks for them.
-_ONE_PASS = ("delayed", "speculative")
+_ONE_PASS = ("delayed", *SPECULATIVE_NAMES)
 CANDIDATES = {name: Recipe.named(name) for name in RECIPE_NAMES if name not in _ONE_PASS}
 WeightGemm = tuple[str, str]  # a parameter's name, and one of its GEMMs
 
@@ -51,9 +57,7 @@ class Survey:
             convert_head=config.convert_head is True,  # a layer is priced by its output GEMM
             policy="all",
         )  # fmt: skip
-        self.candidates = dict(CANDIDATES)
-        if asked_recipe(config).speculative:  # on one batch, delayed scaling is tensorwise
-            self.candidates["tensorwise"] = Recipe.named("speculative")
+        self.asked = {is_stack: asked_recipe(config, is_stack) for is_stack in (False, True)}
         self.session = Session(is_real_run=False, surveyor=self._inspect)
         self.trials: dict[str, dict[str, Trial]] = {}  # by parameter and GEMM
         self.loss = 0.0
@@ -109,7 +113,7 @@ class Survey:
         name, gemm = weight_gemm_of(record)
         new = Trial(shape, len(products), self._linears.get(name))
         trial = self.trials.setdefault(name, {}).setdefault(gemm, new)
-        pairs = self._pairs(gemm)
+        pairs = self._pairs(gemm, self.asked[trial.experts > 1])
         if gradient is None:
             trial.shape, trial.calls = max(trial.shape, shape, key=math.prod), trial.calls + 1
             trial.flops += sum(2 * a.numel() * len(b) for a, b in operands)
@@ -126,9 +130,11 @@ class Survey:
                     trial.loss_noise.get(recipe, 0.0) + shape[0] * noises[pair]
                 )
 
-    def _pairs(self, gemm: str) -> dict[str, trials.Pair]:
-        pairs = {}
-        for name, recipe in self.candidates.items():
+    def _pairs(self, gemm: str, asked: Recipe) -> dict[str, trials.Pair]:
+        pairs, candidates = {}, dict(CANDIDATES)
+        if asked.speculative:  # on one batch, delayed scaling is tensorwise
+            candidates["tensorwise"] = named_speculative(asked)
+        for name, recipe in candidates.items():
             a, b = recipe.casts(gemm).values()
             if a and b:
                 flavor = self.config.flavor
@@ -136,9 +142,15 @@ class Survey:
         return pairs
 
 
-def asked_recipe(config: Config) -> Recipe:
-    """The recipe that `config` gives an ordinary linear layer."""
-    return auto.LINEAR.recipe if config.recipe == auto.AUTO else as_recipe(config.recipe)
+def asked_recipe(config: Config, is_stack: bool = False) -> Recipe:
+    """The recipe that `config` gives an ordinary linear layer, or experts, on an H100."""
+    picked = auto.EXPERTS if is_stack else auto.LINEAR
+    return picked.recipe if config.recipe == auto.AUTO else as_recipe(config.recipe)
+
+
+def named_speculative(asked: Recipe) -> Recipe:
+    """The recipe that is advised in place of tensorwise, if a speculative one was `asked` for."""
+    return Recipe.named(asked.name if asked.name in SPECULATIVE_NAMES else "speculative")
 
 
 def weight_gemm_of(record: GemmRecord) -> WeightGemm:

@@ -7,7 +7,7 @@ from dataclasses import replace
 from torch import Tensor, fx
 
 from fp8_compile._torch.nodes import named, size_hint, value
-from fp8_compile.analysis import pointwise
+from fp8_compile.analysis import permutations, pointwise
 from fp8_compile.analysis.casts import sums_rows
 from fp8_compile.analysis.producers import is_computed
 from fp8_compile.analysis.values import Values
@@ -89,4 +89,16 @@ def _operand(factor: fx.Node, converted: set[fx.Node], casts: Mapping[fx.Node, i
         _size(each) * value(each).element_size() / min(casts.get(each, 1), 2)
         for each in _leaves(source)
     )
-    return Operand(is_computed=True, producer_bytes=read / _size(source))
+    spared = _spared_by_scattering(source) / _size(source)
+    return Operand(is_computed=True, producer_bytes=read / _size(source), spared_bytes=spared)
+
+
+def _spared_by_scattering(source: fx.Node) -> int:
+    """The bytes that the routing pass saves a gather of tokens, if no cast takes it."""
+    if not (gather := permutations.find_gather(source)):
+        return 0
+    table = pointwise.base_of(gather.table)
+    is_broadcast = pointwise.is_pointwise(table) and not pointwise.full_inputs(table)
+    inputs = table.all_input_nodes if is_broadcast else [table]
+    read = sum(pointwise.bytes_of(x) for x in inputs if isinstance(value(x), Tensor))
+    return max(pointwise.bytes_of(source) - read, 0)

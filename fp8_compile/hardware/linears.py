@@ -11,9 +11,10 @@ from typing import Any, NamedTuple
 import torch
 
 from fp8_compile.hardware import targets
-from fp8_compile.hardware.roofline import MISSES, Recast, Roofline, Work
+from fp8_compile.hardware.roofline import Roofline, Work, share_repeated
 from fp8_compile.hardware.targets import BF16, EMULATED, Target
 from fp8_compile.numerics.granularities import GRANULARITIES
+from fp8_compile.numerics.layouts import Layout
 from fp8_compile.numerics.recipes import OPERANDS, Cast, Recipe
 
 
@@ -24,6 +25,8 @@ class Operand(NamedTuple):
     is_computed: bool = False  # by a kernel that the cast's first pass replaces
     # What that kernel reads for each element, if only FP8 GEMMs take the result: it is not written.
     producer_bytes: float | None = None
+    # How much less it reads if the result is written: routed tokens are then each read only once.
+    spared_bytes: float = 0.0
 
 
 _IN_MEMORY = Operand()
@@ -172,13 +175,16 @@ class Priced:
         is_only_cast = copies == sum(role in OPERANDS[gemm] for gemm in linear.gemms)
         if operand.producer_bytes is not None and is_only_cast:
             never_written = (passes - 1) * operand.producer_bytes - itemsize
+            never_written += operand.spared_bytes
             if never_written < added:
                 each_pass, added = operand.producer_bytes, never_written
         elements = linear.elements(role)
         seconds = roofline.moving(elements * (added + written), launches - operand.is_computed)
         if recipe.speculative:
-            size = elements * (each_pass + written)
-            seconds += roofline.recasting(Recast(MISSES[role], size, elements, linear.experts))
+            share = share_repeated(
+                role, Layout.of(cast, recipe, "ocp").rounding, linear.experts > 1
+            )
+            seconds += roofline.moving(share * elements * (each_pass + written), launches=0)
         zeroes_amaxes = needs_amax and role != "weight"  # once for each direction of a graph
         return operand.share * seconds + roofline.moving(0, zeroes_amaxes * linear.share_of_graph)
 

@@ -21,18 +21,21 @@ _GROUPED_FP8, _GROUPED_BF16 = 0.54, 0.70
 _TRITON, _TRITON_BLOCKS, _TRITON_GROUPED_BLOCKS = 0.85, 0.6, 0.375
 # The shares of speculative scales that are guessed wrong, measured on SmolLM2 with small batches.
 MISSES = {"input": 0.14, "weight": 0.0, "grad_output": 0.22}
-# When one expert misses, 512 programs each walk their part of all the 64x64 tiles. Finding a tile's
-# expert and its verdict is about four dependent reads of L2, which we assume to take 1 us.
-_WALKED_ELEMENTS_A_SECOND = 512 * 64 * 64 / 1e-6
+# The same for the rows of experts, by the scale's rounding: the higher of the two stacks' rates
+# that `python -m benchmarks.expert_scales` measures.
+EXPERT_MISSES = {
+    "input": {"pow2": 0.37, "pow4": 0.24, "pow16": 0.17},
+    "grad_output": {"pow2": 0.55, "pow4": 0.30, "pow16": 0.20},
+}
 
 
-class Recast(NamedTuple):
-    """What wrong guesses make a cast repeat."""
+def share_repeated(role: str, rounding: str, has_experts: bool) -> float:
+    """Of a cast with guessed scales, on average. A wrong guess repeats only its own group's rows.
 
-    share: float  # of the calls, for each group
-    size: float  # the bytes that repeating all of it moves
-    elements: int
-    groups: int = 1
+    A linear's gradient has been measured only under powers of 16. Otherwise it gets an expert's.
+    """
+    is_as_experts = has_experts or (role == "grad_output" and rounding != "pow16")
+    return EXPERT_MISSES[role][rounding] if is_as_experts and role != "weight" else MISSES[role]
 
 
 @dataclass(frozen=True)
@@ -85,14 +88,6 @@ class Roofline:
     def moving(self, size: float, launches: float = 1) -> float:
         """Seconds to read or write `size` bytes."""
         return size / self.bandwidth + launches * self.launch_seconds
-
-    def recasting(self, recast: Recast) -> float:
-        """The seconds that wrong guesses add to a call, on average."""
-        seconds = self.moving(recast.share * recast.size, launches=0)
-        if recast.groups > 1:
-            any_misses = 1 - (1 - recast.share) ** recast.groups
-            seconds += any_misses * recast.elements / _WALKED_ELEMENTS_A_SECOND
-        return seconds
 
     def computing(self, work: Work, size: float) -> float:
         """Seconds for a launch that does `work`, and reads or writes `size` bytes."""

@@ -23,7 +23,9 @@ class Picked(NamedTuple):
 LINEAR = Picked(
     Recipe.named("speculative"), "the fastest recipe with current scales on the vendor's GEMM"
 )
-EXPERTS = Picked(Recipe.named("rowwise"), "the vendor's grouped GEMM on sm90 takes row scales")
+EXPERTS = Picked(
+    Recipe.named("speculative_e4m3"), "one pass, and the vendor's grouped GEMM on sm90 takes e4m3"
+)
 MX_EXPERTS = Picked(Recipe.named("mxfp8"), "the vendor's grouped GEMM on sm100 takes MX scales")
 _STORED_UNDER = {"row": "rowwise", "tensor": "rowwise", "mx": "mxfp8"}  # the others: blockwise
 

@@ -14,11 +14,13 @@ import torch
 from fp8_compile._torch.nodes import known
 from fp8_compile.numerics.formats import FORMATS, Format, format_for
 from fp8_compile.numerics.granularities import E4M3, LEVELS, ScaleLevel
-from fp8_compile.numerics.recipes import Cast, Recipe
+from fp8_compile.numerics.recipes import SCALE_BASES, Cast, Recipe
 
 Size = Any  # an int, a torch.SymInt or a sympy expression
 _UNSCALED = "unscaled"
 SCALE_TILE = 128, 4  # rows and blocks, of swizzled descales
+# For scales that are powers of a base, what their binary exponents are multiples of.
+EXPONENT_STEPS = {f"pow{base}": base.bit_length() - 1 for base in SCALE_BASES}
 
 
 def round_up(size: Size, multiple: int) -> Size:
@@ -75,7 +77,9 @@ class Layout:
 
     format: Format
     granularity: str
-    rounding: str  # of the scale: "exact", "pow2", "pow16", "e4m3", or for MX "ceil" or "floor"
+    rounding: (
+        str  # of the scale: "exact", one of `EXPONENT_STEPS`, "e4m3", or MX's "ceil" or "floor"
+    )
     transposed: bool = False
     multiples: tuple[int, int] = (1, 1)  # the result is padded with zeros to these
     swizzled: bool = False  # block scales in cuBLAS's 128x4 tiles
@@ -106,7 +110,7 @@ class Layout:
 
     @staticmethod
     def of(cast: Cast, recipe: Recipe, flavor: str, transposed: bool = False) -> Layout:
-        rounding = "pow2" if cast.power_of_two else "exact"
+        rounding = f"pow{cast.base}" if cast.power_of_two else "exact"
         if recipe.speculative and cast.format == "e5m2":  # it has the range, and gradients jump
             rounding = "pow16"
         if cast.scheme.is_e8m0:

@@ -18,6 +18,7 @@ OPERANDS = {
     "grad_weight": ("grad_output", "input"),
 }
 MAX_HISTORY = 1024
+SCALE_BASES = (2, 4, 16)
 _OF_FOUR_BITS = ("stochastic", "hadamard")
 
 
@@ -30,10 +31,18 @@ class Cast:
     power_of_two: bool = False
     stochastic: bool = field(default=False, kw_only=True)  # the rounding of an e2m1 gradient
     hadamard: bool = field(default=False, kw_only=True)  # the transform, ahead of e2m1
+    base: int = field(default=2, kw_only=True)  # of that power; a larger one's changes less often
 
     def __post_init__(self) -> None:
         require_choice("format", self.format, ("e4m3", "e5m2", "e2m1"))
         require_choice("granularity", self.granularity, GRANULARITIES)
+        if type(self.base) is not int or self.base not in SCALE_BASES:
+            raise ConfigError(f"Cast.base must be 2, 4 or 16, not {self.base!r}.")
+        if self.base != 2 and not (self.power_of_two and self.granularity == "tensor"):
+            raise ConfigError(
+                f"base={self.base} makes a tensor's one scale a power of {self.base}. Give the "
+                "Cast granularity='tensor' and power_of_two=True, or leave base out."
+            )
         for flag in ("power_of_two", *_OF_FOUR_BITS):
             require_flag(flag, getattr(self, flag))
         if (self.bits == 4) != (self.granularity in ("1x16", "16x16")) or (
@@ -132,7 +141,7 @@ class Recipe:
             )
         gemms = (self.output, self.grad_input, self.grad_weight)
         name = next((name for name, named in _NAMED.items() if named == gemms), "custom")
-        if self.speculative != (name == "speculative"):
+        if self.speculative != (name in SPECULATIVE_NAMES):
             name = "custom"
         object.__setattr__(self, "name", "delayed" if self.delayed and name != "custom" else name)
 
@@ -145,7 +154,7 @@ class Recipe:
         )
         if name == "delayed":
             fields["delayed"] = Delayed()
-        fields["speculative"] = name == "speculative"
+        fields["speculative"] = name in SPECULATIVE_NAMES
         return _build(Recipe, fields | changes)
 
     def casts(self, gemm: str) -> dict[str, Cast | None]:
@@ -173,8 +182,9 @@ def recipe_to_data(value: Recipe | str) -> str | dict[str, Any]:
 
 
 def _as_older_releases_read(fields: list[tuple[str, Any]]) -> dict[str, Any]:
-    newer = ("speculative", *_OF_FOUR_BITS)
-    return {key: value for key, value in fields if key != "name" and (value or key not in newer)}
+    """Without the name, and without the newer fields that have their defaults."""
+    unset = ("base", 2), *((flag, False) for flag in ("speculative", *_OF_FOUR_BITS))
+    return {key: value for key, value in fields if key != "name" and (key, value) not in unset}
 
 
 def _require_optional(what: str, value: object, kind: type) -> None:
@@ -206,6 +216,8 @@ _NARROW = Cast("e4m3")
 # One scale for a whole gradient needs the range of e5m2; finer scales do not.
 _WIDE = Cast("e5m2")
 _COARSE, _COARSE_WIDE = Cast("e4m3", power_of_two=True), Cast("e5m2", power_of_two=True)
+# An expert's amax, of few tokens, jumps too much for a power of 2. One of 16 wastes e4m3's range.
+_COARSER = Cast("e4m3", power_of_two=True, base=4)
 # Powers of two make row and column copies of a value round alike.
 _ROW = Cast("e4m3", "row", power_of_two=True)
 _LINE = Cast("e4m3", "1x128", power_of_two=True)
@@ -227,5 +239,11 @@ _NAMED: dict[str, tuple[Gemm | None, ...]] = {
         Gemm(_ROTATED[0], _ROTATED[1]),
     ),
 }
-RECIPE_NAMES = (*_NAMED, "delayed", "speculative")
+SPECULATIVE_NAMES = ("speculative", "speculative_e4m3")
+RECIPE_NAMES = (*_NAMED, "delayed", *SPECULATIVE_NAMES)
 _NAMED["speculative"] = (Gemm(_COARSE, _COARSE, True), *[Gemm(_COARSE_WIDE, _COARSE)] * 2)
+_NAMED["speculative_e4m3"] = (
+    Gemm(_COARSER, _COARSE, True),
+    Gemm(_COARSER, _COARSE),
+    Gemm(_COARSER, _COARSER),
+)

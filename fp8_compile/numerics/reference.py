@@ -15,7 +15,7 @@ from fp8_compile._torch.wrapper import is_traced
 from fp8_compile.numerics.blocks import Blocks, largest
 from fp8_compile.numerics.formats import Format, decode, encode, magnitude_bits, widen
 from fp8_compile.numerics.granularities import E4M3
-from fp8_compile.numerics.layouts import Layout
+from fp8_compile.numerics.layouts import EXPONENT_STEPS, Layout
 from fp8_compile.numerics.slots import scale_slots
 
 ToBytes = Callable[[Tensor, Format], Tensor]
@@ -41,8 +41,8 @@ def scale(amax: Tensor, format: Format, rounding: str) -> Tensor:
     exact = (largest / amax.double().clamp(min=MIN_AMAX)).float()
     if rounding == "pow2":
         exact = (exact.view(torch.int32) & _INFINITY_BITS).view(torch.float32)
-    if rounding == "pow16":
-        exponent = ((magnitude_bits(exact) >> 23) - 127) & -4
+    elif rounding in EXPONENT_STEPS:
+        exponent = ((magnitude_bits(exact) >> 23) - 127) & -EXPONENT_STEPS[rounding]
         exact = ((exponent + 127).clamp(min=0) << 23).view(torch.float32)
     return exact
 

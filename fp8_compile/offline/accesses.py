@@ -4,13 +4,12 @@ import functools
 import math
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator
 from typing import Any
 
 import torch
 
 from fp8_compile._torch.nodes import tree_leaves
-from fp8_compile.hardware.roofline import MISSES, Recast
+from fp8_compile.hardware.roofline import share_repeated
 from fp8_compile.kernels.program import Program, parse_programs
 from fp8_compile.kernels.steps import Gather, GuessAmax, Step
 
@@ -123,17 +122,16 @@ def _values_of(digits: set[Digit], sizes: dict[str, int]) -> int:
     return round(count)
 
 
-def recasts(source: str, arguments: Arguments) -> Iterator[Recast]:
-    """What each program of an `fp8_recast` kernel repeats, if it guesses from the last call."""
+def recast_bytes(source: str, arguments: Arguments) -> float:
+    """What an `fp8_recast` kernel moves on average, for the guesses that are the last call's."""
+    total = 0.0
     for job in re.split(r"\bacross_j\d+ = ", source)[1:]:
         program = _steps(job)
-        guesses = [step for step in program.all(GuessAmax) if step.is_cached]
-        if not guesses:
-            continue
-        read, written = (accessed(job, verbs, arguments) for verbs in (READS, WRITES))
-        yield Recast(
-            share=1 - math.prod(1 - MISSES[step.source.role] for step in guesses),
-            size=sum(read.values()) + sum(written.values()),
-            elements=max(size for name, size in written.items() if name.startswith("data_")),
-            groups=program.groups.number if program.groups else 1,
+        shares = (
+            share_repeated(step.source.role, step.layout.rounding, bool(program.groups))
+            for step in program.all(GuessAmax)
+            if step.is_cached
         )
+        size = sum(sum(accessed(job, verbs, arguments).values()) for verbs in (READS, WRITES))
+        total += (1 - math.prod(1 - share for share in shares)) * size
+    return total

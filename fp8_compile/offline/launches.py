@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 import torch
 
 from fp8_compile._torch import output_code
-from fp8_compile.hardware.roofline import Recast, Roofline, Work
+from fp8_compile.hardware.roofline import Roofline, Work
 from fp8_compile.hardware.work import is_flex_attention, library_work, triton_work
-from fp8_compile.offline.accesses import READS, WRITES, accessed, bytes_of, recasts
+from fp8_compile.offline.accesses import READS, WRITES, accessed, bytes_of, recast_bytes
 
 _NOT_KERNELS = ("empty", "_reinterpret_tensor", "_alloc_from_pool", "set_", "resize_storage_bytes_")
 _COMPUTE = re.compile(r"mm(_v2)?$|attention|convolution")
@@ -30,7 +30,7 @@ class Launch:
     written_bytes: int
     work: Work | None = None
     epilogue_bytes: int = 0  # what a GEMM moves beyond its operands and one output
-    recasts: tuple[Recast, ...] = ()  # priced, but no part of the counted bytes
+    recast_bytes: float = 0  # for wrong guesses, on average; priced, but not counted as traffic
 
     @property
     def traffic_bytes(self) -> int:
@@ -39,7 +39,7 @@ class Launch:
     def seconds(self, roofline: Roofline) -> float:
         size = self.read_bytes + self.written_bytes
         if self.work is None:
-            return roofline.moving(size) + sum(map(roofline.recasting, self.recasts))
+            return roofline.moving(size + self.recast_bytes)
         epilogue = roofline.moving(self.epilogue_bytes, launches=0)  # the tensor cores wait for it
         return roofline.computing(self.work, size - self.epilogue_bytes) + epilogue
 
@@ -77,7 +77,7 @@ def replay(code: str, inputs: list[Any]) -> list[Launch]:
         def launch(*arguments: Any, **options: Any) -> None:
             given = dict(zip(parameters, arguments, strict=False))
             if name.startswith("fp8_recast"):  # on a right guess it returns at once
-                launches.append(Launch(REST, 0, 0, recasts=tuple(recasts(source, given))))
+                launches.append(Launch(REST, 0, 0, recast_bytes=recast_bytes(source, given)))
                 return
             read, written = (accessed(source, verbs, given) for verbs in (READS, WRITES))
             read |= {p: bytes_of(given[p]) for p in given.keys() - read.keys() - written.keys()}

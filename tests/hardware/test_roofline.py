@@ -19,10 +19,11 @@ from fp8_compile.hardware import roofline
 from fp8_compile.hardware.calibrate import calibrate
 from fp8_compile.hardware.calibration import calibration_file, roofline_for, save_calibration
 from fp8_compile.hardware.targets import TARGETS, Target
+from tests.passes.test_expert_producers import stock_experts
 from tests.passes.test_experts import Experts
 from tests.support.backends import TENSORWISE, Interpreted, quick, quick_backend
 
-H100 = roofline.PRESETS["h100"]
+H100, ALL = roofline.PRESETS["h100"], {"policy": "all"}
 thorough = pytest.mark.thorough
 
 
@@ -176,9 +177,32 @@ def test_a_gather_counts_the_rows_that_it_loads_and_a_miss_loads_them_again():
     assert_they_save_the_same(found)
 
 
-def test_among_many_experts_one_always_misses_and_all_tiles_are_walked():
-    one, many = (H100.recasting(roofline.Recast(0.1, 0, 2**28, n)) for n in (1, 128))
-    assert one == 0 and many == pytest.approx(2**28 / 64**2 / 512 * 1e-6, rel=1e-3)
+def test_wrong_guesses_cost_the_share_of_the_experts_rows_that_they_repeat():
+    with torch.device("meta"):
+        model, ends = Experts(128, 2048, 1536), torch.empty(128, dtype=torch.int32)
+    with torch.no_grad():
+        found = fp8_compile.explain(model, on_meta(131072, 2048), ends, options=ALL)
+    missed = (2 + 1) * 131072 * 2048 * roofline.EXPERT_MISSES["input"]["pow4"]
+    wanted = H100.moving(found.traffic_bytes + missed, found.launches)
+    assert found.modelled_parts.rest == pytest.approx(wanted, rel=0.01)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:Nothing in this model was converted")
+@pytest.mark.parametrize(("count", "gains"), [(32, True), pytest.param(256, False, marks=thorough)])
+def test_the_report_prices_a_mixture_as_its_code_is(count, gains):
+    with torch.device("meta"):
+        model = stock_experts(2048, 768, count).bfloat16()
+    given = on_meta(8192, 2048), on_meta(8192, 8, dtype=torch.long), on_meta(8192, 8)
+    ours, plain = (
+        fp8_compile.explain(model, *given, options=options)
+        for options in (ALL, {"recipe": "mxfp8", "policy": "profitable"})
+    )
+    assert not any(gemm.converted for gemm in plain.report.gemms)
+    fp8, bf16 = modelled_totals(ours.report.gemms)
+    saved = plain.modelled_seconds - ours.modelled_seconds
+    assert bf16 - fp8 == pytest.approx(saved, abs=0.05 * bf16)
+    assert (bf16 > fp8) == (saved > 0) == gains
 
 
 @pytest.mark.parametrize(("width", "gains"), [(256, False), (2048, True)])

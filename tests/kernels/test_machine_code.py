@@ -16,13 +16,14 @@ from fp8_compile.cli.hugging_face import sample_text
 from fp8_compile.deployment import gemms as deploy
 from fp8_compile.hardware.targets import TARGETS
 from fp8_compile.numerics import auto
+from fp8_compile.runtime.layers import layer_of
 from tests.passes.test_experts import Experts, check
 from tests.support import backends, oracle, producers, sass
 from tests.support.backends import Interpreted, step
 
 BF16 = torch.bfloat16
 core, slow, thorough = pytest.mark.core, pytest.mark.slow, pytest.mark.thorough
-DEFAULT, OF_EXPERTS = "speculative", "rowwise"  # what `auto` picks; stored weights get the second
+DEFAULT, OF_EXPERTS = "speculative", "speculative_e4m3"  # what `auto` picks for plain weights
 # Tokens, inputs and outputs. Whole tiles need no mask, and are what real models have.
 # Odd rows are not aligned, so they are read an element at a time.
 SIZES = {"whole": (256, 384, 128), "ragged": (150, 264, 136), "odd": (150, 267, 141)}
@@ -83,7 +84,7 @@ def test_the_recipes_that_always_run_here_are_the_defaults():
         always=[
             f"{DEFAULT} ragged h100",
             *each(DEFAULT, "whole", "b200 rtx5090"),
-            f"{OF_EXPERTS} whole h100",
+            "rowwise whole h100",  # as stored weights get
         ],
         in_turns=[
             "tensorwise ragged l40s",
@@ -260,6 +261,8 @@ def test_norms_slices_and_losses_in_the_cast(producer, recipe, sizes, target):
     cases(
         always=[f"{OF_EXPERTS} routed h100", "mxfp8 routed b200"],
         in_turns=[
+            "rowwise routed h100",
+            f"{OF_EXPERTS} even h100",
             "tensorwise routed h100",
             "delayed routed h100",
             "speculative routed l40s",
@@ -277,10 +280,12 @@ def test_experts(recipe, routing, target):
     model = Experts(4, 128, 256) if is_even else Experts()
     compiled = checked(model, target, recipe)
     sizes, spare = ([128] * 4, 0) if is_even else ([5, 0, 140, 6], 9)
-    for _ in range(1 + (recipe in ("delayed", "speculative"))):
+    for _ in range(1 + (recipe in ("delayed", DEFAULT, OF_EXPERTS))):
         torch.manual_seed(1)  # so that the second guess is right
         check(model, compiled, sizes, recipe, spare=spare, batched=is_even)
         assert_copies_are_the_oracles(compiled)
+        for guesses in layer_of(model.weight).all("guesses"):
+            guesses.data[:, 0, 2:3] = 0  # but for one expert
 
 
 @pytest.mark.parametrize(

@@ -60,7 +60,8 @@ def check(model, compiled, recipe, tokens):
 @pytest.mark.parametrize(
     ("recipe", "options"),
     [
-        ("rowwise", {}),
+        ("speculative_e4m3", {}),
+        thorough("rowwise", {}),
         thorough("blockwise", {}, marks=slow),
         pytest.param("tensorwise", {"memory": "low"}, marks=slow),
     ],
@@ -137,7 +138,7 @@ def explained(**options):
 
 
 @slow
-@pytest.mark.parametrize("recipe", ["rowwise", thorough("blockwise")])
+@pytest.mark.parametrize("recipe", ["speculative_e4m3", thorough("rowwise"), thorough("blockwise")])
 def test_the_kernels_compile_well(recipe):
     found = explained(recipe=recipe)
     assert_compiles_well(found.forward_code + found.backward_code, "h100")

@@ -112,6 +112,15 @@ def test_its_name_and_its_options():
         Recipe(Gemm(Cast(), Cast()), None, None, speculative=True)
 
 
+def test_a_scale_can_be_a_power_of_a_larger_base():
+    custom = Recipe(Gemm(*[Cast(power_of_two=True, base=16)] * 2), None, None)
+    assert Config.from_json(Config(recipe=custom).to_json()).recipe == custom
+    assert "base" not in Config(recipe=Recipe(Gemm(Cast(), Cast()), None, None)).to_json()
+    for given in ({"base": 8, "power_of_two": True}, {"base": 4}):
+        with pytest.raises(Fp8Error, match="base"):
+            Cast(**given)
+
+
 def test_advice_keeps_it_in_place_of_tensorwise():
     advice = fp8_compile.advise(nn.Linear(32, 16), torch.randn(64, 32), options=SPECULATIVE)
     assert {gemm.recipe for gemm in advice.report.gemms} == {"speculative"}

@@ -74,9 +74,10 @@ def test_a_linear_gets_speculative_scales_in_training_and_evaluation():
     assert "auto chose speculative" in report.to_html()
 
 
-def test_experts_get_row_scales():
+def test_experts_get_guessed_scales_in_e4m3():
     model = Experts()
-    check(model, quick(model, **AUTO), [5, 0, 140, 15], "rowwise")
+    check(model, quick(model, **AUTO), [5, 0, 140, 15], "speculative_e4m3")
+    assert fp8_compile.report().options["recipe"] == "speculative_e4m3"
 
 
 @torch.no_grad()

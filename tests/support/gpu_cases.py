@@ -188,7 +188,7 @@ CASES = {
     },
     **{
         f"{name} experts": one_layer(grouped_experts, recipe=name, **GRAPHED)
-        for name in ("delayed", "rowwise", "blockwise", "mxfp8")
+        for name in ("delayed", "speculative_e4m3", "rowwise", "blockwise", "mxfp8")
     },
     "our GEMM on odd and dynamic shapes": one_layer(partial(odd_linear, 150, 17), gemm="triton"),
     "our GEMM with epilogues": Case(swiglu, GRAPHED | {"recipe": "speculative", "gemm": "triton"}),

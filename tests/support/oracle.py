@@ -10,6 +10,7 @@ RECIPES = {
     "tensorwise": (("e4m3", "e4m3", "e5m2"), (None, None), False),
     "delayed": (("e4m3", "e4m3", "e5m2"), (None, None), False),
     "speculative": (("e4m3", "e4m3", "e5m2"), (None, None), "coarse"),
+    "speculative_e4m3": (("e4m3",) * 3, (None, None), True),
     "rowwise": (("e4m3",) * 3, (1, None), True),
     "rowwise_with_gw_hp": (("e4m3",) * 3, (1, None), True),
     "blockwise": (("e4m3",) * 3, (1, 128), True),
@@ -35,7 +36,7 @@ def scale_of(amax, dtype, rounding, margin=0):
             return np.float32(2.0 ** -np.clip(exponent, -127, 127))
         scale = np.float32(largest / np.maximum(amax, 1e-12))
         if rounding:
-            step = 4 if rounding == "coarse" and largest > 1000 else 1
+            step = {"pow4": 2, "coarse": 4 if largest > 1000 else 1}.get(rounding, 1)
             scale = np.float32(2.0 ** (np.floor(np.log2(np.float64(scale)) / step) * step))
     return scale / np.float32(2**margin)
 
@@ -72,7 +73,8 @@ def linear(x, weight, grad, recipe="tensorwise", flavor="ocp", amaxes=(None,) * 
     x2, grad2 = x.reshape(-1, x.shape[-1]), grad.reshape(-1, grad.shape[-1])
 
     def cast(matrix, role, block=block):
-        return rounded(matrix, DTYPES[formats[role], flavor], block, rounding, amaxes[role], margin)
+        own = "pow4" if recipe == "speculative_e4m3" and role != 1 else rounding
+        return rounded(matrix, DTYPES[formats[role], flavor], block, own, amaxes[role], margin)
 
     forward = backward = (128, 128) if recipe == "blockwise" else block
     if recipe == "rowwise_with_gw_hp":

@@ -13,7 +13,7 @@ from fp8_compile.kernels.windows import Launch, Part, Piece, as_slice, is_close
 from fp8_compile.numerics import casting, reference
 from fp8_compile.numerics.blocks import Blocks, largest
 from fp8_compile.numerics.groups import aligned_ends
-from fp8_compile.numerics.layouts import SCALE_TILE, Groups, Layout, Size, round_up
+from fp8_compile.numerics.layouts import EXPONENT_STEPS, SCALE_TILE, Groups, Layout, Size, round_up
 from fp8_compile.numerics.slots import scale_slots
 
 AMAX_NOISE = 2.0**-6  # two steps of bfloat16
@@ -23,9 +23,7 @@ def scale_of(amax: str, layout: Layout) -> str:
     """The call that gives a float32 scale."""
     if layout.rounding == "exact":
         return f"exact_scale({amax}, {layout.format.max})"
-    return (
-        f"power_of_two_scale({amax}, {layout.format.max}, {4 if layout.rounding == 'pow16' else 1})"
-    )
+    return f"power_of_two_scale({amax}, {layout.format.max}, {EXPONENT_STEPS[layout.rounding]})"
 
 
 def _descale_of(scale: str, amax: str, layout: Layout) -> str:

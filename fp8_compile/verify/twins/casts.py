@@ -67,6 +67,7 @@ class Casts(Twin):
     def trials(self, arguments: Arguments, makes_up: bool = True) -> Iterator[Trial]:
         """If it guesses amaxes: first with wrong guesses, and then with right ones.
 
+        Every other expert's stays wrong, as the second launch must find those among the rest.
         A tensor's amax shows only whether one element was seen, so it is taken of further draws.
         """
         trial, made = self._revealing(arguments, makes_up)
@@ -82,6 +83,10 @@ class Casts(Twin):
             for name, amax in pasts.items():
                 near = 1.25 * trial[amax].flatten()[: trial[name].numel()]
                 samples.fill(trial[name], near.view(trial[name].shape))
+            for program in parse_programs(self.programs):
+                earlier = (x for step in program.all(steps.GuessAmax) for x in step.earlier)
+                for name in map(str, earlier if program.groups else ()):
+                    trial[name][..., 1::2] = 0
             yield Trial(self._emptied(trial), trial, self.pieces)
         if made.has_made_inputs and any(step.dim is None for step in self._all(steps.Amax)):
             for _ in range(_DRAWS_FOR_AN_AMAX - 1):

@@ -27,7 +27,14 @@ _BLOCKS = {
     "128x128": (128, 128),
     "mx": (1, 32),
 }
-_ROUNDINGS = {"exact": False, "pow2": True, "pow16": "coarse", "ceil": "ceil", "floor": "floor"}
+_ROUNDINGS = {
+    "exact": False,
+    "pow2": True,
+    "pow4": "pow4",
+    "pow16": "coarse",
+    "ceil": "ceil",
+    "floor": "floor",
+}
 
 
 @dataclass(frozen=True)
