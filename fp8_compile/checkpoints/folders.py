@@ -106,7 +106,10 @@ class Tensors:
     def _use_usual_names(self) -> None:
         """Most tools call a weight's bytes by its own name, and add `_scale` for its scales."""
         for name in list(self.like):
-            if found := _BYTES.fullmatch(name):
+            layer = name.removesuffix("weight_packed")
+            if f"{layer}weight_global_scale" in self.like and f"{layer}weight" not in self.like:
+                self._rename(name, f"{layer}weight")  # compressed-tensors' NVFP4
+            elif found := _BYTES.fullmatch(name):
                 layer, weight, suffix = found[1], found[2], found[3] or found[4]
                 key = layer + (weight or "weight")
                 if key in self.like:
@@ -114,7 +117,10 @@ class Tensors:
                 scale = name.removesuffix(suffix) + "scale"
                 for old, new in ((name, key), (scale, f"{key}_scale")):
                     if old in self.like:
-                        self.places[new], self.like[new] = self.places.pop(old), self.like.pop(old)
+                        self._rename(old, new)
+
+    def _rename(self, old: str, new: str) -> None:
+        self.places[new], self.like[new] = self.places.pop(old), self.like.pop(old)
 
     def read(self, keys: Iterable[str]) -> dict[str, Tensor]:
         """They map their files. Once they are dropped, those take no more memory."""

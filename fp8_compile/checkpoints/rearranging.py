@@ -12,7 +12,7 @@ from torch import Tensor
 from fp8_compile.errors import StateError
 from fp8_compile.numerics.blocks import Blocks
 from fp8_compile.numerics.layouts import Layout
-from fp8_compile.numerics.stored import Stored, row_by_row
+from fp8_compile.numerics.stored import Stored, part_shapes, row_by_row
 from fp8_compile.storage.renaming import Convert
 
 
@@ -26,17 +26,27 @@ def convert_stored(convert: Convert, given: Mapping[str, Stored]) -> dict[str, S
     if is_one_to_one and all(_is_same(data, first.data) for data in made.values()):
         return dict.fromkeys(made, first)
     if {data.shape[-1] for data in made.values()} <= {x.data.shape[-1] for x in given.values()}:
-        lines = convert({key: _lines(x) for key, x in given.items()})
-        grids = {k: Blocks.of(row_by_row(first.layout)).grid_of(x.shape) for k, x in made.items()}
-        # Some conversions squeeze a single column of scales away.
-        if all(tuple(lines[k].shape) in (grid, _squeezed(grid)) for k, grid in grids.items()):
-            return {
-                k: regrouped(x, lines[k].reshape(grids[k]), first.layout) for k, x in made.items()
-            }
+        by_level = zip(*(x.lines() for x in given.values()), strict=True)
+        levels = [convert(dict(zip(given, lines, strict=True))) for lines in by_level]
+        split = {k: _by_row(x, [lines[k] for lines in levels], first) for k, x in made.items()}
+        if all(split.values()):
+            return {key: regrouped(x, first.layout) for key, x in split.items() if x}
     is_flipped = is_one_to_one and all(_is_same(data, first.data.mT) for data in made.values())
-    if is_flipped and first.layout.is_symmetric:
+    if is_flipped and first.layout.is_symmetric and first.columns is None:
         return {key: Stored(x, first.descales.mT, first.layout) for key, x in made.items()}
     raise StateError(f"this architecture rearranges the columns of {name}, across its scales")
+
+
+def _by_row(data: Tensor, levels: list[Tensor], like: Stored) -> Stored | None:
+    """`data` in the format of `like`, if each of the `levels` has a line for each of its rows."""
+    layout = row_by_row(like.layout)
+    width = like.columns if like.columns is not None else data.shape[-1]
+    shape, *grids = part_shapes((*data.shape[:-1], width), layout)
+    pairs = list(zip(levels, grids, strict=True))
+    # Some conversions squeeze a single column of scales away.
+    if data.shape != shape or any(x.shape not in (grid, _squeezed(grid)) for x, grid in pairs):
+        return None
+    return like.with_parts(data, *(x.reshape(grid) for x, grid in pairs), layout=layout)
 
 
 def _squeezed(shape: tuple[int, ...]) -> tuple[int, ...]:
@@ -47,14 +57,9 @@ def _is_same(x: Tensor, other: Tensor) -> bool:
     return x is other or (x.shape == other.shape and (x.is_meta or torch.equal(x, other)))
 
 
-def _lines(held: Stored) -> Tensor:
-    rows = held.data.shape[-2]
-    height = Blocks.of(held.layout).height or rows
-    return held.descales.repeat_interleave(height, -2)[..., :rows, :]
-
-
-def regrouped(data: Tensor, lines: Tensor, layout: Layout) -> Stored:
-    """With descales for each row in `lines`: in `layout` if they agree, else row by row."""
-    height = Blocks.of(layout).height or data.shape[-2]
-    held = Stored(data, lines[..., ::height, :], layout)
-    return held if torch.equal(_lines(held), lines) else Stored(data, lines, row_by_row(layout))
+def regrouped(split: Stored, layout: Layout) -> Stored:
+    """`split` has descales for each row. It is put in `layout` if those agree, and else stays."""
+    levels = zip(Blocks.of_levels(layout), split.parts[1:], strict=True)
+    grids = (lines[..., :: blocks.height or split.shape[-2], :] for blocks, lines in levels)
+    held = split.with_parts(split.data, *grids, layout=layout)
+    return held if all(map(torch.equal, held.lines(), split.parts[1:])) else split

@@ -166,12 +166,18 @@ class Stored:
             for blocks, grid in zip(Blocks.of_levels(self.layout), self.parts[1:], strict=True)
         ]
         if columns is not None:
-            start, stop, count = box[-1].start, box[-1].stop, self.layout.format.per_byte
-            if stop % nvfp4.BLOCK and stop != columns:
+            if box[-1].stop % nvfp4.BLOCK and box[-1].stop != columns:
                 return None
-            box = (*box[:-1], slice(start // count, round_up(stop, nvfp4.BLOCK) // count))
-            columns = stop - start
-        return replace(self.with_parts(self.data[(rows, *box)], *grids), columns=columns)
+            columns = box[-1].stop - box[-1].start
+        data = self.data[(rows, *self.bytes_in(box))]
+        return replace(self.with_parts(data, *grids), columns=columns)
+
+    def bytes_in(self, box: Box) -> Box:
+        """Where the data has that part of each row, with any padding of its last block."""
+        if (count := self.layout.format.per_byte) == 1:
+            return box
+        stop = round_up(box[-1].stop, nvfp4.BLOCK)
+        return *box[:-1], slice(box[-1].start // count, stop // count)
 
     @staticmethod
     def joined(parts: Sequence[tuple[Box, Stored]], shape: Sequence[int]) -> Stored:

@@ -282,8 +282,8 @@ def expert(dtype, scale_dtype):
 
 
 MIXED = {"quant_method": "modelopt_mixed", "quant_algo": "MIXED_PRECISION"}
-MIXED["quantized_layers"] = {"model.layers.0.mlp.experts": {"quant_algo": "NVFP4"}}
-FP4 = {"weights": {"num_bits": 4, "type": "float", "strategy": "tensor_group", "group_size": 16}}
+MIXED["quantized_layers"] = {"model.layers.0.mlp.experts": {"quant_algo": "MXFP4"}}
+FP4 = {"weights": {"num_bits": 4, "type": "float", "strategy": "group", "group_size": 32}}
 
 
 @pytest.mark.parametrize(
@@ -305,7 +305,7 @@ FP4 = {"weights": {"num_bits": 4, "type": "float", "strategy": "tensor_group", "
         (BLOCKS, changed(**{EXPERT + "_scale": torch.ones(1, 1)}), f"no place for {EXPERT}_scale"),
         (BLOCKS, changed(**{EXPERT[:-6] + "bias": torch.ones(128)}), r"no place for \S+bias"),
         (BLOCKS, changed(**{EXPERT + "_zero_point": torch.ones(1)}), "zero_point is not all zeros"),
-        (groups(small=FP4), changed(), "but FP4"),
+        (groups(small=FP4), changed(), "but MXFP4"),
         (groups(W4A16=["Linear"]), changed(), "preset W4A16"),
         (quark("per_group", "fp4"), changed(), "is fp4 per_group"),
         (quark("per_channel", axis=1), changed(), "not the column scales"),
@@ -316,7 +316,7 @@ FP4 = {"weights": {"num_bits": 4, "type": "float", "strategy": "tensor_group", "
         (BLOCKS, expert(torch.float8_e4m3fn, torch.int32), "are int32, not E8M0"),
         (BLOCKS, changed(**{"model.layers.7.fc.qweight": torch.ones(1)}), "AWQ's or GPTQ's"),
         ({"quant_method": "auto-round", "bits": 4}, changed(), "AutoRound's 4-bit int"),
-        (MIXED, changed(), "for model.layers.0.mlp.experts is NVFP4"),
+        (MIXED, changed(), "for model.layers.0.mlp.experts is MXFP4"),
         (BLOCKS, lambda x: (x / "model-1.safetensors").unlink(), "'model-1.safetensors', which is"),
     ],
 )

@@ -105,7 +105,7 @@ EXPERT = "model.layers.0.mlp.experts.2.up_proj.weight"
     ("described", "tensors", "message"),
     [
         (FP8 | {"weight_block_size": [64, 64]}, {}, "not the 64x64 scales"),
-        (modelopt("NVFP4"), {}, "quant_algo is NVFP4"),
+        (modelopt("NVFP4_AWQ"), {}, "quant_algo is NVFP4_AWQ"),
         ({"quant_method": "awq"}, {}, "quant_method is 'awq'"),
         (BLOCKS, {EXPERT: torch.zeros(128, 64, dtype=torch.int8)}, "is INT8, not FP8"),
         (BLOCKS, {EXPERT + "_scale_inv": torch.ones(2, 2)}, "not the 128x128 scales"),

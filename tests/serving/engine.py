@@ -8,6 +8,8 @@ from unittest import mock
 
 import torch
 
+from tests.support.nvfp4_files import e2m1_values
+
 _SCRATCH = tempfile.TemporaryDirectory()
 os.environ |= {
     "VLLM_TARGET_DEVICE": "cpu",
@@ -42,6 +44,8 @@ def _replace_kernels():
         f"{_QUANTIZATION}.fp8.select_fp8_moe_backend": backend,
         f"{schemes}_w8a8_fp8.init_fp8_linear_kernel": kernel,
         f"{schemes}_w8a8_mxfp8.init_mxfp8_linear_kernel": kernel,
+        f"{schemes}_w4a4_nvfp4.init_nvfp4_linear_kernel": kernel,
+        f"{experts}_w4a4_nvfp4.select_nvfp4_moe_backend": backend,
         f"{experts}_w8a8_fp8.select_fp8_moe_backend": backend,
         f"{experts}_w8a8_fp8.convert_to_fp8_moe_kernel_format": as_they_are,
         f"{experts}_w8a8_fp8.make_fp8_moe_kernel": kernel,
@@ -120,7 +124,12 @@ def values(model):
     parameters = {key: x.data for key, x in model.named_parameters() if not x.is_meta}
     found = {}
     for key, x in parameters.items():
-        if x.dtype == torch.float8_e4m3fn:
+        if (weight := key.removesuffix("_packed")) != key:
+            # Of the layers that it joins, vLLM applies one's global scale to all.
+            outer = parameters[f"{weight}_global_scale"].view(*x.shape[:-2], 1, -1)
+            unscaled = e2m1_values(x, parameters[f"{weight}_scale"]).float()
+            found[weight] = unscaled / outer.amax(-1, keepdim=True)
+        elif x.dtype == torch.float8_e4m3fn and not key.endswith("_scale"):
             scale = parameters.get(f"{key}_scale", parameters.get(f"{key}_scale_inv"))
             found[key] = x.float() * _spread(scale, x.shape)
         elif x.is_floating_point():

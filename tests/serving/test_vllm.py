@@ -3,9 +3,11 @@
 import pytest
 import torch
 
-from fp8_compile import Fp8Warning, export_safetensors, export_weights
+from fp8_compile import Fp8Warning, export_safetensors, export_weights, load_safetensors
 from tests.serving import engine
 from tests.support.model_classes import CONFIGS, far_off, opened
+from tests.support.nvfp4_files import decoded, write_modelopt
+from tests.support.published import fresh, moe_config
 from tests.support.turns import in_turns
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -83,6 +85,27 @@ def test_heads_that_share_a_block_stay_plain(tmp_path, monkeypatch):
     model = opened("BloomForCausalLM", tmp_path / "plain")
     with pytest.warns(Fp8Warning, match="query_key_value has heads that share a block"):
         assert len(served_alike(model, tmp_path, layout="fp8")) == 6
+
+
+@pytest.mark.parametrize("source", in_turns(["plain", "NVFP4", "MIXED_PRECISION"], ["NVFP4"]))
+def test_nvfp4(tmp_path, source):
+    model = fresh(moe_config(), dtype=torch.float32)
+    if source != "plain":
+        write_modelopt(model, tmp_path / "source", source)
+        load_safetensors(model, tmp_path / "source")
+    export_safetensors(model, tmp_path / "export", {"recipe": "nvfp4"})
+    state = decoded(tmp_path / "export")
+    type(model).from_pretrained(None, config=model.config, state_dict=state).save_pretrained(
+        tmp_path / "plain"
+    )
+    served = engine.load(tmp_path / "export")
+    found, wanted = engine.values(served), engine.values(engine.load(tmp_path / "plain"))
+    wanted = {key: x for key, x in wanted.items() if "_scale" not in key}
+    torch.testing.assert_close({key: found[key] for key in wanted}, wanted, rtol=2**-8, atol=0)
+    packed = [key for key, _ in served.named_parameters() if key.endswith("_packed")]
+    assert len(packed) == (2 if source == "MIXED_PRECISION" else 4)
+    inputs = [x for key, x in found.items() if key.endswith("input_global_scale")]
+    assert source == "plain" or (len(inputs) == len(packed) and all(x.min() > 0 for x in inputs))
 
 
 def test_a_running_engine_takes_the_weights_of_each_step(tmp_path):

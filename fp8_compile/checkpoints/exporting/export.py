@@ -15,10 +15,11 @@ from torch import Tensor, nn
 from fp8_compile._torch import fsdp
 from fp8_compile.checkpoints import schemes
 from fp8_compile.checkpoints.exporting import adapters, servable, targets, whole, writing
+from fp8_compile.checkpoints.exporting.packed import Packer
 from fp8_compile.checkpoints.exporting.publishing import Publisher
 from fp8_compile.checkpoints.folders import ORIGIN
 from fp8_compile.checkpoints.rearranging import convert_stored, regrouped
-from fp8_compile.checkpoints.schemes import COMPRESSED_TENSORS, FP8
+from fp8_compile.checkpoints.schemes import COMPRESSED_TENSORS, FP8, NVFP4, WEIGHT_ONLY
 from fp8_compile.config import Config, parse_options
 from fp8_compile.errors import ConfigError, Fp8Error, Fp8Warning, optional_package, require_choice
 from fp8_compile.numerics.auto import AUTO
@@ -102,7 +103,8 @@ class _Export:
         origin = getattr(self.model, ORIGIN, {})
         self.origin: dict[str, Any] = origin if origin.get("method") == method else {}
         self.state = _saved_state(self.model)
-        wanted, proven = self._wanted(options), set(self.origin.get("weights", ()))
+        wanted = {k: NVFP4 if x.format.bits == 4 else x for k, x in self._wanted(options).items()}
+        proven = set(self.origin.get("weights", ()))
         has_new_stacks = any(self.state[key].dim() == 3 for key in wanted.keys() - proven)
         self.publisher = Publisher(self.model, method, cuts_stacks=has_new_stacks)
         self.groups = self.publisher.groups(self.state)
@@ -114,6 +116,9 @@ class _Export:
             len(each.published) > 1 or servable.is_by_head(key) for key, each in by_tensor.items()
         )
         self.has_power_scales = True  # so far
+        packed = {key: self.weights[key] for key, x in self.layouts.items() if x == NVFP4}
+        self.packer = Packer(packed, self._sources, origin.get("global_scales", {}))
+        servable.warn_of_nvfp4_experts(self.model, [k for k, x in packed.items() if x.is_stack])
 
     def _wanted(self, options: Options) -> dict[str, Layout]:
         """The weights that are stored in FP8, or that the options choose."""
@@ -137,6 +142,7 @@ class _Export:
         for key, weight in slots.items():
             if layout := chosen.get(id(weight)):
                 needs_rows = weight.dim() == 3 and self.method != FP8 and layout.has_block_scales
+                needs_rows &= layout.format.bits == 8
                 found[key] = replace(_ROWS, format=layout.format) if needs_rows else layout
         return found
 
@@ -191,7 +197,9 @@ class _Export:
         for key, layout in self.layouts.items():
             # vLLM takes an expert's scales for rows only beside scales for tokens.
             is_expert = self.weights[key].is_stack or ".experts." in key
-            kinds["row" if is_expert and layout.has_one_scale else layout.granularity].append(key)
+            kind = "row" if is_expert and layout.has_one_scale else layout.granularity
+            lacks_scale = layout == NVFP4 and key not in self.packer.with_input_scales
+            kinds[WEIGHT_ONLY if lacks_scale else kind].append(key)
         return schemes.describe(layers.targets(kinds), layers.ignore(), self.repeats_scales)
 
     def tensors(self) -> Iterator[tuple[str, Tensor]]:
@@ -204,6 +212,11 @@ class _Export:
         layer = self.unwrapped.adapted_layer(key)
         return self.state[key] if layer is None else self.unwrapped.merged(layer)[key]
 
+    def _sources(self, key: str) -> Iterator[Tensor]:
+        yield (source := self._source(key))
+        if source is not self.state[key] and isinstance(fsdp.local(self.state[key]), StoredWeight):
+            yield self.state[key]  # under its own scales, most blocks are not rounded twice
+
     @torch.no_grad()
     def _plain(self, group: list[str]) -> dict[str, Tensor]:
         values = {k: whole.in_high_precision(self._source(k), self.state[k].dtype) for k in group}
@@ -215,8 +228,13 @@ class _Export:
 
     @torch.no_grad()
     def _in_fp8(self, group: list[str]) -> dict[str, Tensor]:
+        made: dict[str, Tensor] = {}
+        if self.layouts[group[0]] == NVFP4:
+            held = {key: self.packer.held(key) for key in group}
+            for name, x in convert_stored(self.publisher.convert, held).items():
+                made |= self.packer.tensors(group[0], name, x)
+            return made
         held = {key: whole.in_fp8(self._source(key), self.layouts[key]) for key in group}
-        made = {}
         for name, x in convert_stored(self.publisher.convert, held).items():
             if self.method == FP8:
                 x = self._in_blocks(name, x)
@@ -230,7 +248,7 @@ class _Export:
 
     def _in_blocks(self, name: str, x: Stored) -> Stored:
         if x.layout.block[0] == 1:  # gate and up, once apart, each have whole blocks again
-            x = regrouped(x.data, x.descales, _BLOCKS)
+            x = regrouped(x, _BLOCKS)
         if x.layout.granularity != _BLOCKS.granularity:
             raise ConfigError(
                 f"{_layer(name)} has been trained with a scale for each row, since its experts "
@@ -245,7 +263,7 @@ class _Export:
         """In the dtype that they were loaded from, if that loses nothing."""
         descales = x.descales.reshape(1) if x.layout.has_one_scale else x.descales
         dtype = getattr(torch, self.origin.get("scale_dtype", "float32"))
-        if dtype == torch.float32 or x.layout.scheme.is_e8m0:
+        if dtype in (torch.float32, torch.float8_e4m3fn) or x.layout.scheme.is_e8m0:
             return descales
         narrow = descales.to(torch.float8_e8m0fnu if dtype == torch.uint8 else dtype)
         is_taken = self.method == FP8 or dtype.itemsize > 1

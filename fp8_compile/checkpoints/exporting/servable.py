@@ -53,11 +53,14 @@ def is_by_head(key: str) -> bool:
     return key.endswith(".query_key_value.weight")
 
 
-def joined(weights: Mapping[str, Weight]) -> list[list[str]]:
-    """The sets of two or more of these weights that a checkpoint or a server joins."""
+def joined(weights: Mapping[str, Weight], whole_experts: bool = True) -> list[list[str]]:
+    """The sets of two or more of these weights that a checkpoint or a server joins.
+
+    Unless it takes a layer's `whole_experts` as one set, each is the matrix of one GEMM.
+    """
     sets: dict[Any, dict[str, None]] = defaultdict(dict)
     for key, weight in weights.items():
-        if experts := re.match(r"(.*\.)?experts\.", key):
+        if whole_experts and (experts := re.match(r"(.*\.)?experts\.", key)):
             sets[experts[0]][key] = None
             continue
         for spelling in (key, *weight.published):
@@ -105,6 +108,15 @@ def objections(
     return {key: found[key] for key in layouts if key in found}
 
 
+def warn_of_nvfp4_experts(model: Any, stacks: Collection[str]) -> None:
+    if stacks and is_from_transformers(model):
+        message = (
+            "transformers drops the global scales of NVFP4 experts, and so misreads them. Open "
+            "this export with vLLM, or with fp8_compile.load_safetensors()."
+        )
+        warnings.warn(message, Fp8Warning, stacklevel=4)
+
+
 def check_fp8_layout(model: Any, renamed: Iterable[str]) -> None:
     """Raise if a loader would misread this model in the `fp8` layout, and warn if one refuses it.
 
@@ -137,7 +149,7 @@ def _of_kind(weight: Weight, layout: Layout, method: str) -> str | None:
         return None if is_linear else f"is a {type(module).__name__}, not an nn.Linear"
     if getattr(module, "is_transposed", False) or getattr(module, "has_bias", False):
         return "is a stack that is transposed or has a bias, unlike the loaders' FP8 experts"
-    if method != FP8 and layout.has_block_scales:
+    if method != FP8 and layout.has_block_scales and layout.format.bits == 8:
         return (
             "is a stack with block scales, which transformers reads only from layout='fp8' and "
             "the blockwise recipe"
@@ -149,8 +161,9 @@ def _of_shape(weight: Weight, layout: Layout) -> str | None:
     for *_, rows, columns in (weight.tensor.shape, *weight.published.values()):
         if rows == 1:  # as a shared expert's gate
             return "has one output, and vLLM builds such gates in high precision"
-        if layout.scheme.is_e8m0 and columns % layout.block[1]:
-            return f"has {columns} inputs, which are not whole MX blocks"
+        if layout.descale_dtype.itemsize == 1 and columns % layout.block[1]:
+            kind = "MX" if layout.scheme.is_e8m0 else "NVFP4"
+            return f"has {columns} inputs, which are not whole {kind} blocks"
         if layout.has_block_scales and (rows % layout.block[0] or columns % layout.block[1]):
             return f"is {rows}x{columns}, which is not whole blocks of 128; use the rowwise recipe"
     return None

@@ -8,7 +8,7 @@ from fp8_compile.checkpoints.rearranging import regrouped
 from fp8_compile.numerics import reference
 from fp8_compile.numerics.blocks import Blocks
 from fp8_compile.numerics.layouts import Layout, round_up
-from fp8_compile.numerics.stored import Stored
+from fp8_compile.numerics.stored import Stored, own_outer
 from fp8_compile.storage.gathering import whole_rows
 from fp8_compile.storage.quantize import quantize_each
 from fp8_compile.storage.weight import StoredWeight
@@ -16,13 +16,27 @@ from fp8_compile.storage.weight import StoredWeight
 _SLICES = 8  # a cast takes float32 copies, so it goes slice by slice
 
 
-def in_fp8(tensor: Tensor, layout: Layout) -> Stored:
-    """A stored weight's own bytes, or a plain one cast to `layout`. All its ranks must call it."""
+def outer_descales(tensor: Tensor, layout: Layout) -> Tensor:
+    """The least that each of its matrices can have in a `layout` of two levels.
+
+    All its ranks must call it.
+    """
+    shard = fsdp.local(tensor)
+    if isinstance(shard, StoredWeight) and (outer := _stored(tensor, shard).outer) is not None:
+        return outer.amax(-2, keepdim=True)
+    return own_outer(in_high_precision(tensor, tensor.dtype), layout)
+
+
+def in_fp8(tensor: Tensor, layout: Layout, outer: Tensor | None = None) -> Stored:
+    """A stored weight's own bytes, or a plain one cast to `layout`. All its ranks must call it.
+
+    A plain one takes the `outer` descales, which a layout of two levels needs.
+    """
     shard = fsdp.local(tensor)
     if isinstance(shard, StoredWeight):
         return _stored(tensor, shard)
-    if fsdp.inner_splits(tensor):
-        return in_fp8(in_high_precision(tensor, tensor.dtype), layout)
+    if fsdp.inner_splits(tensor) or (fsdp.is_distributed(tensor) and outer is not None):
+        return in_fp8(in_high_precision(tensor, tensor.dtype), layout, outer)
     if fsdp.is_distributed(tensor):
         return _gathered(tensor, next(quantize_each([(tensor, layout, 0)])), layout)
     values, amaxes = shard.detach(), None
@@ -33,9 +47,10 @@ def in_fp8(tensor: Tensor, layout: Layout) -> Stored:
         amaxes = torch.stack([reference.block_amaxes(each, layout) for each in parts]).amax(0)
     held = Stored.zeros(values.shape, layout, values.device)
     for rows in slices:
-        part, place = Stored.of(values[rows], layout, 0, amaxes), held.rows(rows.start, rows.stop)
-        place.data.copy_(part.data)
-        place.descales.copy_(part.descales)
+        own = outer[rows] if outer is not None and held.is_stack else outer
+        part = Stored.of(values[rows], layout, 0, amaxes, own)
+        for place, made in zip(held.rows(rows.start, rows.stop).parts, part.parts, strict=True):
+            place.copy_(made)
     return held
 
 
@@ -45,7 +60,7 @@ def in_high_precision(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     if not isinstance(shard, StoredWeight):
         return (tensor.full_tensor() if fsdp.is_distributed(tensor) else tensor).detach().to(dtype)  # type: ignore[attr-defined]
     held = _stored(tensor, shard)
-    values = torch.empty_like(held.data, dtype=dtype)
+    values = held.data.new_empty(held.shape, dtype=dtype)
     for rows in _slices(len(values), 1):
         values[rows] = held.rows(rows.start, rows.stop).values()
     return values
@@ -66,9 +81,8 @@ def _stored(tensor: Tensor, shard: StoredWeight) -> Stored:
 
 
 def _gathered(like: Tensor, own: Stored, layout: Layout) -> Stored:
-    own = own.split()
-    data, descales = (fsdp.gather_rows(like, each) for each in (own.data, own.descales))
+    split = own.split().map(lambda part: fsdp.gather_rows(like, part))
     if own.is_stack:
-        return Stored(data, descales, layout)
-    held = regrouped(data, descales, layout)
+        return split
+    held = regrouped(split, layout)
     return held if held.layout == layout else held.merged(layout)  # as a gather in training does

@@ -1,6 +1,7 @@
 """An FP8 checkpoint as the tensors of one model: each weight with its scales, under its name."""
 
 import functools
+import math
 import os
 import re
 from collections import defaultdict
@@ -11,8 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fp8_compile.checkpoints import companions, folders
+from fp8_compile.checkpoints import companions, folders, schemes
 from fp8_compile.checkpoints.loading import methods
+from fp8_compile.checkpoints.loading.packed import Packed
 from fp8_compile.checkpoints.loading.scaled import FP8_FORMATS, Scaled
 from fp8_compile.checkpoints.rearranging import convert_stored
 from fp8_compile.errors import StateError
@@ -22,11 +24,12 @@ from fp8_compile.numerics.stored import Stored
 from fp8_compile.storage import renaming
 from fp8_compile.storage.renaming import Group
 
-_FIXED = "input", "activation", "output", ".q", ".k", ".v", ".kv", ".prob"
+_FIXED = "input", "input_global", "activation", "output", ".q", ".k", ".v", ".kv", ".prob"
 _FIXED_SCALES = (
     *(f"{name}_scale" for name in _FIXED),
     ".scale_input", ".qscale_act", ".input_scale_inv", ".input_scale_ub",
 )  # fmt: skip
+_INVERSE = "_global_scale"  # compressed-tensors divides by its own, and ModelOpt multiplies
 _COMFY_NOTES = "scaled_fp8", "comfy_quant"  # tensors that only say what the others are
 # Tensors that give a format away, whatever the config says.
 _FOREIGN = {
@@ -73,6 +76,10 @@ class Checkpoint:
             key: scale for key in like for scale in _scale_keys(key) if scale in spare
             if like[key].dim() > 1 and like[key].itemsize == 1
         }  # fmt: skip
+        self.outer_scales = {
+            key: outer for key, scale in self.scales.items() if self.scheme.has_nvfp4
+            for outer in (f"{scale}_2", key + _INVERSE) if outer in spare
+        }  # fmt: skip
         fixed = {key for key in spare if key.endswith(_FIXED_SCALES)}
         zero_points = {key for key in spare if key.endswith("_zero_point")}
         for key, points in self.tensors.read(sorted(zero_points)).items():
@@ -80,6 +87,7 @@ class Checkpoint:
                 raise StateError(f"{key} is not all zeros, and only symmetric FP8 can be held")
         notes = {key for key in spare if key.rpartition(".")[2] in _COMFY_NOTES}
         keys = like.keys() - fixed - zero_points - notes - set(self.scales.values())
+        keys -= set(self.outer_scales.values())
         unscaled = sorted(k for k in keys - self.scales.keys() if like[k].dtype in FP8_FORMATS)
         is_only_cast = place.is_file() and not (self.scales or notes or fixed)
         if unscaled and not is_only_cast:
@@ -101,7 +109,7 @@ class Checkpoint:
     def _require_sound_parts(self, keys: list[str], spare_by_layer: Mapping[str, str]) -> None:
         """Once tensors are joined, as experts are, nothing shows what was wrong with one."""
         like = self.tensors.like
-        if len(keys) < 2 or not any(like[key].is_floating_point() for key in keys):
+        if len(keys) < 2 or not any(like[k].is_floating_point() or k in self.scales for k in keys):
             return
         for key in keys:
             if spare := spare_by_layer.get(_layer(key)):
@@ -112,7 +120,7 @@ class Checkpoint:
     def read(self, group: Group, is_dry: bool = False) -> Mapping[str, Tensor | Stored]:
         """Under the model's names. If it `is_dry`, all but scales are on the meta device."""
         given = self._given(group.keys, is_dry and not self._may_rearrange(group))
-        scaled = {key: x for key, x in given.items() if isinstance(x, Scaled)}
+        scaled = {key: x for key, x in given.items() if not isinstance(x, Tensor)}
         if made := len(scaled) == len(given) and self._stored(group, scaled):
             return made
         plain = _converted(group, given)
@@ -131,17 +139,24 @@ class Checkpoint:
             x is not like and x.shape == like.shape for x in group.convert({key: like}).values()
         )
 
-    def _given(self, keys: list[str], is_dry: bool = False) -> dict[str, Tensor | Scaled]:
-        scales = self.tensors.read(self.scales[key] for key in keys if key in self.scales)
+    def _given(self, keys: list[str], is_dry: bool = False) -> dict[str, Tensor | Scaled | Packed]:
+        levels = self.scales, self.outer_scales
+        scales = self.tensors.read(level[key] for level in levels for key in keys if key in level)
         given = {key: self.tensors.like[key] for key in keys} if is_dry else self.tensors.read(keys)
         one = torch.ones([], dtype=torch.float32, device="cpu")
-        return {
-            key: self.scheme.scaled(key, x, scales[self.scales[key]] if key in self.scales else one)
-            if key in self.fp8 else x
-            for key, x in given.items()
-        }  # fmt: skip
 
-    def _stored(self, group: Group, scaled: Mapping[str, Scaled]) -> dict[str, Stored] | None:
+        def with_scales(key: str, x: Tensor) -> Scaled | Packed:
+            scale = scales[self.scales[key]] if key in self.scales else one
+            if not (name := self.outer_scales.get(key)):
+                return self.scheme.scaled(key, x, scale)
+            outer = scales[name].float()
+            return Packed.of(key, x, scale, 1 / outer if name.endswith(_INVERSE) else outer)
+
+        return {key: with_scales(key, x) if key in self.fp8 else x for key, x in given.items()}
+
+    def _stored(
+        self, group: Group, scaled: Mapping[str, Scaled | Packed]
+    ) -> dict[str, Stored] | None:
         """None if our layouts cannot hold what the group makes of these."""
         held = {key: stored for key, x in scaled.items() if (stored := x.stored())}
         if len(held) < len(scaled):
@@ -191,7 +206,7 @@ class Checkpoint:
         """What an export needs to write the same layout. Plain data, as models are pickled."""
         if not self.scales:
             return {}
-        key, scale = next(iter(self.scales.items()))
+        key, scale = min(self.scales.items(), key=lambda pair: pair[0] in self.outer_scales)
         return {
             "version": 1,
             "method": self.described["quant_method"],
@@ -201,7 +216,26 @@ class Checkpoint:
             "is_export": folders.VERSION_KEY in self.config,
             "weights": list(self.is_flipped),
             "flipped": [key for key, is_flipped in self.is_flipped.items() if is_flipped],
+            "global_scales": self._global_scales(),
         }
+
+    def _global_scales(self) -> dict[str, float]:
+        """Those of NVFP4 layers that a stored weight does not show, as compressed-tensors has them.
+
+        They are the inputs', and the weights' where inverting twice could change the last bit.
+        """
+        wanted = {name: name for name in self.outer_scales.values() if name.endswith(_INVERSE)}
+        for key in self.outer_scales:
+            if key.endswith("weight") and not key.startswith(self.scheme.weight_only):
+                inputs = key.removesuffix("weight") + "input"
+                wanted |= dict.fromkeys((inputs + _INVERSE, f"{inputs}_scale"), inputs + _INVERSE)
+        given = self.tensors.read(wanted.keys() & self.tensors.like.keys())
+        found = {
+            wanted[name]: float(x if name.endswith(_INVERSE) else schemes.global_scale(x.float()))
+            for name, x in given.items()
+            if x.numel() == 1
+        }
+        return {name: scale for name, scale in sorted(found.items()) if 0 < scale < math.inf}
 
 
 def _layer(key: str) -> str:
@@ -212,8 +246,8 @@ def _ending(key: str) -> tuple[str, ...]:
     return tuple(key.split(".")[-2:])
 
 
-def _converted(group: Group, given: Mapping[str, Tensor | Scaled]) -> dict[str, Tensor]:
-    made = group.convert({k: x.values() if isinstance(x, Scaled) else x for k, x in given.items()})
+def _converted(group: Group, given: Mapping[str, Tensor | Scaled | Packed]) -> dict[str, Tensor]:
+    made = group.convert({k: x if isinstance(x, Tensor) else x.values() for k, x in given.items()})
     return {key: x.mT if group.is_transposed else x for key, x in made.items()}
 
 
@@ -232,6 +266,6 @@ def _require_no_gaps(keys: list[str]) -> None:
 def _with_its_rounding(held: Stored) -> Stored:
     """Training goes on with scales of the same kind. Other ones would round every value anew."""
     mantissas, _ = torch.frexp(reference.as_float32(held.descales))
-    if held.layout.scheme.is_e8m0 or ((mantissas == 0.5) | (mantissas == 0)).all():
+    if not held.descales.is_floating_point() or ((mantissas == 0.5) | (mantissas == 0)).all():
         return held
     return replace(held, layout=replace(held.layout, rounding="exact"))

@@ -33,7 +33,7 @@ from fp8_compile.storage.weight import StoredWeight
 def load_safetensors(
     model: nn.Module, folder: str | os.PathLike[str], *, device: torch.device | str | None = None
 ) -> dict[str, Any]:
-    """Load an FP8 checkpoint, whose weights become stored weights with the very same bytes.
+    """Load an FP8 or NVFP4 checkpoint, whose weights become stored weights with the same bytes.
 
     `folder` may be one file, or a name on the Hub. The model may be sharded, and then all ranks
     call this; and it may be on the meta device, and then moves to `device`.
@@ -155,7 +155,7 @@ class _Target:
         given, layouts, usual = defaultdict(list), {}, getattr(self.model, "dtype", None)
         read = ((group, checkpoint.read(group, is_dry=True)) for group in checkpoint.groups)
         for group, key, x in ((group, *item) for group, made in read for item in made.items()):
-            shape = x.data.shape
+            shape = x.shape
             if key not in self.tensors or self.tensors[key].shape != shape:
                 raise StateError(f"the model has no {key} of shape {tuple(shape)}")
             given[id(self.tensors[key])].append((key, group))  # a tied weight need come only once
@@ -231,9 +231,11 @@ class _Target:
         if not experts:
             memory.replace(held)
             return
-        memory.held.descales[: len(held.descales)] = held.descales
+        for kept, descales in zip(memory.held.parts[1:], held.parts[1:], strict=True):
+            kept[: len(descales)] = descales
+        own_bytes = held.bytes_in(part[1:])
         for data, read in zip(memory.held.data, experts[part[0]], strict=False):
-            data.copy_(read()[part[1:]])
+            data.copy_(read()[own_bytes])
 
     def _store_zeros(self, key: str, layout: Layout) -> None:
         shard = fsdp.local(getattr(*self.slots[key][0]))
@@ -269,7 +271,7 @@ def _spare_copies(checkpoint: Checkpoint, tied: list[tuple[str, Group]]) -> set[
     for key in (key for key in copies if key != best):
         if not (
             _is_equal(values[key], values[best])
-            or (key in rounded and _rounds(values[best], values[key]))
+            or (key in rounded and _rounds(values[best], copies[key]))
         ):
             raise ConfigError(
                 f"The checkpoint's {min(key, best)} and {max(key, best)} differ, but this model "
@@ -283,8 +285,11 @@ def _is_equal(a: Tensor, b: Tensor) -> bool:
     return torch.equal(a.to(narrowest), b.to(narrowest))
 
 
-def _rounds(exact: Tensor, values: Tensor) -> bool:
-    """Whether `values` could be `exact` in FP8."""
+def _rounds(exact: Tensor, copy: Tensor | Stored) -> bool:
+    """Whether `copy` could be `exact` in FP8, or in NVFP4, which loses about a tenth."""
+    values = copy.values() if isinstance(copy, Stored) else copy
+    if isinstance(copy, Stored) and copy.layout.format.bits == 4:
+        return bool((values - exact).norm() < 0.125 * exact.float().norm())
     return torch.allclose(values, exact.float(), rtol=2**-3, atol=float(exact.abs().max()) * 2**-12)
 
 

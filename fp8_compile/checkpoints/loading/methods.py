@@ -23,7 +23,10 @@ _BY_MODELOPT_ALGORITHM = {
     "FP8_PB_WO": [TILE],
     "MXFP8": [MX],
     "MIXED_PRECISION": [TENSOR, ROW, TILE, MX],
+    "NVFP4": [TENSOR],  # for any FP8 weights beside those
+    "W4A16_NVFP4": [TENSOR],
 }
+_NVFP4_PRESETS = "NVFP4", "NVFP4A16"
 
 
 @dataclass(frozen=True)
@@ -35,6 +38,8 @@ class Scheme:
     has_stacks_by_column: bool = False  # whichever shape their scales have
     by_weight: Mapping[str, Blocks] = field(default_factory=dict)  # where the files say so
     swizzled: frozenset[str] = frozenset()  # weights whose scales are in cuBLAS's tiles
+    has_nvfp4: bool = False  # other tools have tensors of the same names, in other arrangements
+    weight_only: tuple[str, ...] = ()  # the prefixes of layers whose input scales are left over
 
     def scaled(self, key: str, weight: Tensor, scale: Tensor) -> Scaled:
         named = [self.by_weight[key]] if key in self.by_weight else self.blocks
@@ -75,7 +80,7 @@ def _unswizzled(key: str, scale: Tensor, grid: tuple[int, ...]) -> Tensor:
 
 
 def read(described: Any) -> Scheme:
-    """Of a `quantization_config`. If the weights are not FP8, it raises with their format."""
+    """Of a `quantization_config`. It raises with any format other than FP8 and NVFP4."""
     method = described.get("quant_method") if isinstance(described, dict) else None
     if not method:
         raise StateError(
@@ -114,12 +119,21 @@ def _read_fp8(described: dict[str, Any]) -> Scheme:
 def _read_modelopt(described: dict[str, Any]) -> Scheme:
     settings = json_object(described.get("quantization", described), "quantization")
     layers = json_object(settings.get("quantized_layers") or {}, "quantized_layers")
+    algorithms = {}
     for name, each in [("", settings), *layers.items()]:
         algorithm = str(json_object(each, name).get("quant_algo")).upper()
         if algorithm not in _BY_MODELOPT_ALGORITHM:
             place = f" for {name}" if name else ""
-            raise StateError(f"its quant_algo{place} is {algorithm}, which is not FP8")
-    return Scheme(_BY_MODELOPT_ALGORITHM[settings["quant_algo"].upper()])
+            raise StateError(f"its quant_algo{place} is {algorithm}, which is not FP8 or NVFP4")
+        algorithms[name and f"{name}."] = algorithm
+    groups = json_object(described.get("config_groups") or {}, "config_groups")
+    has_inputs = any(json_object(x, name).get("input_activations") for name, x in groups.items())
+    weight_only = [name for name, algorithm in algorithms.items() if "A16" in algorithm]
+    return Scheme(
+        _BY_MODELOPT_ALGORITHM[algorithms[""]],
+        has_nvfp4=any("NVFP4" in algorithm for algorithm in algorithms.values()),
+        weight_only=("",) if groups and not has_inputs else tuple(weight_only),
+    )
 
 
 def _read_quark(described: dict[str, Any]) -> Scheme:
@@ -171,26 +185,40 @@ def _read_compressed_tensors(described: dict[str, Any]) -> Scheme:
     sparsity = json_object(described.get("sparsity_config") or {}, "sparsity_config")
     if sparsity.get("format", "dense") != "dense":
         raise StateError(f"its weights are packed as {sparsity['format']}")
-    blocks, repeats = [], False
+    blocks, repeats, has_nvfp4 = [], False, False
     for name, group in json_object(described.get("config_groups"), "config_groups").items():
         if isinstance(group, list) and name.upper() in _BY_PRESET:  # only a preset's targets
             blocks.append(_BY_PRESET[name.upper()])
             continue
+        if _is_nvfp4(name, group):
+            has_nvfp4 = True
+            continue
         if isinstance(group, list):
-            raise StateError(f"it has the preset {name}, which is not FP8")
+            raise StateError(f"it has the preset {name}, which is not FP8 or NVFP4")
         if not (weights := json_object(group, name).get("weights")):  # as attention's has none
             continue
         blocks.append(_compressed_blocks(json_object(weights, f"{name}.weights"), name))
         inputs = json_object(group.get("input_activations") or {}, f"{name}.input_activations")
         repeats |= inputs.get("strategy") == "tensor"
-    return Scheme(blocks, repeats)
+    return Scheme(blocks, repeats, has_nvfp4=has_nvfp4)
+
+
+def _is_nvfp4(name: str, group: Any) -> bool:
+    if isinstance(group, list):
+        return name.upper() in _NVFP4_PRESETS
+    weights = json_object(json_object(group, name).get("weights") or {}, f"{name}.weights")
+    found = [
+        str(weights.get(key)).lower() for key in ("num_bits", "type", "strategy", "group_size")
+    ]
+    return found == ["4", "float", "tensor_group", "16"]
 
 
 def _compressed_blocks(weights: dict[str, Any], name: str) -> Blocks:
     is_float, bits = str(weights.get("type")).lower() == "float", weights.get("num_bits", 8)
     strategy = str(weights.get("strategy") or "").lower()
     if not (is_float and bits == 8):
-        raise StateError(f"{name} is not FP8, but {'FP' if is_float else 'INT'}{bits}")
+        kind = "INT" if not is_float else "MXFP" if weights.get("group_size") == 32 else "FP"
+        raise StateError(f"{name} is not FP8, but {kind}{bits}")
     if strategy in ("", "group"):
         return _groups_of(weights.get("group_size"), f"{name}'s group_size")
     if strategy == "block":

@@ -90,7 +90,7 @@ def _require_fp8(key: str, weight: Tensor, scale: Tensor) -> None:
     if scale.dtype in _EXPONENTS:
         name = "packed FP4 (MXFP4)"
     elif scale.dtype in FP8_FORMATS:
-        name = "packed FP4 (NVFP4)"
+        name = "packed FP4 (NVFP4) in neither ModelOpt's nor compressed-tensors' form"
     elif weight.dtype == torch.int8:
         name = "INT8"
     else:
