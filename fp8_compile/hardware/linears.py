@@ -163,7 +163,7 @@ class Priced:
         """What making these `copies` of an operand adds to the step in high precision."""
         roofline, linear, recipe = self.roofline, self.linear, self.recipe
         needs_amax, itemsize = cast.scheme.along is None, linear.itemsize
-        passes: float = 1 + (needs_amax and not (recipe.delayed or recipe.speculative))
+        passes: float = 1 + (needs_amax and not (recipe.delayed or recipe.guesses(role)))
         operand = _IN_MEMORY if role == "weight" else getattr(linear, role)
         launches: float = 1 + needs_amax
         if role == "weight" and linear.stored_as is None:  # it joins the input's launches
@@ -180,7 +180,7 @@ class Priced:
                 each_pass, added = operand.producer_bytes, never_written
         elements = linear.elements(role)
         seconds = roofline.moving(elements * (added + written), launches - operand.is_computed)
-        if recipe.speculative:
+        if recipe.guesses(role):
             share = share_repeated(
                 role, Layout.of(cast, recipe, "ocp").rounding, linear.experts > 1
             )

@@ -34,7 +34,7 @@ class Choice:
     module: str = ""  # its module's path, if the weight has several names
     vocabulary: int | None = None  # the model's vocabulary size, if this might be its head
     is_named_head: bool = False
-    is_parameter: bool = True  # anything else has nowhere to keep a guess
+    has_guesses: bool = False  # whether the graph takes its guesses as an input
     recast: bool = False  # in the backward pass, rather than save an FP8 copy for it
     must_gain: bool = False  # a GEMM that is modelled to lose stays in high precision
     chosen_because: str | None = None  # if `auto` picked the recipe
@@ -100,7 +100,7 @@ class Plan:
         return [
             index
             for index, choices in self.weights
-            if any(c.recipe.speculative and c.is_parameter and not c.reason for c in choices)
+            if any(c.has_guesses and not c.reason for c in choices)
         ]
 
     @property

@@ -70,6 +70,28 @@ def for_stored(layout: Layout, has_grouped_mx: bool = False) -> Picked:
     return Picked(recipe, why)
 
 
+@functools.cache
+def for_trained(layout: Layout, plain: Recipe, has_grouped_mx: bool = False) -> Picked:
+    """`for_stored`, for a weight that takes a gradient, and would get the recipe `plain` unstored.
+
+    The backward pass serves no request, so that takes the guessed scales of `plain`.
+    """
+    recipe, why = for_stored(layout, has_grouped_mx)
+    stored = recipe.casts("output")["weight"]
+    assert stored
+    if (
+        stored.scheme.along
+        or stored.format != "e4m3"
+        or not (plain.speculative and plain.grad_input)
+    ):
+        return Picked(recipe, why)
+    grad_input = (
+        replace(plain.grad_input, second=stored) if layout.is_symmetric else plain.grad_input
+    )
+    recipe = replace(plain, output=recipe.output, grad_input=grad_input)
+    return Picked(recipe, f"{why} in the forward pass")
+
+
 def to_store(is_transposed: bool, is_stack: bool = False) -> Recipe:
     """The recipe to store a weight under. A transposed one's rows are not its output channels.
 

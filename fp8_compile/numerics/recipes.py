@@ -58,6 +58,11 @@ class Cast:
         return 4 if self.format == "e2m1" else 8
 
     @property
+    def is_coarse(self) -> bool:
+        """Whether it has one scale, which changes seldom enough to be guessed."""
+        return self.granularity == "tensor" and self.power_of_two
+
+    @property
     def scheme(self) -> ScaleLevel:
         return GRANULARITIES[self.granularity][0]
 
@@ -133,10 +138,12 @@ class Recipe:
                     f"the Hadamard transform. Change the Cast of {gemm}'s {role}."
                 )
         require_flag("speculative", self.speculative)
-        is_coarse = all(cast.granularity == "tensor" and cast.power_of_two for cast in casts)
+        # The output GEMM's input may have finer scales, which keep its tokens apart.
+        guessed = [x for x in self._casts_of("input") if x.granularity == "tensor"]
+        is_coarse = all(cast.is_coarse for cast in (*guessed, *self._casts_of("grad_output")))
         if self.speculative and (self.delayed or not is_coarse):
             raise ConfigError(
-                "A speculative recipe guesses one coarse scale for each tensor. Give every Cast "
+                "A speculative recipe guesses one coarse scale for a tensor. Give every Cast "
                 "granularity='tensor' and power_of_two=True, and set delayed=None."
             )
         gemms = (self.output, self.grad_input, self.grad_weight)
@@ -156,6 +163,13 @@ class Recipe:
             fields["delayed"] = Delayed()
         fields["speculative"] = name in SPECULATIVE_NAMES
         return _build(Recipe, fields | changes)
+
+    def guesses(self, role: str) -> bool:
+        """Whether that operand's scale is guessed. Finer scales need a pass over it anyway."""
+        return self.speculative and all(cast.is_coarse for cast in self._casts_of(role))
+
+    def _casts_of(self, role: str) -> list[Cast]:
+        return [cast for gemm in GEMMS if (cast := self.casts(gemm).get(role))]
 
     def casts(self, gemm: str) -> dict[str, Cast | None]:
         """The cast of each operand of `gemm`, by role."""

@@ -207,9 +207,11 @@ def _choice(
         return _choice_under(as_recipe(given), names, config, is_parameter)
     held = getattr(fsdp.local(weight), "held", None)  # a stored weight's bytes and scales
     has_mx = takes_mx_stack(target, weight.shape, weight.dtype)
-    recipe, why = (
-        auto.for_stored(held.layout, has_mx) if held else auto.for_plain(weight.shape, has_mx)
-    )
+    recipe, why = auto.for_plain(weight.shape, has_mx)
+    if held and weight.requires_grad:
+        recipe, why = auto.for_trained(held.layout, recipe, has_mx)
+    elif held:
+        recipe, why = auto.for_stored(held.layout, has_mx)
     return replace(_choice_under(recipe, names, config, is_parameter), chosen_because=why)
 
 
@@ -225,4 +227,6 @@ def _choice_under(recipe: Recipe, names: list[Name], config: Config, is_paramete
         return Choice(recipe, HEAD)
     if recipe.delayed and not is_parameter:
         return Choice(recipe, "delayed scaling keeps its state with an nn.Parameter; this is none")
-    return Choice(recipe, is_named_head=is_named_head, is_parameter=is_parameter)
+    # Anything but a parameter has nowhere to keep a guess. Guesses change no result.
+    has_guesses = recipe.speculative if torch.is_grad_enabled() else recipe.guesses("input")
+    return Choice(recipe, is_named_head=is_named_head, has_guesses=is_parameter and has_guesses)

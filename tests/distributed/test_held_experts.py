@@ -3,6 +3,7 @@
 import copy
 import functools
 import io
+import re
 import warnings
 
 import pytest
@@ -16,7 +17,8 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard, distribute_tensor
 
 import fp8_compile
-from fp8_compile import Fp8Warning, quantize_parameters, with_master_weights
+from fp8_compile import Cast, Fp8Warning, Gemm, quantize_parameters, with_master_weights
+from fp8_compile.passes.lower import routed_amaxes
 from tests.distributed.test_fsdp import BF16 as MIXED
 from tests.distributed.test_fsdp import build, compile_blocks, gathers, shard, train
 from tests.support import oracle
@@ -40,11 +42,12 @@ class Experts(nn.Module):
         return torch._grouped_mm(x.bfloat16(), weight.bfloat16(), ends)
 
 
-def results(model, compiled):
+def results(model, compiled, signs=None):
     x = torch.randn(70, model.depth, generator=torch.Generator().manual_seed(0))
     x = x.bfloat16().requires_grad_()
     output = compiled(x, ENDS)
-    return [output, *torch.autograd.grad(output, [x, model.weight], output.detach().sign())]
+    grad = (output if signs is None else signs).detach().sign()
+    return [output, *torch.autograd.grad(output, [x, model.weight], grad)]
 
 
 def storage():
@@ -95,8 +98,27 @@ def test_by_default_a_step_only_transposes_the_stored_bytes(transposed):
     assert storage() == ["used as stored", "used as stored", None]
     assert {gemm.kernel for gemm in fp8_compile.report().gemms} == {"vendor"}
     assert [code.count("unscaled") > 0 for code in compiled.codes] == [transposed, not transposed]
-    for wanted, result in zip(results(plain, quick(plain, recipe="rowwise")), found, strict=True):
+    output = results(plain, quick(plain, recipe="rowwise"))[0]
+    gradients = results(plain, quick(plain, **AUTO), found[0])[1:]
+    for wanted, result in zip([output, *gradients], found, strict=True):
         assert oracle.sqnr(wanted, result) > 40
+
+
+def test_the_amaxes_of_routed_tokens_are_taken_before_they_are_routed(monkeypatch):
+    class RoutedExperts(Experts):
+        def forward(self, x, ends):
+            return super().forward(x[torch.arange(70) * 7 % 9], ends)
+
+    model = RoutedExperts(depth=48, width=144).to(BF16)
+    monkeypatch.setattr(routed_amaxes, "_LEAST_SAVED", 0)
+    x = (torch.randn(9, 48) * torch.logspace(-2, 2, 9)[:, None]).bfloat16()
+    recipe = fp8_compile.Recipe.named("rowwise", grad_weight=Gemm(*[Cast(power_of_two=True)] * 2))
+    found = []
+    for compiled in (quick(model, recipe=recipe), Interpreted(model, recipe=recipe, verify=True)):
+        output = compiled(x, ENDS)
+        found.append([output, *torch.autograd.grad(output, model.weight, torch.ones_like(output))])
+    equal(*found)
+    assert re.search(r"fp8_amax_\d+\.run\(.*\(70, 1\)", compiled.codes[0])
 
 
 def test_by_default_a_stored_experts_token_does_not_depend_on_the_others():

@@ -100,6 +100,18 @@ def test_a_stored_weight_is_used_as_it_is_and_rows_do_not_affect_each_other(
     oracle.assert_matches(output, rounded @ layer.weight.dequantize().double().T)
 
 
+@pytest.mark.parametrize(("trains", "backward"), [(True, "speculative"), (False, "rowwise")])
+def test_a_stored_weight_that_trains_gets_the_gradients_of_a_plain_one(trains, backward):
+    layer = quantize_parameters(nn.Linear(48, 32, bias=False)).requires_grad_(trains)
+    x, grad, weight = torch.randn(16, 48, requires_grad=True), torch.randn(16, 32), layer.weight
+    output = quick(layer, **AUTO)(x)
+    found = torch.autograd.grad(output, [x, weight][: 1 + trains], grad)
+    given = x.detach(), weight.detach().dequantize(), grad
+    oracle.assert_matches(output.detach(), oracle.linear(*given, "rowwise")[0])
+    for result, wanted in zip(found, oracle.linear(*given, backward)[1:], strict=False):
+        oracle.assert_matches(result, wanted)
+
+
 @torch.no_grad()
 def test_a_transposed_weight_is_stored_so_that_it_is_not_cast_again():
     model = quantize_parameters(nn.Sequential(transformers.Conv1D(32, 48), nn.Linear(32, 16)))

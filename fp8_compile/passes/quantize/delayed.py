@@ -75,9 +75,9 @@ class Histories:
             is_tight = gemm.decision.is_grouped or not self.is_training
             return AmaxSource(HISTORY, request.role, delayed, is_tight), self._past(builder, uses)
         # Layers that share a value share its cast, and so use the first one's guess.
-        found = (self._input("guesses", each) for each, _ in uses if each.recipe.speculative)
+        found = (self._input("guesses", each) for each, x in uses if each.recipe.guesses(x.role))
         fitting = (x for x in found if x and nodes.value(x).shape[2:] == _count(request))
-        guesses = next(fitting, None) if gemm.recipe.speculative else None
+        guesses = next(fitting, None) if gemm.recipe.guesses(request.role) else None
         return AmaxSource(GUESS if guesses else CURRENT, request.role), guesses
 
     def _past(self, builder: Builder, uses: Uses) -> fx.Node:
