@@ -21,7 +21,15 @@ import fp8_compile
 from fp8_compile.cli.hugging_face import sample_text
 
 SEEN_ROWS = 2
-RESERVES = {"advised": None, "advised, reserve=1/30": 1 / 30}
+_TENSORWISE = {"options": {"recipe": "tensorwise"}}
+# For each format: the arguments of each `advise`, and the recipes to use everywhere.
+WAYS: dict[str, tuple[dict[str, dict[str, Any]], list[str]]] = {
+    "fp8": (
+        {"advised": _TENSORWISE, "advised, reserve=1/30": _TENSORWISE | {"reserve": 1 / 30}},
+        ["tensorwise", "rowwise"],
+    ),
+    "nvfp4": ({"advised": {"target": "b200", "min_sqnr_db": 16, "reserve": 0.1}}, ["nvfp4"]),
+}
 
 
 @torch.no_grad()
@@ -66,6 +74,7 @@ def forward_share(report: fp8_compile.Report) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--format", choices=WAYS, default="fp8")
     parser.add_argument("--rows", type=int, default=16, help="held out")
     parser.add_argument("--draws", type=int, default=8)
     parser.add_argument("--length", type=int, default=512)
@@ -78,18 +87,17 @@ def main() -> None:
     held_out = rows[torch.linspace(SEEN_ROWS, len(rows) - 1, args.rows).long()]
 
     ways: dict[str, tuple[dict[str, Any], float]] = {}
-    for name, reserve in RESERVES.items():
+    advised, everywhere = WAYS[args.format]
+    for name, arguments in advised.items():
         batch = {"labels": seen, "use_cache": False}
-        advice = fp8_compile.advise(
-            model, seen, kwargs=batch, reserve=reserve, options={"recipe": "tensorwise"}
-        )
+        advice = fp8_compile.advise(model, seen, kwargs=batch, **arguments)
         ways[name] = advice.options, advice.fp8_share
         print(advice, flush=True)
-    ways |= {name: ({"recipe": name}, 1.0) for name in ("tensorwise", "rowwise")}
+    ways |= {name: ({"recipe": name}, 1.0) for name in everywhere}
 
     exact = statistics.mean(losses(model, held_out))
     print(f"\nfloat32's perplexity is {math.exp(exact):.3f}.\n")
-    print("| | Perplexity | Least and most | Block FLOPs in FP8 | Forward alone |")
+    print("| | Perplexity | Least and most | Block FLOPs converted | Forward alone |")
     print("|---|---|---|---|---|")
     redrawn = Redrawn(model)
     rises: dict[str, list[float]] = {name: [] for name in ways}

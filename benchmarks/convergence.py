@@ -74,6 +74,13 @@ def validate(model: nn.Module, rows: Tensor) -> float:
     return statistics.mean(model(batch).item() for batch in rows.split(BATCH))
 
 
+def _options(way: str, layers: int) -> dict[str, Any]:
+    """With "+last", the last 15% of the blocks stay in high precision, as NVIDIA keeps them."""
+    kept = math.ceil(0.15 * layers) if way.endswith("+last") else 0
+    skip = [f"*.layers.{index}.*" for index in range(layers - kept, layers)]
+    return options_of(way.removesuffix("+last")) | {"skip": skip}
+
+
 def train(way: str, seed: int, args: argparse.Namespace) -> dict[str, Any]:
     device = "cuda" if torch.cuda.is_available() else "cpu"
     training, validation, vocabulary = corpus(args.tokenizer)
@@ -84,7 +91,7 @@ def train(way: str, seed: int, args: argparse.Namespace) -> dict[str, Any]:
         for weight in model.parameters():
             weight.data = (weight.data * 256).to(torch.float8_e4m3fn).float() / 256
     elif way != BASELINE:
-        running = torch.compile(model, backend="fp8", options=options_of(way))
+        running = torch.compile(model, backend="fp8", options=_options(way, args.layers))
     optimizer = torch.optim.AdamW(model.parameters(), args.lr, betas=(0.9, 0.95), fused=True)
 
     def rate(step: int) -> float:
@@ -147,9 +154,8 @@ def plot(runs: Runs, path: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "recipes", nargs="*", default=[CONTROL, *RECIPE_NAMES], help="NAME, or NAME+head"
-    )
+    ways = [CONTROL, *RECIPE_NAMES, "nvfp4+last"]
+    parser.add_argument("recipes", nargs="*", default=ways, help="NAME, NAME+head or NAME+last")
     parser.add_argument("--tokenizer", help="a Hub name or a folder, for a real vocabulary")
     parser.add_argument("--steps", type=int, default=400)
     parser.add_argument("--seeds", type=int, default=3)

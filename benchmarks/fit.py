@@ -9,16 +9,17 @@ import math
 import statistics
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
 from fp8_compile.hardware import chips
-from fp8_compile.hardware.roofline import PRESETS, GemmCost, GemmCosts, Roofline, Work
+from fp8_compile.hardware.roofline import NVFP4_BYTES, PRESETS, GemmCost, GemmCosts, Roofline, Work
 from fp8_compile.hardware.targets import TARGETS, TRITON, VENDOR
 
 FOLDER = Path(__file__).parent / "timings"
 CHIPS = ("h100", "h200", "b200", "l40s", "rtxpro6000")
-_GRANULARITIES = {"bf16": "tensor", "tensor": "tensor", "row": "row", "block": "1x128"}
+_GRANULARITIES = {"row": "row", "block": "1x128", "nvfp4": "1x16"}  # the others: a tensor's
 # The timing loops repeat one layer, so a small weight stays in L2, as none does in a real model.
 # Left out, that would inflate the bandwidth of GDDR; HBM is nearly as fast as L2. Both figures
 # were read off the L40S's fitted shapes.
@@ -68,17 +69,18 @@ def kernel_of(chip: str, scales: str) -> str:
 def modelled(roofline: Roofline, timing: Timing, l2_speedup: float = _L2_SPEEDUP) -> float:
     scales, m, n, k = timing[:4]
     itemsize, kernel = 2 if scales == "bf16" else 1, kernel_of(roofline.name, scales)
-    work = Work(2 * m * n * k, itemsize, _GRANULARITIES[scales], kernel, depth=k)
-    weight: float = itemsize * n * k
+    work = Work(2 * m * n * k, itemsize, _GRANULARITIES.get(scales, "tensor"), kernel, depth=k)
+    size = NVFP4_BYTES if scales == "nvfp4" else itemsize
+    weight = size * n * k
     cached = _CACHED_SHARE_OF_L2 * chips.CHIPS[roofline.name].L2_cache_size
     if roofline.name in _WITH_GDDR and weight <= cached:
         weight /= l2_speedup
-    gemm = roofline.computing(work, weight + itemsize * m * k + 2 * m * n)
+    gemm = roofline.computing(work, weight + size * m * k + 2 * m * n)
     if scales == "bf16":
         return gemm
     if scales == "tensor":  # that engine's slow amax must not be put down to the GEMM
         return gemm + timing.amax_seconds + timing.cast_seconds
-    return gemm + roofline.moving((2 + 1) * m * k)
+    return gemm + roofline.moving((2 + size) * m * k)  # in serving, NVFP4's outer scale is known
 
 
 def held_out_errors(
@@ -111,19 +113,25 @@ def _minimized(
 
 
 def fit(chip: str, timings: dict[tuple[str, str], list[Timing]]) -> Roofline:
-    """All kinds of GEMM are fitted together, as they share the chip's rates."""
-    kinds = [each for each in GemmCosts._fields if kernel_of(chip, each) == VENDOR]
+    """The bfloat16 and FP8 GEMMs are fitted together, for the chip's rates. NVFP4's follows."""
+    kinds = [each for each in GemmCosts._fields[:4] if kernel_of(chip, each) == VENDOR]
     pairs = (each.seconds / 2 for each in timings[chip, "row"] if not each.is_held_out)
     launch = min(*pairs, *(each.cast_seconds for each in timings[chip, "row"]))  # the shortest
 
     def model(bf16: float, fp8: float, bandwidth: float, *costs: float) -> Roofline:
         plain, tensor = GemmCost(1, *costs[:2]), GemmCost(1, *costs[2:4])
         row, block = GemmCost(*costs[4:7]), GemmCost(*costs[7:] or tensor)
-        gemms = GemmCosts(plain, tensor, row, block)
+        gemms = GemmCosts(plain, tensor, row, block, tensor)
         return Roofline(chip, 1e12 * bf16, 1e12 * fp8, 1e12 * bandwidth, launch, gemms)
 
     start = (500, 1000, 2, *(1, 0.5) * 2, *(0.8, 1, 1) * (len(kinds) - 2))
-    return _minimized(model, start, [x for scales in kinds for x in timings[chip, scales]])
+    fitted = _minimized(model, start, [x for scales in kinds for x in timings[chip, scales]])
+
+    def with_nvfp4(*cost: float) -> Roofline:
+        return replace(fitted, gemms=fitted.gemms._replace(nvfp4=GemmCost(*cost)))
+
+    nvfp4 = timings.get((chip, "nvfp4"))
+    return _minimized(with_nvfp4, (1.6, 1, 1), nvfp4) if nvfp4 else fitted
 
 
 def _as_source(roofline: Roofline) -> str:
@@ -136,6 +144,8 @@ def _as_source(roofline: Roofline) -> str:
     )
     kinds = roofline.gemms[: 4 if kernel_of(name, "block") == VENDOR else 3]
     costs = ", ".join(f"({share:.2g}, {start:.1f}, {step:.1f})" for share, start, step in kinds)
+    if roofline.gemms.nvfp4 != roofline.gemms.tensor:
+        costs += ", nvfp4=({:.3g}, {:.1f}, {:.1f})".format(*roofline.gemms.nvfp4)
     return f'    _fitted("{name}", {rates},\n            {costs}),'
 
 
@@ -146,12 +156,13 @@ def main() -> None:
     print(*(_as_source(fit(chip, timings)) for chip in CHIPS), sep="\n")
     for title, l2_speedup in (("", _L2_SPEEDUP), (", with no weight taken to be in L2", 1)):
         print(f"\nMedian error (and ninth decile){title}:\n")
-        print(f"| Chip | {' | '.join(GemmCosts._fields)} |\n|{'---|' * 5}")
+        print(f"| Chip | {' | '.join(GemmCosts._fields)} |\n|{'---|' * 6}")
         for chip in CHIPS:
             kinds = (timings[chip, each] for each in GemmCosts._fields)
             errors = (held_out_errors(PRESETS[chip], each, l2_speedup) for each in kinds)
-            deciles = (statistics.quantiles(each, n=10) for each in errors)
-            print(f"| {chip} | {' | '.join(f'{x[4]:.1%} ({x[8]:.0%})' for x in deciles)} |")
+            deciles = (each and statistics.quantiles(each, n=10) for each in errors)
+            cells = (f"{x[4]:.1%} ({x[8]:.0%})" if x else "" for x in deciles)
+            print(f"| {chip} | {' | '.join(cells)} |")
 
 
 if __name__ == "__main__":

@@ -84,6 +84,7 @@ def test_every_target_is_listed():
 @pytest.mark.parametrize(("heading", "experts"), [("Linears", 1), ("Experts", 8)])
 def test_which_gemm_runs(heading, experts):
     recipes = {"tensor": "tensorwise", "row": "rowwise", "128 blocks": "blockwise", "MX": "mxfp8"}
+    recipes["NVFP4"] = "nvfp4"
     header, *rows = tables("targets.md", heading)[0]
     assert [row[0] for row in rows] == list(recipes)
     for row in rows:

@@ -5,7 +5,7 @@ import glob
 import json
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,7 +14,6 @@ from torch import Tensor, nn
 from fp8_compile.advice import choose
 from fp8_compile.advice.choose import Layer, Prices
 from fp8_compile.advice.survey import (
-    CANDIDATES,
     Survey,
     WeightGemm,
     asked_recipe,
@@ -28,14 +27,14 @@ from fp8_compile.config import (
     parse_options,
     recipe_option_to_data,
 )
-from fp8_compile.diagnostics.records import GemmRecord
+from fp8_compile.diagnostics.records import GemmRecord, formats
 from fp8_compile.diagnostics.report import Report
 from fp8_compile.errors import ConfigError, require_choice
 from fp8_compile.hardware.calibration import roofline_for
 from fp8_compile.hardware.linears import Linear
 from fp8_compile.hardware.targets import TARGETS
 from fp8_compile.ir.plan import SURVEYED
-from fp8_compile.numerics.recipes import Recipe, recipe_to_data
+from fp8_compile.numerics.recipes import Recipe, fewest_bits, recipe_to_data
 from fp8_compile.runtime.names import require_module
 from fp8_compile.runtime.notices import uncompiled_message
 
@@ -51,7 +50,7 @@ class Advice:
     min_sqnr_db: float
     report: Report  # each GEMM as advised
     sqnr_db: dict[WeightGemm, dict[str, float]] = field(repr=False)  # under each recipe
-    fp8_share: float  # of the FLOPs of the GEMMs that were measured
+    fp8_share: float  # of the FLOPs of the GEMMs that were measured; with any in NVFP4
     loss_sqnr_db: float | None  # estimated, of one token's loss; None without a backward pass
     # Of those GEMMs, with a large batch: as "advised", and with one recipe everywhere.
     modelled_seconds: dict[str, float]
@@ -69,7 +68,7 @@ class Advice:
         lines = [
             f"For {self.target}, at {self.min_sqnr_db:g} dB or more, the GEMMs are: "
             + ", ".join(f"{count} {name}" for name, count in counts) + ".",
-            f"{self.fp8_share:.1%} of their FLOPs are in FP8.",
+            f"{self.fp8_share:.1%} of their FLOPs are in {formats(measured)}.",
             f"Modelled, not timed, for those GEMMs and their casts at {choose.LEAST_TOKENS} tokens "
             f"or more: {', '.join(speeds)}.",
         ]  # fmt: skip
@@ -107,6 +106,7 @@ def advise(
     The backward pass is measured too if there is a loss: `loss_fn(output)`, the output's `loss`,
     or a scalar output. Up to `reserve` of the FLOPs then stay in high precision where the loss is
     most sensitive. The defaults are 20 dB and 0.1, but a floor that is given has no reserve.
+    NVFP4 is tried where `target` has its units, if a floor is given or `options` name it.
     """
     model = require_module(model, "advise")
     require_choice("target", target, TARGETS)
@@ -118,7 +118,9 @@ def advise(
     chip = TARGETS[target]
     if chip.flavor != config.flavor:
         raise ConfigError(f"{target} computes in {chip.flavor} FP8. Set flavor={chip.flavor!r}.")
-    survey = Survey(config)
+    # Four bits can pass the default floor, and still cost far more than the FP8 that it is set for.
+    allows_nvfp4 = min_sqnr_db is not None or fewest_bits(asked_recipe(config)) == 4
+    survey = Survey(config, allows_nvfp4 and chip.has_nvfp4_units)
     survey.run(model, inputs, kwargs or {}, loss_fn)
     found = survey.session.report()
     if not survey.trials:
@@ -155,7 +157,7 @@ def advise(
         {(name, gemm): x.sqnr_db for name in layers for gemm, x in layers[name].trials.items()},
         choose.fp8_share(layers.values()),
         choose.loss_sqnr_db(survey.loss, layers.values()) if has_gradients else None,
-        _totals(layers.values()),
+        _totals(layers.values(), survey.candidates),
         _too_narrow=sum(each.total() > each.converting(()).total() for each in chosen),
     )
 
@@ -206,10 +208,10 @@ def _options(config: Config, recipes: dict[str, Recipe]) -> dict[str, Any]:
     return options_from_json(config.to_json()) | {"layer_recipes": listed}
 
 
-def _totals(layers: Iterable[Layer]) -> dict[str, float]:
+def _totals(layers: Iterable[Layer], recipes: Collection[str]) -> dict[str, float]:
     totals: dict[str, float] = defaultdict(float)
     for layer in layers:
-        ways = {"advised": layer.priced()} | {name: layer.priced(name) for name in CANDIDATES}
+        ways = {"advised": layer.priced()} | {name: layer.priced(name) for name in recipes}
         for name, priced in (ways | {HIGH_PRECISION: ways["advised"].in_bf16()}).items():
             totals[name] += layer.trials["output"].calls * priced.total()
     return dict(totals)

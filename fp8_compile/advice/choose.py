@@ -11,7 +11,7 @@ from fp8_compile.diagnostics.records import GemmRecord
 from fp8_compile.hardware.linears import Linear, Priced
 from fp8_compile.hardware.roofline import Roofline
 from fp8_compile.hardware.targets import Target
-from fp8_compile.numerics.recipes import GEMMS, Recipe
+from fp8_compile.numerics.recipes import GEMMS, Recipe, fewest_bits
 
 # A laptop's batch is far smaller than a GPU's, and at its size launches would decide the order.
 LEAST_TOKENS, LEAST_FEATURES = 16384, 4096
@@ -84,6 +84,7 @@ class Layer:
         record, sqnrs = with_price(record, priced, gemm), self._sqnrs(gemm)
         if name := self.choice[gemm]:
             record = replace(record, converted=True, reason=None, kernel=priced.kernels[gemm])
+            record = replace(record, bits=fewest_bits(recipe, [gemm]))
             is_one_pass = recipe.delayed or recipe.speculative
             return replace(record, recipe=recipe.name if is_one_pass else name, sqnr_db=sqnrs[name])
         best, floor = max(sqnrs.values()), self.floor_db
@@ -102,7 +103,7 @@ class Layer:
             name: sqnr
             for name, sqnr in trial.sqnr_db.items()
             if (cast := CANDIDATES[name].casts("output")["weight"])
-            and cast.granularity == self.as_run.stored_as
+            and self.as_run.is_stored_as(cast)
         }
         return fitting if fitting and gemm != "grad_weight" else trial.sqnr_db
 

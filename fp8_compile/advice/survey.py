@@ -24,6 +24,7 @@ from fp8_compile.numerics.recipes import (
     SPECULATIVE_NAMES,
     Recipe,
     as_recipe,
+    fewest_bits,
 )
 from fp8_compile.runtime import names
 from fp8_compile.runtime.compiled import CompiledGraph
@@ -51,12 +52,15 @@ class Trial:
 
 
 class Survey:
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, tries_nvfp4: bool) -> None:
         self.config = replace(
             config, recipe="tensorwise", layer_recipes=(), debug_sqnr=True, emulate=True,
             convert_head=config.convert_head is True,  # a layer is priced by its output GEMM
             policy="all",
         )  # fmt: skip
+        self.candidates = {
+            name: x for name, x in CANDIDATES.items() if tries_nvfp4 or fewest_bits(x) == 8
+        }
         self.asked = {is_stack: asked_recipe(config, is_stack) for is_stack in (False, True)}
         self.session = Session(is_real_run=False, surveyor=self._inspect)
         self.trials: dict[str, dict[str, Trial]] = {}  # by parameter and GEMM
@@ -113,7 +117,7 @@ class Survey:
         name, gemm = weight_gemm_of(record)
         new = Trial(shape, len(products), self._linears.get(name))
         trial = self.trials.setdefault(name, {}).setdefault(gemm, new)
-        pairs = self._pairs(gemm, self.asked[trial.experts > 1])
+        pairs = self._pairs(gemm, trial)
         if gradient is None:
             trial.shape, trial.calls = max(trial.shape, shape, key=math.prod), trial.calls + 1
             trial.flops += sum(2 * a.numel() * len(b) for a, b in operands)
@@ -130,8 +134,10 @@ class Survey:
                     trial.loss_noise.get(recipe, 0.0) + shape[0] * noises[pair]
                 )
 
-    def _pairs(self, gemm: str, asked: Recipe) -> dict[str, trials.Pair]:
-        pairs, candidates = {}, dict(CANDIDATES)
+    def _pairs(self, gemm: str, trial: Trial) -> dict[str, trials.Pair]:
+        pairs, candidates, asked = {}, dict(self.candidates), self.asked[trial.experts > 1]
+        if trial.in_graph and trial.in_graph.is_stored_in_nvfp4:
+            candidates["nvfp4"] = CANDIDATES["nvfp4"]
         if asked.speculative:  # on one batch, delayed scaling is tensorwise
             candidates["tensorwise"] = named_speculative(asked)
         for name, recipe in candidates.items():

@@ -13,6 +13,7 @@ from fp8_compile.ir.held import find_held, stack_behind
 from fp8_compile.ir.operands import Operand, operands
 from fp8_compile.ir.sites import GemmNode, by_index
 from fp8_compile.ir.vendor_calls import VendorCall
+from fp8_compile.numerics.recipes import fewest_bits
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,7 @@ class Finding:
     modelled: tuple[float, ...]
     overlap: str | None
     vendor_call: str | None
+    bits: int
 
 
 def findings(graph: fx.Graph, overlaps: bool = False) -> list[Finding]:
@@ -57,6 +59,7 @@ def _finding(gemm: GemmNode, overlaps: bool) -> Finding:
         modelled=decision.modelled,
         overlap="; ".join(map(str, overlaps_of(gemm.node) if overlaps else ())) or None,
         vendor_call=VendorCall.text_of(gemm.node),
+        bits=fewest_bits(gemm.recipe, [site.gemm]) if taken else 8,
     )  # fmt: skip
 
 

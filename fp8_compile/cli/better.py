@@ -115,7 +115,8 @@ def _layers(sample: Sample, setting: Setting) -> Iterator[_Layer]:
         name = next((AUTO if x.chosen_because else x.recipe for x in converted), usual)
         could_convert = any(x.converted or x.is_modelled_slower for x in records.values())
         is_named = isinstance(name, str) and name in RECIPE_CHOICES
-        if is_named and (could_convert or _is_head(records)):
+        # A head's gradients in four bits would cost accuracy, which no suggestion may.
+        if is_named and (could_convert or (_is_head(records) and name != "nvfp4")):
             policy = setting.options.get("policy")
             yield _Layer(records, linears[path], weights[path], directory, str(name), policy)
 

@@ -11,10 +11,11 @@ from fp8_compile.backend import fp8
 from fp8_compile.config import Config
 from fp8_compile.errors import Fp8Warning
 from fp8_compile.hardware.targets import detect
+from fp8_compile.ir import ops
 from fp8_compile.numerics import trials
 from fp8_compile.numerics.accuracy import sqnr_db
 from fp8_compile.numerics.layouts import Layout
-from fp8_compile.numerics.recipes import GEMMS, RECIPE_NAMES, Recipe
+from fp8_compile.numerics.recipes import GEMMS, RECIPE_NAMES, Cast, Recipe
 from fp8_compile.verify import verdicts
 from fp8_compile.verify.trials import first_line
 
@@ -61,14 +62,13 @@ def _recipes(device: torch.device) -> Iterator[Check]:
     options = dict(Config(layer_recipes=recipes, flavor=flavor, emulate=not target.native))
     inputs = [x.to(device, copy=True).requires_grad_() for _ in recipes]
     outputs = torch.compile(layers, backend=fp8, options=options, fullgraph=True)(inputs)
+    with torch.random.fork_rng([device] if device.type == "cuda" else []):
+        (seeds,) = ops.draw_seeds(1, device).cpu()  # those that nvfp4's backward pass will draw
     torch.autograd.backward(outputs, [grad.to(device)] * len(outputs))
-    operands = (x, weight), (grad, weight.t()), (grad.t(), x.t())
+    operands = {"input": x, "weight": weight, "grad_output": grad}
     for name, given, output in zip(recipes, inputs, outputs, strict=True):
         results = output.detach(), given.grad, getattr(layers, name).grad
-        expected = (
-            _product(Recipe.named(name), gemm, flavor, *pair)
-            for gemm, pair in zip(GEMMS, operands, strict=True)
-        )
+        expected = (_product(Recipe.named(name), gemm, flavor, operands, seeds) for gemm in GEMMS)
         sqnrs = [sqnr_db(a, b.float().cpu()) for a, b in zip(expected, results, strict=True)]  # type: ignore[union-attr]
         found = f"{min(sqnrs):.0f} dB from the reference; {SAME_FP8_VALUES_DB} are needed"
         yield Check(str(device), name, all(sqnr > SAME_FP8_VALUES_DB for sqnr in sqnrs), found)
@@ -84,9 +84,15 @@ class _SideBySide(nn.Module):
         return [x @ getattr(self, name).t() for x, name in zip(inputs, RECIPE_NAMES, strict=True)]
 
 
-def _product(recipe: Recipe, gemm: str, flavor: str, *operands: Tensor) -> Tensor:
-    a, b = (
-        trials.rounded(x.float(), Layout.of(cast, recipe, flavor)) if cast else x.float()
-        for x, cast in zip(operands, recipe.casts(gemm).values(), strict=True)
-    )
+def _product(
+    recipe: Recipe, gemm: str, flavor: str, operands: dict[str, Tensor], seeds: Tensor
+) -> Tensor:
+    def seen(role: str, cast: Cast | None) -> Tensor:
+        x = operands[role].float()
+        transposed = gemm == "grad_weight" or (gemm, role) == ("grad_input", "weight")
+        if cast is None:
+            return x.t() if transposed else x
+        return trials.rounded(x, Layout.of(cast, recipe, flavor, transposed), seeds)
+
+    a, b = (seen(*each) for each in recipe.casts(gemm).items())
     return a @ b.t()

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from fp8_compile._torch import recompiles
-from fp8_compile.diagnostics.records import UNCOMPILED, weight_gemms
+from fp8_compile.diagnostics.records import UNCOMPILED, formats, weight_gemms
 from fp8_compile.diagnostics.report import Report
 from fp8_compile.errors import first_few
 
@@ -31,7 +31,8 @@ def describe(report: Report, has_converted: bool) -> str:
     if converted := [gemm for gemm in gemms if gemm.converted]:
         recipes = ", ".join(dict.fromkeys(str(gemm.recipe) for gemm in converted))
         share = 100 * len(converted) // len(gemms)
-        text = f"{len(converted)} of {len(gemms)} weight GEMMs in FP8 ({share}%), under {recipes}."
+        text = f"{len(converted)} of {len(gemms)} weight GEMMs in {formats(converted)}"
+        text += f" ({share}%), under {recipes}."
     elif has_converted:
         text = "GEMMs ran in FP8, but none since the program called fp8_compile.reset()."
     else:

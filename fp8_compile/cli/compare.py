@@ -12,23 +12,26 @@ from fp8_compile.cli.terminal import JSON_VERSION, Outcome, as_text
 from fp8_compile.config import Config, parse_options
 from fp8_compile.errors import Fp8Error
 from fp8_compile.hardware.chips import MIB
+from fp8_compile.hardware.targets import TARGETS
 from fp8_compile.ir.plan import HEAD
-from fp8_compile.numerics.recipes import RECIPE_NAMES, Recipe
+from fp8_compile.numerics.recipes import RECIPE_NAMES, Recipe, fewest_bits
 from fp8_compile.offline.explain import in_ms
 
 _COMPARED = ("version", "recipe", "layer_recipes", "convert_head")
 _TIE = 0.005  # of a step. The model cannot tell such settings apart, so the simpler one wins.
 _HEADINGS = ("ms", "over unconverted", "weights, MiB", "saved for backward, MiB")
 _DEFAULT, _UNCONVERTED = "default", "unconverted"
+_NVFP4 = "nvfp4 (less accurate)"  # it is ranked, but never picked for a user
 
 
 def recipes(trains: bool) -> list[str]:
-    """The named recipes. Without gradients, only one of those that differ in nothing else."""
+    """The named FP8 recipes. Without gradients, only one of those that differ in nothing else."""
     by_effect: dict[object, str] = {}
     for name in RECIPE_NAMES:
         recipe = Recipe.named(name)
         forward = recipe.output, recipe.delayed, recipe.speculative
-        by_effect.setdefault(name if trains else forward, name)
+        if fewest_bits(recipe) == 8:
+            by_effect.setdefault(name if trains else forward, name)
     return list(by_effect.values())
 
 
@@ -44,6 +47,11 @@ def compare(given: Namespace, asked: Setting) -> Outcome:
         notes.append(
             "Stored weights are charged for float32 master weights, and for casting them at each "
             "call. With gradient accumulation, that cast runs once for each optimizer step."
+        )
+    if _NVFP4 in steps:
+        notes.append(
+            "nvfp4 has about four times FP8's rounding error, so it is not picked here. "
+            "advise --min-sqnr-db finds the layers that bear it."
         )
     winner, failure = None, None
     if not any(step.converts for step in steps.values()):
@@ -93,6 +101,9 @@ def _generate(subject: Subject, asked: Setting) -> tuple[dict[str, Step], dict[s
             variants[f"{name}, head's gradients, stored weights"] = Setting(options, stored=True)
     if not any(_are_alike(asked, each) for each in (plain | variants).values()):
         variants["as given"] = asked
+    if TARGETS[subject.given.target].has_nvfp4_units:
+        four_bits = Setting(common | {"recipe": "nvfp4"})
+        variants |= {} if _are_alike(asked, four_bits) else {_NVFP4: four_bits}
     generate("Variants", variants)
     return steps, refusals
 
@@ -103,8 +114,9 @@ def _are_alike(first: Setting, second: Setting) -> bool:
 
 def _fastest(steps: dict[str, Step]) -> str:
     """The first that ties with the fastest."""
-    limit = (1 + _TIE) * min(step.seconds for step in steps.values())
-    return next(name for name, step in steps.items() if step.seconds <= limit)
+    seconds = {name: step.seconds for name, step in steps.items() if name != _NVFP4}
+    limit = (1 + _TIE) * min(seconds.values())
+    return next(name for name in seconds if seconds[name] <= limit)
 
 
 def _stored(setting: Setting) -> dict[str, Any]:

@@ -49,6 +49,7 @@ class GemmRecord:
     # Under async tensor parallelism: whether the collectives beside it are fused with it.
     overlap: str | None = None
     chosen_because: str | None = None  # why `auto` picked its recipe
+    bits: int = 8  # of its operands' elements, if it is converted: 4 for NVFP4
 
     @property
     def is_modelled_slower(self) -> bool:
@@ -69,9 +70,17 @@ def weight_gemms(records: Iterable[GemmRecord]) -> list[GemmRecord]:
     return [each for each in records if each.parameter is not None and each.reason != CONVOLUTION]
 
 
+def formats(records: Iterable[GemmRecord]) -> str:
+    """Those of the converted GEMMs: "FP8", "NVFP4" or "FP8 or NVFP4"."""
+    bits = {each.bits for each in records if each.converted}
+    return " or ".join(name for n, name in ((8, "FP8"), (4, "NVFP4")) if n in bits) or "FP8"
+
+
 def headline(records: Collection[GemmRecord]) -> str:
     counted = weight_gemms(records)
-    text = f"{sum(each.converted for each in counted)} of {len(counted)} GEMMs in FP8"
+    text = (
+        f"{sum(each.converted for each in counted)} of {len(counted)} GEMMs in {formats(counted)}"
+    )
     if others := len(records) - len(counted):
         text += f" (not counting {others} without a weight matrix)"
     return text
@@ -159,7 +168,9 @@ def shape_text(record: GemmRecord) -> str:
 
 
 def verdict(record: GemmRecord) -> str:
-    kernel = "bf16 GEMM on the FP8 values" if record.kernel == BF16 else record.kernel
+    kernel = (
+        f"bf16 GEMM on the {formats([record])} values" if record.kernel == BF16 else record.kernel
+    )
     return record.reason or f"{record.recipe} ({kernel})"
 
 

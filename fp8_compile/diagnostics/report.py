@@ -18,6 +18,7 @@ from fp8_compile.diagnostics.records import (
     auto_notices,
     by_layer,
     folded,
+    formats,
     headline,
     modelled_chip,
     modelled_speedup,
@@ -171,4 +172,4 @@ def _outcome(record: GemmRecord | None) -> str:
         return "-"
     if not record.converted:
         return "no"
-    return "FP8" if record.sqnr_db is None else f"{record.sqnr_db:.1f} dB"
+    return formats([record]) if record.sqnr_db is None else f"{record.sqnr_db:.1f} dB"

@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 import torch
 
 from fp8_compile.hardware import targets
-from fp8_compile.hardware.roofline import Roofline, Work, share_repeated
+from fp8_compile.hardware.roofline import NVFP4_BYTES, Roofline, Work, share_repeated
 from fp8_compile.hardware.targets import BF16, EMULATED, Target
-from fp8_compile.numerics.granularities import GRANULARITIES
+from fp8_compile.numerics.granularities import E4M3, GRANULARITIES
 from fp8_compile.numerics.layouts import Layout
-from fp8_compile.numerics.recipes import OPERANDS, Cast, Recipe
+from fp8_compile.numerics.recipes import OPERANDS, Cast, Recipe, fewest_bits
 
 
 class Operand(NamedTuple):
@@ -53,6 +53,14 @@ class Linear:
     grad_output: Operand = _IN_MEMORY
     share_of_graph: float = 0.0  # of the launches that all of a graph's layers share
 
+    @property
+    def is_stored_in_nvfp4(self) -> bool:
+        return self.stored_as is not None and _bytes(self.stored_as) < 1
+
+    def is_stored_as(self, cast: Cast) -> bool:
+        """Whether the stored weight has this cast's scales. NVFP4's GEMM takes either height."""
+        return self.is_stored_in_nvfp4 if cast.bits == 4 else cast.granularity == self.stored_as
+
     def elements(self, role: str) -> int:
         return {
             "input": self.tokens * self.depth,
@@ -88,7 +96,7 @@ class Priced:
                 target, recipe, gemm, dtype, linear.experts, depends_on_data
             )
             reads_fp8 = linear.weight_is_fp8 and "weight" in OPERANDS[gemm]
-            bits = min((cast.bits for cast in recipe.casts(gemm).values() if cast), default=8)
+            bits = fewest_bits(recipe, [gemm])
             kernels[gemm] = (
                 targets.for_fp8_weight(kernel, target, tokens, bits) if reads_fp8 else kernel
             )
@@ -148,28 +156,34 @@ class Priced:
         operations, depth = math.prod(depths.values(), start=2), 0 if is_grouped else depths[gemm]
         work = Work(operations, linear.itemsize, depth=depth, is_grouped=is_grouped)
         operands, widening = sum(map(linear.elements, OPERANDS[gemm])), 0.0
+        cast_size = max((_bytes(cast.granularity) for cast in casts.values()), default=1)
         if kernel == BF16:
             work = replace(work, itemsize=2)
-            widening = self.roofline.moving(operands * (1 + 2), launches=2)
+            widening = self.roofline.moving(operands * (cast_size + 2), launches=2)
+            if cast_size < 1:  # NVFP4's outer scales follow, on a float32 product
+                widening += self.roofline.moving(linear.elements(_RESULTS[gemm]) * (4 + 4))
         elif kernel != EMULATED:
             finest = max(
                 casts.values(), key=lambda x: (bool(x.scheme.along), bool(x.scheme.across))
             )
             work = replace(work, itemsize=1, granularity=finest.granularity, kernel=kernel)
-        size = operands * work.itemsize + linear.elements(_RESULTS[gemm]) * linear.itemsize
+        size = operands * (cast_size if work.itemsize == 1 else work.itemsize)
+        size += linear.elements(_RESULTS[gemm]) * linear.itemsize
         return widening + self.roofline.computing(work, size)
 
     def _cast_seconds(self, role: str, cast: Cast, copies: int) -> float:
         """What making these `copies` of an operand adds to the step in high precision."""
         roofline, linear, recipe = self.roofline, self.linear, self.recipe
-        needs_amax, itemsize = cast.scheme.along is None, linear.itemsize
+        needs_amax = GRANULARITIES[cast.granularity][-1].along is None
+        itemsize, cast_size = linear.itemsize, _bytes(cast.granularity)
         passes: float = 1 + (needs_amax and not (recipe.delayed or recipe.guesses(role)))
         operand = _IN_MEMORY if role == "weight" else getattr(linear, role)
         launches: float = 1 + needs_amax
         if role == "weight" and linear.stored_as is None:  # it joins the input's launches
             launches = 0
-        cast_again = (copies - 1) * _share_cast_again(linear) if role == "weight" else 0
-        passes, written = passes + cast_again, 1 + cast_again if linear.takes_views else copies
+        cast_again = (copies - 1) * _share_cast_again(linear, cast_size) if role == "weight" else 0
+        passes += cast_again
+        written = cast_size * (1 + cast_again if linear.takes_views else copies)
         each_pass: float = itemsize
         added = (passes - operand.is_computed) * each_pass
         is_only_cast = copies == sum(role in OPERANDS[gemm] for gemm in linear.gemms)
@@ -193,21 +207,28 @@ class Priced:
         linear, elements = self.linear, self.linear.elements("weight")
         if linear.stored_as is None:
             return 0.0
+        size = elements * _bytes(linear.stored_as)
         as_mx = linear.serves_as_mx and linear.experts > 1 and cast and cast.granularity == "mx"
-        if cast and (as_mx or cast.granularity == linear.stored_as):
+        if cast and (as_mx or linear.is_stored_as(cast)):
             scales = self.roofline.moving(elements / 32) if as_mx else 0.0
             stored = GRANULARITIES[linear.stored_as][0]
+            height = stored.across and stored.across * stored.pooled_rows
             if gemm == linear.stored_for:
                 return scales
-            if stored.along == stored.across:  # so its bytes serve transposed
-                return 0.0 if linear.takes_views else scales + self.roofline.moving(2 * elements)
-        widening = self.roofline.moving(elements * (1 + linear.itemsize))
+            if stored.along == height:  # so its bytes serve transposed
+                return 0.0 if linear.takes_views else scales + self.roofline.moving(2 * size)
+        widening = self.roofline.moving(size + elements * linear.itemsize)
         return widening + (self._cast_seconds("weight", cast, copies=1) if cast else 0)
 
 
-def _share_cast_again(linear: Linear) -> float:
+def _bytes(granularity: str) -> float:
+    """Of one cast element. FP8's scales are too few to count."""
+    return NVFP4_BYTES if GRANULARITIES[granularity][0].dtype == E4M3 else 1
+
+
+def _share_cast_again(linear: Linear, cast_size: float) -> float:
     """Of a weight, in the backward pass. Its copy is saved as far as the input's has made room."""
     if linear.experts > 1 or "grad_weight" not in linear.gemms:
         return 1.0
-    room = linear.input.share * linear.elements("input") * (linear.itemsize - 1)
+    room = linear.input.share * linear.elements("input") * (linear.itemsize / cast_size - 1)
     return max(1 - room / max(linear.elements("weight"), 1), 0.0)

@@ -9,9 +9,10 @@ from fp8_compile.hardware.targets import (
     VENDOR,
     Target,
 )
-from fp8_compile.numerics.granularities import GRANULARITIES
+from fp8_compile.numerics.granularities import E4M3, GRANULARITIES
 
 RATES = ("bf16_rate", "fp8_rate", "bandwidth", "launch_seconds")  # what `calibrate` times
+NVFP4_BYTES = 4.5 / 8  # for each element, with its part of a block's scale
 
 # torch's grouped GEMMs, as shares of the dense rates: pytorch/ao#2490 timed about 776 TFLOP/s in
 # FP8 and 525 in bfloat16 on an H100. Those with other scales, or on a B200, get the same shares.
@@ -43,7 +44,7 @@ class Work:
     """The arithmetic of one launch."""
 
     operations: float
-    itemsize: int
+    itemsize: int  # 1 for NVFP4 too, which its granularity tells from FP8
     granularity: str = "tensor"
     kernel: str = VENDOR
     depth: int = 0  # of a dense GEMM's contraction
@@ -53,7 +54,7 @@ class Work:
 class GemmCost(NamedTuple):
     """How one kind of GEMM falls short of the chip's rates."""
 
-    share: float  # of the rate of its dtype
+    share: float  # of the rate of its dtype; for NVFP4, of FP8's
     start_us: float  # beyond a launch
     step_ns: float  # for each element of the contraction, which even one tile must walk
 
@@ -65,9 +66,11 @@ class GemmCosts(NamedTuple):
     tensor: GemmCost
     row: GemmCost
     block: GemmCost
+    nvfp4: GemmCost
 
 
-_IDEAL = GemmCosts(*[GemmCost(1.0, 0.0, 0.0)] * 4)
+_Fields = tuple[float, float, float]  # of a `GemmCost`
+_IDEAL = GemmCosts(*[GemmCost(1.0, 0.0, 0.0)] * 5)
 
 
 @dataclass(frozen=True)
@@ -103,6 +106,8 @@ class Roofline:
         gemms = self.gemms
         if work.itemsize > 1:
             return gemms.bf16._replace(share=_GROUPED_BF16) if work.is_grouped else gemms.bf16
+        if GRANULARITIES[work.granularity][0].dtype == E4M3:
+            return gemms.nvfp4
         if GRANULARITIES[work.granularity][0].along:
             share = _TRITON_GROUPED_BLOCKS if work.is_grouped else _TRITON_BLOCKS
             if work.kernel == TRITON:
@@ -115,13 +120,15 @@ class Roofline:
         return gemms.row._replace(share=_TRITON * cost.share) if work.kernel == TRITON else cost
 
 
-def _fitted(name: str, rates: tuple[float, ...], *gemms: tuple[float, float, float]) -> Roofline:
+def _fitted(
+    name: str, rates: tuple[float, ...], *gemms: _Fields, nvfp4: _Fields | None = None
+) -> Roofline:
     bf16_tflops, fp8_tflops, terabytes, launch_us = rates
     costs = [GemmCost(*each) for each in gemms]
     costs += costs[1:2] * (4 - len(costs))  # block scales that nobody timed cost as a tensor's
     return Roofline(
         name, 1e12 * bf16_tflops, 1e12 * fp8_tflops, 1e12 * terabytes, 1e-6 * launch_us,
-        GemmCosts(*costs),
+        GemmCosts._make([*costs, GemmCost(*nvfp4 or costs[1])]),
     )  # fmt: skip
 
 
@@ -133,11 +140,11 @@ _FITTED = [
     _fitted("h200", (759, 1427, 3.69, 1.3),
             (1, 1.8, 0.7), (1, 2.7, 0.4), (0.88, 2.8, 0.7), (0.74, 1.8, 1.0)),
     _fitted("b200", (1551, 2935, 5.67, 1.8),
-            (1, 0.6, 0.9), (1, 1.8, 0.6), (0.8, 1.9, 0.9), (1, 2.6, 0.8)),
+            (1, 0.6, 0.9), (1, 1.8, 0.6), (0.8, 1.9, 0.9), (1, 2.6, 0.8), nvfp4=(1.33, 3.1, 0.6)),
     _fitted("l40s", (225, 392, 0.71, 1.9),
             (1, 1.3, 0.5), (1, 1.2, 0.8), (0.85, 0.0, 1.5)),
     _fitted("rtxpro6000", (383, 717, 1.49, 1.4),
-            (1, 2.9, 0.2), (1, 3.0, 0.5), (1, 2.2, 6.7)),
+            (1, 2.9, 0.2), (1, 3.0, 0.5), (1, 2.2, 6.7), nvfp4=(2, 1.5, 3.5)),
 ]  # fmt: skip
 PRESETS = {each.name: each for each in _FITTED}
 
@@ -149,15 +156,19 @@ _PEAKS = {
     "mi300x": (1307, 2615, 5.3),
     "mi350x": (2307, 4614, 8.0),
 }
+# NVFP4's peak over that FP8 peak. A GeForce halves its rate to accumulate FP8 in float32.
+_NVFP4_OVER_FP8 = {"rtxpro6000": 2, "rtx5090": 4}
 
 
 def _untimed(name: str, like: str) -> Roofline:
     """A chip without timings is taken to reach the same shares of its peaks as one with them."""
     bf16, fp8, bandwidth = (a / b for a, b in zip(_PEAKS[name], _PEAKS[like], strict=True))
-    timed = PRESETS[like]
+    timed, nvfp4 = PRESETS[like], PRESETS[like].gemms.nvfp4
+    share = nvfp4.share * _NVFP4_OVER_FP8.get(name, 1) / _NVFP4_OVER_FP8.get(like, 1)
     return replace(
         timed, name=name, bf16_rate=bf16 * timed.bf16_rate, fp8_rate=fp8 * timed.fp8_rate,
         bandwidth=bandwidth * timed.bandwidth,
+        gemms=timed.gemms._replace(nvfp4=nvfp4._replace(share=share)),
     )  # fmt: skip
 
 

@@ -55,6 +55,10 @@ class Target:
             return self.arch.startswith(("gfx908", "gfx90a", "gfx94", "gfx95", "gfx11", "gfx12"))
         return self.arch.startswith("sm") and int(self.arch[2:]) >= 80
 
+    @property
+    def has_nvfp4_units(self) -> bool:
+        return self.vendor_mx and not self.is_amd
+
     def configured(self, flavor: str, emulate: bool | None, gemm: str = VENDOR) -> Target:
         """This target as the options of these names want it used."""
         if emulate:
@@ -129,7 +133,7 @@ def vendor_objection(target: Target, a: Layout, b: Layout, out_dtype: torch.dtyp
         is_there = a.groups.number <= MOST_VENDOR_GROUPS and _has_grouped(target, a, b, out_dtype)
         return None if is_there else "torch has no grouped GEMM for these operands"
     if a.format.bits == 4:
-        return None if target.vendor_mx and not target.is_amd else "only Blackwell has NVFP4 units"
+        return None if target.has_nvfp4_units else "only Blackwell has NVFP4 units"
     if a.format.is_wide and b.format.is_wide and not target.is_amd:
         return "cuBLAS has no e5m2 x e5m2 GEMM"
     if pair == {"tensor"}:

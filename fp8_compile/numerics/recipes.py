@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -175,6 +175,11 @@ class Recipe:
         """The cast of each operand of `gemm`, by role."""
         described = getattr(self, gemm) or Gemm(None, None)
         return dict(zip(OPERANDS[gemm], (described.first, described.second), strict=True))
+
+
+def fewest_bits(recipe: Recipe, gemms: Iterable[str] = GEMMS) -> int:
+    """Of the elements that it gives these GEMMs: 4 for NVFP4, and otherwise 8."""
+    return min((x.bits for gemm in gemms for x in recipe.casts(gemm).values() if x), default=8)
 
 
 def as_recipe(value: object) -> Recipe:

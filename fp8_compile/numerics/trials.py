@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from fp8_compile._torch import blas
-from fp8_compile.numerics.layouts import Layout
-from fp8_compile.numerics.stored import Stored
+from fp8_compile.numerics import casting
+from fp8_compile.numerics.layouts import Layout, hadamard_dim
+from fp8_compile.numerics.products import Factored
 
 Pair = tuple[Layout, Layout]
 Operands = list[tuple[Tensor, Tensor]]  # of each expert's `a @ b.T`
@@ -29,9 +30,20 @@ def products(left: Tensor, right: Tensor, ends: Tensor | None) -> Iterator[tuple
             yield left[:, group], right.t()[:, group]
 
 
-def rounded(x: Tensor, layout: Layout) -> Tensor:
-    """The values that a GEMM sees, for an operand whose rows run along the contraction."""
-    return Stored.of(x, layout).values().contiguous()
+def rounded(x: Tensor, layout: Layout, seeds: Tensor | None = None) -> Tensor:
+    """The values that a GEMM sees of `x`, with rows that run along the contraction.
+
+    After a Hadamard transform they have whole blocks, and suit only another such operand. Without
+    `seeds`, stochastic rounding takes fixed ones, and so draws nothing from torch's generator.
+    """
+    _, depth = layout.shape(*x.shape)
+    layout, rotated = layout.padded_to_blocks(), hadamard_dim(layout.amax_text)
+    amaxes = [casting.amax(x, layout.amax_dim, None, None, rotated)] if layout.takes_amax else []
+    seeds = x.new_zeros(2, dtype=torch.int32) if seeds is None else seeds
+    data, *levels = next(casting.cast(x, amaxes, [layout], seeds=seeds))
+    values, descales = Factored.of(data.view(layout.format.dtype), levels, layout, None)
+    values = values if descales is None else values * descales
+    return (values if layout.hadamard else values[:, :depth]).contiguous()
 
 
 def sqnrs_db(operands: Operands, pairs: Collection[Pair], by_token: bool) -> dict[Pair, float]:

@@ -13,6 +13,7 @@ from fp8_compile._torch import absent_gpu, dynamo, inductor, nodes, sandbox, wra
 from fp8_compile.compiler import Compiler
 from fp8_compile.config import Config, parse_options
 from fp8_compile.diagnostics import page
+from fp8_compile.diagnostics.records import formats
 from fp8_compile.diagnostics.report import Report
 from fp8_compile.errors import Fp8Error, require_choice
 from fp8_compile.hardware.calibration import roofline_for
@@ -29,7 +30,7 @@ from fp8_compile.runtime.session import Session
 
 # These work by timing candidates on the device.
 _UNTIMED = {"shape_padding": False, "benchmark_fusion": False, "triton.cudagraphs": False}
-_PART_NAMES = ("FP8 GEMMs", "other GEMMs", "attention", "the rest")
+_OTHER_PARTS = ("other GEMMs", "attention", "the rest")
 _COMPARED = (
     ("Whole step", "modelled", "ms", "modelled_seconds", 1e3),
     ("Saved for backward", "counted", "MiB", "saved_bytes", 2**-20),
@@ -106,7 +107,8 @@ def figures(found: Explanation) -> str:
     if found.modelled_seconds and found.baseline is not found:
         speedup = found.baseline.modelled_seconds / found.modelled_seconds
         text += f", {speedup:.2f}x the speed of the model unconverted"
-    shares = zip(_PART_NAMES, found.modelled_parts, strict=True)
+    names = f"{formats(found.report.gemms)} GEMMs", *_OTHER_PARTS
+    shares = zip(names, found.modelled_parts, strict=True)
     parts = ", ".join(f"{name} {in_ms(seconds)}" for name, seconds in shares if seconds)
     return f"{text}.\nOf those ms: {parts}." if parts else f"{text}."
 

@@ -124,7 +124,7 @@ class Instance:
             yield key, GemmRecord(
                 fqn, finding.gemm, finding.shape, bool(finding.kernel), finding.reason,
                 parameter, finding.recipe, finding.kernel, gathers, storage=finding.storage,
-                overlap=finding.overlap, chosen_because=why,
+                overlap=finding.overlap, chosen_because=why, bits=finding.bits,
                 modelled_on=modelled_on, modelled_seconds=seconds,
                 modelled_bf16_seconds=bf16_seconds,
             )  # fmt: skip

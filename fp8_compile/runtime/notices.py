@@ -3,7 +3,7 @@
 import gc
 import warnings
 import weakref
-from collections.abc import Hashable, Iterable
+from collections.abc import Collection, Hashable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,8 +11,9 @@ from torch import nn
 
 from fp8_compile._torch import dynamo
 from fp8_compile.config import Config
-from fp8_compile.diagnostics.records import GemmRecord, modelled_speedup
+from fp8_compile.diagnostics.records import GemmRecord, formats, modelled_speedup
 from fp8_compile.errors import Fp8Warning, first_few, nearest
+from fp8_compile.hardware.targets import BF16
 from fp8_compile.ir.plan import SLOWER, SURVEYED
 from fp8_compile.numerics.auto import AUTO
 from fp8_compile.runtime.layers import uncompiled_weights
@@ -70,7 +71,7 @@ class Notices:
                 self.warn_once(
                     "emulation",
                     f"{layers.plan.target.name} has no FP8 hardware, so fp8_compile emulates it on "
-                    "the same FP8 values. That is for accuracy work, not speed. "
+                    f"the same {formats(records)} values. That is for accuracy work, not speed. "
                     "Pass options={'emulate': True} to silence this.",
                 )
         if layers.directories:
@@ -127,12 +128,7 @@ class Notices:
             and speedup < 1
             and _may_lose_unasked(progress.config)
         ):
-            self.warn_once(
-                "slower",
-                f"At these sizes FP8 is modelled to run the linear layers at {speedup:.2f}x the "
-                "speed of bfloat16. Use more tokens a step, or options={'policy': 'profitable'} "
-                "to convert only the GEMMs that pay.",
-            )
+            self.warn_once("slower", _slower(progress.on_gpu.values(), speedup))
 
     def _check_patterns(self, progress: Progress, names: list[Name]) -> None:
         if progress.has_checked_patterns or not names:
@@ -182,6 +178,20 @@ def _may_lose_unasked(config: Config) -> bool:
     if config.policy is None:
         return any(each != AUTO for each in (config.recipe, *dict(config.layer_recipes).values()))
     return config.policy == "all" and config.recipe != AUTO
+
+
+def _slower(records: Collection[GemmRecord], speedup: float) -> str:
+    remedy = "Use more tokens a step"
+    if widened := {str(each.recipe): None for each in records if each.kernel == BF16}:
+        remedy = (
+            f"This GPU runs GEMMs of {first_few(list(widened))} in bfloat16, on the same values. "
+            "Use another recipe"
+        )
+    return (
+        f"At these sizes {formats(records)} is modelled to run the linear layers at {speedup:.2f}x "
+        f"the speed of bfloat16. {remedy}, or options={{'policy': 'profitable'}} to convert only "
+        "the GEMMs that pay."
+    )
 
 
 def _nothing_converted(reasons: Iterable[str]) -> str:

@@ -54,6 +54,44 @@ def test_each_sqnr_is_the_one_that_the_recipe_gives():
             assert found == pytest.approx(sqnr_db(a, b.float()), abs=0.01)
 
 
+def test_nvfp4_is_measured_as_it_runs_and_draws_no_random_number():
+    layer, grad = nn.Linear(150, 144, bias=False), torch.randn(200, 144)
+    x = nn.functional.normalize(torch.randn(200, 150)).requires_grad_()
+    grad[::16] *= 8  # which the Hadamard transform spreads over each block of tokens
+    state = torch.get_rng_state()
+    advice = advise(layer, x, target="b200", loss_fn=lambda y: (y * grad).sum(), min_sqnr_db=10)
+    assert torch.equal(torch.get_rng_state(), state)
+    assert advice.options["layer_recipes"] == {"weight": "nvfp4"} and "in NVFP4" in str(advice)
+    quick(layer, **advice.options | {"emulate": True, "debug_sqnr": True})(x).backward(grad)
+    ran = {each.gemm: each.sqnr_db for each in fp8_compile.report().gemms}
+    assert ran == pytest.approx({x: advice.sqnr_db["weight", x]["nvfp4"] for x in GEMMS}, abs=0.3)
+
+
+@pytest.mark.parametrize(
+    ("target", "given", "expected"),
+    [
+        ("b200", {}, [8, 8]),
+        ("h100", {"min_sqnr_db": 20}, [8, 8]),
+        ("b200", {"min_sqnr_db": 20}, [4, 8]),
+        ("rtx5090", {"options": {"recipe": "nvfp4"}}, [4, 8]),
+    ],
+)
+def test_nvfp4_is_for_the_layers_that_bear_it_if_it_is_allowed_and_gains(target, given, expected):
+    model, (coherent, plain) = Branches(2), torch.randn(2, 64, 128)
+    model.layers[0].weight.detach().abs_()  # its products add up, and their errors do not
+    advice = advise(model, coherent.abs(), plain, target=target, **given)
+    assert [gemm.bits for gemm in advice.report.gemms] == expected
+    assert all(gemm.sqnr_db >= 20 for gemm in advice.report.gemms)
+
+
+def test_a_weight_stored_in_nvfp4_keeps_its_recipe():
+    layer = nn.Linear(128, 64, bias=False)
+    layer.weight.detach().abs_()
+    fp8_compile.quantize_parameters(layer, {"recipe": "nvfp4"})
+    advice = advise(layer, torch.rand(64, 128), target="b200")
+    assert advice.options["layer_recipes"] == {"weight": "nvfp4"}
+
+
 @core
 def test_the_cheapest_recipe_that_meets_the_floor_goes_through_json_into_compile():
     model, (plain, loud, cancelling) = Branches(3), torch.randn(3, 64, 128)

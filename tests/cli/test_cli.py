@@ -61,14 +61,14 @@ def test_targets_says_which_gemm_runs(run):
     }
     assert code == 0
     assert ours == {
-        "l40s": {"blockwise": "triton", "mxfp8": "bf16"},
-        "h100": {"mxfp8": "bf16"},
-        "h200": {"mxfp8": "bf16"},
+        "l40s": {"blockwise": "triton", "mxfp8": "bf16", "nvfp4": "bf16"},
+        "h100": {"mxfp8": "bf16", "nvfp4": "bf16"},
+        "h200": {"mxfp8": "bf16", "nvfp4": "bf16"},
         "b200": {"blockwise": "triton"},
         "rtx5090": {"blockwise": "triton"},
         "rtxpro6000": {"blockwise": "triton"},
-        "mi300x": {"blockwise": "triton", "mxfp8": "bf16"},
-        "mi350x": {"blockwise": "triton"},
+        "mi300x": {"blockwise": "triton", "mxfp8": "bf16", "nvfp4": "bf16"},
+        "mi350x": {"blockwise": "triton", "nvfp4": "bf16"},
     }
 
 

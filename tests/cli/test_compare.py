@@ -88,6 +88,16 @@ def test_where_fp8_loses_the_default_wins_by_converting_nothing(explain, tmp_pat
     assert json.loads((tmp_path / "o.json").read_text()) == {"version": 1, "recipe": "auto"}
 
 
+def test_four_bits_are_ranked_but_never_suggested_or_picked(explain, monkeypatch):
+    line = "some_models:mlp --inference --target rtx5090 --json"
+    faster = explain(f"{line} --recipe rowwise")[1]["faster"]
+    assert "nvfp4" not in str(faster)
+    monkeypatch.setattr("fp8_compile.cli.compare.RECIPE_NAMES", ["nvfp4"])  # for the test's speed
+    _, found, _ = explain(f"{line} --compare")
+    assert found["settings"][0]["name"] == "nvfp4 (less accurate)"
+    assert found["fastest"].startswith("default")
+
+
 @pytest.mark.filterwarnings("ignore:Nothing in this model")
 @pytest.mark.parametrize(
     ("line", "part"),

@@ -51,7 +51,7 @@ def test_a_large_linear_by_hand():
 @pytest.mark.parametrize("chip", fit.CHIPS)
 def test_the_median_error_on_shapes_that_were_not_fitted(chip):
     timings = fit.read()
-    for scales in roofline.GemmCosts._fields:
+    for scales in roofline.GemmCosts._fields[: 5 if TARGETS[chip].has_nvfp4_units else 4]:
         errors = fit.held_out_errors(roofline.PRESETS[chip], timings[chip, scales])
         assert len(errors) == 18 * 8
         if fit.kernel_of(chip, scales) == "vendor":
@@ -100,6 +100,22 @@ def test_the_report_and_explain_are_one_model(recipe, experts, tokens, depth, wi
     by_launches = found.baseline.modelled_seconds / found.modelled_seconds
     assert found.report.modelled_speedup == pytest.approx(by_launches, rel=0.1)
     assert (found.report.modelled_speedup > 1) == (by_launches > 1) == gains
+
+
+@pytest.mark.parametrize(
+    ("target", "gains", "runs"),
+    [
+        ("b200", True, "vendor"),
+        pytest.param("h100", False, "bf16 GEMM on the NVFP4 values", marks=pytest.mark.thorough),
+    ],
+)
+def test_nvfp4_gains_only_on_its_own_units_and_the_report_says_which_run(target, gains, runs):
+    layer = nn.Linear(8192, 8192, False, "meta", torch.bfloat16)
+    options = {"recipe": "nvfp4"}
+    found = fp8_compile.explain(layer, on_meta(8192, 8192), target=target, options=options)
+    assert (assert_they_save_the_same(found) > 1) == gains
+    assert "3 of 3 GEMMs in NVFP4" in str(found) and f"nvfp4 ({runs})" in str(found)
+    assert "FP8" not in str(found) and ">NVFP4</td>" in found.report.to_html()
 
 
 def on_meta(*shape, dtype=torch.bfloat16):

@@ -14,6 +14,7 @@ from fp8_compile.diagnostics.records import (
     GemmRecord,
     auto_notices,
     by_layer,
+    formats,
     headline,
     modelled_chip,
     modelled_speedup,
@@ -59,6 +60,7 @@ def render(
     measured = [record for record in records if _sqnr(record) is not None]
     page = environment.get_template("page.html.jinja").render(
         headline=headline(records),
+        formats=formats(priced),
         coverage=_coverage(records),
         recompile_notice=recompile_notice(records),
         kernel_notices=kernel_notices,
@@ -88,10 +90,11 @@ def framed(page: str) -> str:
     return f'<iframe sandbox="allow-scripts" style="{style}" srcdoc="{html.escape(page)}"></iframe>'
 
 
-def _coverage(records: Sequence[GemmRecord]) -> list[tuple[bool, str, int]]:
-    counts = Counter((r.converted, verdict(r)) for r in records)
+def _coverage(records: Sequence[GemmRecord]) -> list[tuple[str, str, int]]:
+    """How many GEMMs have each verdict, with their format if they are converted."""
+    counts = Counter((formats([r]) if r.converted else "", verdict(r)) for r in records)
     ordered = sorted(counts.items(), key=lambda item: (not item[0][0], -item[1]))
-    return [(converted, text, count) for (converted, text), count in ordered]
+    return [(format, text, count) for (format, text), count in ordered]
 
 
 def _sqnr(record: GemmRecord) -> float | None:
@@ -120,7 +123,7 @@ def _cell(record: GemmRecord | None) -> dict[str, Any]:
     if record is None:
         return {"kind": "absent", "text": "", "colour": None}
     if not record.converted or (sqnr := _sqnr(record)) is None:
-        kind, text = ("fp8", "FP8") if record.converted else ("kept", "no")
+        kind, text = ("fp8", formats([record])) if record.converted else ("kept", "no")
         return {"kind": kind, "text": text, "colour": None}
     colour = _colour(_rank(record))
     return {"kind": "", "text": f"{sqnr:.1f}", "colour": colour, "record": record}
