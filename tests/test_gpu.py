@@ -53,6 +53,8 @@ EVERY_RUN = (
     "speculative on odd and dynamic shapes",
     "our GEMM on odd and dynamic shapes",
     "speculative_e4m3 experts",
+    "nvfp4 in a CUDA graph",
+    "rowwise experts",
     "blockwise experts",
     "1024 rowwise experts",
     "decoding experts",

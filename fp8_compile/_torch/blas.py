@@ -14,6 +14,11 @@ def has_grouped_mx() -> bool:
     return "-DUSE_MSLK" in torch.__config__.show() and not torch.version.hip
 
 
+def traces_grouped_nvfp4() -> bool:
+    """Whether MSLK's NVFP4 kernel can be called from a graph."""
+    return hasattr(torch._meta_registrations, "meta_scaled_grouped_mm_v2")
+
+
 def has_grouped_cublas() -> bool:
     """Whether it has cuBLASLt's, which takes a scale for each group, or 128 blocks on sm90."""
     has_call = hasattr(getattr(torch.nn.functional, "SwizzleType", None), "SWIZZLE_MN_K4")

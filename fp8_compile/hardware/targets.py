@@ -164,7 +164,7 @@ def _has_grouped(target: Target, a: Layout, b: Layout, out_dtype: torch.dtype) -
         return not wide and target.arch == "sm90"
     if wide or out_dtype != torch.bfloat16:
         return False
-    if pair == {"mx"}:
+    if pair == {"mx"} or (a.format.bits == 4 and blas.traces_grouped_nvfp4()):
         return target.vendor_grouped_mx
     return pair <= {"tensor", "row"} and target.arch == "sm90"
 
@@ -248,7 +248,7 @@ def alignments(kernel: str, a: Layout, b: Layout) -> tuple[int, int, int]:
 
 
 def contraction_multiple(a: Layout, b: Layout) -> int:
-    return max(16, a.scheme.along or 1, b.scheme.along or 1)
+    return max(16 * a.format.per_byte, a.scheme.along or 1, b.scheme.along or 1)
 
 
 def has_tma(architecture: int | str) -> bool:
@@ -269,7 +269,7 @@ def group_multiple(
     kernels = [_kernel(target, *pair, out_dtype) for pair in layouts.values()]
     for kernel, (a, _) in zip(kernels, layouts.values(), strict=True):
         if swizzles(target, kernel, a):
-            return max(TMA_STEP, SCALE_TILE[1] * a.block[1])
+            return SCALE_TILE[1] * a.block[1]
     return (
         TMA_STEP if target.has_tma and TRITON in kernels else contraction_multiple(*layouts[gemm])
     )

@@ -54,6 +54,8 @@ def library_work(op: Any, args: Any, kwargs: dict[str, Any], result: Any) -> Wor
         is_causal = named_arguments(op, args, kwargs).get("is_causal", False)
         volume = query.numel() * key.shape[-2] / (2 if is_causal else 1)
         return _attention_work(volume, query.element_size(), "backward" in name)
+    if name.endswith("grouped_mm_v2") and first.dtype == torch.float4_e2m1fn_x2:
+        return Work(4 * first.numel() * result.shape[-1], 1, "1x16", is_grouped=True)
     if name.endswith(("grouped_mm", "grouped_mm_v2")):
         operations = 2 * first.numel() * result.shape[-1]
         return Work(operations, first.element_size(), "row", is_grouped=True)

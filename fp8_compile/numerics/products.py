@@ -34,8 +34,9 @@ class Factored(NamedTuple):
     ) -> "Factored":
         """`ends` are those of the product."""
         if layout.has_tiles_by_group:
-            grid = descales[0][grid_slots(layout, data.shape, data, ends)]
-            descales, layout = [grid.flatten()], replace(layout, swizzled=False)
+            shape = len(data), data.shape[1] * layout.format.per_byte
+            grid = descales[0][grid_slots(layout, shape, data, ends)]
+            descales, layout = [grid.flatten(), *descales[1:]], replace(layout, swizzled=False)
         if layout.has_block_scales:
             return Factored(reference.dequantize(data, descales[0], layout), (*descales, None)[1])
         values, factor = decode(data, layout.format)

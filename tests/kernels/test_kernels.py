@@ -146,7 +146,8 @@ def assert_compiles_well(code, target):
             assert_vectorised(name, source, compiled)
             conversions = re.findall(r"cvt\S*\.e[45]m[23]x2\.\w*f\d\d", compiled.assembly)
             assert all("satfinite" in each for each in conversions), "the kernel does not clamp"
-            assert conversions or "cast" not in name or TARGETS[target].is_amd
+            is_by_arithmetic = TARGETS[target].is_amd or "QuantizeNvfp4" in source
+            assert conversions or "cast" not in name or is_by_arithmetic
             assert "cvt.rz.f16.f32" not in compiled.assembly, "it would round twice"
 
 

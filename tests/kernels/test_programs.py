@@ -139,6 +139,18 @@ class RandomProgram:
             amaxes = torch.rand(amax_shape(self.rows, self.columns, layout.amax_dim, groups)) * 8
             amax = self.guess(matrix, layout) if layout.has_one_scale else self.given(amaxes)
         self.add(steps.Quantize, matrix, layout, amax)
+        if not self.has_whole_rows and self.random.random() < 0.4:
+            self.write_four_bits(matrix, layout)
+
+    def write_four_bits(self, matrix, like):
+        choice, arrangement = self.random.choice, f"{'NT'[like.transposed]} {like.multiples[0]}x128"
+        flags = choice(["", "stochastic", "stochastic hadamard" * like.transposed])
+        blocks = "1x16" if flags or self.groups else choice(["1x16", "16x16"])
+        layout = Layout.parse(f"e2m1 {blocks} e4m3 {arrangement} {flags} {self.groups or ''}")
+        self.add(steps.Amax, matrix, None, 0 if layout.hadamard else None)
+        amaxes = self.given(torch.rand(amax_shape(self.rows, self.columns, None, self.groups)) * 8)
+        seeds = self.given(torch.randint(2**31, [4], dtype=torch.int32)) if flags else None
+        self.add(steps.QuantizeNvfp4, matrix, layout, amaxes, seeds=seeds)
 
     def guess(self, matrix, layout):
         count = [self.groups.number] if self.groups else []

@@ -1,5 +1,6 @@
 """recipe="nvfp4" on whole layers: emulated, and on each chip's generated code."""
 
+import functools
 import math
 
 import pytest
@@ -12,8 +13,9 @@ from benchmarks.models import FeedForward
 from tests.kernels.test_kernels import assert_compiles_well
 from tests.passes.test_experts import Experts, check
 from tests.runtime.test_state import assert_equal
-from tests.support import oracle
+from tests.support import oracle, sass
 from tests.support.backends import Interpreted, quick, real, recipe, step
+from tests.support.vendor import Vendor
 
 BF16, NEAREST = torch.bfloat16, recipe("nvfp4_nearest")
 core, thorough = pytest.mark.core, pytest.mark.thorough
@@ -51,7 +53,14 @@ def test_one_graph_gives_the_oracles_results_for_any_token_count(backend):
             oracle.assert_matches(result, wanted)
 
 
-@pytest.mark.parametrize("backend", [quick, on("b200")], ids=["emulated", "b200"])
+@pytest.mark.parametrize(
+    "backend",
+    [
+        quick,
+        pytest.param(on("b200"), id="b200"),
+        pytest.param(on("rtx5090"), id="rtx5090", marks=thorough),
+    ],
+)
 @pytest.mark.parametrize("transposed", [False, pytest.param(True, marks=thorough)])
 def test_each_expert_has_an_outer_scale_of_its_own(backend, transposed):
     model = Experts(transposed=transposed)
@@ -70,6 +79,20 @@ def test_the_kernels_round_stochastically_as_the_emulation_does(build):
         oracle.assert_matches(result, expected)
     report = fp8_compile.report()
     assert not report.kernel_notices and all(gemm.recipe == "nvfp4" for gemm in report.gemms)
+
+
+@pytest.mark.parametrize(
+    "build", [lambda: nn.Linear(75, 41), pytest.param(lambda: Experts(3, 40, 72), marks=thorough)]
+)
+def test_a_bfloat16_gemm_takes_over_from_a_wrong_one_of_the_vendors(monkeypatch, build):
+    for name in ("nvfp4_mm", "nvfp4_grouped_mm"):
+        sound = getattr(Vendor, name)
+        monkeypatch.setattr(Vendor, name, lambda *given, sound=sound: sound(*given).roll(1, -1))
+    model = build().to(BF16)
+    x = torch.randn(*model.weight.shape[:-2], 70, model.weight.shape[-1], dtype=BF16)
+    with torch.no_grad(), pytest.warns(fp8_compile.Fp8Warning, match="A bfloat16 GEMM now"):
+        result = Interpreted(model, "b200", recipe="nvfp4", verify=True)(x)
+    oracle.assert_matches(result, quick(model, recipe="nvfp4")(x))
 
 
 def test_a_seed_repeats_a_step_with_or_without_recomputation():
@@ -105,6 +128,18 @@ def test_nan_and_infinity_reach_every_result(backend):
         x, grad = torch.randn(2, 20, 32, dtype=BF16)
         x[3, 4] = grad[5, 6] = number
         assert not any(each.isfinite().any() for each in step(layer, compiled, x, grad))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", ["b200", pytest.param("rtx5090", marks=thorough)])
+def test_the_machine_code_gives_the_interpreters_results(target):
+    layer, (x, grad) = (
+        nn.Linear(128, 128, bias=False, dtype=BF16),
+        torch.randn(2, 128, 128).to(BF16),
+    )
+    interpreted, executed = (Interpreted(layer, target, recipe="nvfp4") for _ in range(2))
+    executed.kernel = functools.partial(sass.launcher, chip=executed.chip, config_index=0)
+    assert_equal(*(seeded_step(layer, each, x, grad) for each in (executed, interpreted)))
 
 
 def test_it_mixes_with_fp8_and_is_measured():

@@ -12,12 +12,14 @@ from torch.nn.attention.flex_attention import flex_attention
 import fp8_compile
 from benchmarks.models import FeedForward
 from fp8_compile.numerics.recipes import RECIPE_NAMES
-from tests.support.backends import TENSORWISE
+from tests.support.backends import TENSORWISE, recipe
 from tests.support.llama import tiny_llama, tokens
 from tests.support.producers import Around, layer_norms, rotary_keys
 
 BF16 = torch.bfloat16
 AUTO = {"recipe": "auto", "policy": "all"}  # the default's kernels, at sizes too small to gain
+# A GPU draws other random numbers than the CPU. The first-launch check sees stochastic rounding.
+WITHOUT_CHANCE = {name: name for name in RECIPE_NAMES} | {"nvfp4": recipe("nvfp4_nearest")}
 GRAPHED = {"mode": "reduce-overhead"}
 # Of Inductor's hundreds of GEMM templates, which take a second each to compile, only a few.
 TUNED = {
@@ -180,15 +182,20 @@ def one_layer(build, **options):
 partial = functools.partial
 CASES = {
     **{
-        f"{name} on odd and dynamic shapes": one_layer(partial(odd_linear, 150, 17), recipe=name)
-        for name in RECIPE_NAMES
+        f"{name} on odd and dynamic shapes": one_layer(partial(odd_linear, 150, 17), recipe=own)
+        for name, own in WITHOUT_CHANCE.items()
     },
     **{
         f"{name} in a CUDA graph": Case(swiglu, GRAPHED | {"recipe": name}) for name in RECIPE_NAMES
     },
     **{
+<<<<<<< HEAD
         f"{name} experts": one_layer(grouped_experts, recipe=name, **GRAPHED)
         for name in ("delayed", "speculative_e4m3", "rowwise", "blockwise", "mxfp8")
+=======
+        f"{name} experts": one_layer(grouped_experts, recipe=WITHOUT_CHANCE[name], **GRAPHED)
+        for name in ("delayed", "rowwise", "blockwise", "mxfp8", "nvfp4")
+>>>>>>> 92cc1ca (Run NVFP4 experts on the vendor's grouped GEMM, and test the kernels' machine code)
     },
     "our GEMM on odd and dynamic shapes": one_layer(partial(odd_linear, 150, 17), gemm="triton"),
     "our GEMM with epilogues": Case(swiglu, GRAPHED | {"recipe": "speculative", "gemm": "triton"}),

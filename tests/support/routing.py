@@ -50,4 +50,6 @@ def routed_step(model, compiled, x, *routing):
     with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
         output = compiled(x, *routing)
     grad = torch.randn(output.shape, generator=torch.Generator().manual_seed(1)).to(output.dtype)
-    return [output, *torch.autograd.grad(output, [x, *model.parameters()], grad)]
+    with torch.random.fork_rng():
+        torch.manual_seed(1)  # for stochastic rounding
+        return [output, *torch.autograd.grad(output, [x, *model.parameters()], grad)]

@@ -190,10 +190,36 @@ class Vendor(TorchDispatchMode):
             [scaled(x, left) @ scaled(y, right).T for (x, y), left, right in sides], a, b
         )
 
+    def nvfp4_grouped_mm(self, a, b, scales_a, scales_b, offs):
+        """As `mx_grouped_mm`. `offs` counts elements, and each group has an outer scale."""
+        a, b = a.view(torch.uint8), b.view(torch.uint8)
+        assert self.target.arch == "sm100" and a.is_contiguous() and b.mT.is_contiguous()
+        assert scales_a[0].dim() == scales_b[0].dim() == 2 and len(scales_a[0]) >= len(a)
+        pairs = _groups(a, b, offs // 2 if b.dim() == 2 else offs)
+
+        def size(rows, pairs_in_a_row):
+            return -(-rows // 128) * 128 * -(-pairs_in_a_row // 32) * 4
+
+        assert b.dim() == 2 or scales_b[0].shape == (len(b), size(*b.mT.shape[1:]))
+        left, right = (
+            [
+                _nvfp4_values(F.pad(pair[side], (0, -pair[side].shape[1] % 32)).byte(), *scales)
+                for pair, *scales in zip(
+                    pairs, _packed(inner, pairs, side, size), outer, strict=True
+                )
+            ]
+            for side, (inner, outer) in enumerate((scales_a, scales_b))
+        )
+        return _joined([x @ y.T for x, y in zip(left, right, strict=True)], a, b)
+
     def cublas_grouped_mm(
         self, a, b, scales_a, kinds_a, swizzles_a, scales_b, kinds_b, swizzles_b, offs=None,
         bias=None, out_dtype=None, contraction_dim=(), use_fast_accum=False,
     ):  # fmt: skip
+        if a.dtype == torch.float4_e2m1fn_x2:
+            assert kinds_a == kinds_b == [2, 0] and swizzles_a[0] == swizzles_b[0] == 1
+            assert bias is None and out_dtype == torch.bfloat16
+            return self.nvfp4_grouped_mm(a, b, scales_a, scales_b, offs)
         pairs, scales = _groups(a, b, offs), [*scales_a, *scales_b]
         assert kinds_a == kinds_b and bias is None and not (swizzles_a or swizzles_b)
         assert all(x.dtype == torch.float32 and x.stride() == (1,) for x in scales)

@@ -72,6 +72,8 @@ def _product_like(*arguments: Any) -> Tensor:
 def vendor_gemm(*arguments: Any) -> Tensor:
     """`matmul` as a call of torch's own."""
     call = Matmul(*arguments)
+    if call.left.format.bits == 4 and call.left.groups:
+        return _grouped_nvfp4_gemm(call)
     if call.left.format.bits == 4:
         return aten._scaled_mm_v2(*_nvfp4_arguments(call, Tensor.view, Tensor.t))
     (a, [a_descales], left), (b, [b_descales], right) = call.sides
@@ -142,6 +144,19 @@ def _nvfp4_arguments(call: Matmul, view: Function, transposed: Function) -> list
     for inner, outer in (call.a_descales, call.b_descales):
         scales += [[view(inner, torch.float8_e4m3fn), outer], levels, swizzles]
     return [a, transposed(b), *scales, call.bias, call.out_dtype]
+
+
+def _grouped_nvfp4_gemm(call: Matmul) -> Tensor:
+    """Its scales are matrices: the weight's has a row for each group."""
+    shaped = []
+    for data, (inner, outer), layout in call.sides:
+        shape = layout.scale_geometry(data.shape[0], 2 * data.shape[1])[0]
+        is_stack = data is call.b and not layout.transposed
+        shaped.append([realize(inner).view([len(outer), -1] if is_stack else shape), outer])
+    call = call._replace(a_descales=shaped[0], b_descales=shaped[1])
+    arranged = functools.partial(right_of_groups, left=call.left, right=call.right)
+    *operands, bias, out_dtype = _nvfp4_arguments(call, Tensor.view, arranged)
+    return aten._scaled_grouped_mm_v2(*operands, call.ends, bias, out_dtype)
 
 
 def right_of_groups(b: Tensor, left: Layout, right: Layout) -> Tensor:

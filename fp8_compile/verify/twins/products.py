@@ -56,7 +56,9 @@ class Product(Casts):
         (rows, depth), left = operands["A"].shape, parse_layouts(self.layouts)[0]
         if left.has_groups_along:  # the real ends show what the kernel may assume of them
             ends = arguments["ends"].tolist()
-            found["ends"] = made.aligned_ends(len(ends), depth, math.gcd(_LONGEST_BLOCK, *ends))
+            found["ends"] = made.aligned_ends(
+                len(ends), depth * left.format.per_byte, math.gcd(_LONGEST_BLOCK, *ends)
+            )
         elif left.groups:
             found["ends"] = made.ends(len(arguments["ends"]), rows)
         windows = _Windows(self, arguments | found)
@@ -76,12 +78,16 @@ class _Operand(NamedTuple):
     ends: Tensor | None
     outer: Tensor | None  # its descale of the second level
 
+    @property
+    def shape(self) -> tuple[int, int]:
+        """In elements."""
+        return len(self.data), self.data.shape[1] * self.layout.format.per_byte
+
     def factored(self, rows: range, depth: range, group: int) -> Factored:
-        """`depth` counts bytes, if they hold several elements."""
-        values, count = self.data[as_slice(rows), as_slice(depth)], self.layout.format.per_byte
+        count = self.layout.format.per_byte
+        values = self.data[as_slice(rows), depth.start // count : depth.stop // count]
         if count > 1:
-            values, factor = decode(values, self.layout.format)
-            values, depth = values * factor, range(count * depth.start, count * depth.stop)
+            values = torch.mul(*decode(values, self.layout.format))
         values = values.float().contiguous()
         if self.descales is None:
             return Factored(values, None)
@@ -89,11 +95,10 @@ class _Operand(NamedTuple):
             (height, width), device = self.layout.block, values.device
             lines = torch.arange(rows.start, rows.stop, device=device)[:, None] // height
             blocks = torch.arange(depth.start, depth.stop, width, device=device)[None] // width
-            shape = len(self.data), count * self.data.shape[1]
-            slots = scale_slots(self.layout, shape, lines, blocks, self.ends)
+            slots = scale_slots(self.layout, self.shape, lines, blocks, self.ends)
             descales = self.descales.as_strided([self.descales.numel()], [1])[slots]
             values.unflatten(1, (-1, width)).mul_(reference.as_float32(descales)[:, :, None])
-            return Factored(values, self.outer)
+            return Factored(values, None if self.outer is None else self.outer.view(-1)[group])
         if self.layout.has_groups_along:
             return Factored(values, self.descales[group, as_slice(rows), None])
         return Factored(
@@ -121,7 +126,7 @@ class _Windows:
 
     def __call__(self, rows: range, columns: range) -> Tensor:
         result = self.a.data.new_zeros(len(rows), len(columns), dtype=torch.float32)
-        gemm, (height, depth) = self.gemm, self.a.data.shape
+        gemm, (height, depth) = self.gemm, self.a.shape
         for group in range(gemm.count):
             top, span = group * height * gemm.is_ragged_k, self._span(group)
             own_rows = _overlap(span if gemm.is_ragged_m else range(top, top + height), rows)
@@ -167,7 +172,7 @@ class _Windows:
     def _product(self, rows: range, columns: range, depth: range, group: int) -> Tensor:
         gemm, is_beside = self.gemm, self.gemm.is_ragged_m and not self.gemm.is_stacked
         b_rows = _shifted(columns, group * gemm.shape[1] * gemm.is_stacked)
-        b_depth = _shifted(depth, group * self.a.data.shape[1] * is_beside)
+        b_depth = _shifted(depth, group * self.a.shape[1] * is_beside)
         a, b = self.a.factored(rows, depth, group), self.b.factored(b_rows, b_depth, group)
         if self._edges:
             return product(a, b)
