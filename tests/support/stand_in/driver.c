@@ -177,7 +177,6 @@ static int wait_for_device(const char *how) {
 }
 
 int cudaDeviceSynchronize(void) { return wait_for_device(__func__); }
-int cudaStreamSynchronize(void) { return wait_for_device(__func__); }
 int cudaEventSynchronize(void) { return wait_for_device(__func__); }
 
 int cudaStreamBeginCapture(void *stream) {
@@ -209,6 +208,21 @@ int cudaStreamGetCaptureInfo(void *stream, int *is_capturing, unsigned long long
     *is_capturing = is_captured(stream);
     if (id) *id = captures;
     return OK;
+}
+
+// In the relaxed mode a thread may wait for a stream that is not captured, as torch's generator does.
+static _Thread_local int capture_mode;
+enum { RELAXED = 2 };
+
+int cudaThreadExchangeStreamCaptureMode(int *mode) {
+    int old = capture_mode;
+    capture_mode = *mode, *mode = old;
+    return OK;
+}
+
+int cudaStreamSynchronize(void *stream) {
+    int refusal = wait_for_device(__func__);
+    return capture_mode == RELAXED && !is_captured(stream) ? OK : refusal;
 }
 
 int cudaStreamIsCapturing(void *stream, int *is_capturing) {
