@@ -54,7 +54,6 @@ EVERY_RUN = (
     "our GEMM on odd and dynamic shapes",
     "speculative_e4m3 experts",
     "nvfp4 in a CUDA graph",
-    "rowwise experts",
     "blockwise experts",
     "1024 rowwise experts",
     "decoding experts",

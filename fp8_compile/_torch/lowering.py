@@ -19,7 +19,7 @@ from torch._inductor.virtualized import V
 
 from fp8_compile._torch import fp_fusion
 from fp8_compile._torch.nodes import parse_size, with_floor_divisions
-from fp8_compile._torch.patches import analysed_once
+from fp8_compile._torch.patches import known_to_write
 
 Buffer = Any  # Inductor's handle on a tensor
 aten = torch.ops.aten
@@ -159,7 +159,7 @@ def launch(
 
 def _launch(kernel: Any, buffers: Mapping[str, Buffer]) -> Any:
     function = _load(kernel.name, kernel.source, kernel.configs)
-    with analysed_once(kernel.source):
+    with known_to_write(kernel.writes, list(buffers)):
         lowering.lowerings[triton_kernel_wrapper_mutation](
             kernel_idx=kernel_side_table.add_kernel(function),
             constant_args_idx=kernel_side_table.add_constant_args({}),

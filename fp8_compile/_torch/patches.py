@@ -6,11 +6,14 @@ each relies on, and fails if the package has one that is not listed.
 
 import contextlib
 from collections.abc import Iterator, Sequence
+from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
 from torch._functorch import partitioners
 from torch._higher_order_ops import triton_kernel_wrap
+from torch._inductor.dependencies import ReadWrites, StarDep
+from torch.utils._ordered_set import OrderedSet
 
 # By the function or class that holds the hack.
 HACKS = {
@@ -21,7 +24,7 @@ HACKS = {
     "_torch.dynamo._callers": "walks the stack for the compiled model, its call, or an optimizer",
     "_torch.hook_guards.ignore_repeats": "edits guards, or each leaked hook costs a graph",
     "_torch.constants.retrace_if_only_marked": "unmarks an optimizer's parameters, and restarts",
-    "_torch.patches.analysed_once": "caches Triton's front end, which would run for each layer",
+    "_torch.patches.known_to_write": "tells Inductor what our kernels write, which it would guess",
     "_torch.patches.costly_to_recompute": "adds our GEMMs to those that the partitioner saves",
     "_torch.fp_fusion.without_default_warning": "mutes a Triton warning that Inductor sets off",
     "_torch.lowering._close_with": "wraps a launch's code generation, to learn its kernel's name",
@@ -54,22 +57,20 @@ HACKS = {
     "cli.sigterm._Handler": "passes for SIG_DFL, and restores that from another thread",
 }
 
-_ANALYSIS = "identify_accessed_tensors"
-if not hasattr(triton_kernel_wrap, _ANALYSIS):  # torch 2.11
-    _ANALYSIS = "identify_mutated_tensors"
-_analyses: dict[str, Any] = {}
 
+def known_to_write(written: Sequence[str], pointers: Sequence[str]) -> Any:
+    """A context in which Inductor takes our word for which of a kernel's pointers it writes.
 
-def analysed_once(source: str) -> Any:
-    """A context in which Inductor works out only once what the kernel with this source writes."""
-    analyse = getattr(triton_kernel_wrap, _ANALYSIS)
-
-    def cached(*arguments: Any) -> Any:
-        if source not in _analyses:
-            _analyses[source] = analyse(*arguments)
-        return _analyses[source]
-
-    return mock.patch.object(triton_kernel_wrap, _ANALYSIS, cached)
+    Its own analysis runs Triton's front end, and holds any pointer for written that a function
+    turns into an index, which would keep the graph out of CUDA graphs.
+    """
+    if not hasattr(triton_kernel_wrap, "identify_accessed_tensors"):  # torch 2.11
+        return mock.patch.object(triton_kernel_wrap, "identify_mutated_tensors", lambda *_: written)
+    reads, writes = (OrderedSet[Any](map(StarDep, names)) for names in (pointers, written))
+    found = SimpleNamespace(
+        read_writes=ReadWrites(reads, writes, OrderedSet()), can_fuse_epilogue=False
+    )
+    return mock.patch.object(triton_kernel_wrap, "identify_accessed_tensors", lambda *_: found)
 
 
 @contextlib.contextmanager

@@ -27,6 +27,11 @@ class _Job(NamedTuple):
     def guesses(self) -> list[steps.GuessAmax]:
         return self.program.all(steps.GuessAmax)
 
+    @property
+    def outputs(self) -> list[str]:
+        found = self.program.outputs(self.scope.tile.shape, self.scope.sizes.simplify)
+        return [output.name + self.scope.suffix for output in found]
+
     def tiles(self, config: LaunchConfig) -> Size:
         height, groups = config["TILE_ROWS"], self.program.groups
         down, across = map(ceil_div, self.covered, (height, config["TILE_COLUMNS"]))
@@ -83,7 +88,7 @@ def cast_kernels(
     for j, program in enumerate(programs):
         job = _job(program, inputs, sizes, f"_j{j}")
         jobs.append(job._replace(scope=replace(job.scope, architecture=architecture, style=style)))
-        pointers += [f"{x.name}_j{j}" for x in program.outputs(job.scope.tile.shape, simplify)]
+        pointers += job.outputs
 
     def all_tiles(config: LaunchConfig) -> Size:
         return sum(job.tiles(config) for job in jobs)
@@ -97,14 +102,19 @@ def cast_kernels(
         kernels = [_row_kernel(name, pointers, *jobs)]
     else:
         body, configs = template.render("fp8_cast", jobs=jobs), _configs(programs, has_large_tiles)
-        kernels = [Kernel(name, pointers, sizes.used_in(body), body, configs, all_tiles)]
+        written = pointers[len(inputs) :]
+        kernels = [Kernel(name, pointers, written, sizes.used_in(body), body, configs, all_tiles)]
     if rechecks := [_for_recasting(job) for job in jobs if job.guesses]:
         # One config, as timing it would count casts that never were. Blackwell's assembler spills
         # a long producer's registers, at 32 elements a thread.
         is_blackwell = isinstance(architecture, int) and architecture >= 100
         configs = template.tiles((64, 64, 8 if is_blackwell else 4))
         body = template.render("fp8_recast", jobs=rechecks)
-        kernels.append(Kernel("fp8_recast", pointers, sizes.used_in(body), body, configs, a_few))
+        written = [name for job in rechecks for name in job.outputs]
+        written += [str(x.earlier[0]) for job in rechecks for x in job.guesses if x.is_cached]
+        kernels.append(
+            Kernel("fp8_recast", pointers, written, sizes.used_in(body), body, configs, a_few)
+        )
     return kernels
 
 
@@ -147,7 +157,9 @@ def _row_kernel(name: str, pointers: list[str], job: _Job) -> Kernel:
     configs = template.tiles((height, width, max(height * width // (16 * lanes), 1)))
     body = template.render("fp8_row_cast", job=job, scope=scope, sums=sums, amaxes=amaxes)
     strips = ceil_div(job.covered[0], strip)
-    return Kernel(name, pointers, scope.sizes.used_in(body), body, configs, lambda _: strips)
+    return Kernel(
+        name, pointers, job.outputs, scope.sizes.used_in(body), body, configs, lambda _: strips
+    )
 
 
 def _configs(programs: Sequence[Program], has_large_tiles: bool) -> tuple[LaunchConfig, ...]:

@@ -154,10 +154,10 @@ def gemm_kernel(
         *["ends"] * bool(gemm.groups),
     ]
     pointers += map(str, sorted(epilogue.inputs))
-    pointers += [output.name + suffix for output in epilogue.outputs((out_m, n), on.simplify)]
+    written = [output.name + suffix for output in epilogue.outputs((out_m, n), on.simplify)]
     name = "fp8_grouped_gemm" if gemm.groups else "fp8_gemm"
     configs = _tma_configs(gemm, epilogue) if uses_tma else _PORTABLE_CONFIGS
-    return Kernel(name, pointers, scope.sizes.used_in(body), body, configs, grid)
+    return Kernel(name, pointers + written, written, scope.sizes.used_in(body), body, configs, grid)
 
 
 def _load_descale(

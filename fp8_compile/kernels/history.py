@@ -32,7 +32,9 @@ def advance_kernel(histories: Sequence[History]) -> Kernel:
     programs = sum(each.programs for each in histories)
     pointers = [f"{x}_{i}" for i in range(len(histories)) for x in ("history", "pending", "past")]
     body = render("fp8_advance", histories=histories, roles=len(ROLES), bounds=BOUNDS)
-    return Kernel("fp8_advance", ["new_step", *pointers], {}, body, _CONFIGS, lambda _: programs)
+    return Kernel(
+        "fp8_advance", ["new_step", *pointers], pointers, {}, body, _CONFIGS, lambda _: programs
+    )
 
 
 def record_kernel(counts: Sequence[int], slots: Sequence[int]) -> Kernel:
@@ -42,4 +44,6 @@ def record_kernel(counts: Sequence[int], slots: Sequence[int]) -> Kernel:
         f"amax_{j}" for j in range(len(slots))
     ]
     body = render("fp8_record", counts=counts, places=places)
-    return Kernel("fp8_record", pointers, {}, body, _CONFIGS, lambda _: len(counts))
+    return Kernel(
+        "fp8_record", pointers, pointers[: len(counts)], {}, body, _CONFIGS, lambda _: len(counts)
+    )

@@ -31,6 +31,7 @@ from fp8_compile.kernels.steps import (
     Quantize,
     QuantizeNvfp4,
     Reload,
+    Round,
     Step,
     Store,
     Value,
@@ -75,8 +76,12 @@ class Program:
         return {position for step in self.steps for position in step.operands(Input)}
 
     def for_recasting(self) -> "Program":
-        """The steps that a wrong guess repeats. What has been stored is not computed again."""
-        stored = {str(x.value): Reload(x.value, x.name, x.by_row) for x in self.all(Store)}
+        """The steps that a wrong guess repeats. What was stored exactly is not computed again."""
+        rounded = {(step.name, step.dtype) for step in self.all(Round)}
+        exact = (
+            x for x in self.all(Store) if x.dtype.itemsize != 2 or (x.value, x.dtype) in rounded
+        )
+        stored = {str(x.value): Reload(x.value, x.name, x.by_row) for x in exact}
         needed = {step.name for step in self.all(Quantize) if isinstance(step.amax, Value)}
         kept = []
         for step in (stored.get(each.name, each) for each in reversed(self.steps)):

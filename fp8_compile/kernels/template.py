@@ -3,7 +3,7 @@
 import functools
 import re
 import textwrap
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -64,6 +64,7 @@ class Sizes:
 class Kernel:
     name: str
     pointers: Sequence[str]
+    written: Container[str]  # of those. It only reads the others.
     sizes: Mapping[str, Size]  # the symbolic ones, which are arguments
     body: str
     configs: tuple[LaunchConfig, ...]
@@ -76,6 +77,11 @@ class Kernel:
         """What a launch gives it, in order."""
         apart = (name for name in self.pointers if name not in self.scalars)
         return [*[SCALARS] * bool(self.scalars), *apart, *self.sizes]
+
+    @property
+    def writes(self) -> list[str]:
+        """The parameters that it may write through."""
+        return [name for name in self.parameters if name == SCALARS or name in self.written]
 
     @functools.cached_property
     def source(self) -> str:

@@ -213,17 +213,18 @@ def test_tritons_warning_is_held_back_and_not_used_up():
 
 
 @relied_on_by(
-    "_torch.patches.analysed_once", "_torch.lowering._close_with", "_torch.absent_gpu.generate",
+    "_torch.patches.known_to_write", "_torch.lowering._close_with", "_torch.absent_gpu.generate",
     "_torch.lowering._provide_scratch",
 )  # fmt: skip
 def test_inductor_analyses_and_writes_each_launch_through_what_we_wrap(monkeypatch):
-    monkeypatch.setattr(patches, "_analyses", {})
+    analysis = mock.Mock(side_effect=RuntimeError)
+    monkeypatch.setattr("torch._higher_order_ops.triton_kernel_wrap.generate_ttir", analysis)
     x = torch.empty(256, 256, dtype=torch.bfloat16, device="meta")
     model = nn.Linear(256, 256, bias=False, dtype=x.dtype, device="meta").requires_grad_(False)
     options = {"recipe": "tensorwise", "gemm": "triton"}
     with mock.patch("fp8_compile._torch.lowering._provide_scratch") as provide:
         code = fp8_compile.explain(model, x, options=options).forward_code
-    assert any("def fp8_cast" in source for source in patches._analyses)
+    assert not analysis.called
     launched = set(re.findall(r"(fp8_\w+)\.run\(", code))
     assert launched and all(re.search(rf"\b{name}\b.* = .*checked\(", code) for name in launched)
     assert provide.called == ("tl.make_tensor_descriptor" in code)

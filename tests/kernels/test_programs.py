@@ -47,9 +47,12 @@ def run(kernels, inputs, outputs, config_index=0):
     for kernel in kernels:
         function = getattr(PyCodeCache.load(kernel.source), kernel.name)
         config = kernel.configs[config_index % len(kernel.configs)]
+        given = zip(kernel.pointers, [*inputs, *results], strict=True)
+        only_read = [(x, x.clone()) for name, x in given if name not in kernel.writes]
         with interpreter.repaired(CHIPS["h100"]), np.errstate(all="ignore"):
             launch = InterpretedFunction(function.fn)[(kernel.grid(config),)]
             launch(*inputs, *results, **dict(config.blocks))
+        assert all(x.float().allclose(old.float(), 0, 0, equal_nan=True) for x, old in only_read)
     return results
 
 
@@ -74,6 +77,7 @@ class RandomProgram:
         for _ in range(self.random.randint(1, 5)):
             values.append(self.compute(values))
         value = self.add(steps.Pointwise, "add", (values[0], values[-1]))
+        value = self.add(steps.Round, value, torch.bfloat16) if seed % 2 else value
         self.write(value, self.add(steps.Matrix, value, choice([torch.bfloat16, torch.float32])))
 
     def normal(self, *shape):

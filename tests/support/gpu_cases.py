@@ -189,13 +189,8 @@ CASES = {
         f"{name} in a CUDA graph": Case(swiglu, GRAPHED | {"recipe": name}) for name in RECIPE_NAMES
     },
     **{
-<<<<<<< HEAD
-        f"{name} experts": one_layer(grouped_experts, recipe=name, **GRAPHED)
-        for name in ("delayed", "speculative_e4m3", "rowwise", "blockwise", "mxfp8")
-=======
         f"{name} experts": one_layer(grouped_experts, recipe=WITHOUT_CHANCE[name], **GRAPHED)
-        for name in ("delayed", "rowwise", "blockwise", "mxfp8", "nvfp4")
->>>>>>> 92cc1ca (Run NVFP4 experts on the vendor's grouped GEMM, and test the kernels' machine code)
+        for name in ("delayed", "speculative_e4m3", "rowwise", "blockwise", "mxfp8", "nvfp4")
     },
     "our GEMM on odd and dynamic shapes": one_layer(partial(odd_linear, 150, 17), gemm="triton"),
     "our GEMM with epilogues": Case(swiglu, GRAPHED | {"recipe": "speculative", "gemm": "triton"}),
