@@ -234,8 +234,9 @@ class Quantize(Step):
         """How far it writes data or descales: down the source's padded rows, and across them."""
         layout = self._side_by_side
         height, width = layout.shape(*launch.shape)
-        if layout.has_tiles_by_group and not layout.transposed:
-            return launch.shape[0], round_up(width, SCALE_TILE[1] * layout.block[1])
+        if layout.groups and not layout.transposed:  # rows of padding belong to no group
+            multiple = SCALE_TILE[1] * layout.block[1] if layout.swizzled else 1
+            return launch.shape[0], round_up(width, multiple)
         return (width, height) if layout.transposed else (height, width)
 
     def _as_source(self, launch: Launch, data: Tensor) -> list[tuple[Tensor, int]]:
