@@ -47,7 +47,11 @@ def findings(graph: fx.Graph, overlaps: bool = False) -> list[Finding]:
 def _finding(gemm: GemmNode, overlaps: bool) -> Finding:
     site, decision, taken = gemm.site, gemm.decision, operands(gemm)
     kernel = named(gemm.node).kernel if gemm.node.target is ops.matmul else EMULATED
-    gathers = {x.role: "FP8" for x in taken if x.maker.target in (ops.unpack, ops.gathered)}
+    gathers = {
+        x.role: "NVFP4" if x.quantized and x.quantized.layout.format.bits == 4 else "FP8"
+        for x in taken
+        if x.maker.target in (ops.unpack, ops.gathered)
+    }
     gathers |= {role: f"high precision: {why}" for role, why in decision.exact_gathers}
     weights = (x for x in taken if x.role == "weight")
     return Finding(

@@ -40,7 +40,7 @@ def describe(report: Report, has_converted: bool) -> str:
         cause = first_few(reasons) if reasons else "the compiled code has no GEMM with a weight"
         remedy = "See --report for each GEMM" if reasons else "Have the program compile its model"
         text = f"Nothing ran in FP8: {cause}. {remedy}."
-    if gathered := {x.parameter for x in converted if x.gathers.get("weight") == "FP8"}:
+    if gathered := {x.parameter for x in converted if x.gathers.get("weight") in ("FP8", "NVFP4")}:
         text += f" Weights gathered in FP8: {len(gathered)}."
     if paths := report.uncompiled:
         text += f" {len(paths)} more weights {UNCOMPILED}, in high precision: {first_few(paths)}."

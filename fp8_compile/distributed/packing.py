@@ -117,7 +117,9 @@ class Unpack:
     def __call__(self, data: Tensor, *scaling: Tensor) -> Results:
         packing, wanted, shape = self.shard.packing(self.need), self.wanted, self.shard.shape
         used = scaling[-2] if packing.needs_agreement else None
-        whole, grid = packing.unpack([data.view(torch.uint8), *scaling], used)
+        whole, grid, *outer = packing.unpack([data.view(torch.uint8), *scaling], used)
+        if outer:
+            return [*ops.arrange(whole, grid, str(wanted), *outer, shape[-1])]
         operand, *descales = casting.arrange(whole, grid, wanted)
         results: Results = [Copied(operand), *map(Copied, descales)]
         # That copy has no tiles, so it would be slow to transpose.

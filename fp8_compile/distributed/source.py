@@ -82,6 +82,8 @@ class Source:
         gathers = [self.needs(backward) for backward in (False, True)[: 1 + self.managed.reshards]]
         if not all(gathers):
             return "a GEMM takes it in high precision"
+        if not all(need.layout.can_be_gathered for gather in gathers for need in gather):
+            return "NVFP4 is gathered only in 16x16 blocks"
         sent = sum(sum(self.shard.packing(x).sent_bytes) for gather in gathers for x in gather)
         count = self.shard.padded_rows * torch.Size(self.shape[1:]).numel()
         exact = len(gathers) * count * self.managed.compute_dtype.itemsize

@@ -181,6 +181,11 @@ class Layout:
         return is_power_of_two and self.format.name == "e4m3fn"
 
     @property
+    def can_be_gathered(self) -> bool:
+        """Packed values are sent row by row, so their blocks must serve both orientations."""
+        return self.format.per_byte == 1 or self.is_symmetric
+
+    @property
     def block(self) -> tuple[int, int]:
         assert self.scheme.across and self.scheme.along
         return self.scheme.across, self.scheme.along

@@ -19,11 +19,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fp8_compile._torch.nodes import known
-from fp8_compile.numerics import reference
+from fp8_compile.numerics import nvfp4, reference
 from fp8_compile.numerics.blocks import Blocks, blocks_in, largest
 from fp8_compile.numerics.formats import encode, magnitude_bits
-from fp8_compile.numerics.granularities import ScaleLevel
+from fp8_compile.numerics.granularities import E4M3, ScaleLevel
 from fp8_compile.numerics.layouts import Groups, Layout, Size, round_up
+from fp8_compile.numerics.stored import Stored
 
 # `amax` and `cast`: the operators, to get our kernels, or their definitions, to get Inductor's.
 Amax = Callable[[Tensor, int | None, Groups | None], Tensor]
@@ -110,13 +111,13 @@ class Packing:
             experts = torch.arange(self.whole[0] + 1, device=shard.device)[:, None]
             return torch.where(experts == self.positions(rank, shard.device), own[:-1], 0).amax(1)
         if isinstance(rank, int):  # which spares the scatter
-            blocks = Blocks.of(layout, rank * self.run)
+            blocks = Blocks.sharing(layout, rank * self.run)[0]
             whole = reference.amaxes_within(shard, blocks, layout, self.world * self.run)
             return whole[: blocks_in(self.extent, blocks.height)]
         slices, index = self._slices(rank, shard.device)
         bits = magnitude_bits(largest(slices.split(shard)))  # integers keep a NaN
         index = index.view(-1, *[1] * (-1 - self.axis)).expand_as(bits)
-        whole = bits.new_zeros(Blocks.of(layout).grid_of(self.whole))
+        whole = bits.new_zeros(Blocks.sharing(layout)[0].grid_of(self.whole))
         whole = whole.scatter_reduce(self.axis, index, bits, "amax")
         return reference.stored_amaxes(whole.view(torch.float32), layout)
 
@@ -126,9 +127,13 @@ class Packing:
         """The `parts`, scaled by the `agreed` amaxes if it `needs_agreement`."""
         layout = self.layout
         if agreed is not None and self.cuts_blocks:
-            assert len(layout.levels) == 1, "`block_bytes` takes one level of amaxes"
             slices, index = self._slices(rank, shard.device)
             own = agreed.index_select(self.axis, index)
+            if len(layout.levels) == 2:
+                assert layout.is_symmetric and self.axis == -2, "only whole rows are packed"
+                by_row, outer = replace(layout, granularity="1x16"), self._outer(agreed)
+                data = Stored.of(shard, by_row, 0, own, outer).data
+                return [_first(data, -1, self._in_memory(self.parts[0])[-1])]
             data, _ = reference.block_bytes(shard, slices, layout, own, encode)
             return [data.movedim(-1, 0) if layout.transposed else data]
         matrix, groups = self._as_matrix(shard)
@@ -142,6 +147,12 @@ class Packing:
         for dim, size in enumerate(self._in_memory(self.parts[0])):
             sent[0] = _first(sent[0], dim, size)
         for level, own in zip(layout.levels, descales, strict=True):
+            if level.pooled_rows > 1 and shard.dim() == 3:  # without the rows that were added
+                own = _first(
+                    own.view(len(shard), -1, blocks_in(shard.shape[2], level.along)),
+                    1,
+                    shard.shape[1],
+                )
             if self._is_sent(level):
                 sent.append(own if level.along else self._grid(amaxes[0], level, self.shape))
         return sent
@@ -150,15 +161,25 @@ class Packing:
         """What `arrange` takes, from all ranks' `parts`: the bytes, and each level's descales."""
         joined = map(self._join, gathered, self.parts)
         results = [next(joined)]
+        if agreed is not None and self.cuts_blocks and len(self.layout.levels) == 2:
+            lines = Blocks.sharing(self.layout)[0].spread(agreed, self.whole[-2])
+            return [*results, nvfp4.block_descales(lines, self._outer(agreed)), self._outer(agreed)]
         for level in self.layout.levels:
             if agreed is not None and not self._is_sent(level):
-                grid = reference.descales(self._grid(agreed, level, self.whole), self.layout)
+                grid = self._descales(self._grid(agreed, level, self.whole))
             else:
-                grid = (
-                    next(joined) if level.along else reference.descales(next(joined), self.layout)
-                )
+                grid = next(joined) if level.along else self._descales(next(joined))
             results.append(grid)
         return results
+
+    def _descales(self, amaxes: Tensor) -> Tensor:
+        if self.layout.descale_dtype == E4M3:
+            return nvfp4.outer_descales(amaxes)
+        return reference.descales(amaxes, self.layout)
+
+    def _outer(self, agreed: Tensor) -> Tensor:
+        """The outer descale of a matrix whose blocks have the `agreed` amaxes."""
+        return self._descales(agreed.amax((0, 1), keepdim=True))
 
     def _blocks(self, across: int | None, along: int | None) -> Blocks:
         return Blocks(along, across) if self.layout.transposed else Blocks(across, along)
@@ -167,7 +188,8 @@ class Packing:
         return (1, blocks.height, blocks.width)[self.axis]
 
     def _spans_ranks(self, level: ScaleLevel) -> bool:
-        side = self._side(self._blocks(level.across, level.along))
+        across = level.across and level.across * level.pooled_rows
+        side = self._side(self._blocks(across, level.along))
         if side is None or side == 1:
             return side is None
         is_aligned = isinstance(self.run, int) and self.run % side == 0
@@ -190,14 +212,14 @@ class Packing:
         if shard.dim() == 2:
             return shard, None
         count, rows, _ = shard.shape
-        missing = round_up(rows, Blocks.of(self.layout).height or 1) - rows
+        missing = round_up(rows, Blocks.sharing(self.layout)[0].height or 1) - rows
         shard = shard if known(missing == 0) else F.pad(shard, (0, 0, 0, missing))
         has_groups = self.layout.takes_amax and self.layout.amax_dim != 1
         return shard.flatten(0, 1), Groups(count, _GROUP_MULTIPLE, True) if has_groups else None
 
     def _slices(self, rank: Tensor | int, device: torch.device) -> tuple[Blocks, Tensor]:
         """The blocks in slices of one along the axis, and the whole's block that each is in."""
-        blocks = Blocks.of(self.layout)
+        blocks = Blocks.sharing(self.layout)[0]
         positions = self.positions(rank, device).clamp(max=self.whole[self.axis] - 1)
         slices = Blocks(1, blocks.width) if self.axis == -2 else Blocks(blocks.height, 1)
         return slices, positions // (self._side(blocks) or 1)

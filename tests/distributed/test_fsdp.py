@@ -3,6 +3,7 @@
 Starting ranks is slow, so each test runs several checks on them.
 """
 
+import dataclasses
 import functools
 import itertools
 import math
@@ -145,6 +146,30 @@ def assert_unchanged_by_fp8_gather(device, seed, prepare, options=None):
     equal(*results)
     assert all(type(p.to_local()) is torch.Tensor for p in model.state_dict().values())
     return gathers()
+
+
+def in_nvfp4(rank, device):
+    def prepare(recipe):
+        model = build(device, count=1)  # one weight's shards are whole blocks, and one's are not
+        compile_blocks(model, recipe=recipe)
+        return shard(model, device, mp_policy=BF16)
+
+    named = fp8_compile.Recipe.named("nvfp4")
+    by_row = dataclasses.replace(named.output, second=named.output.first)
+    by_row = dataclasses.replace(named, output=by_row)
+    for compiled, foreseen, how in (
+        (named, named, "NVFP4"),
+        (named, "tensorwise", "NVFP4"),
+        (by_row, by_row, "high precision: NVFP4 is gathered only in 16x16 blocks"),
+    ):
+        prepared = functools.partial(prepare, compiled)
+        found = assert_unchanged_by_fp8_gather(device, rank, prepared, {"recipe": foreseen})
+        assert list(found.values()) == [how] * 4
+
+
+@pytest.mark.slow
+def test_nvfp4_weights_are_gathered_at_four_bits():
+    on_ranks(2, in_nvfp4)
 
 
 def three_ranks(rank, device):

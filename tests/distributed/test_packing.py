@@ -19,7 +19,7 @@ from fp8_compile.ir import ops
 from fp8_compile.ir.plan import Plan
 from fp8_compile.numerics import history, reference
 from fp8_compile.numerics.formats import FORMATS
-from fp8_compile.numerics.granularities import GRANULARITIES, ScaleLevel
+from fp8_compile.numerics.granularities import LEVELS, ScaleLevel
 from fp8_compile.numerics.layouts import Groups, Layout
 from fp8_compile.numerics.shards import Packing
 from fp8_compile.numerics.stored import Stored
@@ -104,11 +104,27 @@ def test_a_stack(run, shape):
             assert torch.equal(ours.view(torch.uint8), wanted.view(torch.uint8)), layout
 
 
+@pytest.mark.parametrize(
+    "shape",
+    [(64, 41), *(pytest.param(x, marks=pytest.mark.thorough) for x in [(43, 75), (3, 40, 75)])],
+    ids=str,
+)
+def test_nvfp4(run, shape):
+    weight = torch.randn(shape) * torch.logspace(-2, 1, shape[-2])[:, None]
+    texts = ["N 16x16 even:3x16", "T 16x16 even:3x16"]
+    texts = texts if len(shape) == 3 else ["N 16x16", "T 128x64 swizzled"]
+    layouts = [Layout.parse(f"e2m1 16x16 e4m3 {text}") for text in texts]
+    held = Stored.of(weight.bfloat16(), layouts[0].canonical())
+    for layout, results in zip(layouts, gathered_operands(run, weight, layouts), strict=True):
+        expected = ops.arrange(held.data, held.descales, str(layout), held.outer, held.columns)
+        torch.testing.assert_close(results, expected, rtol=0, atol=0)
+
+
 @pytest.mark.parametrize(("shape", "axis"), [((64, 96), -2), ((4, 64, 96), -3)])
 @pytest.mark.parametrize("transposed", [False, True])
 def test_narrow_elements_under_two_levels_of_scales(monkeypatch, shape, axis, transposed):
     """A made-up format: it keeps every other value's integer part, and each block's first value."""
-    monkeypatch.setitem(GRANULARITIES, "two", (ScaleLevel(1, 16), ScaleLevel(None, None)))
+    monkeypatch.setitem(LEVELS, "two", (ScaleLevel(1, 16), ScaleLevel(None, None)))
     layout = Layout(replace(FORMATS["e4m3fn"], bits=4), "two", "exact", transposed)
 
     def amax(x, dim, groups):

@@ -9,7 +9,6 @@ from torch import Tensor
 from fp8_compile.ir.ops.casts import arrange
 from fp8_compile.ir.ops.registry import INLINED, ON_HOST, define
 from fp8_compile.numerics.amaxes import AmaxSource
-from fp8_compile.numerics.blocks import Blocks
 from fp8_compile.numerics.layouts import Layout
 from fp8_compile.numerics.recipes import Delayed
 from fp8_compile.numerics.stored import Stored
@@ -61,10 +60,10 @@ def _gathered_like(
     layout: str,
     source: str,
 ) -> list[Tensor]:
-    data, wanted = key.new_empty(shape, dtype=torch.uint8, device=device), Layout.parse(layout)
-    descales = data.new_empty(Blocks.of(wanted).grid_of(shape), dtype=wanted.descale_dtype)
-    current = data.new_empty(shape[:-2], dtype=torch.float32)
-    return [*arrange(data, descales, layout), *[current] * bool(AmaxSource.parse(source).delayed)]
+    held = Stored.zeros(shape, Layout.parse(layout).canonical(), device)
+    results = arrange(held.data, held.descales, layout, held.outer, held.columns)
+    current = held.data.new_empty(shape[:-2], dtype=torch.float32)
+    return [*results, *[current] * bool(AmaxSource.parse(source).delayed)]
 
 
 @define(_gathered_like, ON_HOST)

@@ -102,7 +102,7 @@ def _quantize(
     is_late = recasts and role != "grad_output" and nodes.is_backward(gemm.node)
     if not is_late:  # a late cast must differ from the forward pass's, or that would be saved
         layout = layout.unviewed()
-    if held and held.is_stored and held.why_not_as_stored(layout):
+    if held and (held.why_not_as_stored(layout) if held.is_stored else not layout.can_be_gathered):
         held = None
     # All casts of a value go before its first GEMM, so that one read can serve them.
     anchor = gemm.node if held else same_value[0][0].node
