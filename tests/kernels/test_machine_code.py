@@ -285,7 +285,7 @@ def test_experts(recipe, routing, target):
         check(model, compiled, sizes, recipe, spare=spare, batched=is_even)
         assert_copies_are_the_oracles(compiled)
         for guesses in layer_of(model.weight).all("guesses"):
-            guesses.data[:, 0, 2:3] = 0  # but for one expert
+            guesses.data.view(3, 3, -1)[:, 0, 2:3] = 0  # but for one expert
 
 
 @pytest.mark.parametrize(
