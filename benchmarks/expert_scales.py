@@ -101,7 +101,8 @@ def main() -> None:
     parser.add_argument("--model", default="ibm-granite/granite-3.1-1b-a400m-instruct")
     parser.add_argument("--steps", type=int, default=6)
     parser.add_argument("--rows", type=int, default=4, help="of 256 tokens, in a step")
-    parser.add_argument("--every", type=int, default=5, help="take the SQNR of every nth stack")
+    # The default model's 11 and 47 have the gradients with the longest tails.
+    parser.add_argument("--stacks", type=int, nargs="+", default=[0, 11, 22, 47], help="for SQNRs")
     args = parser.parse_args()
     model = AutoModelForCausalLM.from_pretrained(
         args.model, dtype=torch.bfloat16, experts_implementation="grouped_mm"
@@ -115,7 +116,7 @@ def main() -> None:
         seen.append(torch.stack([call.by_expert() for call in calls]))
     print_misses(torch.stack(seen))
     print()
-    print_sqnrs(calls[:: args.every])
+    print_sqnrs([calls[index] for index in args.stacks])
 
 
 if __name__ == "__main__":

@@ -25,7 +25,7 @@ class Operand(NamedTuple):
     is_computed: bool = False  # by a kernel that the cast's first pass replaces
     # What that kernel reads for each element, if only FP8 GEMMs take the result: it is not written.
     producer_bytes: float | None = None
-    # How much less it reads if the result is written: routed tokens are then each read only once.
+    # How much less it reads if no cast takes the result: routed tokens are then each read once.
     spared_bytes: float = 0.0
 
 
@@ -185,14 +185,14 @@ class Priced:
         passes += cast_again
         written = cast_size * (1 + cast_again if linear.takes_views else copies)
         each_pass: float = itemsize
-        added = (passes - operand.is_computed) * each_pass
+        # A cast of groups writes nothing for Inductor, so its first pass is no free one.
+        added = (passes - (operand.is_computed and linear.experts == 1)) * each_pass
         is_only_cast = copies == sum(role in OPERANDS[gemm] for gemm in linear.gemms)
         if operand.producer_bytes is not None and is_only_cast:
             never_written = (passes - 1) * operand.producer_bytes - itemsize
-            never_written += operand.spared_bytes
             if never_written < added:
                 each_pass, added = operand.producer_bytes, never_written
-        elements = linear.elements(role)
+        elements, added = linear.elements(role), added + operand.spared_bytes
         seconds = roofline.moving(elements * (added + written), launches - operand.is_computed)
         if recipe.guesses(role):
             share = share_repeated(

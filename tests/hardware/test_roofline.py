@@ -18,7 +18,10 @@ from fp8_compile.diagnostics.records import modelled_totals
 from fp8_compile.hardware import roofline
 from fp8_compile.hardware.calibrate import calibrate
 from fp8_compile.hardware.calibration import calibration_file, roofline_for, save_calibration
+from fp8_compile.hardware.linears import Linear, Operand, Priced
 from fp8_compile.hardware.targets import TARGETS, Target
+from fp8_compile.numerics import auto
+from fp8_compile.numerics.recipes import GEMMS
 from tests.passes.test_expert_producers import stock_experts
 from tests.passes.test_experts import Experts
 from tests.support.backends import TENSORWISE, Interpreted, quick, quick_backend
@@ -219,6 +222,16 @@ def test_the_report_prices_a_mixture_as_its_code_is(count, gains):
     saved = plain.modelled_seconds - ours.modelled_seconds
     assert bf16 - fp8 == pytest.approx(saved, abs=0.05 * bf16)
     assert (bf16 > fp8) == (saved > 0) == gains
+
+
+def test_converting_only_some_gemms_of_experts_still_costs_the_slower_gather():
+    routed = Operand(is_computed=True, producer_bytes=2.0, spared_bytes=1.75)
+    layer = Linear(131072, 2048, 1536, GEMMS, experts=128, input=routed)
+    priced = Priced.on(TARGETS["h100"], H100, layer, auto.EXPERTS.recipe, GEMMS)
+    for gemms in (GEMMS, GEMMS[1:]):
+        ours = priced.converting(gemms)
+        extra = ours.total() - ours.changed(input=routed._replace(spared_bytes=0.0)).total()
+        assert extra == pytest.approx(1.75 * 131072 * 2048 / H100.bandwidth)
 
 
 @pytest.mark.parametrize(("width", "gains"), [(256, False), (2048, True)])
