@@ -88,7 +88,7 @@ def print_misses(seen: Tensor) -> None:
 
 
 def print_sqnrs(calls: list[Call]) -> None:
-    print("| GEMM | Mean SQNR | `rowwise`'s | Most below it | The same, with tokens alike |")
+    print("| GEMM | Mean SQNR | `rowwise`'s | Most below it | The same, with rows alike |")
     print("|---|---|---|---|---|")
     for gemm in GEMMS:
         whole, alike = (torch.tensor([x.sqnrs_db(gemm, by) for x in calls]) for by in (False, True))
