@@ -13,7 +13,7 @@ import torch
 from fp8_compile.hardware import targets
 from fp8_compile.hardware.roofline import NVFP4_BYTES, Roofline, Work, share_repeated
 from fp8_compile.hardware.targets import BF16, EMULATED, Target
-from fp8_compile.numerics.granularities import E4M3, GRANULARITIES
+from fp8_compile.numerics.granularities import E4M3, LEVELS
 from fp8_compile.numerics.layouts import Layout
 from fp8_compile.numerics.recipes import OPERANDS, Cast, Recipe, fewest_bits
 
@@ -174,7 +174,7 @@ class Priced:
     def _cast_seconds(self, role: str, cast: Cast, copies: int) -> float:
         """What making these `copies` of an operand adds to the step in high precision."""
         roofline, linear, recipe = self.roofline, self.linear, self.recipe
-        needs_amax = GRANULARITIES[cast.granularity][-1].along is None
+        needs_amax = LEVELS[cast.granularity][-1].along is None
         itemsize, cast_size = linear.itemsize, _bytes(cast.granularity)
         passes: float = 1 + (needs_amax and not (recipe.delayed or recipe.guesses(role)))
         operand = _IN_MEMORY if role == "weight" else getattr(linear, role)
@@ -211,7 +211,7 @@ class Priced:
         as_mx = linear.serves_as_mx and linear.experts > 1 and cast and cast.granularity == "mx"
         if cast and (as_mx or linear.is_stored_as(cast)):
             scales = self.roofline.moving(elements / 32) if as_mx else 0.0
-            stored = GRANULARITIES[linear.stored_as][0]
+            stored = LEVELS[linear.stored_as][0]
             height = stored.across and stored.across * stored.pooled_rows
             if gemm == linear.stored_for:
                 return scales
@@ -223,7 +223,7 @@ class Priced:
 
 def _bytes(granularity: str) -> float:
     """Of one cast element. FP8's scales are too few to count."""
-    return NVFP4_BYTES if GRANULARITIES[granularity][0].dtype == E4M3 else 1
+    return NVFP4_BYTES if LEVELS[granularity][0].dtype == E4M3 else 1
 
 
 def _share_cast_again(linear: Linear, cast_size: float) -> float:

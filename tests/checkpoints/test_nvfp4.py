@@ -85,13 +85,20 @@ def test_modelopts_experts_keep_their_bytes(tmp_path, algorithm):
 
 def test_gate_and_up_with_scales_of_their_own_load_exactly_and_are_served_under_one(tmp_path):
     write_modelopt(fresh(moe_config(64, 32)), source := tmp_path / "source", "NVFP4", fuses=False)
-    model, _ = loaded(source)
+    model, options = loaded(source)
     assert_has_the_values_of(model, source)
     with pytest.warns(Fp8Warning, match="rounded again to share it"):
         export_safetensors(model, back := tmp_path / "back")
     assert_fused(tensors(back))
     wanted = decoded(source)
     assert all(oracle.sqnr(wanted[key], x) > 27 for key, x in decoded(back).items())
+    weight = model.model.layers[0].mlp.experts.gate_up_proj
+    before = weight.dequantize()
+    quick(model, **options)(input_ids=TOKENS, labels=TOKENS).loss.backward()
+    fp8_compile.with_master_weights(torch.optim.SGD([weight], 1e-4)).step()
+    assert oracle.sqnr(before, weight.dequantize()) > 27
+    uses = [gemm.storage for gemm in fp8_compile.report().gemms]
+    assert "cast again: it is stored as e2m1 with 1x16/row scales" in uses
 
 
 def assert_fused(state):
