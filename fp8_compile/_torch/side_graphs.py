@@ -69,6 +69,8 @@ def _made_up(like: Any) -> Any:
     count = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
     # Varied, positive and finite in every dtype; and the user's random state is left alone.
     values = torch.arange(count, device=like.device).remainder_(7).add_(1).float().to(like.dtype)
+    if like.dtype in (torch.int32, torch.int64):  # the one index that every table has
+        values.zero_()
     return values.as_strided(shape, strides)
 
 

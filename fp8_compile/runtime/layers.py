@@ -34,7 +34,7 @@ class Layer:
         """Its "history", "pending" or "guesses": the matrix's, or those of each of its `experts`.
 
         Each expert keeps `steps` amaxes. A matrix keeps the most that any recipe takes, which is
-        little. `numerics/history.py` and `ops.speculate` say what the tensors hold.
+        little. `numerics/history.py` and `ops.choose_amax` say what the tensors hold.
         """
         each = [experts] if experts else []
         ages = steps if experts else MAX_HISTORY

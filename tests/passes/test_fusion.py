@@ -9,13 +9,15 @@ from torch import nn
 
 import fp8_compile
 from benchmarks.models import FeedForward
+from fp8_compile._torch import side_graphs
 from fp8_compile.compiler import time_on_device
 from fp8_compile.hardware.targets import TARGETS
 from fp8_compile.ir import ops
 from fp8_compile.ir.plan import Plan
 from fp8_compile.kernels import formulas
+from fp8_compile.passes.lower import tune
 from tests.support import ahead_of_time, oracle
-from tests.support.backends import Interpreted, step
+from tests.support.backends import Interpreted, quick, step
 from tests.support.turns import thorough
 
 BF16 = torch.bfloat16
@@ -198,6 +200,27 @@ def test_max_autotune_can_pick_our_gemm_over_the_vendors(is_grouped):
         output = model(x)
     oracle.assert_matches(output, oracle.linear(x[1], weight[1], output, "rowwise")[0])
     assert "gemm" in model.codes[0] and not model.gemms
+
+
+@pytest.mark.parametrize("tokens", [2, 40])
+def test_what_max_autotune_times_has_valid_indices_and_even_groups(tokens):
+    weight, graphs, seen = nn.Parameter(torch.randn(8, 16, 32, dtype=BF16)), [], []
+    x, ids = torch.randn(tokens, 32, dtype=BF16), torch.arange(4 * tokens) % tokens
+    ends = torch.full([8], 4 * tokens, dtype=torch.int32)
+
+    class Watched(torch.fx.Interpreter):
+        def call_function(self, target, args, kwargs):
+            if target is ops.cast and args[3] is not None:
+                seen.append(args[3].tolist())
+            return super().call_function(target, args, kwargs)
+
+    def timer(module, plan):
+        return side_graphs.time_graph(module, lambda module, _: Watched(module).run)
+
+    with torch.no_grad():
+        quick(lambda: torch._grouped_mm(x[ids] * 2, weight.mT, ends), graphs=graphs)()
+    tune.run(graphs[0].graph, Plan.for_operators(TARGETS["h100"]), timer)
+    assert seen and all(each == [n * tokens // 2 for n in range(1, 9)] for each in seen)
 
 
 @pytest.mark.core

@@ -53,13 +53,13 @@ def run(graph: fx.Graph, plan: Plan, timer: Timer | None) -> None:
             set_argument(gemm, "kernel", VENDOR)
 
 
-def _even_ends(part: fx.Graph, gemm: fx.Node) -> fx.Node:
-    """For timing a grouped GEMM, whose ends cannot be made up like other inputs."""
-    call = ops.Matmul.of(gemm)
-    (count,), is_along = value(call.ends).shape, call.left.transposed
-    multiple = call.left.multiples[1] if is_along else 1
-    size = size_hint(value(call.a).shape[is_along]) // count // multiple * multiple
-    like = {"dtype": torch.int32, "device": value(call.ends).device}
+def _even_ends(part: fx.Graph, node: fx.Node) -> fx.Node:
+    """For timing a GEMM or a cast of groups, whose ends cannot be made up like other inputs."""
+    ends, left = value(named(node).ends), node.target is ops.matmul and ops.Matmul.of(node).left
+    (count,), is_along = ends.shape, bool(left and left.transposed)
+    multiple = left.multiples[1] if left and is_along else 1
+    size = size_hint(value(argument(node)).shape[is_along]) // count // multiple * multiple
+    like = {"dtype": torch.int32, "device": ends.device}
     numbers = part.call_function(aten.arange.start, (1, count + 1), like)
     return part.call_function(aten.mul.Tensor, (numbers, size))
 
@@ -83,9 +83,10 @@ def _extract(graph: fx.Graph, members: set[fx.Node]) -> fx.GraphModule:
     ):
         copies[outside] = part.placeholder(f"input_{len(copies)}")
         copies[outside].meta["val"] = value(outside)
+    # Readers of the same groups must keep one node for them, to share a pass.
+    grouped = {named(x).ends: x for x in ordered if x.target in (*READERS, ops.matmul)}
+    copies |= {ends: _even_ends(part, node) for ends, node in grouped.items() if ends}
     for node in ordered:
-        if node.target is ops.matmul and named(node).ends:
-            copies[named(node).ends] = _even_ends(part, node)
         arguments, keywords = fx.node.map_arg((node.args, node.kwargs), copies.__getitem__)
         copies[node] = part.create_node("call_function", node.target, arguments, keywords)
     ours = [n for n in ordered if n.target in (*_DERIVED, ops.matmul) or _unpacks_a_cast(n)]
