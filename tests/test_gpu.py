@@ -25,12 +25,8 @@ from benchmarks.models import FeedForward
 from fp8_compile.backend import fp8
 from fp8_compile.cli import checks
 from fp8_compile.cli.checks import SAME_FP8_VALUES_DB
-from fp8_compile.compiler import operator_backend
-from fp8_compile.hardware.targets import detect
-from fp8_compile.ir import ops
+from fp8_compile.hardware.targets import TARGETS, detect
 from fp8_compile.numerics.accuracy import sqnr_db
-from fp8_compile.numerics.formats import format_for
-from fp8_compile.numerics.layouts import Layout, join_layouts
 from fp8_compile.numerics.recipes import RECIPE_NAMES
 from fp8_compile.verify import first_launch, verdicts
 from tests.support import gpu_cases, stand_in
@@ -156,8 +152,10 @@ def untimed_options(case):
 
 
 def assert_as_explained(case, model, call, seen, is_dynamic=False):
+    arch = detect(torch.device("cuda")).arch
+    target = next(name for name, each in TARGETS.items() if each.arch == arch)
     with torch.set_grad_enabled(case.trains), torch.autocast("cpu", enabled=case.autocast):
-        explained = fp8_compile.explain(model, *call, options=untimed_options(case))
+        explained = fp8_compile.explain(model, *call, target=target, options=untimed_options(case))
     assert seen.attention == process.attention_in(explained.forward_code + explained.backward_code)
     assert seen.traffic_bytes == pytest.approx(explained.traffic_bytes, rel=0.05)
     # `explain` has static shapes. Row amaxes of a symbolic length take one more fill.
@@ -356,29 +354,9 @@ def test_fp8_gathers_in_a_cuda_graph_that_is_captured_after_one_step(device, fak
     assert not HAS_VALUES or torch.equal(output, expected)
 
 
-@pytest.mark.parametrize("family", ["e4m3", "e5m2"])
-def test_the_chip_casts_nearly_every_bfloat16_value_as_the_reference_does(device, family):
-    """The first-launch check makes up ordinary values. These have ties, subnormals and overflow."""
-    target, amax = detect(device), torch.tensor(606.1)
-    x = torch.arange(-(2**15), 2**15).to(torch.int16).view(torch.bfloat16).nan_to_num(0, 0, 0)
-    x, format = x.reshape(256, 256)[:250, 3:], format_for(family, target.usual_flavor)
-    scalings = ("tensor", "exact"), ("1x128", "pow2"), ("128x128", "pow2"), ("mx", "ceil")
-    layouts = [
-        join_layouts([Layout(format, *scaling, flip, (128, 128)) for flip in (False, True)])
-        for scaling in scalings
-    ]
-
-    def cast(x, amax):
-        return [y for of in layouts for y in ops.cast(x, [amax] * of.count("tensor"), of, None)]
-
-    kernels = torch.compile(cast, backend=operator_backend(target, verify=True), fullgraph=True)
-    for pair in zip(kernels(x.to(device), amax.to(device)), cast(x, amax), strict=True):
-        assert not HAS_VALUES or torch.equal(*(y.cpu().flatten().view(torch.uint8) for y in pair))
-
-
 def test_the_doctors_checks(device):
     *results, first_launches = checks.run(device)
-    assert len(results) == len(RECIPE_NAMES), results
+    assert len(results) == 2 + len(RECIPE_NAMES), results
     assert first_launches.passed and first_launches.name == "first launches"
     assert not HAS_VALUES or all(each.passed for each in results), results
 

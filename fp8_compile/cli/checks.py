@@ -1,4 +1,4 @@
-"""The checks of `doctor`: a layer of each recipe, with each kernel checked at its first launch."""
+"""The checks of `doctor`: our casts byte for byte, and a layer of each recipe."""
 
 import warnings
 from collections.abc import Iterator
@@ -8,12 +8,14 @@ import torch
 from torch import Tensor, nn
 
 from fp8_compile.backend import fp8
+from fp8_compile.compiler import operator_backend
 from fp8_compile.config import Config
 from fp8_compile.errors import Fp8Warning
 from fp8_compile.hardware.targets import detect
 from fp8_compile.ir import ops
 from fp8_compile.numerics import trials
 from fp8_compile.numerics.accuracy import sqnr_db
+from fp8_compile.numerics.formats import format_for
 from fp8_compile.numerics.layouts import Layout
 from fp8_compile.numerics.recipes import GEMMS, RECIPE_NAMES, Cast, Recipe
 from fp8_compile.verify import verdicts
@@ -37,15 +39,37 @@ def run(device: torch.device) -> list[Check]:
     """The results as a program would get them, and then what the first-launch check found."""
     with verdicts.afresh() as outcomes, warnings.catch_warnings():
         warnings.simplefilter("ignore", Fp8Warning)
-        try:
-            checks = list(_recipes(device))
-        except Exception as error:  # a missing compiler or a driver's refusal is a finding too
-            checks = [Check(str(device), "GEMMs", False, first_line(error))]
+        checks: list[Check] = []
+        for name, check in [("casts", _casts)] * detect(device).native + [("GEMMs", _recipes)]:
+            try:
+                checks += check(device)
+            except Exception as error:  # a missing compiler or a driver's refusal is a finding too
+                checks.append(Check(str(device), name, False, first_line(error)))
     if passed := sum(not each.notice for each in outcomes):
         found = f"{passed} kernels and kinds of vendor GEMM gave the results of plain operators"
         checks.append(Check(str(device), "first launches", True, found))
     failed = (each.notice for each in outcomes if each.notice)
     return checks + [Check(str(device), "first launch", False, why, True) for why in failed]
+
+
+def _casts(device: torch.device) -> Iterator[Check]:
+    """Nearly every bfloat16 value: the first-launch check makes up no ties and no subnormals."""
+    target, amax = detect(device), torch.tensor(606.1)
+    x = torch.arange(-(2**15), 2**15).to(torch.int16).view(torch.bfloat16).nan_to_num(0, 0, 0)
+    x, backend = x.reshape(256, 256)[:250, 3:], operator_backend(target, verify=True)
+    scalings = "tensor exact", "1x128 pow2", "128x128 pow2", "mx ceil"
+    for name in (format_for(family, target.usual_flavor).name for family in ("e4m3", "e5m2")):
+        layouts = [f"{name} {each} N 128x128, {name} {each} T 128x128" for each in scalings]
+        kernels = torch.compile(_cast, backend=backend, fullgraph=True)
+        both = kernels(x.to(device), amax.to(device), layouts), _cast(x, amax, layouts)
+        ours, wanted = (torch.cat([y.cpu().flatten().view(torch.uint8) for y in z]) for z in both)
+        wrong = int((ours != wanted).sum())
+        found = f"{wrong} bytes differ from the reference"
+        yield Check(str(device), f"casts to {name}", not wrong, found)
+
+
+def _cast(x: Tensor, amax: Tensor, layouts: list[str]) -> list[Tensor]:
+    return [y for text in layouts for y in ops.cast(x, [amax] * text.count("tensor"), text, None)]
 
 
 def _recipes(device: torch.device) -> Iterator[Check]:

@@ -9,4 +9,5 @@ from fp8_compile.ir.ops.probes import *
 from fp8_compile.ir.ops.products import *
 from fp8_compile.ir.ops.programs import *
 from fp8_compile.ir.ops.registry import *
+from fp8_compile.ir.ops.vendor_gemms import *
 from fp8_compile.ir.ops.weights import *
