@@ -115,6 +115,8 @@ def replay(code: str, inputs: list[Any]) -> list[Launch]:
                 is_compute = bool(_COMPUTE.search(name))
                 work = library_work(op, args, kwargs, result) if is_compute else None
                 part = _computing_part("attention" in name, work) if is_compute else REST
+                if work and work.granularity == "1x16":  # torch multiplies the outer scales first
+                    launches.append(Launch(REST, 0, 0))
                 launches.append(Launch(part, bytes_of([args, kwargs]), bytes_of(result), work))
             return result
 
