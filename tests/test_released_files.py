@@ -102,6 +102,7 @@ def test_weights_with_tensor_scales_load_whole_into_the_defaults_rows(has_expert
     model.load_state_dict(weights)
     optimizer.load_state_dict(state)
     close(*map(fp8_compile.dequantize_state_dict, (model.state_dict(), weights)), rtol=0, atol=0)
+    assert not (has_experts and model.weight.held.layout.serves_as_mx), "they are no powers of two"
     optimizer.step()  # without gradients, it only reconciles the master weights with the model's
     kept = [x["master_weight"] for x in optimizer.state.values() if "master_weight" in x]
     assert masters

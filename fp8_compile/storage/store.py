@@ -117,7 +117,11 @@ class Store:
         return self.held.data.is_cpu and self.held.data.is_shared()
 
     def write(self, start: int, stop: int, source: Stored | Tensor) -> None:
-        if self.held.data.is_meta or start == stop:
+        if self.held.data.is_meta:
+            return
+        if isinstance(source, Stored) and source.is_stack and self.wanted.has_one_scale:
+            self._admit_scales_of(source)  # an empty shard too, or the ranks would differ
+        if start == stop:
             return
         is_by_row = self.wanted.granularity == "row"
         if isinstance(source, Stored) and is_by_row and not source.layout.has_block_scales:
@@ -139,6 +143,12 @@ class Store:
             joined, loses_nothing = whole.unsplit(self.wanted)
             whole = joined if loses_nothing else whole
         self.replace(whole)
+
+    def _admit_scales_of(self, source: Stored) -> None:
+        """Give up powers of two, if only they keep a stack from taking the bytes of `source`."""
+        if self.wanted != source.layout == replace(self.wanted, rounding="exact"):
+            self.replace(replace(self.held, layout=replace(self.held.layout, rounding="exact")))
+            self.wanted = source.layout
 
     def _takes_bytes_of(self, source: Stored) -> bool:
         """A matrix can be split into rows to take them. A stack's matrices cannot."""
