@@ -23,7 +23,15 @@ ROOT = Path(__file__).parents[1]
 INDEX = ROOT / "docs/index.md"
 PAGES = [ROOT / "README.md", INDEX, *sorted(ROOT.glob("docs/*/*.md"))]
 # These are slow, and the tests of the libraries and of the command line do what they show.
-IN_TURNS = {"checkpoints", "command-line", "diffusion", "lora", "post-training", "trainers"}
+IN_TURNS = {
+    "checkpoints",
+    "command-line",
+    "diffusion",
+    "lora",
+    "nvfp4",
+    "post-training",
+    "trainers",
+}
 HUB_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 READERS_OWN = {"README.md": "import torch\nmodel, x = torch.nn.Linear(64, 64), torch.randn(8, 64)"}
 # Three trainers make some twenty graphs, which would take Inductor ten minutes.
@@ -43,6 +51,7 @@ def outcomes(field="recipe"):
 """
 CLAIMS = {
     "README.md": 'assert outcomes() == {"": "speculative"}',
+    "nvfp4.md": 'assert outcomes("bits") == {"0": 4, "2": 8} and "NVFP4" in str(advice)',
     "accuracy.md": """
 assert 20 < worst.worst_sqnr_db < 30 and len(rows) == 5
 assert '<h2>Over steps' in Path('report.html').read_text()

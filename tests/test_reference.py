@@ -11,7 +11,7 @@ import torch
 import fp8_compile
 from fp8_compile import Config, Recipe
 from fp8_compile.hardware.targets import TARGETS, kernel_for
-from tests.offline.test_counts import COUNTS, STOCK_COUNTS
+from tests.offline.test_counts import COUNTS, NVFP4_COUNTS, STOCK_COUNTS
 
 REFERENCE = Path(__file__).parents[1] / "docs/reference"
 RESULTS = ("Report", "GemmRecord", "Explanation", "Advice")  # users read these, and make none
@@ -67,8 +67,7 @@ def test_the_api_has_every_member_of_a_result(name):
 
 
 def test_every_option_is_listed_with_its_default():
-    parameters = inspect.signature(Config).parameters
-    expected = {name: parameters[name].default for name in Config.keys()} | {"mode": "default"}
+    expected = {x.name: x.default for x in dataclasses.fields(Config)} | {"mode": "default"}
     listed = {
         name.strip("`"): default.strip("`").replace('"', "'") if "`" in default else "()"
         for name, default, _ in tables("options.md", "Options")[0][1:]
@@ -82,7 +81,8 @@ def test_every_target_is_listed():
 
 
 @pytest.mark.parametrize(("heading", "experts"), [("Linears", 1), ("Experts", 8)])
-def test_which_gemm_runs(heading, experts):
+def test_which_gemm_runs(heading, experts, monkeypatch):
+    monkeypatch.setattr("fp8_compile._torch.blas.traces_grouped_nvfp4", lambda: True)  # see Limits
     recipes = {"tensor": "tensorwise", "row": "rowwise", "128 blocks": "blockwise", "MX": "mxfp8"}
     recipes["NVFP4"] = "nvfp4"
     header, *rows = tables("targets.md", heading)[0]
@@ -101,6 +101,11 @@ def test_the_stock_models_published_counts_are_the_guarded_ones():
         if not way.startswith(("bfloat16", "torchao")):
             published[workload, way.replace("default", "auto")] = tuple(map(int, counts))
     assert published == STOCK_COUNTS
+
+
+def test_the_published_counts_of_nvfp4_are_the_guarded_ones():
+    rows = tables("benchmarks.md", "NVFP4")[0][1:]
+    assert {row[0]: tuple(map(int, row[1:4])) for row in rows} == NVFP4_COUNTS
 
 
 def test_the_blocks_published_counts_are_the_guarded_ones():

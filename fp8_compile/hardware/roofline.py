@@ -107,7 +107,8 @@ class Roofline:
         if work.itemsize > 1:
             return gemms.bf16._replace(share=_GROUPED_BF16) if work.is_grouped else gemms.bf16
         if GRANULARITIES[work.granularity][0].dtype == E4M3:
-            return gemms.nvfp4
+            share = gemms.nvfp4.share * (_GROUPED_FP8 if work.is_grouped else 1)
+            return gemms.nvfp4._replace(share=share)
         if GRANULARITIES[work.granularity][0].along:
             share = _TRITON_GROUPED_BLOCKS if work.is_grouped else _TRITON_BLOCKS
             if work.kernel == TRITON:

@@ -72,6 +72,29 @@ def test_the_stock_models_counts_do_not_grow(workload, recipe):
     assert all(ours <= most for ours, most in zip(counted[:3], limits, strict=True)), counted
 
 
+NVFP4_COUNTS = {
+    "bfloat16": (9843, 43, 2562),
+    "mxfp8": (12173, 45, 2559),
+    "nvfp4": (14571, 74, 2326),
+}
+
+
+@slow
+@pytest.mark.skipif(not torch.__version__.startswith("2.14"), reason="counted on torch 2.14")
+def test_llamas_counts_in_nvfp4_do_not_grow():
+    counted = stock.count("llama", "fp8_compile:nvfp4", "b200")
+    plain, mx, limits = NVFP4_COUNTS.values()
+    assert all(ours <= most for ours, most in zip(counted[:3], limits, strict=True)), counted
+    assert counted.traffic_mib <= 1.5 * plain[0] and counted.saved_mib < mx[2]
+
+
+@slow
+@pytest.mark.thorough
+def test_nvfp4_is_modelled_to_beat_the_default_on_an_rtx_5090():
+    default, ours = (stock.count("llama", f"fp8_compile:{x}", "rtx5090") for x in ("auto", "nvfp4"))
+    assert default.modelled_ms >= 1.2 * ours.modelled_ms
+
+
 @pytest.mark.core
 @pytest.mark.parametrize("direction", machine_code.MOST_INSTRUCTIONS)
 def test_the_swiglu_casts_machine_code_does_not_grow(direction):
