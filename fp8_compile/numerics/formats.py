@@ -9,6 +9,7 @@ from torch import Tensor
 from fp8_compile._torch.wrapper import untraced
 
 FLAVORS = ("ocp", "fnuz")
+NOISE_BITS = 22  # those of a float32's mantissa that the narrowest format drops
 
 _FLOAT32_BIAS = 127
 _FLOAT32_MANTISSA_BITS = 23
@@ -123,6 +124,18 @@ def encode_numbers(values: Tensor, format: Format) -> Tensor:
     if format.flavor == "fnuz":  # no negative zero: its byte is the NaN
         signed = torch.where(code == 0, code, signed)
     return signed.to(torch.uint8)
+
+
+def round_stochastically(x: Tensor, noise: Tensor, format: Format) -> Tensor:
+    """Float32 `x` at one of the format's two nearest values: on average it is `x`, saturated.
+
+    `noise` has `NOISE_BITS` random bits for each element.
+    """
+    magnitude, least_normal = x.abs().clamp(max=format.max), 2.0 ** (1 - format.bias)
+    lift = (magnitude < least_normal).float() * least_normal  # subnormals have its steps
+    dropped = _FLOAT32_MANTISSA_BITS - format.mantissa_bits
+    bits = (magnitude + lift).view(torch.int32) + (noise >> NOISE_BITS - dropped)
+    return torch.copysign((bits & -(2**dropped)).view(torch.float32) - lift, x)
 
 
 def pack(codes: Tensor) -> Tensor:

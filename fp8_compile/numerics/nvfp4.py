@@ -9,7 +9,13 @@ import math
 import torch
 from torch import Tensor
 
-from fp8_compile.numerics.formats import FORMATS, encode_numbers, pack
+from fp8_compile.numerics.formats import (
+    FORMATS,
+    NOISE_BITS,
+    encode_numbers,
+    pack,
+    round_stochastically,
+)
 from fp8_compile.numerics.layouts import Layout
 from fp8_compile.numerics.reference import MIN_AMAX, as_float32
 
@@ -17,7 +23,6 @@ BLOCK = 16
 SIGNS = 0b1001_0111_0100_0110  # of the Hadamard matrix's rows: drawn once, and part of the recipe
 LEAST_INNER, MOST_INNER, MOST_VALUE = 2.0**-6, 448.0, 6.0
 MIXERS = 0x21F0AAAD, 0x735A2D97  # a 32-bit hash's multipliers, from Wellons's hash prospector
-NOISE_BITS = 22  # those of a float32's mantissa that e2m1 drops
 
 
 def _divide(a: Tensor | float, b: Tensor | float) -> Tensor:
@@ -59,16 +64,8 @@ def quantize(x: Tensor, inner: Tensor, outer: Tensor, noise: Tensor | None = Non
     """The packed bytes of float32 `x`: rounded to nearest even, or with `noise` stochastically."""
     scales = _divide(_divide(1.0, outer), as_float32(inner))
     scaled = (x.unflatten(-1, (-1, BLOCK)) * scales[..., None]).flatten(-2)
-    scaled = scaled if noise is None else _round_stochastically(scaled, noise)
+    scaled = scaled if noise is None else round_stochastically(scaled, noise, FORMATS["e2m1"])
     return pack(encode_numbers(scaled, FORMATS["e2m1"]))
-
-
-def _round_stochastically(x: Tensor, noise: Tensor) -> Tensor:
-    """To one of the two nearest e2m1 values, so that on average it is `x`, saturated."""
-    magnitude = x.abs().clamp(max=MOST_VALUE)
-    lift = (magnitude < 1).float()  # e2m1's steps below 1 are those from 1 to 2
-    bits = ((magnitude + lift).view(torch.int32) + noise) & -(2**NOISE_BITS)
-    return torch.copysign(bits.view(torch.float32) - lift, x)
 
 
 def noise(seed: Tensor, rows: Tensor, columns: Tensor) -> Tensor:

@@ -137,6 +137,34 @@ def test_adapters_on_an_fp8_base_are_added_to_its_exact_values():
     assert_same_bytes(export_weights(model), merged_in_float32(twin, torch.float32))
 
 
+@pytest.mark.filterwarnings("ignore:(vLLM gives|transformers drops|2 layers are written)")
+@pytest.mark.parametrize("recipe", ["nvfp4", "rowwise", "tensorwise", "mxfp8"])
+def test_a_small_adapter_on_a_stored_base_is_not_rounded_away(tmp_path, recipe):
+    base = quantize_parameters(fresh(moe_config()), {"recipe": recipe})
+    stacks = ["mlp.experts.gate_up_proj"] * (recipe != "mxfp8")  # MX experts leave as plain ones
+    with torch.no_grad():
+        twin = fresh(base.config)
+        twin.load_state_dict(before := fp8_compile.dequantize_state_dict(base.state_dict()))
+        config = lora(target_modules=["q_proj", "o_proj"], target_parameters=stacks)
+        model, twin = peft.get_peft_model(base, config), peft.get_peft_model(twin, config)
+        for key, each in model.named_parameters():
+            if "lora_B" in key:
+                each.normal_(std=2e-3)  # a change of 1 to 2%
+        adapters = {key: x for key, x in model.state_dict().items() if "lora" in key}
+        twin.load_state_dict(adapters, strict=False)
+    export_safetensors(model, tmp_path)
+    assert_same_bytes(export_weights(model), load_file(tmp_path / "model.safetensors"))
+    fp8_compile.load_safetensors(served := fresh(base.config), tmp_path)
+    after = fp8_compile.dequantize_state_dict(served.state_dict())
+    changes = {key: x - before[key] for key, x in twin.merge_and_unload().state_dict().items()}
+    kept = [
+        float(((after[key] - before[key]) * x).sum() / x.square().sum())
+        for key, x in changes.items()
+        if x.any()
+    ]
+    assert len(kept) == 2 + len(stacks) and all(0.85 < each < 1.1 for each in kept), kept
+
+
 def test_adapters_on_experts():
     stacks = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
     model = with_adapters(fresh(moe_config()), lora(target_modules=[], target_parameters=stacks))

@@ -118,7 +118,13 @@ def test_lora_trains_on_the_published_bytes_and_is_merged(tmp_path):
     assert oracle.sqnr(before, output.logits) > 10
     forward = [x for x in fp8_compile.report().gemms if x.converted and x.gemm == "output"]
     assert [(x.recipe, x.storage) for x in forward] == [("nvfp4", "used as stored")] * 6
-    torch.optim.Adam([x for x in tuned.parameters() if x.requires_grad], 0.1).step()
+    optimizer = torch.optim.Adam([x for x in tuned.parameters() if x.requires_grad], 1e-3)
+    optimizer.step()
+    export_safetensors(tuned, back := tmp_path / "small")
+    key = "model.layers.0.self_attn.k_proj.weight"  # which shares a global scale with q_proj
+    torch.testing.assert_close(decoded(back)[key], decoded(source)[key], rtol=3e-7, atol=0)
+    optimizer.param_groups[0]["lr"] = 0.1
+    optimizer.step()
     export_safetensors(tuned, back := tmp_path / "back")
     key = "model.layers.0.self_attn.o_proj.weight"
     merged = decoded(source)[key] + model.model.layers[0].self_attn.o_proj.get_delta_weight(

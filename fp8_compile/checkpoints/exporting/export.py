@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from fp8_compile._torch import fsdp
 from fp8_compile.checkpoints import schemes
-from fp8_compile.checkpoints.exporting import adapters, servable, targets, whole, writing
+from fp8_compile.checkpoints.exporting import adapters, rounding, servable, targets, whole, writing
 from fp8_compile.checkpoints.exporting.packed import Packer
 from fp8_compile.checkpoints.exporting.publishing import Publisher
 from fp8_compile.checkpoints.folders import ORIGIN
@@ -213,9 +213,15 @@ class _Export:
         return self.state[key] if layer is None else self.unwrapped.merged(layer)[key]
 
     def _sources(self, key: str) -> Iterator[Tensor]:
+        """The weight with its adapters merged; and then its base, if it has any and is stored."""
         yield (source := self._source(key))
         if source is not self.state[key] and isinstance(fsdp.local(self.state[key]), StoredWeight):
-            yield self.state[key]  # under its own scales, most blocks are not rounded twice
+            yield self.state[key]
+
+    def _held(self, key: str) -> Stored:
+        source, *base = self._sources(key)
+        held, *before = (whole.in_fp8(x, self.layouts[key]) for x in (source, *base))
+        return rounding.keeping_change(key, source, held, *before) if before else held
 
     @torch.no_grad()
     def _plain(self, group: list[str]) -> dict[str, Tensor]:
@@ -234,7 +240,7 @@ class _Export:
             for name, x in convert_stored(self.publisher.convert, held).items():
                 made |= self.packer.tensors(group[0], name, x)
             return made
-        held = {key: whole.in_fp8(self._source(key), self.layouts[key]) for key in group}
+        held = {key: self._held(key) for key in group}
         for name, x in convert_stored(self.publisher.convert, held).items():
             if self.method == FP8:
                 x = self._in_blocks(name, x)

@@ -8,19 +8,20 @@ import torch
 from torch import Tensor
 
 from fp8_compile.checkpoints import schemes
-from fp8_compile.checkpoints.exporting import servable, whole
+from fp8_compile.checkpoints.exporting import rounding, servable, whole
 from fp8_compile.checkpoints.schemes import NVFP4
 from fp8_compile.errors import Fp8Warning
 from fp8_compile.numerics.stored import Stored
 
 _INPUT, _WEIGHT = "input_global_scale", "weight_global_scale"
+_MOST_CLIPPED = 7 / 6  # half a step above the largest value
 
 
 class Packer:
     """vLLM applies one global scale to all the `weights` that it joins, so here they share one.
 
-    `sources` gives a weight with its adapters merged, and then as the model holds it if that is
-    another tensor. `loaded` has the global scales of the model's checkpoint, by their names.
+    `sources` gives a weight with its adapters merged, and then its base if it has adapters and
+    is stored. `loaded` has the global scales of the model's checkpoint, by their names.
     """
 
     def __init__(
@@ -42,12 +43,13 @@ class Packer:
     def held(self, key: str) -> Stored:
         """All the ranks that hold the weight must call it."""
         if (members := self.sharing[key]) not in self.outer:
-            each = (
-                whole.outer_descales(x, NVFP4) for k in sorted(members) for x in self.sources(k)
-            )
+            each = map(self._own_outer, sorted(members))
             self.outer[members] = functools.reduce(torch.maximum, each)
-        outer = self.outer[members]
-        held = whole.in_fp8(next(self.sources(key)), NVFP4, outer)
+        outer, (source, *base) = self.outer[members], self.sources(key)
+        held = whole.in_fp8(source, NVFP4, outer)
+        if base:
+            before = whole.in_fp8(base[0], NVFP4).under(outer, NVFP4)
+            return rounding.keeping_change(key, source, held, before)
         assert held.outer is not None
         if (held.outer == outer).all():
             return held.with_parts(held.data, held.descales, outer, layout=NVFP4)
@@ -61,6 +63,11 @@ class Packer:
                 stacklevel=1,
             )
         return held.under(outer, NVFP4)
+
+    def _own_outer(self, key: str) -> Tensor:
+        """A stored base keeps its own if it can, as another would move all that it is joined to."""
+        needed, *base = (whole.outer_descales(x, NVFP4) for x in self.sources(key))
+        return torch.where(needed > _MOST_CLIPPED * base[0], needed, base[0]) if base else needed
 
     def tensors(self, key: str, name: str, x: Stored) -> dict[str, Tensor]:
         """Those for `x`, which is the checkpoint's weight `name` and comes of the model's `key`."""

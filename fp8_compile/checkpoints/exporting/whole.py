@@ -41,12 +41,12 @@ def in_fp8(tensor: Tensor, layout: Layout, outer: Tensor | None = None) -> Store
         return _gathered(tensor, next(quantize_each([(tensor, layout, 0)])), layout)
     values, amaxes = shard.detach(), None
     height = 1 if values.dim() == 3 else layout.scheme.across or 1
-    slices = _slices(len(values), height)
+    spans = slices(len(values), height)
     if layout.has_one_scale and values.dim() == 2:
-        parts = (Blocks.of(layout).split(values[rows]) for rows in slices)
+        parts = (Blocks.of(layout).split(values[rows]) for rows in spans)
         amaxes = torch.stack([reference.block_amaxes(each, layout) for each in parts]).amax(0)
     held = Stored.zeros(values.shape, layout, values.device)
-    for rows in slices:
+    for rows in spans:
         own = outer[rows] if outer is not None and held.is_stack else outer
         part = Stored.of(values[rows], layout, 0, amaxes, own)
         for place, made in zip(held.rows(rows.start, rows.stop).parts, part.parts, strict=True):
@@ -61,12 +61,13 @@ def in_high_precision(tensor: Tensor, dtype: torch.dtype) -> Tensor:
         return (tensor.full_tensor() if fsdp.is_distributed(tensor) else tensor).detach().to(dtype)  # type: ignore[attr-defined]
     held = _stored(tensor, shard)
     values = held.data.new_empty(held.shape, dtype=dtype)
-    for rows in _slices(len(values), 1):
+    for rows in slices(len(values), 1):
         values[rows] = held.rows(rows.start, rows.stop).values()
     return values
 
 
-def _slices(rows: int, height: int) -> list[slice]:
+def slices(rows: int, height: int) -> list[slice]:
+    """A few runs of whole blocks, each small enough to take float32 copies of."""
     step = round_up(max(1, -(-rows // _SLICES)), height)
     return [slice(start, min(start + step, rows)) for start in range(0, rows, step)]
 
