@@ -21,7 +21,7 @@ from fp8_compile import Cast, Fp8Warning, Gemm, quantize_parameters, with_master
 from fp8_compile.passes.lower import routed_amaxes
 from tests.distributed.test_fsdp import BF16 as MIXED
 from tests.distributed.test_fsdp import build, compile_blocks, gathers, shard, train
-from tests.support import oracle
+from tests.support import backends, oracle
 from tests.support.backends import AUTO, TENSORWISE, Interpreted, quick
 from tests.support.ranks import on_ranks
 
@@ -104,11 +104,12 @@ def test_by_default_a_step_only_transposes_the_stored_bytes(transposed):
         assert oracle.sqnr(wanted, result) > 40
 
 
-def test_the_amaxes_of_routed_tokens_are_taken_before_they_are_routed(monkeypatch):
-    class RoutedExperts(Experts):
-        def forward(self, x, ends):
-            return super().forward(x[torch.arange(70) * 7 % 9], ends)
+class RoutedExperts(Experts):
+    def forward(self, x, ends):
+        return super().forward(x[torch.arange(70) * 7 % 9], ends)
 
+
+def test_the_amaxes_of_routed_tokens_are_taken_before_they_are_routed(monkeypatch):
     model = RoutedExperts(depth=48, width=144).to(BF16)
     monkeypatch.setattr(routed_amaxes, "_LEAST_SAVED", 0)
     x = (torch.randn(9, 48) * torch.logspace(-2, 2, 9)[:, None]).bfloat16()
@@ -119,6 +120,16 @@ def test_the_amaxes_of_routed_tokens_are_taken_before_they_are_routed(monkeypatc
         found.append([output, *torch.autograd.grad(output, model.weight, torch.ones_like(output))])
     equal(*found)
     assert re.search(r"fp8_amax_\d+\.run\(.*\(70, 1\)", compiled.codes[0])
+
+
+@pytest.mark.filterwarnings("ignore:At these sizes")
+def test_an_amax_after_the_hadamard_transform_is_taken_of_the_routed_tokens(monkeypatch):
+    model, x = RoutedExperts(depth=48, width=32).to(BF16), torch.randn(9, 48, dtype=BF16)
+    monkeypatch.setattr(routed_amaxes, "_LEAST_SAVED", 0)
+    recipe, grad = backends.recipe("nvfp4_nearest"), torch.randn(70, 32, dtype=BF16)
+    runs = quick(model, recipe=recipe), Interpreted(model, "b200", recipe=recipe)
+    found = (torch.autograd.grad(run(x, ENDS), model.weight, grad)[0] for run in runs)
+    assert oracle.sqnr(*found) > 40
 
 
 def test_by_default_a_stored_experts_token_does_not_depend_on_the_others():

@@ -14,6 +14,7 @@ from fp8_compile.ir import ops
 from fp8_compile.ir.builder import Builder, replace
 from fp8_compile.ir.gemms import argument, aten
 from fp8_compile.ir.plan import Plan
+from fp8_compile.numerics.layouts import hadamard_dim
 
 _LEAST_SAVED = 2**24  # bytes, which take about as long as the two launches that this adds
 
@@ -46,4 +47,6 @@ def _gains(routed: fx.Node) -> bool:
 
 def _follows_from_rows(amax: fx.Node) -> bool:
     """And whether it needs a pass: one that checks a guess is taken by the cast."""
-    return named(amax).dim != 0 and all(x.target is not ops.choose_amax for x in amax.users)
+    given = named(amax)
+    is_of_whole_rows = given.dim != 0 and hadamard_dim(given.text) is None
+    return is_of_whole_rows and all(x.target is not ops.choose_amax for x in amax.users)
