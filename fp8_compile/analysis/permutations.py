@@ -126,9 +126,10 @@ def _is_argsort(node: fx.Node) -> bool:
 
 
 def _is_floor_division(node: fx.Node) -> bool:
-    """Of integers that are not negative, so that truncating is the same."""
+    """Of a tensor of integers that are not negative, so that truncating is the same."""
     is_rounded = node.target is aten.div.Tensor_mode and node.kwargs.get("rounding_mode")
-    return bool(is_rounded) or family(node) is aten.floor_divide
+    is_division = bool(is_rounded) or family(node) is aten.floor_divide
+    return is_division and isinstance(node.args[0], fx.Node)
 
 
 def _unviewed(node: fx.Node) -> fx.Node:

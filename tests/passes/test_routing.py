@@ -78,6 +78,9 @@ PROVABLE = {
 UNEVEN = {
     "a part": lambda x, rows, w, order: weighted(rows.index_put((order[:5],), rows[:5] * 2), w),
     "another divisor": lambda x, rows, w, order: x.index_add(0, order // 3, rows * w.sum()),
+    "a number divided": lambda x, rows, w, order: x.index_add(
+        0, torch.floor_divide(5, order + 1), rows * w.sum()
+    ),
     "sorted values": lambda x, rows, w, order: x.index_add(
         0, (order % 5).sort().values // TOP, rows * w.sum()
     ),
