@@ -111,8 +111,8 @@ class Layout:
     @staticmethod
     def of(cast: Cast, recipe: Recipe, flavor: str, transposed: bool = False) -> Layout:
         rounding = f"pow{cast.base}" if cast.power_of_two else "exact"
-        if recipe.speculative and cast.format == "e5m2":  # it has the range, and gradients jump
-            rounding = "pow16"
+        if recipe.speculative and cast.is_coarse and cast.format == "e5m2":
+            rounding = "pow16"  # it has the range, and gradients jump
         if cast.scheme.is_e8m0:
             rounding = recipe.mx_rounding
         return Layout(

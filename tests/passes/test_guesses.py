@@ -112,6 +112,13 @@ def test_its_name_and_its_options():
         Recipe(Gemm(Cast(), Cast()), None, None, speculative=True)
 
 
+def test_an_operand_that_is_not_guessed_keeps_its_own_scales():
+    layer, x = nn.Linear(32, 16, bias=False), torch.randn(8, 32)
+    gemm = Gemm(Cast("e5m2", "row"), Cast("e5m2"))
+    runs = (quick(layer, recipe=Recipe(gemm, None, None, speculative=on)) for on in (False, True))
+    assert torch.equal(*(run(x) for run in runs))
+
+
 def test_a_scale_can_be_a_power_of_a_larger_base():
     custom = Recipe(Gemm(*[Cast(power_of_two=True, base=16)] * 2), None, None)
     assert Config.from_json(Config(recipe=custom).to_json()).recipe == custom
