@@ -73,5 +73,9 @@ def _storage(weight: Operand) -> str | None:
         return "used as stored"
     held = weight.source and (find_held(weight.source) or stack_behind(weight.source))
     if weight.quantized and held and held.is_stored:
-        return f"cast again: {held.why_not_as_stored(weight.quantized.layout)}"
+        layout = weight.quantized.layout
+        made = ops.layouts_of(weight.maker) if weight.maker.target is ops.cast else []
+        # As it was cast: a GEMM's own layout does not show that a stack's matrices are transposed.
+        layout = next((each for each in made if each.as_operand() == layout), layout)
+        return f"cast again: {held.why_not_as_stored(layout)}"
     return None

@@ -15,6 +15,7 @@ from fp8_compile import Fp8Error, quantize_parameters, with_master_weights
 from fp8_compile.ir import ops
 from fp8_compile.numerics.layouts import Layout
 from fp8_compile.numerics.stored import Stored
+from fp8_compile.storage.parameters import store
 from tests.passes.test_experts import Experts, check
 from tests.storage.test_storage import mlp, saved_and_loaded
 from tests.support import oracle
@@ -112,6 +113,22 @@ def test_stored_experts(transposed):
     compiled = quick(stored.experts, recipe=NEAREST)
     check(stored.experts, compiled, [5, 0, 40, 15], "nvfp4_nearest", exact=plain.weight)
     assert uses()[:2] == ["used as stored"] * 2
+
+
+@pytest.mark.filterwarnings("ignore:At these sizes")
+def test_published_experts_are_cast_again_only_for_grad_input():
+    model, layout = Experts(3, 80, 48), Layout.parse("e2m1 1x16 e4m3 N 1x1")
+    store([(model, "weight")], Stored.of(model.weight.data, layout), layout, {})
+    model.requires_grad_(False)
+    x, grad = torch.randn(20, 80, dtype=BF16), torch.randn(20, 48, dtype=BF16)
+    ends, results = torch.tensor([0, 19, 20], dtype=torch.int32), []
+    for compiled in (quick(model, recipe=NEAREST), Interpreted(model, "b200", recipe=NEAREST)):
+        output = compiled(x.requires_grad_(), ends)
+        results.append([output, *torch.autograd.grad(output, x, grad)])
+    for emulated, generated in zip(*results, strict=True):
+        oracle.assert_matches(generated, emulated)
+    again = "cast again: its stored scales run along the other axis"
+    assert uses() == ["used as stored", again]
 
 
 def train(model, steps=2):
