@@ -81,6 +81,14 @@ def test_the_kernels_round_stochastically_as_the_emulation_does(build):
     assert not report.kernel_notices and all(gemm.recipe == "nvfp4" for gemm in report.gemms)
 
 
+@thorough
+def test_inductors_own_kernels_round_stochastically_alike():
+    layer, (x, grad) = nn.Linear(40, 40, dtype=BF16), torch.randn(2, 35, 40, dtype=BF16)
+    runs = Interpreted(layer, "b200", recipe="nvfp4", templates=False), quick(layer, recipe="nvfp4")
+    for result, expected in zip(*(seeded_step(layer, run, x, grad) for run in runs), strict=True):
+        oracle.assert_matches(result, expected)
+
+
 @pytest.mark.parametrize(
     "build", [lambda: nn.Linear(75, 41), pytest.param(lambda: Experts(3, 40, 72), marks=thorough)]
 )

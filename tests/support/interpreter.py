@@ -37,6 +37,7 @@ MATH = {
     "tanh": np.tanh,
     "isnan": np.isnan,
     "nearbyint": np.rint,
+    "copysign": np.copysign,
     "rsqrt": lambda x: 1 / np.sqrt(x),
     "erf": lambda x: torch.erf(torch.from_numpy(x).double()).numpy().astype(x.dtype),
 }
@@ -113,8 +114,8 @@ def _truncate_to_float16(values):
 
 
 def _math(function):
-    def apply(x):
-        data = function(x.handle.data)
+    def apply(x, *others):
+        data = function(*(each.handle.data for each in (x, *others)))
         dtype = tl.int1 if data.dtype == bool else x.dtype
         kind = tl.block_type(dtype, list(data.shape)) if x.type.is_block() else dtype
         return tl.tensor(interpreter.TensorHandle(data, dtype), kind)
