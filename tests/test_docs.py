@@ -69,7 +69,7 @@ for layer, storage in outcomes("storage").items():
 assert outcomes("gathers") == {"0": {"weight": "FP8"}, "1": {"weight": "FP8"}}, outcomes("gathers")
 """,
     "inference.md": """
-as_stored = {("rowwise", "used as stored"), (None, None)}  # the head is not converted
+as_stored = {("custom", "used as stored"), (None, None)}  # the head is not converted
 def uses():
     return set(zip(outcomes().values(), outcomes("storage").values()))
 assert uses() == as_stored

@@ -178,7 +178,7 @@ def _configs(programs: Sequence[Program], has_large_tiles: bool) -> tuple[Launch
     if has_large_tiles:
         return template.tiles((128, 128, 8), (128, 128, 16))
     if any(program.has_four_bits for program in programs):
-        return template.tiles((64, 128, 8))
+        return template.tiles((64, 64, 4) if has_producer else (64, 128, 8))  # or it would spill
     if any(type(x) is steps.Gather for each in programs for x in each.all(steps.Load)[4:]):
         return template.tiles((64, 64, 8))
     is_amax_of_a_producer = has_producer and not most(steps.Quantize)

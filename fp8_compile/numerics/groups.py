@@ -14,8 +14,9 @@ from fp8_compile._torch.nodes import known
 from fp8_compile.numerics.layouts import Groups, Size, round_up, round_up_from_one
 
 
-def even_ends(x: Tensor, count: int, dim: int = 0) -> Tensor:
-    return torch.arange(1, count + 1, dtype=torch.int32, device=x.device) * (x.shape[dim] // count)
+def even_ends(x: Tensor, count: int, dim: int = 0, device: str | None = None) -> Tensor:
+    groups = torch.arange(1, count + 1, dtype=torch.int32, device=device or x.device)
+    return groups * (x.shape[dim] // count)
 
 
 def group_of(count: Size, ends: Tensor, step: int = 1) -> Tensor:

@@ -48,8 +48,8 @@ class Factored(NamedTuple):
         if ends is None or layout.groups is None:
             yield self
             return
-        if layout.groups.is_even:
-            ends = even_ends(values, layout.groups.number, layout.transposed)
+        if layout.groups.is_even:  # on the host, which reads them
+            ends = even_ends(values, layout.groups.number, layout.transposed, device="cpu")
         for group, span in spans(ends):
             part = values[:, span].contiguous() if layout.transposed else values[span]
             if descales is None or descales.dim() == 1:  # one for each group

@@ -31,6 +31,7 @@ from fp8_compile._torch import (
     fsdp,
     hook_guards,
     patches,
+    recompiles,
     sandbox,
     skipping,
 )
@@ -139,6 +140,7 @@ def test_torchs_layers_are_skipped_with_their_caller_unless_the_rule_admits_them
 
     for rule, count in ((check, 0), (admits, 1)):
         torch._dynamo.reset_code(nn.Linear.forward.__code__)
+        recompiles.forget_if_reset(nn.Linear.forward.__code__)  # an earlier test's graphs
         with mock.patch.object(trace_rules, "check", rule):
             torch.compile(lambda x: call(x), backend=recording(graphs := []))(torch.ones(4))
         assert len(graphs) == count

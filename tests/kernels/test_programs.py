@@ -135,6 +135,8 @@ class RandomProgram:
             self.add(steps.ColumnSums, matrix)
             self.add(steps.Pick, value, self.add(steps.Within, Index.parse("column"), 1))
         scaling = choice([x for x in SCALINGS if not (self.has_whole_rows and "128x" in x)])
+        if groups:  # whose rows are padded to whole blocks first, which these are not
+            scaling = scaling.replace("128x128", "1x128")
         is_transposed = not self.has_whole_rows and choice([False, True])
         layout = Layout.parse(f"{scaling} {'NT'[is_transposed]} {16 if is_transposed else 1}x128")
         layout, amax = dataclasses.replace(layout, groups=groups), None

@@ -15,6 +15,7 @@ from fp8_compile.numerics.layouts import Layout
 from tests.support import oracle
 
 pytestmark = pytest.mark.core
+FP8_FORMATS = {name: x for name, x in FORMATS.items() if x.bits == 8}  # see also test_nvfp4.py
 EVERY_16_BITS = torch.arange(-(2**15), 2**15).to(torch.int16)
 EVERY_BF16 = EVERY_16_BITS.view(torch.bfloat16)
 
@@ -28,7 +29,7 @@ def expected_bytes(values, format):
         return torch.from_numpy(oracle.round_to(values.numpy(), ml_dtype(format)).view(np.uint8))
 
 
-@pytest.mark.parametrize("format", FORMATS.values(), ids=FORMATS)
+@pytest.mark.parametrize("format", FP8_FORMATS.values(), ids=FP8_FORMATS)
 @pytest.mark.parametrize("scale", [1.0, 0.7391, 2.0**-20, 3e30])
 def test_every_bfloat16_value(format, scale):
     values = EVERY_BF16.float() * scale
@@ -37,7 +38,7 @@ def test_every_bfloat16_value(format, scale):
     assert got[is_nan].view(format.dtype).float().isnan().all()
 
 
-@pytest.mark.parametrize("format", FORMATS.values(), ids=FORMATS)
+@pytest.mark.parametrize("format", FP8_FORMATS.values(), ids=FP8_FORMATS)
 def test_ties_and_their_float32_neighbours(format):
     grid = torch.arange(128, dtype=torch.uint8).view(format.dtype).float()
     grid = grid[grid.isfinite()]
@@ -48,7 +49,7 @@ def test_ties_and_their_float32_neighbours(format):
     assert torch.equal(encode(ties.nextafter(grid[1:]), format), (codes + 1).to(torch.uint8))
 
 
-@pytest.mark.parametrize("format", FORMATS.values(), ids=FORMATS)
+@pytest.mark.parametrize("format", FP8_FORMATS.values(), ids=FP8_FORMATS)
 def test_decoding_every_finite_byte(format):
     data = torch.arange(256, dtype=torch.uint8).view(format.dtype)
     values, factor = decode(data, format)
@@ -68,7 +69,7 @@ def cast(x, layout):
     return ops.cast(x, amaxes, str(layout), None)
 
 
-@pytest.mark.parametrize("format", FORMATS.values(), ids=FORMATS)
+@pytest.mark.parametrize("format", FP8_FORMATS.values(), ids=FP8_FORMATS)
 @pytest.mark.parametrize(
     ("granularity", "block", "rounding"),
     [

@@ -30,7 +30,7 @@ class Residual(nn.Module):
 def fused_gemms(code):
     """The steps of each GEMM that takes its product further."""
     gemms = (source for name, source in ahead_of_time.kernels(code) if name.startswith("fp8_gemm"))
-    return [source for source in gemms if " = Round(value='" in source]
+    return [source for source in gemms if " = Round(value=" in source]
 
 
 def results_of(model, recipe, calls, **options):
@@ -59,6 +59,6 @@ def test_the_results_are_those_of_the_unfused_graph(build, recipe, tokens, wante
     has_step = [any(f" = {wanted}(" in gemm for gemm in fused_gemms(code)) for code in codes]
     # Beside block scales, SwiGLU's gradient would spill registers.
     assert has_step == ([True, False] if recipe == "blockwise" else [True] * len(codes))
-    assert ("Store(value='v0'" in "".join(fused_gemms(codes[0]))) == (build is Residual)
+    assert ("Store(value=v0," in "".join(fused_gemms(codes[0]))) == (build is Residual)
     assert not fused_gemms("".join(plain_codes))
     torch.testing.assert_close(fused, unfused, rtol=0, atol=0)

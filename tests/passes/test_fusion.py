@@ -52,7 +52,8 @@ def kernel_sources(model):
     """Those of our kernels as one text, and those of Inductor's."""
     sources = {True: "", False: ""}
     for name, source in ahead_of_time.kernels("".join(model.codes)):
-        sources[name.startswith("fp8_")] += source.split("@triton.jit")[-1]
+        is_ours = name.startswith("fp8_")  # our helpers follow a kernel, and Inductor's precede it
+        sources[is_ours] += source.split("@triton.jit")[1 if is_ours else -1]
     return sources[True], sources[False]
 
 

@@ -56,9 +56,8 @@ class Product(Casts):
         (rows, depth), left = operands["A"].shape, parse_layouts(self.layouts)[0]
         if left.has_groups_along:  # the real ends show what the kernel may assume of them
             ends = arguments["ends"].tolist()
-            found["ends"] = made.aligned_ends(
-                len(ends), depth * left.format.per_byte, math.gcd(_LONGEST_BLOCK, *ends)
-            )
+            multiple = math.lcm(math.gcd(_LONGEST_BLOCK, *ends), left.scheme.along or 1)
+            found["ends"] = made.aligned_ends(len(ends), depth * left.format.per_byte, multiple)
         elif left.groups:
             found["ends"] = made.ends(len(arguments["ends"]), rows)
         windows = _Windows(self, arguments | found)

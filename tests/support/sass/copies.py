@@ -118,6 +118,10 @@ class Copy:
     def assert_is_the_oracles(self, amaxes=None):
         """`amaxes` are those that delayed scaling is to use, as `amaxes()` gives them."""
         layout = self.layout
+        if not layout.levels:  # bytes that are only moved
+            moved = self.operand.to(layout.format.dtype).view(self.data.dtype)
+            assert_same_fp8(self.data, moved, True, f"{layout}, against its source")
+            return
         dtype = oracle.DTYPES["e5m2" if layout.format.is_wide else "e4m3", "ocp"]
         how = dtype, _BLOCKS[layout.granularity], _ROUNDINGS[layout.rounding]
         for index, (operand, data, descales) in enumerate(self._parts()):
