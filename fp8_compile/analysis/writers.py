@@ -58,8 +58,14 @@ class _Search:
 
     def with_norm(self) -> Producer | None:
         """With row statistics, and all else that their kernel would have written."""
-        walk = Walk(Producer(self.source), self._can_store)
-        writer = walk.visit(self.root)
+        writer = Walk(Producer(self.source), self._can_store).visit(self.root)
+        if writer.holds_rows and not writer.fits(_MOST_LEAVES_OF_A_ROW):
+            # Inductor writes a residual sum of many terms, as after a mixture's combine.
+            walk = Walk(
+                Producer(self.source),
+                lambda use: use.node.target is not ops.rounded and self._can_store(use),
+            )
+            writer = walk.visit(self.root)
         if not writer.holds_rows or not writer.fits(_MOST_LEAVES_OF_A_ROW):
             return None
         for total in self._column_sums_near(writer):

@@ -272,7 +272,8 @@ def with_other_token_counts(rank, device):
 
     options = AUTO | {"policy": "profitable", "emulate": True}
     counts = [(4, 4096), (4096, 5), (6, 4000)]
-    assert train(options, False, counts)[0] == [rank != first for first in (0, 1, 0)]
+    converted, _ = train(options, False, counts)
+    assert converted == [rank != first for first in (0, 1, 0)], converted
     converted, gradients = train(options, True, counts)
     assert all(converted) and set(test_fsdp.gathers().values()) == {"FP8"}
     # The same choices on each rank, with plain gathers.
