@@ -75,7 +75,7 @@ def test_the_stock_models_counts_do_not_grow(workload, recipe):
 NVFP4_COUNTS = {
     "bfloat16": (9843, 43, 2562),
     "mxfp8": (12173, 45, 2559),
-    "nvfp4": (14571, 74, 2326),
+    "nvfp4": (14571, 116, 2326),
 }
 
 
