@@ -18,7 +18,10 @@ _SLOW_IMPORTS = [
 ]  # fmt: skip
 
 
-def _main(rank, function, world, directory):
+def _main(rank, function, world, directory, environment):
+    # The fork server has the environment of whichever test started it.
+    os.environ.clear()
+    os.environ.update(environment)
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     torch.set_num_threads(1)
     on_gpus = torch.cuda.device_count() >= world
@@ -40,7 +43,8 @@ def on_ranks(world, function):
     """Calls `function(rank, device)` in `world` processes, and raises if any of them does."""
     mp.set_forkserver_preload(_SLOW_IMPORTS)
     with tempfile.TemporaryDirectory() as directory:
-        mp.start_processes(_main, (function, world, directory), world, start_method="forkserver")
+        arguments = function, world, directory, dict(os.environ)
+        mp.start_processes(_main, arguments, world, start_method="forkserver")
 
 
 @contextlib.contextmanager
