@@ -28,6 +28,8 @@ from fp8_compile.cli.checks import SAME_FP8_VALUES_DB
 from fp8_compile.hardware.targets import TARGETS, detect
 from fp8_compile.numerics.accuracy import sqnr_db
 from fp8_compile.numerics.recipes import RECIPE_NAMES
+from fp8_compile.numerics.stored import Stored
+from fp8_compile.runtime import session
 from fp8_compile.verify import first_launch, verdicts
 from tests.support import gpu_cases, stand_in
 from tests.support.backends import TENSORWISE, quick
@@ -294,6 +296,34 @@ def test_generate_from_stored_weights(device):
         assert sqnr_db(exact.float(), generated.logits[-1]) > 20
     else:
         assert steps[-1].journal["replay"] == ["graph"]
+
+
+@pytest.mark.parametrize(
+    ("recipe", "shape", "bytes_each"),
+    [
+        pytest.param("auto", (8, 512, 1024), 9, marks=core),
+        ("auto", (4096, 1024), 5),
+        *(thorough(name, (1000, 1000), 9) for name in ("tensorwise", "blockwise", "mxfp8")),
+        thorough("nvfp4", (1024, 1024), 25),
+    ],
+)
+def test_the_optimizers_cast_is_fused(device, monkeypatch, recipe, shape, bytes_each):
+    monkeypatch.setattr(session.current, "_had_converted", True)
+    model = gpu_cases.Experts(1, None) if len(shape) == 3 else nn.Linear(1, 1, bias=False)
+    model.weight = nn.Parameter(torch.randn(shape))
+    options = {"recipe": recipe} | flavor_of(device)
+    model = fp8_compile.quantize_parameters(nn.Sequential(model).to(device), options)
+    [weight] = model.parameters()
+    optimizer = fp8_compile.with_master_weights(torch.optim.SGD([weight], 0.1))
+    weight.grad = gradient_for(weight)
+    optimizer.step()
+    with steady_state() as seen:
+        optimizer.step()
+    if HAS_VALUES:
+        wanted = Stored.of(optimizer.state[weight]["master_weight"].cpu(), weight.held.layout)
+        assert all(map(torch.equal, weight.held.copy("cpu").parts, wanted.parts))
+    else:
+        assert 4 < seen.traffic_bytes / weight.numel() < bytes_each + 0.1
 
 
 @pytest.fixture

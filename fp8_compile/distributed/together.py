@@ -1,6 +1,7 @@
 """Running one small function for each of several weights, in a few launches.
 
-FSDP2's hooks lie outside every graph. In eager mode they would take dozens of launches a weight.
+FSDP2's hooks and the optimizer lie outside every graph. In eager mode they would take dozens of
+launches a weight.
 """
 
 import functools
@@ -45,8 +46,8 @@ def run(calls: Sequence[Call], plan: Plan | None) -> list[list[Tensor]]:
         # Compiling and autotuning wait for the device, which a capture forbids.
         if specs[0][0].device.type == "cuda" and torch.cuda.is_current_stream_capturing():
             warnings.warn(
-                "A CUDA graph is being captured before the FP8 all-gathers have compiled their "
-                "casts, so it holds uncompiled ones: the same results, in many more launches. "
+                "A CUDA graph is being captured before the casts of gathered or stored weights "
+                "have compiled, so it holds uncompiled ones: the same results, in more launches. "
                 "Run two steps before the capture, or train without that CUDA graph.",
                 Fp8Warning,
                 stacklevel=1,

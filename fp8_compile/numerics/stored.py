@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fp8_compile._torch.wrapper import is_traced
 from fp8_compile.numerics import nvfp4, reference
 from fp8_compile.numerics.blocks import Blocks
 from fp8_compile.numerics.formats import FORMATS, decode, encode_numbers, pack, unpack
@@ -61,7 +62,8 @@ class Stored:
 
         The blocks' `amaxes` and the `outer` descales are given if other rows share them.
         """
-        if values.dim() == 3 and len(values) > 1 and values.numel() > _MOST_AT_ONCE:
+        is_large = values.numel() > _MOST_AT_ONCE and not is_traced(values)
+        if values.dim() == 3 and len(values) > 1 and is_large:
             given = ((None, None) if x is None else x.chunk(2) for x in (amaxes, outer))
             halves = zip(values.chunk(2), *given, strict=True)
             first, second = (Stored.of(half, layout, 0, *own) for half, *own in halves)

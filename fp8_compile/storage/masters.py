@@ -22,6 +22,7 @@ from fp8_compile._torch.optimizers import within_step_hooks
 from fp8_compile._torch.wrapper import eager
 from fp8_compile.errors import StateError
 from fp8_compile.numerics.stored import Stored
+from fp8_compile.runtime import session
 from fp8_compile.runtime.optimizers import AnyOptimizer, unwrap_optimizer
 from fp8_compile.storage.quantize import quantize_each
 from fp8_compile.storage.store import Store
@@ -200,7 +201,9 @@ class _Masters:
     def _quantize(self, masters: dict[Tensor, Tensor]) -> None:
         stores = [fsdp.local(parameter).store for parameter in masters]
         self.steps += 1
-        for parameter, store, new in zip(masters, stores, _quantized(masters), strict=True):
+        # A model that only runs eagerly may have no compiler.
+        quantized = _quantized(masters, compiles=session.current.has_converted)
+        for parameter, store, new in zip(masters, stores, quantized, strict=True):
             store.replace(new, is_agreed=True)
             self.used[parameter].writes, store.is_trained = store.writes, True
             if self.steps % STEPS_TO_FORGIVE == 0:
@@ -225,10 +228,10 @@ class _Masters:
                 state[new] = state.pop(old)
 
 
-def _quantized(masters: dict[Tensor, Tensor]) -> Iterator[Stored]:
+def _quantized(masters: dict[Tensor, Tensor], compiles: bool = False) -> Iterator[Stored]:
     """Each master as its parameter stores it."""
     stores = ((master, fsdp.local(parameter).store) for parameter, master in masters.items())
-    return quantize_each([(master, store.wanted, store.shard_dim) for master, store in stores])
+    return quantize_each([(x, store.wanted, store.shard_dim) for x, store in stores], compiles)
 
 
 def _share(master: _Master, store: Store) -> None:
