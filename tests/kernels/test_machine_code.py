@@ -113,6 +113,21 @@ def test_a_linear_layer(recipe, sizes, target):
 
 
 @pytest.mark.parametrize(
+    ("recipe", "sizes", "target"),
+    cases(always=["rowwise whole h100"], in_turns=["rowwise ragged l40s", "mxfp8 whole b200"]),
+)
+def test_a_stored_weight_that_is_cast_again(recipe, sizes, target):
+    tokens, *features = SIZES[sizes]
+    layer = nn.Linear(*features, bias=False, dtype=BF16)
+    compiled = checked(fp8_compile.quantize_parameters(layer, {"recipe": recipe}), target, recipe)
+    x, grad = operands(tokens, layer)
+    expected = oracle.linear(x, layer.weight.dequantize(), grad, recipe)
+    for result, wanted in zip(step(layer, compiled, x, grad), expected, strict=True):
+        oracle.assert_matches(result, wanted)
+    assert_copies_are_the_oracles(compiled)
+
+
+@pytest.mark.parametrize(
     ("sizes", "target"), cases(always=["whole h100"], in_turns=["ragged l40s"])
 )
 def test_speculative_scales_after_a_wrong_guess_and_a_right_one(sizes, target):
