@@ -54,7 +54,7 @@ def suggestion(step: Step, target: str, trains: bool) -> dict[str, Any] | None:
 
 
 def describe(faster: dict[str, Any], given: Setting) -> str:
-    ways = ["weights stored in FP8 (--stored)"] if faster["stored"] and not given.stored else []
+    ways = ["stored weights (--stored)"] if faster["stored"] and not given.stored else []
     ways += [f"options={faster['options']}"] if faster["options"] else []
     return (
         f"Faster: {' and '.join(ways)} would save about {faster['saved_share']:.0%} of the step, "

@@ -220,7 +220,7 @@ class Mixture(nn.Module):
 
 
 def under_fsdp2(rank, device, directory):
-    for recipe in ("delayed", "rowwise", "blockwise"):
+    for recipe in ("auto", "delayed", "rowwise", "blockwise"):
         options, found = {"recipe": recipe}, []
         for gathers_fp8 in (False, True):
             model = build(device, Mixture)
