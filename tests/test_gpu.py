@@ -304,7 +304,7 @@ def test_generate_from_stored_weights(device):
         pytest.param("auto", (8, 512, 1024), 9, marks=core),
         ("auto", (4096, 1024), 5),
         *(thorough(name, (1000, 1000), 9) for name in ("tensorwise", "blockwise", "mxfp8")),
-        thorough("nvfp4", (1024, 1024), 25),
+        thorough("nvfp4", (1024, 1024), 13),
     ],
 )
 def test_the_optimizers_cast_is_fused(device, monkeypatch, recipe, shape, bytes_each):
@@ -323,7 +323,7 @@ def test_the_optimizers_cast_is_fused(device, monkeypatch, recipe, shape, bytes_
         wanted = Stored.of(optimizer.state[weight]["master_weight"].cpu(), weight.held.layout)
         assert all(map(torch.equal, weight.held.copy("cpu").parts, wanted.parts))
     else:
-        assert 4 < seen.traffic_bytes / weight.numel() < bytes_each + 0.1
+        assert 4 < seen.traffic_bytes / weight.numel() < bytes_each + 0.1, seen.traffic_bytes
 
 
 @pytest.fixture

@@ -12,7 +12,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fp8_compile._torch.wrapper import is_traced
-from fp8_compile.distributed.together import Copied
 from fp8_compile.ir import ops
 from fp8_compile.numerics import casting, history
 from fp8_compile.numerics.amaxes import HISTORY, AmaxSource
@@ -20,6 +19,7 @@ from fp8_compile.numerics.formats import widen
 from fp8_compile.numerics.layouts import Groups, Layout
 from fp8_compile.numerics.recipes import ROLES, Delayed
 from fp8_compile.numerics.shards import Packing
+from fp8_compile.runtime.together import Copied
 
 _WEIGHT = ROLES.index("weight")
 Results = list[Tensor | Copied]

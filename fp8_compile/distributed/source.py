@@ -14,16 +14,17 @@ import torch.distributed as dist
 from torch import Tensor
 
 from fp8_compile._torch import dynamo, fsdp
-from fp8_compile.distributed import amaxes, packing, together
+from fp8_compile.distributed import amaxes, packing
 from fp8_compile.distributed.gathered import GatheredWeight
 from fp8_compile.distributed.packing import Need, Shard, Unpack
-from fp8_compile.distributed.together import Call
 from fp8_compile.ir import ops
 from fp8_compile.ir.plan import ALSO_READ_EXACTLY, NO_SMALLER, Plan
 from fp8_compile.numerics.history import window
 from fp8_compile.numerics.layouts import Layout
 from fp8_compile.numerics.recipes import Delayed, Recipe
+from fp8_compile.runtime import together
 from fp8_compile.runtime.layers import layer_of
+from fp8_compile.runtime.together import Call
 
 
 class Packed(NamedTuple):

@@ -9,6 +9,7 @@ import math
 import torch
 from torch import Tensor
 
+from fp8_compile._torch.wrapper import is_traced
 from fp8_compile.numerics.formats import (
     FORMATS,
     NOISE_BITS,
@@ -17,7 +18,7 @@ from fp8_compile.numerics.formats import (
     round_stochastically,
 )
 from fp8_compile.numerics.layouts import Layout
-from fp8_compile.numerics.reference import MIN_AMAX, as_float32
+from fp8_compile.numerics.reference import MIN_AMAX, as_float32, as_float64
 
 BLOCK = 16
 SIGNS = 0b1001_0111_0100_0110  # of the Hadamard matrix's rows: drawn once, and part of the recipe
@@ -26,10 +27,10 @@ MIXERS = 0x21F0AAAD, 0x735A2D97  # a 32-bit hash's multipliers, from Wellons's h
 
 
 def _divide(a: Tensor | float, b: Tensor | float) -> Tensor:
-    """In float32, through float64: a GPU's own division is approximate."""
+    """Magnitudes in float32, through float64: a GPU's own division is approximate."""
     like = a if isinstance(a, Tensor) else b
     assert isinstance(like, Tensor)
-    a, b = (x.double() if isinstance(x, Tensor) else like.new_full([], x).double() for x in (a, b))
+    a, b = (as_float64(x if isinstance(x, Tensor) else like.new_full([], x)) for x in (a, b))
     return (a / b).float()
 
 
@@ -65,7 +66,11 @@ def quantize(x: Tensor, inner: Tensor, outer: Tensor, noise: Tensor | None = Non
     scales = _divide(_divide(1.0, outer), as_float32(inner))
     scaled = (x.unflatten(-1, (-1, BLOCK)) * scales[..., None]).flatten(-2)
     scaled = scaled if noise is None else round_stochastically(scaled, noise, FORMATS["e2m1"])
-    return pack(encode_numbers(scaled, FORMATS["e2m1"]))
+    if not is_traced(x):
+        return pack(encode_numbers(scaled, FORMATS["e2m1"]))
+    # Inductor would write all the codes as int32, to read every other one.
+    low, high = (encode_numbers(scaled[..., first::2], FORMATS["e2m1"]) for first in (0, 1))
+    return low | high << 4
 
 
 def noise(seed: Tensor, rows: Tensor, columns: Tensor) -> Tensor:

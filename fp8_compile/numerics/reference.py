@@ -114,9 +114,14 @@ def descales(amaxes: Tensor, layout: Layout) -> Tensor:
     if layout.scheme.is_e8m0:
         return amaxes
     # Through float64 because a GPU's float32 division is approximate.
-    inverse = factors(amaxes, layout).double().reciprocal().float()
+    inverse = as_float64(factors(amaxes, layout)).reciprocal().float()
     # Saturation would hide an infinity from loss scaling.
     return torch.where(amaxes < math.inf, inverse, math.nan)
+
+
+def as_float64(magnitudes: Tensor) -> Tensor:
+    # Torch 2.11's Inductor drops a rounding to float32 that `double` follows directly.
+    return magnitudes.abs().double()
 
 
 def as_float32(descales: Tensor) -> Tensor:
@@ -151,14 +156,16 @@ def block_bytes(
 ) -> tuple[Tensor, Tensor]:
     """The FP8 bytes of `x`, and the `stored_amaxes` that scaled them: its own unless given."""
     # Inductor would store a padded copy of `x`, if anything but the amax read `x` or the copy.
-    is_ragged = blocks.width and not known(x.shape[-1] % blocks.width == 0)
-    avoids_padding = is_traced(x) and x.dim() == 2 and is_ragged
+    sides = ((x.shape[dim], blocks.side(dim, x.dim())) for dim in range(1, x.dim()))
+    is_ragged = any(side and not known(size % side == 0) for size, side in sides)
+    avoids_padding = is_traced(x) and is_ragged
     split = blocks.split(x.abs() if avoids_padding else x)
     amaxes = block_amaxes(split, layout) if amaxes is None else amaxes
     scales = factors(amaxes, layout)
     if avoids_padding:
-        rows, columns = (torch.arange(size, device=x.device) for size in x.shape)
-        scales = scales[(rows + blocks.rows_above) // split.shape[1]][:, columns // split.shape[3]]
+        rows, columns = (torch.arange(size, device=x.device) for size in x.shape[-2:])
+        scales = scales[..., (rows + blocks.rows_above) // split.shape[-3], :]
+        scales = scales[..., columns // split.shape[-1]]
         return to_bytes(x * scales, layout.format), amaxes
     return blocks.join(to_bytes(split * scales[..., None, :, None], layout.format), x), amaxes
 

@@ -7,13 +7,14 @@ from typing import Any
 from torch import Tensor
 
 from fp8_compile._torch import fsdp
-from fp8_compile.distributed import amaxes, together
+from fp8_compile.distributed import amaxes
 from fp8_compile.hardware.targets import detect
 from fp8_compile.ir.plan import Plan
 from fp8_compile.numerics import nvfp4, reference
 from fp8_compile.numerics.blocks import Blocks
 from fp8_compile.numerics.layouts import Layout
 from fp8_compile.numerics.stored import Stored, row_by_row
+from fp8_compile.runtime import together
 
 
 def quantize_each(

@@ -11,9 +11,8 @@ import torch
 from fp8_compile import Delayed
 from fp8_compile._torch import fsdp
 from fp8_compile.compiler import Compiler
-from fp8_compile.distributed import packing, together
+from fp8_compile.distributed import packing
 from fp8_compile.distributed.packing import Need, Shard
-from fp8_compile.distributed.together import Call
 from fp8_compile.hardware.targets import TARGETS
 from fp8_compile.ir import ops
 from fp8_compile.ir.plan import Plan
@@ -23,6 +22,8 @@ from fp8_compile.numerics.granularities import LEVELS, ScaleLevel
 from fp8_compile.numerics.layouts import Groups, Layout
 from fp8_compile.numerics.shards import Packing
 from fp8_compile.numerics.stored import Stored
+from fp8_compile.runtime import together
+from fp8_compile.runtime.together import Call
 from tests.numerics.test_casts import cast
 from tests.support.backends import Interpreted
 

@@ -1,19 +1,23 @@
 """The optimizer's compiled cast gives the bytes of the eager one."""
 
+import ast
+import math
+import re
 from unittest.mock import Mock
 
 import pytest
 import torch
 from torch import nn
+from torch._subclasses import FakeTensorMode
 
 import fp8_compile
+from fp8_compile import compiler
 from fp8_compile._torch.fsdp import RowShard
 from fp8_compile.compiler import Compiler
-from fp8_compile.distributed import together
 from fp8_compile.hardware.targets import TARGETS
 from fp8_compile.numerics.layouts import Layout
 from fp8_compile.numerics.stored import Stored
-from fp8_compile.runtime import session
+from fp8_compile.runtime import session, together
 from fp8_compile.storage import quantize
 from tests.support.backends import Interpreted, quick
 from tests.support.turns import in_turns
@@ -33,8 +37,11 @@ MATRIX, STACK = (150, 200), (3, 40, 136)
 def codes(monkeypatch):
     """Has casts compiled for an H100 and interpreted. Yields their output code."""
     harness = Interpreted(lambda: None)
-    compiler = Compiler({"pattern_matcher": False}, harness._generate)
-    monkeypatch.setattr(together, "compile_aside", compiler.run)
+    monkeypatch.setattr(
+        compiler, "Compiler", lambda settings: Compiler(settings, harness._generate)
+    )
+    with FakeTensorMode():  # without a GPU, torch 2.11 crashes if a brief thread enters the first
+        pass
     monkeypatch.setattr(quantize, "detect", lambda device: TARGETS["h100"])
     yield harness.codes
     together._compiled.cache_clear()
@@ -63,6 +70,23 @@ def test_each_layout(codes, name, shape):
         [found] = quantize.quantize_each([(weight, layout, 0)], compiles=True)
         assert_same(found, Stored.of(weight, layout))
     assert len(codes) == 1
+
+
+@pytest.mark.core
+def test_exact_scales_are_rounded_before_they_are_inverted(codes):
+    weight, layout = torch.randn(MATRIX), Layout.parse("e4m3fn row exact N 1x1")
+    [found] = quantize.quantize_each([(weight, layout, 0)], compiles=True)
+    assert_same(found, Stored.of(weight, layout))
+
+
+@pytest.mark.parametrize(("name", "width"), [("tiles", 256), ("tiles", 320), ("nvfp4", 320)])
+def test_a_stack_is_not_copied_at_four_bytes_an_element(codes, name, width):
+    weight = torch.randn(2, 320, width)
+    layout = Layout.parse(LAYOUTS[name])
+    [found] = quantize.quantize_each([(weight, layout, 0)], compiles=True)
+    assert_same(found, Stored.of(weight, layout))
+    wide = re.findall(r"empty_strided_\w+\((\(.*?\)), \(.*?\), torch.\w+32\)", codes[0])
+    assert 0 < max(math.prod(ast.literal_eval(shape)) for shape in wide) <= weight.numel() / 8
 
 
 @pytest.mark.parametrize("name", in_turns(["tensor", "tiles", "nvfp4"], always=["tiles"]))
