@@ -217,6 +217,8 @@ class Priced:
                 return scales
             if stored.along == height:  # so its bytes serve transposed
                 return 0.0 if linear.takes_views else scales + self.roofline.moving(2 * size)
+        if cast and not linear.is_stored_in_nvfp4:  # the cast kernel reads its bytes
+            return self.changed(itemsize=1)._cast_seconds("weight", cast, copies=1)
         widening = self.roofline.moving(size + elements * linear.itemsize)
         return widening + (self._cast_seconds("weight", cast, copies=1) if cast else 0)
 

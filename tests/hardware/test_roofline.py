@@ -155,7 +155,7 @@ def test_the_report_allows_for_fused_and_shared_casts(target, recipe, tokens, ga
     ("options", "least", "most"),
     [
         ({"recipe": "rowwise", "policy": "profitable"}, 1.5, 2),  # one byte in place of two
-        ({"recipe": "tensorwise"}, 0.2, 0.25),  # it is widened and cast again, which moves nine
+        ({"recipe": "tensorwise"}, 0.45, 0.5),  # it is cast again in two passes, which moves four
     ],
 )
 def test_decoding_with_a_stored_weight_is_compared_with_bfloat16(options, least, most):
